@@ -1,0 +1,1 @@
+"""Models, precisions, datasets and the cache."""

@@ -1,0 +1,1 @@
+"""The Backend protocol, the registry, and one file a runtime."""

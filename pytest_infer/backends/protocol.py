@@ -1,0 +1,133 @@
+"""What a backend is.
+
+A backend's module is imported in pytest's process to read its attributes, so it imports its runtime
+late. `devices`, `build` and `load` run in the engine's child process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Arrays = dict[str, "NDArray[Any]"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """What a model is built and loaded for."""
+
+    batch: int
+    precision: str
+    device: str
+    threads: int
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input of a model."""
+
+    name: str
+    dtype: str
+    """A numpy name, such as "float32"; "object" for strings."""
+    shape: Sequence[int | str | None] | None
+    """A dynamic axis is its name or None. The shape is None where even the rank is unknown."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What really runs, read back from the runtime. A test fails if this is not what it asked for."""
+
+    device: str
+    precision: str
+    inputs: Sequence[Tensor] | None = None
+    """None if the model does not declare its inputs."""
+    computed_in: str | None = None
+    """Set where the runtime keeps weights in `precision` and is known to compute in another."""
+    coverage: float | None = None
+    """The share of the model's own operators, before fusion, that run on the device."""
+    runtime: Mapping[str, str] = field(default_factory=dict)
+    """The version of each library and driver that does the work."""
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Input batches for quantising, and a digest of their content for cache keys."""
+
+    sha256: str
+    batches: Callable[[], Iterable[Arrays]]
+
+
+class BuildJob(Protocol):
+    """One model to build, and the services that a build may use."""
+
+    @property
+    def case(self) -> Case: ...
+
+    @property
+    def model(self) -> Path:
+        """The model's file or folder. It may be read-only."""
+
+    @property
+    def model_sha256(self) -> str:
+        """A digest of the model's content, external data included."""
+
+    @property
+    def is_variant(self) -> bool:
+        """True if the user gave this file for this precision, so that nothing is to be derived."""
+
+    @property
+    def shapes(self) -> Mapping[str, Sequence[int]]:
+        """The shape of one sample, for the inputs that the user sized."""
+
+    def calibration(self, inputs: Sequence[Tensor], batch: int) -> Calibration:
+        """Calibration data that fits these inputs, in batches of this size."""
+
+    def cached(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
+        """The folder that `make` filled for this JSON-able key. It is filled once, for all runs."""
+
+
+class Engine(Protocol):
+    """A model loaded on a device.
+
+    An engine may also have `bind(inputs)`, which returns a callable of no arguments that does one
+    call. It is timed in place of `run`, to keep the engine's own bookkeeping out of the figures.
+    """
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def run(self, inputs: Arrays) -> Arrays:
+        """One call, from host inputs to host outputs. It returns when the device has finished."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """A runtime on one kind of device. It is made with no arguments."""
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        """The precisions that it offers. The first is the default."""
+
+    @property
+    def device_kind(self) -> str:
+        """Backends of one kind share its devices. Kind "cpu" runs on cores, which the plugin finds."""
+
+    def devices(self) -> Sequence[str]:
+        """The devices on this machine. Raises Unavailable, with the cure, if the SDK is absent.
+
+        For kind "cpu" the answer is not used, but Unavailable is.
+        """
+
+    def build(self, job: BuildJob) -> Path:
+        """Does the slow work for one precision and batch size, and returns what `load` takes."""
+
+    def load(self, built: Path, case: Case) -> Engine:
+        """Loads a build on `case.device`."""

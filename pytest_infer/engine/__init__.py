@@ -1,0 +1,1 @@
+"""The child process that hosts a runtime, its client, and device leases."""

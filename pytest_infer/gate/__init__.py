@@ -1,0 +1,1 @@
+"""Measures, judges, and measures again when a verdict is in doubt."""

@@ -1,0 +1,1 @@
+"""Takes measurements; never decides on them."""

@@ -1,0 +1,1 @@
+"""Decides on measurements; never measures or prints."""

@@ -1,0 +1,122 @@
+"""Slow builds, kept on disk by content and shared between processes and runs.
+
+An entry is `<digest of its key>/`, with `entry.json` and the folder `files/`. It is made under another
+name and renamed when whole, so reading needs no lock and works in a read-only cache.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_infer.errors import InputError
+
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+def default_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "pytest-infer"
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Makes writable copies, never links, at these relative names."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    build_ms: float
+    """How long it took to make, whenever that was."""
+    reused: bool
+
+
+class Cache:
+    def __init__(self, folder: Path, setting: str = "--infer-cache=DIR") -> None:
+        self.folder = Path(folder).absolute()
+        self._setting = setting
+
+    def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
+        """The entry for a JSON-able key. If there is none, `make` fills an empty folder, which then moves."""
+        key_json = json.dumps(dict(key), sort_keys=True)
+        home = self.folder / hashlib.sha256(key_json.encode()).hexdigest()[:32]
+        if found := _read(home):
+            return found
+
+        from filelock import FileLock
+
+        lock = FileLock(home.with_suffix(".lock"))
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except (OSError, NotImplementedError) as error:
+            raise self._unwritable(error) from error
+        try:
+            return _read(home) or self._make(home, key_json, make)
+        finally:
+            lock.release()
+
+    def _make(self, home: Path, key_json: str, make: Callable[[Path], object]) -> Entry:
+        draft = home.with_suffix(".draft")
+        files = draft / "files"
+        in_make = False
+        try:
+            self._remove_abandoned_drafts(besides=draft)
+            for leftover in (draft, home):
+                shutil.rmtree(leftover, ignore_errors=True)
+            files.mkdir(parents=True)
+            started_s, in_make = time.perf_counter(), True
+            make(files)
+            build_ms, in_make = (time.perf_counter() - started_s) * 1000, False
+            record = {"key": json.loads(key_json), "build_ms": build_ms, "sizes": _sizes(files)}
+            (draft / "entry.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+            draft.rename(home)
+        except OSError as error:
+            if in_make and error.errno not in _OUT_OF_SPACE:
+                raise
+            raise self._unwritable(error) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        return Entry(home / "files", build_ms, reused=False)
+
+    def _remove_abandoned_drafts(self, besides: Path) -> None:
+        from filelock import FileLock
+
+        for draft in set(self.folder.glob(f"{'[0-9a-f]' * 32}.draft")) - {besides}:
+            try:
+                with FileLock(draft.with_suffix(".lock"), timeout=0):
+                    shutil.rmtree(draft, ignore_errors=True)
+            except OSError:  # Its maker is still at work, or it is another user's.
+                continue
+
+    def _unwritable(self, error: Exception) -> InputError:
+        return InputError(
+            f"Cannot write to the cache {self.folder}: {getattr(error, 'strerror', None) or error}. "
+            f"Make it writable with room to spare, or choose another folder with {self._setting}."
+        )
+
+
+def _read(home: Path) -> Entry | None:
+    """None also where files have gone or shrunk, as after a clean-up by age or a power cut."""
+    files = home / "files"
+    try:
+        record = json.loads((home / "entry.json").read_text(encoding="utf-8"))
+        whole = files.is_dir() and record["sizes"].items() <= _sizes(files).items()
+        return Entry(files, float(record["build_ms"]), reused=True) if whole else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}

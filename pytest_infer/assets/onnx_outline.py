@@ -1,0 +1,156 @@
+"""What an ONNX file holds, read without its weights.
+
+`onnx.load` reads every weight into memory, which takes seconds for a large model and shows in its peak
+memory, and the interpreter that hosts an engine may lack onnx. So this steps over the protobuf fields.
+"""
+
+from __future__ import annotations
+
+import mmap
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+
+from pytest_infer.errors import InputError
+
+# By message, the numbers in onnx.proto of the fields that lead to a node, a tensor or a value's type.
+_NESTED = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 11: "value", 13: "value", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "value": {2: "type"},
+    "type": {1: "tensor_type"},
+    "tensor_type": {},
+}
+_IR_VERSION, _GRAPH, _OP_TYPE, _ELEM_TYPE, _SCALAR_LISTS = 1, 7, 4, 1, (7, 8, 9)
+_DIMS, _DATA_TYPE, _EXTERNAL_DATA, _KEY, _VALUE = 1, 2, 13, 1, 2
+_PRECISIONS = {1: "fp32", 2: "int8", 3: "int8", 10: "fp16", 16: "bf16", 21: "int4", 22: "int4"}
+_PRECISIONS |= dict.fromkeys(range(17, 21), "fp8")
+_INT8_OPERATORS = ("QLinear", "QGemm", "QAttention", "QOrdered", "MatMulInteger", "ConvInteger")
+_INT8_OPERATORS_FUSED = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "QEmbedLayerNormalization"}
+
+
+@dataclass
+class Outline:
+    """It covers nested graphs and functions too."""
+
+    operators: set[str] = field(default_factory=set)
+    weight_precisions: set[str] = field(default_factory=set)
+    """Of the constants that are not scalars."""
+    value_precisions: set[str] = field(default_factory=set)
+    """Of the inputs, and of the intermediate values that declare a type."""
+    external_data: list[str] = field(default_factory=list)
+    """Paths from the model's folder, none of which leaves it."""
+
+    @property
+    def has_int8_operators(self) -> bool:
+        return any(
+            name.startswith(_INT8_OPERATORS) or name in _INT8_OPERATORS_FUSED for name in self.operators
+        )
+
+    @property
+    def precisions(self) -> list[str]:
+        """The precisions that the model is stored in, narrowest first; fp32 only if there is no other."""
+        found = self.weight_precisions - {"fp32", "int8"}
+        if self.operators & {"MatMulNBits", "MatMulBnb4"}:
+            found.add("int4")
+        # Bytes alone may be a lookup table, and a lone DequantizeLinear may only scale an input.
+        quantises = "QuantizeLinear" in self.operators and not found & {"int4", "fp8"}
+        dequantises = "DequantizeLinear" in self.operators and (quantises or "int8" in self.weight_precisions)
+        if self.has_int8_operators or dequantises:
+            found.add("int8")
+        if not self.weight_precisions:
+            found |= self.value_precisions & {"fp16", "bf16"}
+        return [name for name in ("int4", "int8", "fp8", "fp16", "bf16") if name in found] or ["fp32"]
+
+
+def read_outline(path: Path) -> Outline | None:
+    """None if the file is not a whole ONNX model."""
+    outline = Outline()
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            whole = slice(0, len(data))
+            if not {_IR_VERSION, _GRAPH} <= {number for number, _ in _fields(data, whole)}:
+                return None
+            _visit(data, whole, "model", outline)
+    except (ValueError, IndexError, RecursionError):
+        return None
+    except OSError as error:
+        raise InputError(f"Cannot read the model {path}: {error.strerror}.") from error
+    outline.external_data = sorted({_inside(location, path) for location in outline.external_data})
+    return outline
+
+
+def _inside(location: str, model: Path) -> str:
+    as_windows = PureWindowsPath(location)  # It knows both separators, and drives.
+    if as_windows.anchor or ".." in as_windows.parts or "\0" in location:
+        raise InputError(
+            f"{model} keeps weights in {location!r}, outside its own folder. "
+            "Save the model again with its external data beside it."
+        )
+    return posixpath.normpath(location)
+
+
+def _visit(data: mmap.mmap, span: slice, message: str, outline: Outline) -> None:
+    if message == "tensor":
+        return _visit_tensor(data, span, outline)
+    for number, value in _fields(data, span):
+        if message == "attribute" and number in _SCALAR_LISTS:
+            return None  # A tree ensemble has millions of these, and no tensor follows them.
+        if isinstance(value, int):
+            if message == "tensor_type" and number == _ELEM_TYPE and value in _PRECISIONS:
+                outline.value_precisions.add(_PRECISIONS[value])
+        elif message == "node" and number == _OP_TYPE:
+            outline.operators.add(data[value].decode())
+        elif number in _NESTED[message]:
+            _visit(data, value, _NESTED[message][number], outline)
+    return None
+
+
+def _visit_tensor(data: mmap.mmap, span: slice, outline: Outline) -> None:
+    precision, is_scalar = None, True
+    for number, value in _fields(data, span):
+        if number == _DIMS and value != 1:
+            is_scalar = False
+        elif number == _DATA_TYPE and isinstance(value, int):
+            precision = _PRECISIONS.get(value)
+        elif number == _EXTERNAL_DATA and isinstance(value, slice):
+            entry = {key: data[text] for key, text in _fields(data, value) if isinstance(text, slice)}
+            if entry.get(_KEY) == b"location":
+                outline.external_data.append(entry.get(_VALUE, b"").decode())
+    if precision and not is_scalar:
+        outline.weight_precisions.add(precision)
+
+
+def _fields(data: mmap.mmap, span: slice) -> Iterator[tuple[int, int | slice]]:
+    """Each field's number, with its integer value or the span of its bytes."""
+    position = span.start
+    while position < span.stop:
+        tag, position = _varint(data, position)
+        number, wire_type = divmod(tag, 8)
+        if number == 0 or wire_type not in (0, 1, 2, 5):
+            raise ValueError("not protobuf")
+        if wire_type == 0:
+            value, position = _varint(data, position)
+            yield number, value
+            continue
+        size, position = _varint(data, position) if wire_type == 2 else (8 if wire_type == 1 else 4, position)
+        if position + size > span.stop:
+            raise ValueError("cut short")
+        yield number, slice(position, position + size)
+        position += size
+
+
+def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise ValueError("not protobuf")

@@ -141,13 +141,10 @@ def _as_array(name: str, value: object) -> NDArray[Any]:
 
     if isinstance(value, np.ndarray):
         return value
-    if isinstance(value, list):
-        # ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample.
-        if all(isinstance(item, dict) for item in value):
-            return np.array([[item[label] for label in sorted(item)] for item in value], np.float32)
-        if all(isinstance(item, np.ndarray) and item.shape == value[0].shape for item in value):
-            return np.stack(value)
+    # ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample.
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return np.array([[item[label] for label in sorted(item)] for item in value], np.float32)
     raise EngineError(
-        f"The model's output {name!r} is neither a tensor nor a sequence of tensors of one shape. "
-        "Export it with tensors for outputs, or wrap it in a .py model."
+        f"The model's output {name!r} is not a tensor, so it cannot be split into samples. "
+        "Export the model with tensors for outputs, or wrap it in a .py model."
     )

@@ -1,0 +1,64 @@
+"""Reads numbers as people write them, with a decimal point or a decimal comma."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+_WHOLE = re.compile(r"[+-]?[0-9]{1,300}(?:\.0{1,2})?")
+_MARKLESS = re.compile(r"[+-]?(?:[0-9]+(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
+_SPACES = " \u00a0\u202f'\u2019"
+_GROUPS = {".": "," + _SPACES, ",": "." + _SPACES}
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{3}})+)(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+        r"(?:[eE][+-]?[0-9]+)?"
+    )
+    for mark, groups in _GROUPS.items()
+}
+_TO_PLAIN = {mark: str.maketrans(mark + "\u2212", ".-", groups) for mark, groups in _GROUPS.items()}
+
+
+def whole_or_text(cell: str) -> int | str:
+    """An int for `3` or `3.0`, and otherwise the cell itself."""
+    return int(cell.partition(".")[0]) if _WHOLE.fullmatch(cell) else cell
+
+
+def plain(cell: str, mark: str) -> str:
+    """A number whose decimal mark is `mark`, spelt as `float` reads it."""
+    return cell.translate(_TO_PLAIN[mark])
+
+
+@dataclass
+class Notation:
+    """What the cells of one column show about how it writes numbers. Examples are (line, cell)."""
+
+    numbers: int = 0
+    texts: int = 0
+    first_text: tuple[int, str] | None = None
+    proofs: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """By decimal mark, a cell that can be read only with that mark."""
+    doubt: tuple[int, str] | None = None
+    """A cell such as 1,234, whose comma could also set off thousands."""
+
+    @property
+    def numeric(self) -> bool:
+        return self.numbers > 0 and not self.texts
+
+    def see(self, line: int, cell: str) -> None:
+        if not cell:
+            return
+        signed = cell.replace("\u2212", "-")
+        if _MARKLESS.fullmatch(signed):
+            self.numbers += 1
+            return
+        marks = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(signed)]
+        if not marks:
+            self.texts += 1
+            self.first_text = self.first_text or (line, cell)
+            return
+        self.numbers += 1
+        if len(marks) == 1:
+            self.proofs.setdefault(marks[0], (line, cell))
+        elif "," in cell:
+            self.doubt = self.doubt or (line, cell)

@@ -1,0 +1,93 @@
+"""What every kind of dataset provides: raw samples by position."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from pytest_infer.errors import InputError
+
+_Item = TypeVar("_Item")
+_MAX_CURSORS = 4
+
+
+@dataclass(frozen=True)
+class Raw:
+    """One sample as it is stored, before any decoding."""
+
+    content: Any
+    label: Any = None
+    meta: dict[str, Any] = field(default_factory=dict)
+
+
+class Source(ABC):
+    name: str
+    labelled: bool
+    slow = False
+    """Whether samples are worth storing even when there is no `preprocess`."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> Raw: ...
+
+    def id(self, index: int) -> str:
+        return f"#{index}"
+
+    def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
+        """What `preprocess` gets, and the sample's meta."""
+        return raw.content, raw.meta
+
+    def default_input(self, sample: Any, index: int) -> Any:
+        """What the model gets when there is no `preprocess`."""
+        return sample
+
+    def identity(self, raw: Raw) -> object:
+        """The part of a sample that its fingerprint covers, besides the label."""
+        return raw.content
+
+    def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
+        """Releases open files."""
+
+
+@dataclass
+class _Cursor(Generic[_Item]):
+    stream: Generator[_Item, None, None]
+    position: int
+    item: _Item
+
+
+class Rewinder(Generic[_Item]):
+    """Access by position to a stream that only runs forward.
+
+    It keeps a few cursors, so that passes which take turns do not restart the stream at each step.
+    """
+
+    def __init__(self, start: Callable[[], Generator[_Item, None, None]], name: str) -> None:
+        self._start, self._name = start, name
+        self._cursors: dict[int, _Cursor[_Item]] = {}
+
+    def get(self, position: int) -> _Item:
+        behind = [at for at in self._cursors if at <= position]
+        try:
+            if behind:
+                cursor = self._cursors.pop(max(behind))
+            else:
+                stream = self._start()
+                cursor = _Cursor(stream, 0, next(stream))
+            while cursor.position < position:
+                cursor.item = next(cursor.stream)
+                cursor.position += 1
+        except StopIteration:
+            raise InputError(f"{self._name} got shorter while in use. Run again.") from None
+        self._cursors[position] = cursor
+        if len(self._cursors) > _MAX_CURSORS:
+            self._cursors.pop(next(iter(self._cursors))).stream.close()
+        return cursor.item
+
+    def close(self) -> None:
+        while self._cursors:
+            self._cursors.popitem()[1].stream.close()

@@ -1,0 +1,210 @@
+"""Datasets whose samples are the rows of a CSV, TSV or JSON Lines file."""
+
+from __future__ import annotations
+
+import json
+from array import array
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_infer.assets.delimited import Record, Row, find_layout, records
+from pytest_infer.assets.numerals import Notation, plain, whole_or_text
+from pytest_infer.assets.source import Raw, Rewinder, Source
+from pytest_infer.assets.text import fold, read_lines
+from pytest_infer.errors import InputError, suggest
+
+
+class TableSource(Source):
+    """Checks the whole file once, and keeps only each row's line number."""
+
+    def __init__(self, path: Path, label: str | None) -> None:
+        self.name, self._path = path.name, path
+        is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        self._table = _JsonLines(path) if is_json else _Delimited(path, label)
+        self._rows = Rewinder(self._table.rows, str(path))
+        names = self._table.names
+        self._label = next((name for name in names if label is not None and fold(name) == fold(label)), None)
+        self.labelled = self._label is not None
+        if names and not self.labelled and label not in (None, "label"):
+            raise InputError(f"{path} has no column {label!r}. {suggest(str(label), names)}")
+        self._features: list[str] | None = None
+
+    def __len__(self) -> int:
+        return len(self._table.lines)
+
+    def id(self, index: int) -> str:
+        return f"line {self._table.lines[index]}"
+
+    def read(self, index: int) -> Raw:
+        row = self._table.parse(self._rows.get(index))
+        if self._label is None:
+            return Raw(row)
+        label = row.get(self._label)
+        if label is None or label == "":
+            raise InputError(
+                f"{self._path}, {self.id(index)}: {self._label!r} is empty. Label the row, or remove it."
+            )
+        if isinstance(label, str):
+            label = whole_or_text(label)
+        if isinstance(label, str) and self._table.is_numeric(self._label):
+            number = float(label)
+            label = int(number) if number.is_integer() else number
+        return Raw(row, label)
+
+    def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
+        return Row(raw.content), {"row": raw.content}
+
+    def identity(self, raw: Raw) -> object:
+        return {fold(name): value for name, value in raw.content.items()}
+
+    def default_input(self, sample: Any, index: int) -> Any:
+        if self._features is None:
+            self._features = [name for name in self._table.numeric_names(self._label) if name != self._label]
+        if not self._features:
+            raise InputError(
+                f"{self._path} has no column of numbers to give the model. Turn each row into arrays with "
+                "Dataset.from_table(path, preprocess=...), or use Dataset.from_images for a list of images."
+            )
+        values: list[float] = []
+        for name in self._features:
+            cell = sample.get(name)
+            try:
+                values += np.asarray(cell, float).ravel().tolist() if type(cell) is list else [float(cell)]
+            except (TypeError, ValueError, OverflowError):
+                raise _not_a_number(self._path, self._table.lines[index], name, cell) from None
+        return np.array(values, np.float32)
+
+    def close(self) -> None:
+        self._rows.close()
+
+
+class _Delimited:
+    def __init__(self, path: Path, label: str | None) -> None:
+        self._path, self._layout = path, find_layout(path, label)
+        header = self._layout.names
+        # A column with no name is a spreadsheet's margin, or the index that pandas writes.
+        self._columns = {name: at for at, name in enumerate(header) if name}
+        self.names = list(self._columns)
+        self._check_header()
+        self.lines = array("q")
+        self._notations = {name: Notation() for name in self.names}
+        for line, cells in self.rows():
+            self._check_row(line, cells)
+            self.lines.append(line)
+            for name, at in self._columns.items():
+                self._notations[name].see(line, cells[at])
+        numeric = {name: notation for name, notation in self._notations.items() if notation.numeric}
+        for name in [name for name in numeric if label is not None and fold(name) == fold(label)]:
+            # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
+            commas = {other for other, notation in numeric.items() if "," in notation.proofs}
+            if commas == {name} and self._layout.delimiter != ";":
+                del numeric[name]
+        file_marks = {mark for notation in numeric.values() for mark in notation.proofs}
+        self._marks = {name: self._mark(name, file_marks) for name in numeric}
+
+    def rows(self) -> Generator[Any, None, None]:
+        layout = self._layout
+        return records(self._path, layout.delimiter, quoted=layout.quoted, after_line=layout.header_line)
+
+    def parse(self, record: Record) -> Row:
+        row = Row({name: record[1][at] for name, at in self._columns.items()})
+        for name, mark in self._marks.items():
+            row[name] = plain(row[name], mark)
+        return row
+
+    def is_numeric(self, name: str) -> bool:
+        return name in self._marks
+
+    def numeric_names(self, label: str | None) -> list[str]:
+        for name, notation in self._notations.items():
+            # One stray word must not take a whole column out of the input.
+            if name != label and notation.first_text and notation.numbers >= notation.texts:
+                raise _not_a_number(self._path, notation.first_text[0], name, notation.first_text[1])
+        return list(self._marks)
+
+    def _check_header(self) -> None:
+        where = f"{self._path}, line {self._layout.header_line}"
+        notation, seen = Notation(), set()
+        for name in filter(None, self._layout.names):
+            notation.see(0, name)
+        if notation.numeric:
+            raise InputError(f"{where}: these are numbers, not names. Add a header row above them.")
+        for name in filter(None, self._layout.names):
+            if fold(name) in seen:
+                raise InputError(f"{where}: two columns are called {name!r}. Rename one.")
+            seen.add(fold(name))
+
+    def _check_row(self, line: int, cells: list[str]) -> None:
+        header = self._layout.names
+        width = max(self._columns.values()) + 1
+        if len(cells) < width or any(cells[width:]):
+            raise InputError(
+                f"{self._path}, line {line}: {len(cells)} cells, but the header on line "
+                f"{self._layout.header_line} names {width}. Give each row one cell a column, and keep "
+                f"{self._layout.delimiter!r} out of cells that are not quoted."
+            )
+        if cells[:width] == header[:width]:
+            raise InputError(f"{self._path}, line {line}: the header is here again. Remove this line.")
+
+    def _mark(self, name: str, file_marks: set[str]) -> str:
+        notation = self._notations[name]
+        marks = set(notation.proofs) or file_marks
+        if len(notation.proofs) > 1:
+            (line, cell), (other_line, other_cell) = sorted(notation.proofs.values(), reverse=True)
+            raise InputError(
+                f"{self._path}, line {line}: {name!r} has {cell}, but {other_cell} on line {other_line}. "
+                "Use one decimal mark throughout."
+            )
+        if len(marks) == 1:
+            return next(iter(marks))
+        if notation.doubt:
+            raise InputError(
+                f"{self._path}, line {notation.doubt[0]}: the comma in {notation.doubt[1]} could mark "
+                "decimals or thousands. Write numbers with a decimal point, and no thousands separator."
+            )
+        return "."
+
+
+class _JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.lines = array("q")
+        self._holds_numbers: dict[str, bool] = {}
+        for record in self.rows():
+            self.lines.append(record[0])
+            for name, value in self.parse(record).items():
+                while isinstance(value, list) and value:
+                    value = value[0]
+                self._holds_numbers[name] = self._holds_numbers.get(name) or isinstance(value, int | float)
+        self.names = list(self._holds_numbers)
+
+    def rows(self) -> Generator[Any, None, None]:
+        return ((number, line) for number, line in read_lines(self._path) if line.strip())
+
+    def parse(self, record: tuple[int, str]) -> Row:
+        try:
+            value = json.loads(record[1])
+        except (ValueError, RecursionError) as error:
+            problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+        else:
+            if isinstance(value, dict):
+                return Row(value)
+            problem = "not a JSON object"
+        raise InputError(f"{self._path}, line {record[0]}: {problem}. Write one {{...}} object a line.")
+
+    def is_numeric(self, name: str) -> bool:
+        """Always False: JSON says for itself what is a number."""
+        return False
+
+    def numeric_names(self, label: str | None) -> list[str]:
+        return [name for name, holds_numbers in self._holds_numbers.items() if holds_numbers]
+
+
+def _not_a_number(path: Path, line: int, name: str, cell: object) -> InputError:
+    return InputError(
+        f"{path}, line {line}: {name!r} holds numbers, but here it is {cell!r:.60}. "
+        "Mend the cell, or handle it in preprocess=."
+    )

@@ -140,3 +140,29 @@ def test_says_where_it_computes_in_fp32(tmp_path, job, monkeypatch):
     assert (
         BACKEND.load(int8, case("int8", options={"graph_optimization": "basic"})).info.computed_in == "fp32"
     )
+
+
+def test_only_derived_int8_is_guarded_against_saturation(tmp_path, job, monkeypatch):
+    monkeypatch.setattr(cpu, "_int8_can_saturate", lambda: True)
+
+    def guard(path, **options):
+        session = BACKEND.load(path, case("int8", options=options))._session
+        return session.get_session_options().get_session_config_entry("session.x64quantprecision")
+
+    built = BACKEND.build(job(onnx_models.small_cnn(tmp_path / "m.onnx"), "int8", samples=IMAGES))
+    assert guard(built) == "1"
+    assert guard(built, **{"session.x64quantprecision": False}) == "0"
+    own = onnx.load(built)
+    own.ClearField("metadata_props")
+    onnx.save(own, tmp_path / "own.onnx")
+    with pytest.raises(RuntimeError, match="does not have"):
+        guard(tmp_path / "own.onnx")
+
+
+def test_shared_weights_load_where_int8_can_saturate(tmp_path, job, monkeypatch):
+    monkeypatch.setattr(cpu, "_int8_can_saturate", lambda: True)
+    nodes = [onnx.helper.make_node("Conv", [x, "w"], [y], y) for x, y in ("xa", "ay")]
+    x, y = (onnx_models.tensor(name, ["N", 3, 8, 8]) for name in "xy")
+    weights = {"w": np.eye(3, dtype=np.float32).reshape(3, 3, 1, 1)}
+    source = onnx_models.save(tmp_path / "m.onnx", nodes, [x], [y], weights)
+    assert relative_error(BACKEND.build(job(source, "int8", samples=IMAGES)), "int8", source, IMAGES) < 0.05

@@ -26,7 +26,8 @@ _NESTED = {
     "type": {1: "tensor_type"},
     "tensor_type": {},
 }
-_IR_VERSION, _GRAPH, _OP_TYPE, _ELEM_TYPE, _SCALAR_LISTS = 1, 7, 4, 1, (7, 8, 9)
+_IR_VERSION, _GRAPH, _METADATA = 1, 7, 14
+_OP_TYPE, _ELEM_TYPE, _SCALAR_LISTS = 4, 1, (7, 8, 9)
 _DIMS, _DATA_TYPE, _EXTERNAL_DATA, _KEY, _VALUE = 1, 2, 13, 1, 2
 _PRECISIONS = {1: "fp32", 2: "int8", 3: "int8", 10: "fp16", 16: "bf16", 21: "int4", 22: "int4"}
 _PRECISIONS |= dict.fromkeys(range(17, 21), "fp8")
@@ -45,6 +46,7 @@ class Outline:
     """Of the inputs, and of the intermediate values that declare a type."""
     external_data: list[str] = field(default_factory=list)
     """Paths from the model's folder, none of which leaves it."""
+    metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def has_int8_operators(self) -> bool:
@@ -106,6 +108,8 @@ def _visit(data: mmap.mmap, span: slice, message: str, outline: Outline) -> None
                 outline.value_precisions.add(_PRECISIONS[value])
         elif message == "node" and number == _OP_TYPE:
             outline.operators.add(data[value].decode())
+        elif message == "model" and number == _METADATA:
+            outline.metadata.update([_key_and_value(data, value)])
         elif number in _NESTED[message]:
             _visit(data, value, _NESTED[message][number], outline)
     return None
@@ -119,11 +123,16 @@ def _visit_tensor(data: mmap.mmap, span: slice, outline: Outline) -> None:
         elif number == _DATA_TYPE and isinstance(value, int):
             precision = _PRECISIONS.get(value)
         elif number == _EXTERNAL_DATA and isinstance(value, slice):
-            entry = {key: data[text] for key, text in _fields(data, value) if isinstance(text, slice)}
-            if entry.get(_KEY) == b"location":
-                outline.external_data.append(entry.get(_VALUE, b"").decode())
+            key, text = _key_and_value(data, value)
+            if key == "location":
+                outline.external_data.append(text)
     if precision and not is_scalar:
         outline.weight_precisions.add(precision)
+
+
+def _key_and_value(data: mmap.mmap, span: slice) -> tuple[str, str]:
+    texts = {n: data[at].decode(errors="replace") for n, at in _fields(data, span) if isinstance(at, slice)}
+    return texts.get(_KEY, ""), texts.get(_VALUE, "")
 
 
 def _fields(data: mmap.mmap, span: slice) -> Iterator[tuple[int, int | slice]]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 DERIVED_FILE = "model.onnx"
 NOTE_KEY = "pytest_infer.note"
 
-_REVISION = 1  # Raise it when a recipe changes, so that cached models are derived again.
+_REVISION = 2  # Raise it when a recipe changes, so that cached models are derived again.
 _PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
 _INLINE_LIMIT_BYTES = 1_500_000_000  # Protobuf ends at 2 GiB, and the tools add to a model.
@@ -166,8 +166,8 @@ def _quantise_statically(path: Path, result: Path, batches: Batches, is_large: b
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
         per_channel=True,
-        # 7-bit weights cannot saturate on x86 without VNNI, so the file scores alike on any machine.
-        reduce_range=True,
+        # 7-bit weights cost ResNet-18 four points. The cpu backend guards against saturation instead.
+        reduce_range=False,
         use_external_data_format=is_large,
     )
 

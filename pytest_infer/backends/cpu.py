@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,9 @@ from pytest_infer.errors import EngineError, InputError, Unsupported
 
 _PROVIDER = "CPUExecutionProvider"
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
+# On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
+# machine. A user's own file runs without this, as it would in production.
+_EXACT_INT8 = {"session.x64quantprecision": "1"}
 
 
 class CpuBackend:
@@ -56,9 +60,17 @@ class CpuBackend:
     def load(self, built: Path, case: Case) -> OrtEngine:
         settings = SessionSettings.from_options(case.options)
         outline = _outline(built)
-        session = open_session(built, _PROVIDER, case.threads, settings)
+        note = outline.metadata.get(onnx_precision.NOTE_KEY)
+        notes = [note] if note else []
+        session = None
+        if note is not None and "int8" in outline.precisions and _int8_can_saturate():
+            guarded = SessionSettings.from_options({**_EXACT_INT8, **case.options})
+            try:
+                session = open_session(built, _PROVIDER, case.threads, guarded)
+            except EngineError:  # The guard fails where layers share a weight.
+                notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
+        session = session or open_session(built, _PROVIDER, case.threads, settings)
         precision = case.precision if case.precision in outline.precisions else outline.precisions[0]
-        note = session.get_modelmeta().custom_metadata_map.get(onnx_precision.NOTE_KEY)
         info = EngineInfo(
             device=case.device,
             precision=precision,
@@ -66,7 +78,7 @@ class CpuBackend:
             computed_in="fp32" if _computes_in_fp32(precision, outline, settings) else None,
             coverage=1.0,
             runtime={"onnxruntime": import_runtime().__version__},
-            notes=[note] if note else [],
+            notes=notes,
         )
         return OrtEngine(session, info)
 
@@ -99,6 +111,18 @@ def _calibration(job: BuildJob) -> Calibration:
     inputs = inputs_of(open_session(job.model, _PROVIDER, 1, SessionSettings(graph_optimization="disable")))
     leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
     return job.calibration(inputs, leading if isinstance(leading, int) and leading > 0 else 1)
+
+
+@functools.cache
+def _int8_can_saturate() -> bool:
+    """The guard is slower, so it is left off where the CPU is known not to need it."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+            return "_vnni" not in next((line for line in lines if line.startswith("flags")), "")
+    except OSError:
+        return True
 
 
 def _computes_in_fp32(precision: str, outline: Outline, settings: SessionSettings) -> bool:

@@ -1,1 +1,54 @@
-"""Fails a build when an ML model gets less accurate or slower on a device."""
+"""Fails a build when an ML model gets less accurate or slower on a device.
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_infer.assets.dataset import Dataset
+    from pytest_infer.assets.images import imagenet_preprocess
+    from pytest_infer.assets.model import Model
+    from pytest_infer.backends.protocol import Backend, BuildJob, Case, Engine, EngineInfo, Tensor
+    from pytest_infer.errors import EngineError, InputError, LimitBreached, Unavailable, Unsupported
+    from pytest_infer.gate.infer import Infer
+    from pytest_infer.gate.metrics import Metrics
+
+# Imported on first use, so that a run which does not use the plugin does not import numpy.
+_HOMES = {
+    "assets.dataset": ["Dataset"],
+    "assets.images": ["imagenet_preprocess"],
+    "assets.model": ["Model"],
+    "backends.protocol": ["Backend", "BuildJob", "Case", "Engine", "EngineInfo", "Tensor"],
+    "errors": ["EngineError", "InputError", "LimitBreached", "Unavailable", "Unsupported"],
+    "gate.infer": ["Infer"],
+    "gate.metrics": ["Metrics"],
+}
+
+__all__ = [
+    "Backend",
+    "BuildJob",
+    "Case",
+    "Dataset",
+    "Engine",
+    "EngineError",
+    "EngineInfo",
+    "Infer",
+    "InputError",
+    "LimitBreached",
+    "Metrics",
+    "Model",
+    "Tensor",
+    "Unavailable",
+    "Unsupported",
+    "imagenet_preprocess",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

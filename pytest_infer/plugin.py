@@ -1,1 +1,43 @@
-"""Wiring."""
+"""The `pytest11` entry point. It wires up hooks and fixtures, and imports nothing heavy."""
+
+from __future__ import annotations
+
+import pytest
+
+from pytest_infer.errors import InputError
+from pytest_infer.fixtures.state import SOURCES, WORKBENCH
+from pytest_infer.hooks import options, specs
+from pytest_infer.hooks.collection import Collection
+from pytest_infer.hooks.controller import Controller
+from pytest_infer.hooks.outcomes import Outcomes
+
+pytest_plugins = ["pytest_infer.fixtures.axes", "pytest_infer.fixtures.infer"]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(specs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    options.add_markers(config)
+    try:
+        config.stash[SOURCES] = options.read_sources(config)
+        plugins = {
+            "collection": Collection(config),
+            "outcomes": Outcomes(config),
+        }
+        if not hasattr(config, "workerinput"):
+            plugins["controller"] = Controller(config)
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+    for name, plugin in plugins.items():
+        config.pluginmanager.register(plugin, f"infer-{name}")
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if workbench := session.config.stash.get(WORKBENCH, None):
+        workbench.close()

@@ -1,0 +1,22 @@
+"""Writes a file so that a reader, or a kill at any moment, finds either the old one or the new one."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_text(path: Path, text: str) -> None:
+    path = path.resolve()
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

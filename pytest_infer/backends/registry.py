@@ -1,0 +1,49 @@
+"""Finds a backend by name: built in, from an entry point, or as `module:Class`."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import cast
+
+from pytest_infer.backends.protocol import Backend
+from pytest_infer.errors import InputError, suggest
+
+_BUILT_IN = {
+    "cpu": "pytest_infer.backends.cpu:CpuBackend",
+    "python": "pytest_infer.backends.python:PythonBackend",
+}
+_MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
+
+
+def address_of(name: str) -> str:
+    """The `module:Class` that a name stands for."""
+    if ":" in name:
+        return name
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    registered = _registered()
+    if name not in registered:
+        raise InputError(f"There is no backend {name!r}. {suggest(name, [*_BUILT_IN, *registered])}")
+    return registered[name]
+
+
+@cache
+def _registered() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name.lower(): point.value for point in entry_points(group="pytest_infer.backends")}
+
+
+def create(name: str) -> Backend:
+    module, _, attribute = address_of(name).partition(":")
+    try:
+        backend = getattr(import_module(module), attribute)()
+    except Exception as error:
+        raise InputError(
+            f"Backend {name!r} cannot be made: {type(error).__name__}: {error}. It must be a class "
+            "that takes no arguments, in a module that is installed or on pytest's `pythonpath`."
+        ) from None
+    if lacking := [member for member in _MEMBERS if not hasattr(backend, member)]:
+        raise InputError(f"Backend {name!r} lacks {', '.join(lacking)}. See pytest_infer.Backend.")
+    return cast(Backend, backend)

@@ -1,0 +1,155 @@
+"""Fits a user's arrays to a model's inputs, or says how they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.backends.protocol import Arrays, Tensor
+from pytest_infer.errors import InputError, Unsupported, suggest
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def sized(tensors: Sequence[Tensor] | None, shapes: Shapes) -> Sequence[Tensor] | None:
+    """The inputs, with the dynamic axes that `Model(shapes=)` fills."""
+    if tensors is None:
+        return None
+    for name in shapes.keys() - {tensor.name for tensor in tensors}:
+        raise InputError(f"Model(shapes=) names {name!r}, which is no input. {_expects(tensors)}")
+    filled = []
+    for tensor in tensors:
+        if tensor.name in shapes:
+            shape = [tensor.shape[0] if tensor.shape else None, *shapes[tensor.name]]
+            if not _fits([1, *shape[1:]], tensor.shape and [None, *tensor.shape[1:]]):
+                raise InputError(
+                    f"Model(shapes=) gives {tensor.name!r} the shape {tuple(shapes[tensor.name])}, which "
+                    f"is not that of one sample, without the batch axis. {_expects(tensors)}"
+                )
+            tensor = replace(tensor, shape=shape)
+        filled.append(tensor)
+    return filled
+
+
+def require_batch(tensors: Sequence[Tensor] | None, batch: int, model: str) -> None:
+    leading = [tensor.shape[0] for tensor in tensors or () if tensor.shape]
+    if leading and all(isinstance(size, int) and size != batch for size in leading):
+        raise Unsupported(
+            f"{model} has its batch size fixed at {leading[0]}, so it cannot run at {batch}. "
+            f"Use batches=[{leading[0]}], or export it with a dynamic batch axis."
+        )
+
+
+def bind(inputs: object, tensors: Sequence[Tensor] | None) -> Arrays:
+    """An array, or a dict of arrays, under the model's names and in its types."""
+    if tensors is None:
+        named = inputs if isinstance(inputs, Mapping) else {"input": inputs}
+        return {str(name): _as_array(name, value) for name, value in named.items()}
+    if not isinstance(inputs, Mapping):
+        if len(tensors) != 1:
+            raise InputError(
+                f"One array was given for {len(tensors)} inputs. Give a dict. {_expects(tensors)}"
+            )
+        inputs = {tensors[0].name: inputs}
+    for tensor in tensors:
+        if tensor.name not in inputs:
+            spare = [str(name) for name in inputs if name not in {known.name for known in tensors}]
+            advice = f" {suggest(tensor.name, spare)} Rename it." if len(spare) > 1 else ""
+            raise InputError(
+                f"No array was given for input {tensor.name!r}; the data has {list(inputs)}.{advice} "
+                f"{_expects(tensors)}"
+            )
+    return {tensor.name: _fitted(_as_array(tensor.name, inputs[tensor.name]), tensor) for tensor in tensors}
+
+
+def bind_batch(inputs: object, tensors: Sequence[Tensor] | None) -> Arrays:
+    """As `bind`, but a dataset's only array goes to the only input, whatever its name."""
+    if tensors is not None and len(tensors) == 1 and isinstance(inputs, Mapping) and len(inputs) == 1:
+        (inputs,) = inputs.values()
+    return bind(inputs, tensors)
+
+
+def random_inputs(tensors: Sequence[Tensor] | None, shapes: Shapes, batch: int) -> Arrays:
+    """Seeded floats from 0 to 1, for timing a model that has no dataset."""
+    if tensors is None:
+        tensors = [Tensor(name, "float32", [None, *shape]) for name, shape in shapes.items()]
+    generator = np.random.default_rng(0)
+    inputs = {}
+    for tensor in tensors:
+        if np.dtype(tensor.dtype).kind != "f":
+            raise InputError(
+                f"Input {_described(tensor)} is not a float, so random values would mean nothing to it. "
+                "Give the test a dataset=, or pass inputs=."
+            )
+        if tensor.shape is None or not all(isinstance(size, int) for size in tensor.shape[1:]):
+            raise InputError(
+                f"Input {_described(tensor)} has a dynamic axis beside the batch. Give the test a "
+                f"dataset=, pass inputs=, or size one sample with Model(shapes={{{tensor.name!r}: (...)}})."
+            )
+        shape = [size if isinstance(size, int) else batch for size in tensor.shape]
+        inputs[tensor.name] = np.asarray(generator.random(shape), tensor.dtype)
+    return inputs
+
+
+def _as_array(name: object, value: object) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"Input {name!r} is not an array: {error}") from None
+
+
+def _fitted(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
+    if not _fits(values.shape, tensor.shape):
+        raise InputError(
+            f"Input {tensor.name!r} has shape {list(values.shape)}, but the model expects "
+            f"{_described(tensor)}. {_shape_advice(values.shape, tensor.shape or ())}"
+        )
+    wanted = np.dtype(tensor.dtype)
+    kinds = values.dtype.kind + wanted.kind
+    if values.dtype == wanted:
+        return values
+    if kinds in ("ff", "UO", "SO"):
+        return values.astype(wanted)
+    if set(kinds) <= set("iub") and np.array_equal(converted := values.astype(wanted), values):
+        return converted
+    # Pixels cast to float with no scaling would run, and score at chance.
+    raise InputError(
+        f"Input {tensor.name!r} is {values.dtype}, but the model expects {_described(tensor)}. "
+        f"Convert it in preprocess=, with the scaling that the model was trained on."
+    )
+
+
+def _fits(shape: Sequence[object], wanted: Sequence[object] | None) -> bool:
+    return wanted is None or (
+        len(shape) == len(wanted)
+        and all(size == want for size, want in zip(shape, wanted, strict=True) if isinstance(want, int))
+    )
+
+
+def _shape_advice(shape: tuple[int, ...], wanted: Sequence[object]) -> str:
+    if len(shape) >= 3 and _fits((shape[0], shape[-1], *shape[1:-1]), wanted):
+        return "The data is channels-last (NHWC) and the model channels-first (NCHW): transpose it."
+    if len(shape) >= 3 and _fits((shape[0], *shape[2:], shape[1]), wanted):
+        return "The data is channels-first (NCHW) and the model channels-last (NHWC): transpose it."
+    if shape[1:2] == (1,) and _fits((shape[0], *shape[2:]), wanted):
+        return "Each sample has an axis too many: preprocess= returns one sample, with no batch axis."
+    if shape and _fits((shape[0], 1, *shape[1:]), wanted):
+        return "The data lacks an axis of size 1, such as the channel: add it."
+    if len(shape) + 1 == len(wanted) and _fits(shape, wanted[1:]):
+        return "The data lacks the batch axis: add it."
+    return "Resize or reshape it, in preprocess= for a dataset."
+
+
+def _described(tensor: Tensor) -> str:
+    shape = "of any shape"
+    if tensor.shape is not None:
+        shape = f"[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"
+    return f"{tensor.name!r}: {tensor.dtype} {shape}"
+
+
+def _expects(tensors: Sequence[Tensor]) -> str:
+    return f"The model expects {', '.join(map(_described, tensors)) or 'no inputs'}."

@@ -1,0 +1,134 @@
+"""A loaded engine, as the test's process sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
+from pytest_infer.engine.link import request
+from pytest_infer.engine.pool import HostKind, HostPool
+from pytest_infer.errors import EngineError, InferError
+
+_T = TypeVar("_T")
+
+
+class LoadedEngine:
+    """`title` names the model and its case in failures."""
+
+    def __init__(
+        self,
+        pool: HostPool,
+        kind: HostKind,
+        built: Path,
+        case: Case,
+        *,
+        title: str,
+        cpus: Sequence[int],
+        timeout_s: float,
+    ) -> None:
+        self.title = title
+        self.batch = case.batch
+        self.closed = False
+        self._pool = pool
+        self._timeout_s = timeout_s
+        self._link = pool.take(kind, timeout_s)
+        self.isolated = self._link.isolated
+        loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
+        inputs = loaded["info"].pop("inputs")
+        self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
+        self.load_ms: float = loaded["load_ms"]
+        for aspect, asked, active in [
+            ("device", case.device, self.info.device),
+            ("precision", case.precision, self.info.precision),
+        ]:
+            if active != asked:
+                self._abandon(
+                    f"The runtime fell back: {title} asked for {aspect} {asked} and got {active}. "
+                    f"Nothing was measured. Mend the runtime's set-up, or ask for a {aspect} that it has."
+                )
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._finite(self._request("run", "running", inputs=inputs), "")
+
+    def run_each(
+        self, work: Iterable[tuple[_T, Arrays]], describe: Callable[[_T], str]
+    ) -> Iterator[tuple[_T, Arrays]]:
+        """Runs each batch while the next one is being prepared."""
+        upcoming = iter(work)
+        current = next(upcoming, None)
+        while current is not None:
+            tag, inputs = current
+            self._link.send({"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s)
+            try:
+                current = next(upcoming, None)
+                outputs = self._link.receive()
+            except BaseException:
+                self.close()
+                raise
+            yield tag, self._finite(outputs, f", on {describe(tag)}")
+
+    def prepare(self, batches: Sequence[Arrays]) -> None:
+        """Hands over the inputs that `time` cycles through."""
+        self._request("prepare", "preparing", batches=list(batches))
+
+    def time(self, seconds: float, min_calls: int = 1, only: int | None = None) -> NDArray[np.int64]:
+        """Latencies in ns of calls made for this long, on every prepared batch or `only` on one."""
+        wait_s = self._timeout_s * min_calls + seconds
+        return np.asarray(
+            self._request("time", "timing", wait_s, seconds=seconds, min_calls=min_calls, only=only)
+        )
+
+    def usage(self) -> dict[str, float]:
+        """`load_ms`, `first_ms` and, for an engine with a process of its own, `peak_rss_mb`."""
+        usage = {"load_ms": self.load_ms, **self._request("usage", "running")}
+        if not self.isolated:
+            del usage["peak_rss_mb"]
+        return {name: value for name, value in usage.items() if value is not None}
+
+    def suspend(self) -> None:
+        """Keeps the engine off its cores until the next request."""
+        if not self.closed:
+            self._link.suspend()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        rss_mb = None
+        try:
+            if self._link.reusable and hasattr(self, "info"):
+                rss_mb = request(self._link, {"op": "unload"}, f"closing {self.title}", self._timeout_s)
+        finally:
+            self._pool.give_back(self._link, rss_mb)
+
+    def _request(self, op: str, verb: str, wait_s: float | None = None, **arguments: Any) -> Any:
+        try:
+            return request(
+                self._link, {"op": op, **arguments}, f"{verb} {self.title}", wait_s or self._timeout_s
+            )
+        except InferError:
+            self.close()
+            raise
+
+    def _finite(self, outputs: Arrays, where: str) -> Arrays:
+        for name, values in outputs.items():
+            if values.dtype.kind in "fc" and not np.isfinite(values).all():
+                nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+                self._abandon(
+                    f"Output {name!r} of {self.title} is not finite{where}: "
+                    f"{nans} NaN and {infinities} infinite of {values.size} values. Check the range of the "
+                    "inputs, and whether this precision overflows."
+                )
+        return outputs
+
+    def _abandon(self, message: str) -> None:
+        message += self._link.last_output()
+        self.closed = True
+        self._pool.discard(self._link)
+        raise EngineError(message)

@@ -1,0 +1,54 @@
+"""The CPU cores that this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> dict[str, int]:
+    """For each core, its device name and the logical CPU to run on.
+
+    A core is named after its first hyperthread, so that all runs agree on it whatever their affinity.
+    """
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores: dict[str, int] = {}
+    for cpu in sorted(allowed):
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.replace("-", ",").split(",")[0] or str(cpu), cpu)
+    quota = _quota_cores(root)
+    if quota >= len(cores):
+        return cores
+    # Containers that share a host should not all crowd on its first cores.
+    names = list(cores)
+    start = zlib.crc32(platform.node().encode()) % len(names)
+    chosen = (names * 2)[start : start + max(1, math.floor(quota))]
+    return {name: cpu for name, cpu in cores.items() if name in chosen}
+
+
+def _quota_cores(root: Path) -> float:
+    """The tightest CPU quota of this process's cgroup and those above it, in version 1 or 2."""
+    quota = math.inf
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            with suppress(ValueError):
+                quota_us, period_us = map(int, " ".join(_read(folder / name) for name in files).split())
+                quota = min(quota, quota_us / period_us) if quota_us > 0 else quota
+    return quota
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

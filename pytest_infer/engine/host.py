@@ -1,0 +1,187 @@
+"""The engine's side of the protocol: it builds, loads, runs and times on request.
+
+A request is `{"op": name, ...arguments}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
+Before it answers a build, the host may send `{"ask": ...}` for calibration data.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import sys
+import traceback
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from pytest_infer.assets import frames
+from pytest_infer.backends import registry
+from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
+from pytest_infer.engine import system
+from pytest_infer.errors import InferError
+
+PROTOCOL = 1
+
+Message = dict[str, Any]
+Ask = Callable[[Message], Message]
+
+
+@dataclass
+class _Job:
+    case: Case
+    model: Path
+    model_sha256: str
+    is_variant: bool
+    shapes: Mapping[str, Sequence[int]]
+    cache: Path
+    ask: Ask
+    earlier_ms: float = 0.0
+
+    def calibration(self, inputs: Sequence[Tensor], batch: int) -> Calibration:
+        answer = self.ask({"inputs": [asdict(tensor) for tensor in inputs], "batch": batch})
+        return Calibration(answer["sha256"], partial(frames.read_all, Path(answer["path"])))
+
+    def cached(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
+        from pytest_infer.assets.cache import Cache
+
+        start_ns = perf_counter_ns()
+        entry = Cache(self.cache).entry(key, make)
+        # A build costs what it cost when it was made, whoever made it and however long we waited.
+        self.earlier_ms += entry.build_ms - _ms_since(start_ns)
+        return entry.folder
+
+
+class Host:
+    """Holds one backend, and at most one loaded engine."""
+
+    _backend: Backend
+    _engine: Engine
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        self._calls: list[Callable[[], object]] = []
+        self._first_ms: float | None = None
+
+    def handle(self, request: Message) -> Any:
+        arguments = dict(request)
+        return getattr(self, "op_" + arguments.pop("op"))(**arguments)
+
+    def op_start(self, protocol: int, backend: str, import_paths: list[str]) -> None:
+        if protocol != PROTOCOL:
+            raise InferError("pytest-infer was upgraded during this run. Start the run again.")
+        sys.path.extend(path for path in import_paths if path not in sys.path)
+        self._backend = registry.create(backend)
+
+    def op_devices(self) -> list[str]:
+        return [str(device) for device in self._backend.devices()]
+
+    def op_build(self, cpus: list[int], case: Message, model: str, cache: str, **rest: Any) -> Message:
+        system.pin(cpus)
+        job = _Job(case=Case(**case), model=Path(model), cache=Path(cache), ask=self._ask, **rest)
+        start_ns = perf_counter_ns()
+        built = self._backend.build(job)
+        return {"path": str(built), "build_ms": _ms_since(start_ns) + job.earlier_ms}
+
+    def op_load(self, cpus: list[int], case: Message, path: str) -> Message:
+        system.pin(cpus)
+        system.reset_peak_rss()
+        self._first_ms = None
+        start_ns = perf_counter_ns()
+        self._engine = self._backend.load(Path(path), Case(**case))
+        return {"load_ms": _ms_since(start_ns), "info": asdict(self._engine.info)}
+
+    def op_run(self, inputs: Arrays) -> Arrays:
+        start_ns = perf_counter_ns()
+        outputs = self._engine.run(inputs)
+        if self._first_ms is None:
+            self._first_ms = _ms_since(start_ns)
+        return {name: np.asarray(value) for name, value in outputs.items()}
+
+    def op_prepare(self, batches: list[Arrays]) -> None:
+        bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
+        self._calls = [bind(inputs) for inputs in batches]
+        self._position = 0
+
+    def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
+        """Call latencies in ns. The clock is read once a call, so they add up to the wall clock."""
+        calls = self._calls if only is None else [self._calls[only]]
+        turn = self._position % len(calls)
+        upcoming = cycle(calls[turn:] + calls[:turn])
+        clock = perf_counter_ns
+        stamps_ns = array("q", [clock()])
+        stamp = stamps_ns.append
+        deadline_ns = stamps_ns[0] + int(seconds * 1e9)
+        for call in islice(upcoming, min_calls - 1):
+            call()
+            stamp(clock())
+        for call in upcoming:
+            call()
+            stamp(now_ns := clock())
+            if now_ns >= deadline_ns:
+                break
+        if only is None:
+            self._position += len(stamps_ns) - 1
+        return np.diff(np.frombuffer(stamps_ns, np.int64))
+
+    def op_usage(self) -> Message:
+        return {"first_ms": self._first_ms, "peak_rss_mb": system.memory_mb("VmHWM")}
+
+    def op_unload(self) -> float | None:
+        self._calls = []
+        self._engine.close()
+        del self._engine
+        gc.collect()
+        system.release_memory()
+        return system.memory_mb("VmRSS")
+
+
+def _ms_since(start_ns: int) -> float:
+    return (perf_counter_ns() - start_ns) / 1e6
+
+
+def describe(error: BaseException) -> Message:
+    """An exception as an answer. It keeps the frames in the user's own code."""
+    if isinstance(error, InferError):
+        return {"error": type(error).__name__, "message": str(error)}
+    ours = str(Path(__file__).parents[1]) + os.sep
+    theirs = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((ours, "<")) and "-packages" + os.sep not in frame.filename
+    ]
+    lines = traceback.format_exception_only(error) + traceback.format_list(theirs[-5:])
+    return {"error": "foreign", "message": "".join(lines).strip()}
+
+
+def serve(descriptor: int) -> None:
+    """Answers requests on a socket until it closes."""
+    os.set_inheritable(descriptor, False)
+    channel = socket.socket(fileno=descriptor)
+    channel.setblocking(True)
+    source = channel.makefile("rb")
+
+    def ask(question: Message) -> Message:
+        frames.write(channel.sendall, {"ask": question})
+        return dict(frames.read(source))
+
+    host = Host(ask)
+    while True:
+        try:
+            request = frames.read(source)
+        except (EOFError, OSError):
+            return
+        try:
+            frames.write(channel.sendall, {"value": host.handle(request)})
+        except (Exception, SystemExit) as error:
+            frames.write(channel.sendall, describe(error))
+        if request["op"] == "devices":
+            # The runtime is imported by now. Collections after each unload need not walk it again.
+            gc.freeze()

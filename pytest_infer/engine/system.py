@@ -1,0 +1,58 @@
+"""What the child process asks of the operating system. Calls that only Linux has are guarded here."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+
+
+def follow_parent(parent_pid: int) -> None:
+    """Makes this process end with its parent, even while it is suspended."""
+    # The kernel hangs up on an orphaned group with a stopped member. The group also keeps Ctrl-C away.
+    os.setpgid(0, 0)
+    if _LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # When memory runs out, the kernel is to kill the engine and not pytest.
+        _write("/proc/self/oom_score_adj", "800")
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def pin(cpus: Sequence[int]) -> None:
+    """Confines every thread of this process, and those that it starts later, to these CPUs."""
+    if _LINUX and cpus:
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cpus)
+
+
+def release_memory() -> None:
+    """Hands freed memory back, so that the next load starts on fresh pages."""
+    if _LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def reset_peak_rss() -> None:
+    _write("/proc/self/clear_refs", "5")
+
+
+def memory_mb(field: str) -> float | None:
+    """`VmRSS` or `VmHWM` of this process, where the system tells."""
+    with suppress(OSError):
+        if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(match[1]) * 1024 / 1e6
+    return None
+
+
+def _write(path: str, text: str) -> None:
+    with suppress(OSError):
+        Path(path).write_text(text)

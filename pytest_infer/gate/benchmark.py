@@ -1,0 +1,113 @@
+"""Times a case until its timing limits are settled, and confirms a breach on a fresh load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.measure import timing
+from pytest_infer.measure.timing import Timing
+from pytest_infer.results import Check, percentile_of
+from pytest_infer.settings import Settings
+from pytest_infer.verdicts import limits, percentiles
+from pytest_infer.verdicts.limits import Limit
+
+_MAX_LOADS = 3
+_MIN_CALLS = 5
+
+
+@dataclass
+class Reading:
+    """One load's figures, under their names without a label, and the checks on them."""
+
+    timing: Timing
+    metrics: dict[str, float] = field(default_factory=dict)
+    checks: dict[Limit, Check] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def breached(self) -> set[Limit]:
+        return {limit for limit, check in self.checks.items() if check.verdict == "breached"}
+
+
+@dataclass
+class Benchmark:
+    batches: Sequence[Arrays]
+    limits: Sequence[Limit]
+    prefix: str
+    settings: Settings
+    progress: Callable[[str], None]
+
+    def run(self, engine: LoadedEngine, reload: Callable[[], LoadedEngine]) -> Reading:
+        reading = self.read(engine)
+        earlier: set[Limit] = set()
+        for _ in range(_MAX_LOADS - 1):
+            if reading.breached <= earlier:
+                break
+            earlier |= reading.breached
+            before, reading = reading, self.read(reload())
+            reading.notes += before.notes + [
+                f"{before.checks[limit].message}; a fresh load, shown here, did not confirm it"
+                for limit in self.limits
+                if limit in before.breached - reading.breached
+            ]
+        for limit in reading.breached - earlier:
+            check = reading.checks[limit]
+            message = f"{check.message}, but on one load of {_MAX_LOADS} only; the machine may be busy"
+            reading.checks[limit] = replace(check, verdict="inconclusive", message=message)
+        return reading
+
+    def read(self, engine: LoadedEngine) -> Reading:
+        """Warms up and times one load."""
+        max_s = self.settings.max_duration_s
+        reading = Reading(Timing(engine, engine.batch, self.progress))
+        self.progress("warming up")
+        # The timed loop drops its outputs, so they are checked before it and after it.
+        for inputs in self.batches:
+            engine.run(inputs)
+        engine.prepare(self.batches)
+        if not timing.warm_up(engine, timing.distinct_shapes(self.batches), max(max_s / 2, 1)):
+            reading.notes.append("timings had not settled when warm-up ended; raise --infer-max-duration")
+        timed = reading.timing
+        timed.extend(self.settings.duration_s)
+        timed.drop_cold_start()
+        while timed.seconds < self.settings.duration_s or (
+            timed.calls < _MIN_CALLS and timed.seconds < max_s
+        ):
+            timed.extend(self.settings.duration_s - timed.seconds)
+        usage = engine.usage()
+        while (more_s := min(self._judge(reading, usage), max_s - timed.seconds)) > 0:
+            timed.extend(more_s)
+        engine.run(self.batches[0])
+        return reading
+
+    def _judge(self, reading: Reading, usage: dict[str, float]) -> float:
+        """Judges the calls so far, and returns how many more seconds of them the next look needs."""
+        timed = reading.timing
+        reading.metrics = timed.metrics() | usage
+        more_calls = 0
+        for limit in self.limits:
+            if not limit.metric.startswith(self.prefix):
+                continue
+            name = limit.metric.removeprefix(self.prefix)
+            parts = percentile_of(name)
+            percent = parts[1] if parts and not parts[0] else None
+            if percent:
+                reading.metrics[name] = timed.percentile_ms(percent)
+            if percent and limit.bound == "max":
+                slow_calls = timed.calls_slower_than(limit.value)
+                check = limits.judge_percentile(
+                    limit, percent, reading.metrics[name], timed.calls, slow_calls
+                )
+                reading.checks[limit] = check
+                if check.verdict == "inconclusive":
+                    # Each look is a chance of a false verdict, so looks are few: the calls double.
+                    lacking = percentiles.calls_needed(percent) - timed.calls
+                    more_calls = max(
+                        more_calls, min(lacking + 5, timed.calls * 4) if lacking > 0 else timed.calls
+                    )
+            elif name in reading.metrics:
+                reading.checks[limit] = limits.judge(limit, reading.metrics[name])
+        return more_calls * timed.seconds / timed.calls

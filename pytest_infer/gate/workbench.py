@@ -1,0 +1,124 @@
+"""What the tests of one pytest process share: hosts, builds and preprocessed samples."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from pytest_infer.assets import cache, frames
+from pytest_infer.assets.dataset import Dataset
+from pytest_infer.assets.samples import Samples, SampleStore
+from pytest_infer.assets.scratch import Scratch
+from pytest_infer.backends import registry
+from pytest_infer.backends.protocol import Backend, Tensor
+from pytest_infer.engine import leases
+from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.cores import usable_cores
+from pytest_infer.engine.host import Message
+from pytest_infer.engine.link import request
+from pytest_infer.engine.pool import HostKind, HostPool
+from pytest_infer.errors import Unavailable
+from pytest_infer.settings import Settings
+
+
+class Progress(Protocol):
+    def show(self, text: str) -> None: ...
+
+    def tick(self) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class Workbench:
+    def __init__(self, settings: Settings, run_id: str, progress: Progress) -> None:
+        self.progress = progress
+        self.cache_folder = settings.cache or cache.default_folder()
+        self.pool = HostPool(in_process=settings.in_process, tick=progress.tick)
+        self.cores = usable_cores()
+        self._settings = settings
+        self._run_id = run_id
+        self._backends: dict[str, Backend] = {}
+        self._devices: dict[str, tuple[str, ...] | Unavailable] = {}
+        self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
+        self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self.cache_folder, self._run_id)
+
+    @cached_property
+    def _store(self) -> SampleStore:
+        return SampleStore(self._scratch.folder)
+
+    def backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            self._backends[name] = registry.create(name)
+        return self._backends[name]
+
+    def devices(self, backend: str, threads: int = 1) -> tuple[str, ...]:
+        """The backend's devices on this machine. Raises Unavailable if there are none."""
+        if backend not in self._devices:
+            try:
+                self._devices[backend] = self._discover(backend, threads)
+            except Unavailable as error:
+                self._devices[backend] = error
+        found = self._devices[backend]
+        if isinstance(found, Unavailable):
+            raise Unavailable(f"Backend {backend} is not available. {found}")
+        return found
+
+    def _discover(self, backend: str, threads: int) -> tuple[str, ...]:
+        timeout_s = max(self._settings.timeout_s, 60)
+        link = self.pool.take(HostKind(backend, threads, "build"), timeout_s)
+        try:
+            found = request(link, {"op": "devices"}, "looking for devices", timeout_s)
+        finally:
+            self.pool.give_back(link)
+        if self.backend(backend).device_kind == "cpu":
+            return tuple(self.cores)
+        if not found:
+            raise Unavailable("It found no device.")
+        return tuple(found)
+
+    def new_lease(self) -> leases.Lease:
+        return leases.Lease(self._settings.lease_dir or leases.default_folder(), self.progress.show)
+
+    def share(self, dataset: Dataset, name: str) -> None:
+        """Declares that every worker's dataset of this name is the same, so that one preprocesses it."""
+        self._shared_names.setdefault(dataset, name)
+
+    def samples(self, dataset: Dataset) -> Samples:
+        return self._store.open(dataset, self._shared_names.get(dataset))
+
+    def calibration(
+        self, samples: Samples, count: int | None, inputs: Sequence[Tensor], batch: int
+    ) -> Message:
+        """Writes calibration batches where a host can read them, and digests them."""
+        known = self._calibrations.setdefault(samples, {})
+        key = repr((count, inputs, batch))
+        if key not in known:
+            path: Path = self._scratch.folder / f"{uuid.uuid4().hex}.calibration"
+            digest = hashlib.sha256()
+            with path.open("wb") as file:
+
+                def send(data: bytes) -> None:
+                    digest.update(data)
+                    file.write(data)
+
+                for each in samples.batches(samples.subset(count), batch):
+                    frames.write(send, bind_batch(each.inputs, inputs))
+                    self.progress.show("preparing calibration data")
+            known[key] = {"sha256": digest.hexdigest(), "path": str(path)}
+        return known[key]
+
+    def close(self) -> None:
+        self.pool.close()
+        if "_store" in vars(self):
+            self._store.close()
+        if "_scratch" in vars(self):
+            self._scratch.close()

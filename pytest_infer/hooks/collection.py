@@ -1,0 +1,143 @@
+"""Parametrizes tests, and stops the run before it starts if a marker or setting is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_infer.errors import InputError
+from pytest_infer.fixtures.axes import NOT_OVERRIDDEN_FIXTURE, PLAN_FIXTURE
+from pytest_infer.fixtures.state import LIMITS, SOURCES, Plan, workbench_of
+
+_AXES = {"infer_model", "infer_backend", "infer_precision", "infer_batch"}
+_MAX_PROBLEMS = 10
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._sources = config.stash[SOURCES]
+        self._problems: dict[str, str] = {}
+        self._own_backends = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        test = metafunc.definition
+        if PLAN_FIXTURE not in metafunc.fixturenames and not test.get_closest_marker("infer"):
+            return
+        from pytest_infer.hooks import markers, sweep
+
+        try:
+            marker = markers.read_infer(test)
+            taken = _parametrized(test) & _AXES
+            overridden = (
+                "infer_model" in metafunc.fixturenames and NOT_OVERRIDDEN_FIXTURE not in metafunc.fixturenames
+            )
+            cases = dict(sweep.plans(self._sources, marker, taken))
+        except InputError as error:
+            self._problems.setdefault(str(error), test.nodeid)
+            return
+        if PLAN_FIXTURE not in metafunc.fixturenames:
+            return
+        self._own_backends |= "infer_backend" in taken
+        has_model = overridden or "infer_model" in taken or bool(marker.keys() & {"model", "models"})
+        if (
+            has_model
+            or "infer" not in metafunc.fixturenames
+            or marker.keys() & {"batches", "precisions", "backends"}
+        ):
+            # pytest would show a test with no cases as skipped, so it gets one that is then deselected.
+            metafunc.parametrize(
+                PLAN_FIXTURE, list(cases.values()) or [None], ids=list(cases) or ["none"], indirect=True
+            )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
+        unselected = [item for item in items if _params(item).get(PLAN_FIXTURE, True) is None]
+        if unselected:
+            dropped = set(unselected)
+            items[:] = [item for item in items if item not in dropped]
+            self._config.hook.pytest_deselected(items=unselected)
+        yield
+        for item in items:
+            try:
+                _read_item(item)
+            except InputError as error:
+                self._problems.setdefault(str(error), item.nodeid)
+        problems = [f"{test}: {text}" for text, test in self._problems.items()][:_MAX_PROBLEMS]
+        if not problems and not session.testsfailed:
+            problems = self._unserved_backends(items)
+        if problems:
+            items.clear()
+            self._refuse("\n".join(problems))
+        self._share_datasets(items)
+
+    def _unserved_backends(self, items: list[pytest.Item]) -> list[str]:
+        served = {plan.backend for item in items if (plan := _params(item).get(PLAN_FIXTURE))}
+        rerun = self._config.getoption("lf", False) or self._config.getoption("stepwise", False)
+        return [
+            f"No selected test runs on backend {backend}, so nothing would be measured on it. Check the "
+            "test paths, the markers' backends= and precisions=, and --infer-backend."
+            for backend in self._sources.flags.get("backends", ())
+            if backend not in served and not self._own_backends and not rerun
+        ]
+
+    def _refuse(self, message: str) -> None:
+        # On a worker, an exception here would end the run in an INTERNALERROR.
+        output = getattr(self._config, "workeroutput", None)
+        if output is None:
+            raise pytest.UsageError(message)
+        output["infer_usage_error"] = message
+
+    def _share_datasets(self, items: list[pytest.Item]) -> None:
+        """Every worker collects alike, so the first test that uses a dataset gives it a common name."""
+        if not hasattr(self._config, "workerinput"):
+            return
+        for item in items:
+            plan: Plan | None = _params(item).get(PLAN_FIXTURE)
+            for role in ("dataset", "calibration"):
+                if (value := getattr(plan, role, None)) is not None:
+                    from pytest_infer.assets.dataset import as_dataset
+
+                    workbench_of(self._config).share(
+                        as_dataset(value, item.path.parent), f"{item.nodeid} {role}"
+                    )
+
+
+def _params(item: pytest.Item) -> dict[str, Any]:
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _parametrized(test: pytest.Item) -> set[str]:
+    names: set[str] = set()
+    for mark in test.iter_markers("parametrize"):
+        given = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
+        names.update(name.strip() for name in (given.split(",") if isinstance(given, str) else given))
+    return names
+
+
+def _read_item(item: pytest.Item) -> None:
+    if any(mark.name == "infer" for mark in getattr(getattr(item, "callspec", None), "marks", ())):
+        raise InputError(
+            "A pytest.param cannot carry the infer marker, since pytest hides it when cases are laid out. "
+            "Put it on the test; infer_limits does work on a param."
+        )
+    if plan := _params(item).get(PLAN_FIXTURE):
+        for value in (plan.dataset, plan.calibration):
+            if value is not None:
+                from pytest_infer.assets.dataset import as_dataset
+
+                as_dataset(value, item.path.parent)
+    if item.get_closest_marker("infer_limits"):
+        from pytest_infer.hooks.markers import read_limits
+
+        item.stash[LIMITS] = read_limits(item)
+        if "infer" not in getattr(item, "fixturenames", ()):
+            raise InputError(
+                "This test has infer_limits but does not take the infer fixture, so nothing would be "
+                "measured. Add the argument, or move the marker to the tests that measure."
+            )

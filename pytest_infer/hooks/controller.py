@@ -1,0 +1,93 @@
+"""Gathers results from test reports, and writes them. It is not registered on xdist's workers."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_infer.errors import InputError
+from pytest_infer.fixtures.state import SOURCES
+from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
+
+if TYPE_CHECKING:
+    from pytest_infer.results import Result
+
+
+class Controller:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = config.stash[SOURCES].resolve()
+        self._rows: dict[str, Result] = {}
+        self._limits: dict[str, bool] = {}
+        self._usage_error: str | None = None
+        self._written: list[str] = []
+        self._errors: list[str] = []
+        if self._settings.reports:
+            from pytest_infer.reports import files
+
+            for path in self._settings.reports:
+                files.require_writable(path)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._usage_error = getattr(node, "workeroutput", {}).get("infer_usage_error", self._usage_error)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        outcome = yield
+        if self._usage_error:
+            raise pytest.UsageError(self._usage_error)
+        return outcome
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(report, REPORT_ATTRIBUTE):
+            return
+        from pytest_infer.results import Result
+
+        sent = json.loads(getattr(report, REPORT_ATTRIBUTE))
+        self._rows[report.nodeid] = Result.from_json(sent["result"])
+        for text, covered in sent["limits"].items():
+            self._limits[text] = self._limits.get(text, False) or covered
+
+    def _results(self) -> list[Result]:
+        return sorted(self._rows.values(), key=lambda result: _natural(result.id))
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        # A run that was refused must not replace a good report with an empty one.
+        if exitstatus == pytest.ExitCode.USAGE_ERROR or self._config.getoption("collectonly"):
+            return
+        results = self._results()
+        for path in self._settings.reports:
+            from pytest_infer.engine.machine import fingerprint
+            from pytest_infer.reports import files
+
+            try:
+                files.write(path, results, fingerprint())
+                self._written.append(f"report written to {path}")
+            except InputError as error:
+                self._errors.append(str(error))
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        if results:
+            self._config.hook.pytest_infer_results(
+                config=self._config, results=[r.to_json() for r in results]
+            )
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if results := self._results():
+            from pytest_infer.hooks import terminal
+
+            idle_limits = sorted(text for text, covered in self._limits.items() if not covered)
+            terminal.write_table(terminalreporter, results, idle_limits)
+        for line in self._written:
+            terminalreporter.write_line(line)
+        for line in self._errors:
+            terminalreporter.write_line(f"ERROR: {line}", red=True)
+
+
+def _natural(text: str) -> list[str]:
+    """A sort key that puts b8 before b16."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"([0-9]+)", text)]

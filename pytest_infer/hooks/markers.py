@@ -1,0 +1,80 @@
+"""Reads the two markers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_infer import settings
+from pytest_infer.assets.model import Model, as_model
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.verdicts.limits import LimitSet
+
+_SETTINGS = {setting.name: setting for setting in settings.SETTINGS if setting.marker}
+_KEYS = ("model", "models", "dataset", "calibration", "backends", "options", *_SETTINGS)
+
+
+def read_infer(node: pytest.Item) -> dict[str, Any]:
+    """The `infer` markers of a test, merged so that the closest wins, by attribute of `Settings`."""
+    merged: dict[str, Any] = {}
+    for owner in node.listchain():
+        marks = [mark for mark in owner.own_markers if mark.name == "infer"]
+        for mark in marks:
+            values = _read(mark, node.path.parent)
+            if "options" in values:
+                values["options"] = merged.get("options", {}) | values["options"]
+            if values.keys() & {"model", "models"}:
+                merged.pop("model", None)
+                merged.pop("models", None)
+            merged.update(values)
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _read(mark: pytest.Mark, folder: Path) -> dict[str, Any]:
+    _require_keywords(mark, 'model="model.onnx"')
+    if mark.kwargs.get("model") is not None and mark.kwargs.get("models") is not None:
+        raise InputError("infer takes model= or models=, not both.")
+    values: dict[str, Any] = {}
+    for key, value in mark.kwargs.items():
+        where = f"infer({key}=)"
+        if key not in _KEYS:
+            limit = key.startswith(("min_", "max_")) and "Limits go in the infer_limits marker."
+            raise InputError(f"infer has no argument {key!r}. {limit or suggest(key, _KEYS)}")
+        if key in _SETTINGS:
+            values[_SETTINGS[key].key] = None if value is None else _SETTINGS[key].read(value, where, folder)
+        elif key == "options":
+            values[key] = settings.checked(settings.backend_options, value or {}, where)
+        elif value is None or key in ("dataset", "calibration"):
+            values[key] = value
+        elif key == "backends":
+            values[key] = settings.checked(settings.names, value, where)
+        else:
+            values[key] = as_model(value, folder) if key == "model" else _zoo(value, folder)
+    return values
+
+
+def _zoo(value: object, folder: Path) -> list[Model]:
+    if isinstance(value, str) or not isinstance(value, Iterable) or not (entries := list(value)):
+        raise InputError(f"infer(models=) cannot be {value!r}: give a list of at least one model.")
+    models = [as_model(entry, folder) for entry in entries]
+    names = [model.name for model in models]
+    if twins := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"infer(models=) has two models named {twins[0]!r}. Name them with Model(name=).")
+    return sorted(models, key=lambda model: model.name) if isinstance(value, set) else models
+
+
+def read_limits(item: pytest.Item) -> dict[str, LimitSet]:
+    found = {}
+    for owner, mark in item.iter_markers_with_node("infer_limits"):
+        _require_keywords(mark, "min_top1=0.75")
+        limits = LimitSet.parse(mark.kwargs)
+        found[f"{limits} on {owner.nodeid.partition('[')[0]}"] = limits
+    return found
+
+
+def _require_keywords(mark: pytest.Mark, example: str) -> None:
+    if mark.args:
+        raise InputError(f"{mark.name} takes keyword arguments only, such as {example}.")

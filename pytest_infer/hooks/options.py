@@ -1,0 +1,64 @@
+"""Flags, ini keys and marker names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+from pytest_infer.errors import InputError
+from pytest_infer.settings import SETTINGS, Setting, Sources
+
+_MARKERS = (
+    "infer(model=, models=, dataset=, calibration=, backends=, batches=, precisions=, options=, ...): "
+    "what the infer fixtures measure, and the axes to sweep.",
+    "infer_limits(min_<metric>=, max_<metric>=, backend=, precision=, batch=, model=, target=): "
+    "fail the cases that the selectors cover if a metric is out of bounds.",
+)
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("infer", "accuracy and speed of ML models")
+    for setting in SETTINGS:
+        keys = _ini_keys(setting)
+        how: dict[str, Any] = {"action": "append" if setting.form == "repeated" else "store"}
+        how = {"action": "store_true"} if setting.form == "switch" else {**how, "metavar": setting.metavar}
+        flags = ["--" + key.replace("_", "-") for key in keys]
+        group.addoption(
+            *flags, dest=setting.ini_key, default=None, help=setting.help.replace("%", "%%"), **how
+        )
+        for key in keys:
+            parser.addini(key, f"default for {setting.flag}", default=None)
+
+
+def _ini_keys(setting: Setting) -> list[str]:
+    return [setting.ini_key, "infer_backends"] if setting.name == "backend" else [setting.ini_key]
+
+
+def add_markers(config: pytest.Config) -> None:
+    for line in _MARKERS:
+        config.addinivalue_line("markers", line)
+
+
+def read_sources(config: pytest.Config) -> Sources:
+    flags, ini = {}, {}
+    ini_folder = config.inipath.parent if config.inipath else config.rootpath
+    for setting in SETTINGS:
+        if (value := config.getoption(setting.ini_key)) is not None:
+            flags[setting.key] = setting.read(value, setting.flag, config.invocation_params.dir)
+        for key in _ini_keys(setting):
+            if (value := _ini_value(config, key)) in (None, "", []):
+                continue
+            if setting.form == "repeated" and isinstance(value, str):
+                value = [line for line in value.splitlines() if line.strip()]
+            ini[setting.key] = setting.read(value, key, ini_folder)
+    return Sources(flags, ini)
+
+
+def _ini_value(config: pytest.Config, key: str) -> Any:
+    try:
+        return config.getini(key)
+    except TypeError:
+        raise InputError(
+            f'{key} must be a string in this file. Quote its value, such as "4,8" or "true".'
+        ) from None

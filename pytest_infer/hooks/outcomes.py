@@ -1,0 +1,93 @@
+"""Makes a verdict the outcome of the test's call phase, and puts the result on the test's report."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from pytest_infer.errors import InferError, Unavailable, Unsupported
+from pytest_infer.fixtures.state import COVERED, LEDGER, LIMITS, SOURCES, WORKBENCH
+
+REPORT_ATTRIBUTE = "infer"
+_PROPERTY_PREFIX = "infer."
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Outcomes:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._missing = config.stash[SOURCES].resolve().missing
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        if LEDGER in item.stash:
+            # An earlier attempt's.
+            del item.stash[LEDGER]
+        with self._skipping():
+            yield
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        completed = False
+        try:
+            with self._skipping():
+                yield
+            completed = True
+        finally:
+            if ledger := item.stash.get(LEDGER, None):
+                ledger.judge_limits(completed=completed)
+        if ledger:
+            ledger.raise_failures()
+
+    @contextmanager
+    def _skipping(self) -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, Unavailable) as error:
+            if isinstance(error, Unavailable) and self._missing == "error":
+                raise Unavailable(f"{error} To skip such tests, pass --infer-missing=skip.") from None
+            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+        finally:
+            if workbench := self._config.stash.get(WORKBENCH, None):
+                workbench.progress.clear()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo
+        brief = (
+            error is not None and WORKBENCH in self._config.stash and not self._config.getoption("fulltrace")
+        )
+        if error and brief:
+            theirs = error.traceback.filter(lambda entry: _PACKAGE not in Path(entry.path).parents)
+            error.traceback = theirs or error.traceback
+        report = yield
+        if error and isinstance(error.value, InferError) and not self._config.getoption("fulltrace"):
+            report.longrepr = explained = error.getrepr(style="value", chain=False)
+            if explained.reprcrash:
+                explained.reprcrash.message = f"{error.typename}: {error.value}"
+        if LEDGER in item.stash and (call.when == "call" or not report.passed):
+            _attach(item, report, error)
+        return report
+
+
+def _attach(
+    item: pytest.Item, report: pytest.TestReport, error: pytest.ExceptionInfo[BaseException] | None
+) -> None:
+    result = item.stash[LEDGER].result
+    result.outcome = report.outcome
+    if hasattr(report, "wasxfail"):
+        result.outcome = "xpassed" if report.passed else "xfailed"
+    result.message = (str(error.value) or error.typename) if error else None
+    ran = result.outcome != "skipped"
+    limits = {text: ran and text in item.stash[COVERED] for text in item.stash.get(LIMITS, {})}
+    # As JSON text, since xdist refuses several kinds of plain Python value.
+    setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
+    others = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)]
+    ours = [(_PROPERTY_PREFIX + name, repr(value)) for name, value in result.metrics.items()]
+    item.user_properties[:] = report.user_properties[:] = others + ours

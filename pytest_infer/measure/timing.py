@@ -1,0 +1,100 @@
+"""Warms an engine up and times its calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.backends.protocol import Arrays
+
+_BLOCK_S = 0.25
+_WARM_UP_WINDOW_S = 0.01
+_SETTLED_SHARE = 0.9
+_COLD_FACTOR = 2
+
+Latencies = NDArray[np.int64]
+
+
+class Timed(Protocol):
+    def time(self, seconds: float, min_calls: int = 1, only: int | None = None) -> Latencies: ...
+
+
+def distinct_shapes(batches: Sequence[Arrays]) -> list[int]:
+    """The index of one batch of each shape."""
+    return list({tuple(a.shape for a in inputs.values()): i for i, inputs in enumerate(batches)}.values())
+
+
+def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
+    """Calls each shape until two windows in a row are no faster. False if `max_s` ran out first."""
+    settled = True
+    for index in shapes:
+        best_ns, steady, spent_ns = math.inf, 0, 0
+        while steady < 2 and spent_ns < max_s * 1e9 / len(shapes):
+            window_ns = engine.time(_WARM_UP_WINDOW_S, only=index)
+            typical_ns = float(np.median(window_ns))
+            steady = steady + 1 if typical_ns >= _SETTLED_SHARE * best_ns else 0
+            best_ns = min(best_ns, typical_ns)
+            spent_ns += int(window_ns.sum())
+        settled &= steady == 2
+    return settled
+
+
+class Timing:
+    """The latencies of one load. It can be extended."""
+
+    def __init__(self, engine: Timed, batch: int, progress: Callable[[str], None]) -> None:
+        self._engine = engine
+        self._batch = batch
+        self._progress = progress
+        self.latencies_ns: Latencies = np.empty(0, np.int64)
+
+    @property
+    def calls(self) -> int:
+        return len(self.latencies_ns)
+
+    @property
+    def seconds(self) -> float:
+        return int(self.latencies_ns.sum()) / 1e9
+
+    def extend(self, seconds: float, min_calls: int = 1) -> None:
+        blocks = [self.latencies_ns]
+        calls = 0
+        while seconds > 0 or calls < min_calls:
+            blocks.append(self._engine.time(min(max(seconds, 0), _BLOCK_S)))
+            seconds -= int(blocks[-1].sum()) / 1e9
+            calls += len(blocks[-1])
+            self._progress(f"timed {self.calls + calls} calls")
+        self.latencies_ns = np.concatenate(blocks)
+
+    def drop_cold_start(self) -> None:
+        """Drops opening calls that were all far slower than the rest: a plateau can fool the warm-up."""
+        late_ns = np.median(self.latencies_ns[-max(1, self.calls // 4) :])
+        first_warm = int(np.argmax(self.latencies_ns <= _COLD_FACTOR * late_ns))
+        self.latencies_ns = self.latencies_ns[first_warm:]
+
+    def percentile_ms(self, percent: float) -> float:
+        return percentile(self.latencies_ns, percent) / 1e6
+
+    def calls_slower_than(self, limit_ms: float) -> int:
+        return int((self.latencies_ns > limit_ms * 1e6).sum())
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "qps": self._batch * self.calls / self.seconds,
+            "mean_ms": self.seconds * 1e3 / self.calls,
+            "min_ms": int(self.latencies_ns.min()) / 1e6,
+            "max_ms": int(self.latencies_ns.max()) / 1e6,
+            **{f"p{percent}_ms": self.percentile_ms(percent) for percent in (50, 90, 95, 99)},
+            "calls": self.calls,
+        }
+
+
+def percentile(values: Latencies, percent: float) -> int:
+    """The nearest-rank percentile, in exact arithmetic."""
+    index = max(1, math.ceil(Fraction(str(percent)) * len(values) / 100)) - 1
+    return int(np.partition(values, index)[index])

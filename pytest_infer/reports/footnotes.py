@@ -1,0 +1,38 @@
+"""What stands under the table: unsettled checks, skips and notes, each said once."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from pytest_infer.reports.table import case_names, printable
+from pytest_infer.results import UNSETTLED, Result
+
+_NAMED_CASES = 2
+
+
+def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) -> list[str]:
+    cases_by_remark: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, result in zip(case_names(results), results, strict=True):
+        remarks: list[tuple[str, str | None]]
+        remarks = [(check.verdict, check.message) for check in result.checks if check.verdict in UNSETTLED]
+        remarks += [("skipped", result.message)] if result.outcome == "skipped" else []
+        remarks += [("note", note) for note in result.notes]
+        for kind, text in dict.fromkeys(remarks):
+            cases_by_remark[kind, text or ""].append(name)
+    lines = [f"{kind}: {text} ({_listed(cases)})" for (kind, text), cases in cases_by_remark.items()]
+    lines += [f"limit covered no case that ran: {limit}" for limit in idle_limits]
+    counts = Counter(check.verdict for result in results for check in result.checks)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+    lines += [f"checks: {tally}"] if tally else []
+    return [
+        part
+        for line in lines
+        for part in textwrap.wrap(printable(line), width, subsequent_indent="  ", break_on_hyphens=False)
+    ]
+
+
+def _listed(cases: list[str]) -> str:
+    more = len(cases) - _NAMED_CASES
+    return ", ".join(cases[:_NAMED_CASES]) + (f" and {more} more" if more > 0 else "")

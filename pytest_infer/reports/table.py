@@ -1,0 +1,154 @@
+"""The terminal table: a row for each case, in plain text that needs no colour."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from tabulate import tabulate
+
+from pytest_infer.results import FAILING, UNSETTLED, Result, figure, percentile_of
+from pytest_infer.verdicts.percentiles import calls_needed
+
+_GAP = 2
+_MIN_CASE_WIDTH = 24
+_SAMPLED_ROWS = 20
+_TIMINGS = re.compile(r"(\w+_)?(qps|mean_ms|p99_ms|speedup)")
+_DETAILS = re.compile(r"(\w+_)?(sqnr_db|max_abs_diff|mean_abs_diff|top1_agreement)")
+_LEGEND = {"!": "failed its check", "?": "check not settled", "~": "too few calls for this percentile"}
+
+_Row = tuple[str, Result]
+
+
+@dataclass
+class _Column:
+    header: str
+    cells: list[str]
+    align: str = "right"
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters escaped, so that it cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def case_names(results: Sequence[Result]) -> list[str]:
+    """Each test's id, without its file where that leaves no doubt."""
+    short = [result.id.partition("::")[2] or result.id for result in results]
+    unique = len(set(short)) == len({result.id for result in results})
+    return [printable(name) for name in (short if unique else [result.id for result in results])]
+
+
+def verdict_of(result: Result) -> str:
+    verdicts = {check.verdict for check in result.checks}
+    if result.outcome == "failed":
+        return next((verdict.upper() for verdict in FAILING if verdict in verdicts), "FAILED")
+    if result.outcome != "passed":
+        return result.outcome
+    return next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
+
+
+def render(results: Sequence[Result], width: int) -> list[str]:
+    """Tests share a table while their columns fit the width, and start another where they do not."""
+    sections: list[list[_Row]] = []
+    rows = zip(case_names(results), results, strict=True)
+    for _, cases in groupby(rows, lambda row: row[1].id.partition("[")[0]):
+        test = list(cases)
+        if sections and _fit_together(sections[-1], test, width):
+            sections[-1] += test
+        else:
+            sections.append(test)
+    lines: list[str] = []
+    marks: set[str] = set()
+    for section in sections:
+        names, columns = [name for name, _ in section], _columns(section)
+        marks.update(mark for column in columns for cell in column.cells for mark in cell[-2:])
+        for group in _split(columns, width - _case_width(section, width)):
+            lines += ["", *_tabulated(names, group, width)]
+    legend = "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
+    return lines[1:] + ([legend] if legend else [])
+
+
+def _fit_together(first: list[_Row], second: list[_Row], width: int) -> bool:
+    # Its first and last rows stand for the section, which keeps thousands of tests linear.
+    rows = first[:_SAMPLED_ROWS] + first[-_SAMPLED_ROWS:] + second
+    headers = [[column.header for column in _columns(each)] for each in (rows[: -len(second)], second)]
+    return headers[0] == headers[1] or _case_width(rows, width) + _width(_columns(rows)) <= width
+
+
+def _case_width(rows: list[_Row], width: int) -> int:
+    return min(max(len(name) for name, _ in rows), max(_MIN_CASE_WIDTH, width * 2 // 5))
+
+
+def _width(columns: list[_Column]) -> int:
+    return sum(max(map(len, [column.header, *column.cells])) + _GAP for column in columns)
+
+
+def _columns(rows: list[_Row]) -> list[_Column]:
+    results = [result for _, result in rows]
+    columns = [_metric_column(results, metric) for metric in _shown_metrics(results)]
+    return [*columns, _Column("verdict", [verdict_of(result) for result in results], "left")]
+
+
+def _split(columns: list[_Column], room: int) -> list[list[_Column]]:
+    """Columns that do not fit go on below. The verdict stays in the first table."""
+    *others, verdict = columns
+    groups = [[verdict]]
+    for column in others:
+        if _width([*groups[-1], column]) > room:
+            groups.append([])
+        groups[-1].append(column)
+    return [[*groups[0][1:], verdict], *groups[1:]]
+
+
+def _tabulated(names: list[str], columns: list[_Column], width: int) -> list[str]:
+    room = max(_MIN_CASE_WIDTH, width - _width(columns))
+    rows = [
+        [_folded(name, room), *cells]
+        for name, *cells in zip(names, *(column.cells for column in columns), strict=True)
+        if any(cells)
+    ]
+    # The header goes in as a row, since tabulate pads a real one, and 80 columns have no room for that.
+    text = tabulate(
+        [["case", *(column.header for column in columns)], *rows],
+        colalign=["left", *(column.align for column in columns)],
+        disable_numparse=True,
+    )
+    rule, header, *body, _ = (line.rstrip() for line in text.splitlines())
+    return [header, rule, *body]
+
+
+def _folded(name: str, room: int) -> str:
+    lines = []
+    while len(name) > room:
+        cut = name.rfind("[", 2, room + 1)
+        cut = cut if cut > 0 else room
+        lines.append(name[:cut])
+        name = name[cut:]
+    return "\n".join([*lines, name])
+
+
+def _shown_metrics(results: Sequence[Result]) -> list[str]:
+    """Accuracy, then speed, then other scores and whatever has a limit."""
+    scores = {name: None for result in results for name in result.better if not _DETAILS.fullmatch(name)}
+    timings = {name: None for result in results for name in result.metrics if _TIMINGS.fullmatch(name)}
+    limited = {check.metric: None for result in results for check in result.checks}
+    leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
+    return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
+
+
+def _metric_column(results: Sequence[Result], metric: str) -> _Column:
+    return _Column(printable(metric), [_cell(result, metric) for result in results])
+
+
+def _cell(result: Result, metric: str) -> str:
+    verdicts = {check.verdict for check in result.checks if check.metric == metric}
+    mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
+    if metric not in result.metrics:
+        return f"none{mark}" if mark else ""
+    if parts := percentile_of(metric):
+        calls = result.metrics.get(parts[0] + "calls")
+        mark = "~" + mark if calls is not None and calls < calls_needed(parts[1]) else mark
+    return figure(result.metrics[metric]) + mark

@@ -1,0 +1,87 @@
+"""The results format, which reports and hooks share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
+FAILING = ("breached", "regressed")
+UNSETTLED = ("inconclusive", "unjudged")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """One judgement of one metric."""
+
+    metric: str
+    kind: Literal["limit", "paired", "stored"]
+    verdict: Verdict
+    value: float | None = None
+    bound: Literal["min", "max"] | None = None
+    limit: float | None = None
+    message: str | None = None
+
+
+@dataclass(kw_only=True)
+class Result:
+    """What one case measured, and the checks on it."""
+
+    id: str
+    outcome: str = "passed"
+    model: str | None = None
+    backend: str | None = None
+    device: str | None = None
+    precision: str | None = None
+    computed_in: str | None = None
+    batch: int | None = None
+    threads: int | None = None
+    target: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    source: str = "measured"
+    runtime: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    better: dict[str, str] = field(default_factory=dict)
+    """For each score, as opposed to a timing or a count: "higher", "lower" or "neither"."""
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    message: str | None = None
+    """Why the case failed or skipped."""
+
+    def note(self, *notes: str) -> None:
+        self.notes.extend(note for note in dict.fromkeys(notes) if note not in self.notes)
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        data["checks"] = [{k: v for k, v in check.items() if v is not None} for check in data["checks"]]
+        return {key: value for key, value in data.items() if key in _ALWAYS or value not in (None, {}, [])}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Result:
+        checks = [Check(**_known(Check, check)) for check in data.get("checks", [])]
+        return cls(**{**_known(cls, data), "checks": checks})
+
+
+_ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")
+
+
+def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    return {item.name: data[item.name] for item in fields(kind) if item.name in data}
+
+
+def percentile_of(metric: str) -> tuple[str, float] | None:
+    """The label prefix and the percent of a name such as `p99_ms`, `p99_9_ms` or `cold_p50_ms`."""
+    match = re.fullmatch(r"(\w+_)?p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms", metric)
+    percent = float(f"{match[2]}.{match[3] or 0}") if match else 0
+    return (match[1] or "", percent) if match and percent else None
+
+
+def figure(value: float) -> str:
+    """A number in about four significant digits, with no exponent in the everyday range."""
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:.0f}" if abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:#.4g}" if value else "0"

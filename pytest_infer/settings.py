@@ -1,0 +1,235 @@
+"""Every setting, with its one name, its parser and its place in the order flag, marker, ini file."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pytest_infer.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings of one test. None means that the backend or the dataset decides."""
+
+    backends: tuple[str, ...] | None = None
+    batches: tuple[int, ...] = (1,)
+    precisions: tuple[str, ...] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    devices: tuple[str, ...] | None = None
+    target: str | None = None
+    missing: str = "error"
+    threads: int = 1
+    duration_s: float = 1.0
+    max_duration_s: float = 60.0
+    timeout_s: float = 600.0
+    samples: int | None = None
+    reports: tuple[Path, ...] = ()
+    strict: bool = False
+    in_process: bool = False
+    cache: Path | None = None
+    lease_dir: Path | None = None
+
+
+def _items(value: object) -> list[object]:
+    if isinstance(value, str):
+        items: list[object] = [word for word in re.split(r"[\s,;\[\]\"']+", value) if word]
+    else:
+        items = list(value) if isinstance(value, Iterable) else [value]
+    if not items:
+        raise ValueError("give at least one value")
+    return sorted(items, key=str) if isinstance(value, set | frozenset) else items
+
+
+def _words(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(item) for item in _items(value)))
+
+
+def names(value: object) -> tuple[str, ...]:
+    """Backend or precision names. Only `module:Class` keeps its letter case."""
+    return tuple(dict.fromkeys(word if ":" in word else word.lower() for word in _words(value)))
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,17}\s*", str(value)):
+        raise ValueError(f"{value!r} is not a whole number of at least 1")
+    return int(str(value))
+
+
+def counts(value: object) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(_count(item) for item in _items(value)))
+
+
+def _number(text: str, example: str) -> float:
+    if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", text):
+        raise ValueError("the comma could mark thousands or decimals; leave it out, or write a point")
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"give {example}")
+    return number
+
+
+def _seconds(value: object) -> float:
+    return _number(str(value).strip().removesuffix("s"), "a number of seconds, such as 2.5")
+
+
+def _positive_seconds(value: object) -> float:
+    if (seconds := _seconds(value)) == 0:
+        raise ValueError("give more than 0 seconds")
+    return seconds
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("give true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _choice(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(suggest(word, choices).removesuffix("."))
+        return word
+
+    return parse
+
+
+def _text(value: object) -> str:
+    if not (text := str(value).strip()):
+        raise ValueError("give a value")
+    return text
+
+
+def _path(value: object) -> Path:
+    return Path(_text(value)).expanduser()
+
+
+def _paths(values: Any) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(_path(value) for value in values))
+
+
+def _assignments(lines: Iterable[str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for line in lines:
+        key, equals, text = (part.strip() for part in line.partition("="))
+        if not key or not equals:
+            raise ValueError("write each option as KEY=VALUE")
+        options[key] = text
+        if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?|true|false", text.lower()):
+            options[key] = json.loads(text.lower())
+    return options
+
+
+def backend_options(value: object) -> dict[str, Any]:
+    """Options as they will reach the child process and the results file."""
+    if not isinstance(value, Mapping):
+        raise ValueError("give a dict")
+
+    def plain(item: object) -> str:
+        if not isinstance(item, Path):
+            raise ValueError(f"a {type(item).__name__} cannot be an option; use text, numbers or lists")
+        return str(item)
+
+    return dict(json.loads(json.dumps({str(k): v for k, v in value.items()}, default=plain, allow_nan=False)))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One setting: flag `--infer-x-y`, ini key `infer_x_y` and, if `marker`, marker argument `x_y`."""
+
+    name: str
+    metavar: str
+    parse: Callable[[Any], object]
+    help: str
+    attribute: str = ""
+    marker: bool = False
+    form: Literal["value", "repeated", "switch"] = "value"
+
+    @property
+    def flag(self) -> str:
+        return "--infer-" + self.name.replace("_", "-")
+
+    @property
+    def ini_key(self) -> str:
+        return "infer_" + self.name
+
+    @property
+    def key(self) -> str:
+        """Its attribute in `Settings`."""
+        return self.attribute or self.name
+
+    def read(self, value: object, where: str, folder: Path) -> object:
+        """The parsed value, with relative paths starting at `folder`."""
+        parsed = checked(self.parse, value, where)
+        if self.parse is _paths:
+            return tuple(folder / path for path in parsed)
+        return folder / parsed if isinstance(parsed, Path) else parsed
+
+
+def checked(parse: Callable[[Any], Any], value: object, where: str) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        advice = str(error) if str(error).endswith("?") else f"{error}."
+        raise InputError(f"{where} cannot be {value!r}: {advice}") from None
+
+
+# fmt: off
+SETTINGS = (
+    Setting("backend", "NAMES", names, "backends, by name or as module:Class (default: cpu)", "backends"),
+    Setting("batches", "SIZES", counts, "batch sizes, such as 4,8,16 (default: 1)", marker=True),
+    Setting("precisions", "NAMES", names, "precisions, such as fp32,int8 (default: the backend's first)",
+            marker=True),
+    Setting("option", "KEY=VALUE", _assignments, "an option for the backend; repeatable", "options",
+            form="repeated"),
+    Setting("devices", "IDS", _words, "devices to use (default: all found)"),
+    Setting("target", "LABEL", _text, "a name for this kind of machine"),
+    Setting("missing", "error|skip", _choice("error", "skip"),
+            "what to do when a backend's device or SDK is absent (default: error)"),
+    Setting("threads", "N", _count, "CPU threads for an engine (default: 1)", marker=True),
+    Setting("duration", "SECONDS", _seconds, "least time to measure for (default: 1)", "duration_s",
+            marker=True),
+    Setting("max_duration", "SECONDS", _positive_seconds, "most time to spend on one check (default: 60)",
+            "max_duration_s", marker=True),
+    Setting("timeout", "SECONDS", _positive_seconds,
+            "longest wait for one build, load or call (default: 600)", "timeout_s", marker=True),
+    Setting("samples", "N", _count, "score a seeded subset of this size (default: all)", marker=True),
+    Setting("report", "FILE", _paths, "write the results, in the format of the suffix; repeatable",
+            "reports", form="repeated"),
+    Setting("strict", "", _switch, "fail an inconclusive or unjudged check", form="switch"),
+    Setting("in_process", "", _switch, "run engines inside pytest, for a debugger", form="switch"),
+    Setting("cache", "DIR", _path, "folder for derived models (default: ~/.cache/pytest-infer)"),
+    Setting("lease_dir", "DIR", _path, "folder of the device locks that runs on one host share"),
+)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The parsed values from the command line and the ini file, by attribute of `Settings`."""
+
+    flags: Mapping[str, Any]
+    ini: Mapping[str, Any]
+
+    def resolve(self, marker: Mapping[str, Any] | None = None) -> Settings:
+        marker = marker or {}
+        values = {**self.ini, **marker, **self.flags}
+        values["options"] = {
+            key: value
+            for source in (self.ini, marker, self.flags)
+            for key, value in source.get("options", {}).items()
+        }
+        # These flags select from a marker's list, so that they cannot change what a test means.
+        for axis in ("backends", "precisions"):
+            if axis in marker and axis in self.flags:
+                values[axis] = tuple(name for name in marker[axis] if name in self.flags[axis])
+        return Settings(**values)

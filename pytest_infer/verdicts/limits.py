@@ -1,0 +1,124 @@
+"""Absolute limits: reading them from a marker's arguments, and holding values against them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pytest_infer import settings
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.results import Check, Verdict, figure
+from pytest_infer.verdicts import percentiles
+
+_SELECTORS = ("backend", "precision", "batch", "model", "target")
+_COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_cosine")
+_MEASURED_BY = {
+    "accuracy": ("top1", "top5", "samples"),
+    "agreement": ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement"),
+    "benchmark": ("qps", "calls", "peak_rss_mb", "_ms"),
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    bound: Literal["min", "max"]
+    metric: str
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.bound}_{self.metric}={self.value:.12g}"
+
+    def check(self, verdict: Verdict, value: float | None, message: str | None = None) -> Check:
+        return Check(
+            metric=self.metric,
+            kind="limit",
+            verdict=verdict,
+            value=value,
+            bound=self.bound,
+            limit=self.value,
+            message=message,
+        )
+
+
+@dataclass(frozen=True)
+class LimitSet:
+    """The limits of one `infer_limits` marker, and the cases that they cover."""
+
+    limits: tuple[Limit, ...]
+    selectors: Mapping[str, tuple[object, ...]]
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any]) -> LimitSet:
+        selectors = {key: _selector(key, arguments[key]) for key in _SELECTORS if key in arguments}
+        limits = tuple(_limit(key, value) for key, value in arguments.items() if key not in _SELECTORS)
+        if not limits:
+            raise InputError("infer_limits sets no limit. Add one, such as min_top1=0.75.")
+        return cls(limits, selectors)
+
+    def covers(self, case: Mapping[str, object]) -> bool:
+        return all(case[key] in values for key, values in self.selectors.items())
+
+    def __str__(self) -> str:
+        chosen = [f"{key}={','.join(map(str, values))}" for key, values in self.selectors.items()]
+        return f"infer_limits({', '.join([*chosen, *map(str, self.limits)])})"
+
+
+def _selector(key: str, value: object) -> tuple[object, ...]:
+    if key in ("model", "target"):
+        values = value if isinstance(value, list | tuple | set) else [value]
+        return tuple(sorted(str(getattr(item, "name", item)) for item in values))
+    parse = settings.counts if key == "batch" else settings.names
+    return tuple(settings.checked(parse, value, f"infer_limits({key}=)"))
+
+
+def _limit(key: str, value: object) -> Limit:
+    bound, _, metric = key.partition("_")
+    if bound not in ("min", "max") or not metric:
+        raise InputError(
+            f"infer_limits has no argument {key!r}. {suggest(key, [*_SELECTORS, *_COMMON])} "
+            "A limit is min_<metric> or max_<metric>."
+        )
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"infer_limits({key}=) cannot be {value!r}: give a finite number.")
+    if metric in ("top1", "top5", "coverage", "top1_agreement") and float(value) > 1:
+        raise InputError(f"infer_limits({key}=) cannot be {value!r}: {metric} is a fraction from 0 to 1.")
+    return Limit("min" if bound == "min" else "max", metric, float(value))
+
+
+def judge(limit: Limit, value: float) -> Check:
+    if value >= limit.value if limit.bound == "min" else value <= limit.value:
+        return limit.check("ok", value)
+    return limit.check("breached", value, _breach(limit, value))
+
+
+def judge_percentile(limit: Limit, percent: float, value: float, calls: int, slow_calls: int) -> Check:
+    verdict = percentiles.judge(calls, slow_calls, percent)
+    count = f"{slow_calls} of {calls} calls were slower"
+    if verdict == "breached":
+        return limit.check(verdict, value, f"{_breach(limit, value)}: {count}")
+    if verdict == "ok":
+        return limit.check(verdict, value)
+    advice = "the limit is too near the true value, or --infer-max-duration is too short"
+    if calls < (needed := percentiles.calls_needed(percent)):
+        advice = f"it takes at least {needed} calls; raise --infer-max-duration, or limit a lower percentile"
+    return limit.check(verdict, value, f"{limit} is not settled: {count}, and {advice}")
+
+
+def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
+    methods = [method for method, endings in _MEASURED_BY.items() if limit.metric.endswith(endings)]
+    advice = suggest(limit.metric, measured) if measured else "The test measured nothing."
+    if methods and not any(name.endswith(_MEASURED_BY[methods[-1]][:1]) for name in measured):
+        advice = f"Call infer.{methods[-1]}() in the test."
+    return limit.check(
+        "breached", None, f"{limit.metric} was never measured, so {limit} cannot hold. {advice}"
+    )
+
+
+def _breach(limit: Limit, value: float) -> str:
+    shown = figure(value)
+    if float(shown) == limit.value or (float(shown) > limit.value) != (value > limit.value):
+        shown = repr(value)
+    return f"{limit.metric} is {shown}, {'below' if limit.bound == 'min' else 'above'} the limit {limit}"

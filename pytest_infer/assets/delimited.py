@@ -19,6 +19,7 @@ from pytest_infer.errors import InputError
 DELIMITERS = "\t;|,"
 _HEAD_ROWS = 50
 _EXCEL_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
+_ESCAPED_CELL = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 Record = tuple[int, list[str]]
 
@@ -56,12 +57,23 @@ def records(
         rows: Iterator[Record] = (
             _parse_quoted(path, lines, delimiter, after_line)
             if quoted
-            else ((number, line.split(delimiter)) for number, line in enumerate(lines, after_line + 1))
+            else (
+                (number, _split_unquoted(line, delimiter))
+                for number, line in enumerate(lines, after_line + 1)
+            )
         )
         for number, cells in rows:
             cells = [cell.strip() for cell in cells]
             if any(cells):
                 yield number, cells
+
+
+def _split_unquoted(line: str, delimiter: str) -> list[str]:
+    cells = line.split(delimiter)
+    if '""' not in line:
+        return cells
+    # Spreadsheets and pandas escape a cell that holds quotes even in TSV, in a form that prose never has.
+    return [cell[1:-1].replace('""', '"') if _ESCAPED_CELL.fullmatch(cell) else cell for cell in cells]
 
 
 def _parse_quoted(path: Path, lines: Iterator[str], delimiter: str, after_line: int) -> Iterator[Record]:

@@ -131,6 +131,12 @@ def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entr
         if label != first_label:
             raise InputError(f"{where}: {written} has another label on line {first_line}. Keep one.")
         entries.append((name, label))
+    words = [(line, label) for line, label in seen.values() if isinstance(label, str)]
+    if 0 < len(words) < len(seen) / 2:
+        raise InputError(
+            f"{labels}, line {words[0][0]}: the label is {words[0][1]!r:.60}, but most are whole numbers. "
+            "Mend the line, or number the classes with classes=."
+        )
     return entries
 
 

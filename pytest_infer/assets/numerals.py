@@ -45,6 +45,11 @@ class Notation:
     def numeric(self) -> bool:
         return self.numbers > 0 and not self.texts
 
+    @property
+    def stray(self) -> tuple[int, str] | None:
+        """A word in a column of mostly numbers."""
+        return self.first_text if self.numbers > self.texts else None
+
     def see(self, line: int, cell: str) -> None:
         if not cell:
             return

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from pytest_infer.assets.source import Raw, Source
 from pytest_infer.errors import InputError, suggest
 
@@ -67,4 +69,5 @@ class SequenceSource(Source):
 
 def _plain(label: Any) -> Any:
     """A tensor with no axes, as torch's TensorDataset gives, becomes its number."""
-    return label.item() if getattr(label, "shape", None) == () and hasattr(label, "item") else label
+    is_tensor = getattr(label, "shape", None) == () and not isinstance(label, np.generic)
+    return label.item() if is_tensor and hasattr(label, "item") else label

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from array import array
 from collections.abc import Generator
 from pathlib import Path
@@ -43,16 +44,16 @@ class TableSource(Source):
         if self._label is None:
             return Raw(row)
         label = row.get(self._label)
-        if label is None or label == "":
-            raise InputError(
-                f"{self._path}, {self.id(index)}: {self._label!r} is empty. Label the row, or remove it."
-            )
         if isinstance(label, str):
             label = whole_or_text(label)
         if isinstance(label, str) and self._table.is_numeric(self._label):
-            number = float(label)
-            label = int(number) if number.is_integer() else number
-        return Raw(row, label)
+            label = float(label) if label else None
+        if label is None or label == "" or (isinstance(label, float) and not math.isfinite(label)):
+            raise InputError(
+                f"{self._path}, {self.id(index)}: {self._label!r} is empty or not finite. "
+                "Label the row, or remove it."
+            )
+        return Raw(row, int(label) if isinstance(label, float) and label.is_integer() else label)
 
     def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
         return Row(raw.content), {"row": raw.content}
@@ -62,7 +63,7 @@ class TableSource(Source):
 
     def default_input(self, sample: Any, index: int) -> Any:
         if self._features is None:
-            self._features = [name for name in self._table.numeric_names(self._label) if name != self._label]
+            self._features = [name for name in self._table.numeric_names() if name != self._label]
         if not self._features:
             raise InputError(
                 f"{self._path} has no column of numbers to give the model. Turn each row into arrays with "
@@ -97,7 +98,12 @@ class _Delimited:
             for name, at in self._columns.items():
                 self._notations[name].see(line, cells[at])
         numeric = {name: notation for name, notation in self._notations.items() if notation.numeric}
-        for name in [name for name in numeric if label is not None and fold(name) == fold(label)]:
+        for name in [name for name in self.names if label is not None and fold(name) == fold(label)]:
+            if stray := self._notations[name].stray:
+                raise InputError(
+                    f"{path}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
+                    "Mend the row, or use JSON Lines if the labels really are mixed."
+                )
             # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
             commas = {other for other, notation in numeric.items() if "," in notation.proofs}
             if commas == {name} and self._layout.delimiter != ";":
@@ -118,11 +124,11 @@ class _Delimited:
     def is_numeric(self, name: str) -> bool:
         return name in self._marks
 
-    def numeric_names(self, label: str | None) -> list[str]:
+    def numeric_names(self) -> list[str]:
         for name, notation in self._notations.items():
             # One stray word must not take a whole column out of the input.
-            if name != label and notation.first_text and notation.numbers >= notation.texts:
-                raise _not_a_number(self._path, notation.first_text[0], name, notation.first_text[1])
+            if stray := notation.stray:
+                raise _not_a_number(self._path, stray[0], name, stray[1])
         return list(self._marks)
 
     def _check_header(self) -> None:
@@ -199,7 +205,7 @@ class _JsonLines:
         """Always False: JSON says for itself what is a number."""
         return False
 
-    def numeric_names(self, label: str | None) -> list[str]:
+    def numeric_names(self) -> list[str]:
         return [name for name, holds_numbers in self._holds_numbers.items() if holds_numbers]
 
 

@@ -1,0 +1,153 @@
+import contextlib
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pytest_infer.assets.dataset import Dataset
+from pytest_infer.assets.images import decode_image, imagenet_preprocess
+from pytest_infer.assets.samples import SampleStore
+from pytest_infer.errors import InputError
+
+
+@pytest.fixture
+def store(tmp_path):
+    with contextlib.closing(SampleStore(tmp_path / "scratch")) as store:
+        yield store
+
+
+def draw(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 2), (10, 20, 30)).save(folder / name)
+    return folder
+
+
+def labels_by_id(store, dataset):
+    samples = store.open(dataset)
+    return {b.metas[0]["id"]: b.labels[0] for b in samples.batches(samples.subset(None), 1)}
+
+
+def test_class_folders(store, tmp_path):
+    folder = draw(tmp_path / "val", "dog/a.PNG", "ant/deep/b.png")
+    (folder / "cat").mkdir()
+    for clutter in ".DS_Store", "dog/._a.PNG", "dog/Thumbs.db", "README.md":
+        (folder / clutter).touch()
+    assert labels_by_id(store, Dataset.from_images(folder)) == {"ant/deep/b.png": 0, "dog/a.PNG": 2}
+    (tmp_path / "synsets.txt").write_text("dog a pet\nant an insect\n")
+    for classes in ["Dog", "ant"], {"dog": 0, "ant": 1}, tmp_path / "synsets.txt":
+        dataset = Dataset.from_images(folder, classes=classes, label_offset=1)
+        assert labels_by_id(store, dataset) == {"ant/deep/b.png": 2, "dog/a.PNG": 1}
+    with pytest.raises(InputError, match="'ant' is not in classes="):
+        len(Dataset.from_images(folder, classes=["dog"]))
+
+
+def test_numbered_folders_are_their_own_labels_and_a_flat_folder_has_none(store, tmp_path):
+    folder = draw(tmp_path / "val", "10/a.png", "2/b.png")
+    assert labels_by_id(store, Dataset.from_images(folder)) == {"10/a.png": 10, "2/b.png": 2}
+    assert not store.open(Dataset.from_images(folder / "2")).labelled
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("loose.png", "in no class folder"), ("dog/b.heic", "suffix"), ("dog/b.png", "Cannot decode")],
+)
+def test_no_file_is_dropped_in_silence(store, tmp_path, name, message):
+    folder = draw(tmp_path / "val", "dog/a.png")
+    (folder / name).write_text("not an image")
+    with pytest.raises(InputError, match=message) as raised:
+        labels_by_id(store, Dataset.from_images(folder))
+    assert name in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.png 3\nsub/café 1.png 0\n",
+        "Validation set\n\n./a.png   3\r\nSUB\\cafe\u0301 1.PNG 0",
+        "file\tlabel\tname\na.png\t3\ttench, a fish\nsub/café 1.png\t0\then\n",
+        '\ufeffMy images;\nLabel ; File\n3 ; a.png\n;\n0;"sub/café 1.png"\n',
+        "a.png,3\nsub/café 1.png,0\n",
+    ],
+)
+def test_label_lists(store, tmp_path, text):
+    folder = draw(tmp_path / "val", "a.png", "sub/café 1.png")
+    (folder / "list.txt").write_bytes(text.encode())
+    for dataset in Dataset.from_images(folder / "list.txt"), Dataset.from_images(folder, folder / "list.txt"):
+        assert labels_by_id(store, dataset) == {"a.png": 3, "sub/café 1.png": 0}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.png 3\nb.png 1\n", "line 2: there is no image"),
+        ("a.pgn 3\na.png 1\n", "line 1: no image file"),
+        ("a.png 3\na.png\n", "line 2: the file name or the label is missing"),
+        ("a.png\na.png 3\n", "line 2: more cells"),
+        ("a.png 3\na.png 4\n", "line 2: a.png has another label on line 1"),
+        ("a.png 3\nc.png n/a\nd.png 1\n", "line 2: the label is 'n/a'"),
+        ("a.png,3,4\n", "line 1: cannot tell which column"),
+        ("3\n4\n", "names no image file"),
+    ],
+)
+def test_a_broken_label_list_is_explained(tmp_path, text, message):
+    (draw(tmp_path, "a.png", "c.png", "d.png") / "list.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        len(Dataset.from_images(tmp_path / "list.txt"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "rgb"),
+    [
+        ("L", 7, "a.png", [7, 7, 7]),
+        ("I;16", 0x8000, "a.png", [128, 128, 128]),
+        ("CMYK", (0, 255, 255, 0), "a.tiff", [255, 0, 0]),
+        ("RGBA", (1, 2, 3, 4), "a.png", [1, 2, 3]),
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, mode, colour, name, rgb):
+    Image.new(mode, (1, 1), colour).save(tmp_path / name)
+    assert np.asarray(decode_image((tmp_path / name).read_bytes(), tmp_path / name)).tolist() == [[rgb]]
+
+
+def test_an_image_is_turned_upright_and_decoded_once(store, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = draw(tmp_path / "val", "a.jpg") / "a.jpg"
+    Image.new("RGB", (4, 2)).save(path, exif=exif)
+    moved = store.open(Dataset.from_images(shutil.copytree(path.parent, tmp_path / "moved")))
+    samples = store.open(Dataset.from_images(path.parent))
+    for _ in range(2):
+        (batch,) = samples.batches([0], 1)
+        assert (batch.inputs.shape, batch.inputs.dtype) == ((1, 4, 2, 3), "uint8")
+        assert batch.metas == [{"index": 0, "id": "a.jpg", "path": path, "size": (2, 4)}]
+        path.unlink(missing_ok=True)
+    assert samples.fingerprint([0]) == moved.fingerprint([0])
+
+
+def test_imagenet_preprocess_crops_the_centre_and_normalises():
+    pixels = np.arange(4 * 8 * 3, dtype=np.uint8).reshape(4, 8, 3)
+    expected = (pixels[1:3, 3:5] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    planes = imagenet_preprocess(resize=4, crop=2)(Image.fromarray(pixels))
+    assert planes.dtype == "float32"
+    np.testing.assert_allclose(planes, expected.transpose(2, 0, 1), atol=1e-6)
+    np.testing.assert_allclose(
+        imagenet_preprocess(resize=4, crop=2, layout="NHWC")(pixels), expected, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"crop": 300}, {"interpolation": "cubic"}, {"layout": "CHW"}, {"std": 1}]
+)
+def test_bad_preprocessing_options(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        imagenet_preprocess(**options)
+
+
+def test_without_pillow_the_extra_is_named(store, tmp_path, monkeypatch):
+    folder = draw(tmp_path / "val", "a.png")
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    with pytest.raises(InputError, match=r"pytest-infer\[images\]"):
+        labels_by_id(store, Dataset.from_images(folder))

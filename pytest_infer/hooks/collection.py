@@ -8,8 +8,15 @@ from typing import Any
 import pytest
 
 from pytest_infer.errors import InputError
-from pytest_infer.fixtures.axes import NOT_OVERRIDDEN_FIXTURE, PLAN_FIXTURE
-from pytest_infer.fixtures.state import LIMITS, SOURCES, Plan, workbench_of
+from pytest_infer.fixtures.state import (
+    LIMITS,
+    NOT_OVERRIDDEN_FIXTURE,
+    PLAN_FIXTURE,
+    SOURCES,
+    UNSWEPT,
+    Plan,
+    workbench_of,
+)
 
 _AXES = {"infer_model", "infer_backend", "infer_precision", "infer_batch"}
 _MAX_PROBLEMS = 10
@@ -35,6 +42,9 @@ class Collection:
             overridden = (
                 "infer_model" in metafunc.fixturenames and NOT_OVERRIDDEN_FIXTURE not in metafunc.fixturenames
             )
+            # Before version 9, pytest does not show whether an override builds on the marker's model.
+            if overridden and pytest.version_tuple >= (9,):
+                marker = {key: value for key, value in marker.items() if key not in ("model", "models")}
             cases = dict(sweep.plans(self._sources, marker, taken))
         except InputError as error:
             self._problems.setdefault(str(error), test.nodeid)
@@ -52,6 +62,8 @@ class Collection:
             metafunc.parametrize(
                 PLAN_FIXTURE, list(cases.values()) or [None], ids=list(cases) or ["none"], indirect=True
             )
+        elif cases and test.parent:
+            test.parent.stash.setdefault(UNSWEPT, {})[test.name] = next(iter(cases.values()))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
@@ -132,6 +144,10 @@ def _read_item(item: pytest.Item) -> None:
                 from pytest_infer.assets.dataset import as_dataset
 
                 as_dataset(value, item.path.parent)
+    if "infer" in getattr(item, "fixturenames", ()):
+        from pytest_infer.hooks.markers import require_spelling
+
+        require_spelling(item)
     if item.get_closest_marker("infer_limits"):
         from pytest_infer.hooks.markers import read_limits
 

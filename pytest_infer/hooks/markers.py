@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ def read_infer(node: pytest.Item) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for owner in node.listchain():
         marks = [mark for mark in owner.own_markers if mark.name == "infer"]
-        for mark in marks:
+        # Decorators are listed from the `def` upwards, so there the first is the closest.
+        for mark in reversed(marks) if owner is node else marks:
             values = _read(mark, node.path.parent)
             if "options" in values:
                 values["options"] = merged.get("options", {}) | values["options"]
@@ -73,6 +75,13 @@ def read_limits(item: pytest.Item) -> dict[str, LimitSet]:
         limits = LimitSet.parse(mark.kwargs)
         found[f"{limits} on {owner.nodeid.partition('[')[0]}"] = limits
     return found
+
+
+def require_spelling(item: pytest.Item) -> None:
+    """pytest only warns of an unknown marker, and the test would pass without its limits."""
+    for mark in item.iter_markers():
+        if mark.name != "infer_limits" and difflib.get_close_matches(mark.name, ["infer_limits"], cutoff=0.9):
+            raise InputError(f"There is no marker {mark.name!r}. Did you mean 'infer_limits'?")
 
 
 def _require_keywords(mark: pytest.Mark, example: str) -> None:

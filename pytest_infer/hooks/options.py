@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
+from importlib import import_module
 from typing import Any
 
 import pytest
 
-from pytest_infer.errors import InputError
 from pytest_infer.settings import SETTINGS, Setting, Sources
 
 _MARKERS = (
@@ -49,16 +51,27 @@ def read_sources(config: pytest.Config) -> Sources:
         for key in _ini_keys(setting):
             if (value := _ini_value(config, key)) in (None, "", []):
                 continue
-            if setting.form == "repeated" and isinstance(value, str):
-                value = [line for line in value.splitlines() if line.strip()]
+            if setting.form == "repeated":
+                lines = map(str, value) if isinstance(value, list) else str(value).splitlines()
+                value = [line for line in lines if line.strip()]
             ini[setting.key] = setting.read(value, key, ini_folder)
     return Sources(flags, ini)
 
 
 def _ini_value(config: pytest.Config, key: str) -> Any:
     try:
-        return config.getini(key)
-    except TypeError:
-        raise InputError(
-            f'{key} must be a string in this file. Quote its value, such as "4,8" or "true".'
-        ) from None
+        with warnings.catch_warnings():
+            # pytest warns of a list here; once it refuses one, the fallback takes over.
+            warnings.simplefilter("ignore", pytest.PytestDeprecationWarning)
+            return config.getini(key)
+    except (TypeError, pytest.UsageError):
+        return _native_value(config, key)
+
+
+def _native_value(config: pytest.Config, key: str) -> Any:
+    """In TOML pytest allows a key one type only, where both "4,8" and [4, 8] are natural."""
+    toml = import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+    assert config.inipath
+    document = toml.loads(config.inipath.read_text(encoding="utf-8"))
+    table = document["pytest"] if config.inipath.stem.lstrip(".") == "pytest" else document["tool"]["pytest"]
+    return table.get("ini_options", table)[key]

@@ -65,7 +65,9 @@ def render(results: Sequence[Result], width: int) -> list[str]:
     for section in sections:
         names, columns = [name for name, _ in section], _columns(section)
         marks.update(mark for column in columns for cell in column.cells for mark in cell[-2:])
-        for group in _split(columns, width - _case_width(section, width)):
+        # Folding the names reads better than a second table.
+        fits = _width(columns) + _MIN_CASE_WIDTH <= width
+        for group in [columns] if fits else _split(columns, width - _case_width(section, width)):
             lines += ["", *_tabulated(names, group, width)]
     legend = "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
     return lines[1:] + ([legend] if legend else [])

@@ -1,0 +1,88 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from pytest_infer.errors import InputError
+from pytest_infer.reports import files
+
+
+def test_a_breach_reaches_junit_the_json_report_and_the_hook(suite, workers):
+    suite.write(
+        "conftest.py",
+        """
+        import json
+
+        def pytest_infer_results(config, results):
+            with open("hook.jsonl", "a") as file:
+                print(json.dumps([hasattr(config, "workerinput"), results]), file=file)
+        """,
+    )
+    suite.test("""
+        @pytest.mark.infer(model="m.onnx", batches=[16, 8])
+        @pytest.mark.infer_limits(max_cost=10)
+        def test_it(infer, infer_batch, request):
+            request.node.user_properties.append(("own", "kept"))
+            infer.record("cost", np.int64(infer_batch), better="lower")
+    """)
+    run = suite.run(workers, "--junitxml=junit.xml", "--infer-report=new/folder/r.json")
+    assert run.ret == 1
+
+    junit = ElementTree.parse(suite.path / "junit.xml").find("testsuite")
+    assert [junit.get(key) for key in ("tests", "failures", "errors")] == ["2", "1", "0"]
+    case = junit.find("testcase[@name='test_it[cpu-fp32-b16]']")
+    assert "cost is 16, above the limit max_cost=10" in case.find("failure").get("message")
+    properties = [(each.get("name"), each.get("value")) for each in case.iter("property")]
+    assert properties == [("own", "kept"), ("infer.cost", "16")]
+
+    report = json.loads((suite.path / "new/folder/r.json").read_text())
+    assert report["schema"] == 1
+    assert report["machine"]
+    assert report["results"] == run.results
+    assert [(row["batch"], row["outcome"], row["source"]) for row in run.results] == [
+        (8, "passed", "measured"),
+        (16, "failed", "measured"),
+    ]
+    assert run.results[0]["checks"] == [
+        {"metric": "cost", "kind": "limit", "verdict": "ok", "value": 8, "bound": "max", "limit": 10}
+    ]
+
+    calls = [json.loads(line) for line in (suite.path / "hook.jsonl").read_text().splitlines()]
+    assert calls == [[False, run.results]]
+    run.stdout.re_match_lines([r"case +cost +verdict", r".*-b8\] +8 +ok", r".*-b16\] +16! +BREACHED"])
+
+
+@pytest.mark.parametrize(
+    ("name", "explanation"),
+    [("r.jsn", "no known format"), ("folder.json", "is a folder"), ("file/r.json", "cannot be written")],
+)
+def test_a_report_that_cannot_be_written_is_found_out_first(tmp_path, name, explanation):
+    (tmp_path / "folder.json").mkdir()
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=explanation):
+        files.require_writable(tmp_path / name)
+
+
+def test_installed_but_unused_it_is_invisible(suite, workers, monkeypatch, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    monkeypatch.setenv("TMPDIR", str(home))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    suite.write(
+        "conftest.py",
+        """
+        import sys
+
+        def pytest_unconfigure():
+            assert not {"numpy", "onnx", "onnxruntime", "tabulate", "filelock"} & set(sys.modules)
+        """,
+    )
+    suite.write("test_plain.py", "import conftest\ndef test_it(): conftest.pytest_unconfigure()")
+    plugins = ["-p", "infer", "-p", "xdist", "-p", "no:cacheprovider"]
+    run = suite.pytester.runpytest_subprocess(*plugins, workers, "-q", "-Werror")
+    assert run.ret == 0
+    assert run.errlines == []
+    assert [line for line in run.outlines[:-1] if line and "nodes" not in line] == ["." + "[100%]".rjust(78)]
+    assert list(home.iterdir()) == []
+    left = {path.name for path in suite.path.iterdir() if not path.name.startswith("runpytest")}
+    assert left == {"conftest.py", "test_plain.py", "stdout", "stderr"}

@@ -15,6 +15,7 @@ import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY = "\0array"
+_BYTES = "\0bytes"
 
 
 class Source(Protocol):
@@ -28,6 +29,8 @@ def write(send: Callable[[Any], object], value: object) -> None:
     def encode(item: object) -> object:
         if isinstance(item, np.generic):
             return item.item()
+        if isinstance(item, bytes):
+            return {_BYTES: item.decode("latin-1")}
         if not isinstance(item, np.ndarray) or item.dtype.kind == "V":
             raise TypeError(f"a {type(item).__name__} is neither a plain array nor a JSON value")
         if item.dtype.kind == "O":
@@ -46,6 +49,8 @@ def read(source: Source) -> Any:
     """Reads one frame. Tuples come back as lists. Raises EOFError if the source ends first."""
 
     def decode(item: dict[str, Any]) -> object:
+        if _BYTES in item:
+            return item[_BYTES].encode("latin-1")
         if _ARRAY not in item:
             return item
         array = np.empty(item["shape"], item[_ARRAY])

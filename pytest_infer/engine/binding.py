@@ -112,7 +112,10 @@ def _fitted(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     kinds = values.dtype.kind + wanted.kind
     if values.dtype == wanted:
         return values
-    if kinds in ("ff", "UO", "SO"):
+    if kinds == "SO":
+        # ONNX Runtime would take the repr of each bytes object for its text.
+        return np.char.decode(values, "utf-8", "replace").astype(wanted)
+    if kinds in ("ff", "UO"):
         return values.astype(wanted)
     if set(kinds) <= set("iub") and np.array_equal(converted := values.astype(wanted), values):
         return converted

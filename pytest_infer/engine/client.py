@@ -64,8 +64,8 @@ class LoadedEngine:
         current = next(upcoming, None)
         while current is not None:
             tag, inputs = current
-            self._link.send({"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s)
             try:
+                self._link.send({"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s)
                 current = next(upcoming, None)
                 outputs = self._link.receive()
             except BaseException:

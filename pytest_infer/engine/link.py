@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 from typing import Any
 
@@ -40,7 +41,7 @@ class ChildLink:
             return reply["value"]
         if reply["error"] in _ERRORS:
             raise _ERRORS[reply["error"]](reply["message"])
-        opening = f"The engine failed while {self._doing}: " if reply["error"] == "foreign" else ""
+        opening = f"The engine failed while {self._doing}: " if reply["error"] != "InferError" else ""
         raise errors.EngineError(opening + reply["message"] + self.last_output())
 
     def last_output(self) -> str:
@@ -69,7 +70,8 @@ class InProcessLink:
 
     def receive(self, answer: Ask | None = None) -> Any:
         self._answer = answer
-        return self._host.handle(self._request)
+        # Copied, since a model may reuse its output buffers.
+        return copy.deepcopy(self._host.handle(self._request))
 
     def last_output(self) -> str:
         return ""

@@ -42,18 +42,19 @@ class Benchmark:
 
     def run(self, engine: LoadedEngine, reload: Callable[[], LoadedEngine]) -> Reading:
         reading = self.read(engine)
-        earlier: set[Limit] = set()
+        earlier: dict[Limit, Check] = {}
         for _ in range(_MAX_LOADS - 1):
-            if reading.breached <= earlier:
+            if reading.breached <= earlier.keys():
                 break
-            earlier |= reading.breached
+            earlier |= {limit: reading.checks[limit] for limit in reading.breached}
             before, reading = reading, self.read(reload())
-            reading.notes += before.notes + [
-                f"{before.checks[limit].message}; a fresh load, shown here, did not confirm it"
-                for limit in self.limits
-                if limit in before.breached - reading.breached
-            ]
-        for limit in reading.breached - earlier:
+            reading.notes += before.notes
+        reading.notes += [
+            f"{earlier[limit].message}; a fresh load, shown here, did not confirm it"
+            for limit in self.limits
+            if limit in earlier and limit not in reading.breached
+        ]
+        for limit in reading.breached - earlier.keys():
             check = reading.checks[limit]
             message = f"{check.message}, but on one load of {_MAX_LOADS} only; the machine may be busy"
             reading.checks[limit] = replace(check, verdict="inconclusive", message=message)

@@ -59,10 +59,10 @@ class Scorer:
     def _add_sample(self, prediction: Any, label: Any) -> None:
         self._labels.append(label)
         ranked = [prediction]
-        if _is_class(label) and _is_scores(prediction):
-            self._classes = prediction.size
+        if _is_class(label) and (scores := _as_scores(prediction)) is not None:
+            self._classes = scores.size
             # Stable, so that ties go to the first class, as argmax has it.
-            ranked = np.argsort(-prediction.ravel().astype(float), kind="stable")[: self._depth].tolist()
+            ranked = np.argsort(-scores.ravel().astype(float), kind="stable")[: self._depth].tolist()
         elif self._depths or self._by_default:
             _require_comparable(prediction, label, postprocessed=self._postprocess is not None)
         if self._depths or self._by_default:
@@ -144,21 +144,25 @@ def _is_class(label: Any) -> bool:
     return isinstance(label, numbers.Integral) or (isinstance(label, float | np.floating) and label % 1 == 0)
 
 
-def _is_scores(prediction: Any) -> bool:
-    """True for one axis of numbers, with or without axes of size 1 around it."""
-    return (
+def _as_scores(prediction: Any) -> NDArray[Any] | None:
+    """The prediction, if it is one axis of numbers, with or without axes of size 1 around it."""
+    if isinstance(prediction, list | tuple) and all(isinstance(x, float | np.floating) for x in prediction):
+        prediction = np.array(prediction)
+    is_scores = (
         isinstance(prediction, np.ndarray)
         and prediction.dtype.kind in "fiu"
         and 1 < prediction.size == max(prediction.shape)
     )
+    return prediction if is_scores else None
 
 
 def _require_comparable(prediction: Any, label: Any, *, postprocessed: bool) -> None:
     guess, truth = _plain(prediction), _plain(label)
-    is_raw_score = (
-        np.asarray(guess).dtype.kind == "f" and not _is_class(guess) if not postprocessed else False
-    )
-    if is_raw_score or isinstance(guess, str) != isinstance(truth, str):
+    if postprocessed:
+        is_raw_score = _is_class(truth) and isinstance(guess, float | list | tuple | np.ndarray)
+    else:
+        is_raw_score = np.asarray(guess).dtype.kind == "f"
+    if (is_raw_score and not _is_class(guess)) or isinstance(guess, str) != isinstance(truth, str):
         shown = f"an array of shape {list(guess.shape)}" if isinstance(guess, np.ndarray) else repr(guess)
         raise InputError(
             f"top1 cannot compare the prediction, {shown}, with the label {truth!r:.60}. Give labels as "

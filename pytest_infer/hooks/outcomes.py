@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
+from types import TracebackType
 
 import pytest
 
@@ -60,20 +62,28 @@ class Outcomes:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo
-        brief = (
-            error is not None and WORKBENCH in self._config.stash and not self._config.getoption("fulltrace")
-        )
-        if error and brief:
-            theirs = error.traceback.filter(lambda entry: _PACKAGE not in Path(entry.path).parents)
-            error.traceback = theirs or error.traceback
+        brief = not self._config.getoption("fulltrace")
+        if error and brief and LEDGER in item.stash:
+            _hide_our_frames(error.tb)
         report = yield
-        if error and isinstance(error.value, InferError) and not self._config.getoption("fulltrace"):
+        if error and brief and isinstance(error.value, InferError):
             report.longrepr = explained = error.getrepr(style="value", chain=False)
             if explained.reprcrash:
                 explained.reprcrash.message = f"{error.typename}: {error.value}"
         if LEDGER in item.stash and (call.when == "call" or not report.passed):
             _attach(item, report, error)
         return report
+
+
+def _hide_our_frames(first: TracebackType) -> None:
+    """Unlinks the frames between a test and its own preprocess or metric. A fault of ours keeps them."""
+    entries = [first]
+    while entries[-1].tb_next:
+        entries.append(entries[-1].tb_next)
+    theirs = [each for each in entries if _PACKAGE not in Path(each.tb_frame.f_code.co_filename).parents]
+    if theirs[-1:] == entries[-1:]:
+        for outer, inner in pairwise(theirs):
+            outer.tb_next = inner
 
 
 def _attach(

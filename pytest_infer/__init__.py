@@ -11,7 +11,14 @@ if TYPE_CHECKING:
     from pytest_infer.assets.images import imagenet_preprocess
     from pytest_infer.assets.model import Model
     from pytest_infer.backends.protocol import Backend, BuildJob, Case, Engine, EngineInfo, Tensor
-    from pytest_infer.errors import EngineError, InputError, LimitBreached, Unavailable, Unsupported
+    from pytest_infer.errors import (
+        EngineError,
+        InputError,
+        LimitBreached,
+        Regressed,
+        Unavailable,
+        Unsupported,
+    )
     from pytest_infer.gate.infer import Infer
     from pytest_infer.gate.metrics import Metrics
 
@@ -21,7 +28,7 @@ _HOMES = {
     "assets.images": ["imagenet_preprocess"],
     "assets.model": ["Model"],
     "backends.protocol": ["Backend", "BuildJob", "Case", "Engine", "EngineInfo", "Tensor"],
-    "errors": ["EngineError", "InputError", "LimitBreached", "Unavailable", "Unsupported"],
+    "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
     "gate.metrics": ["Metrics"],
 }
@@ -39,6 +46,7 @@ __all__ = [
     "LimitBreached",
     "Metrics",
     "Model",
+    "Regressed",
     "Tensor",
     "Unavailable",
     "Unsupported",

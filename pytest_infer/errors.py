@@ -29,6 +29,14 @@ class LimitBreached(InferError, AssertionError):
     """A limit was breached, or was not shown to hold."""
 
 
+class Regressed(InferError, AssertionError):
+    """The model is slower or less accurate than the baseline's, or was not shown to be as good."""
+
+
+class BreachedAndRegressed(LimitBreached, Regressed):
+    """Both at once."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence with the nearest valid spelling, or with every choice if none is near."""
     import difflib

@@ -10,6 +10,7 @@ from typing import Any, Literal
 SCHEMA = 1
 
 Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
+Key = tuple[str, str | None, str | None, str | None, int | None, str | None]
 FAILING = ("breached", "regressed")
 UNSETTLED = ("inconclusive", "unjudged")
 
@@ -24,6 +25,13 @@ class Check:
     value: float | None = None
     bound: Literal["min", "max"] | None = None
     limit: float | None = None
+    baseline: float | None = None
+    change: float | None = None
+    """From the baseline: absolute for a score, relative for a timing, with `low` and `high` around it."""
+    low: float | None = None
+    high: float | None = None
+    tolerance: float | None = None
+    pairs: int | None = None
     message: str | None = None
 
 
@@ -32,6 +40,8 @@ class Result:
     """What one case measured, and the checks on it."""
 
     id: str
+    test: str | None = None
+    """The id, in a form that does not depend on where pytest was started."""
     outcome: str = "passed"
     model: str | None = None
     backend: str | None = None
@@ -43,14 +53,31 @@ class Result:
     target: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     source: str = "measured"
+    machine: dict[str, str] = field(default_factory=dict)
+    model_sha256: str | None = None
     runtime: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     better: dict[str, str] = field(default_factory=dict)
     """For each score, as opposed to a timing or a count: "higher", "lower" or "neither"."""
+    scored_on: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each score: the `dataset`'s fingerprint, the count of `samples`, and which were `right`."""
+    timed_on: dict[str, str] = field(default_factory=dict)
+    """For each benchmark, by the prefix of its metrics: the shapes of its inputs."""
+    history: dict[str, list[float]] = field(default_factory=dict)
+    """In a baseline: the QPS of recent passing runs."""
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     message: str | None = None
     """Why the case failed or skipped."""
+
+    @property
+    def key(self) -> Key:
+        """What names this case in a baseline."""
+        return (self.test or self.id, self.model, self.backend, self.precision, self.batch, self.target)
+
+    def timings(self, prefix: str) -> dict[str, float]:
+        """The metrics with this prefix, without it."""
+        return {n.removeprefix(prefix): value for n, value in self.metrics.items() if n.startswith(prefix)}
 
     def note(self, *notes: str) -> None:
         self.notes.extend(note for note in dict.fromkeys(notes) if note not in self.notes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +31,27 @@ class Settings:
     timeout_s: float = 600.0
     samples: int | None = None
     reports: tuple[Path, ...] = ()
+    save_baseline: Path | None = None
+    baseline: Path | None = None
+    baseline_python: Path | None = None
+    tolerance: float = 0.05
+    tail_tolerance: float = 0.5
+    stored_tolerance: float | None = None
+    accuracy_tolerance: float | None = None
     strict: bool = False
     in_process: bool = False
     cache: Path | None = None
     lease_dir: Path | None = None
+
+    @property
+    def saves_to_baseline(self) -> bool:
+        """True if the baseline that judges this run is the one being saved."""
+        if self.baseline is None or self.save_baseline is None:
+            return False
+        return self.baseline.resolve() in (
+            self.save_baseline.resolve(),
+            self.save_baseline.resolve() / "results.json",
+        )
 
 
 def _items(value: object) -> list[object]:
@@ -52,7 +70,11 @@ def _words(value: object) -> tuple[str, ...]:
 
 def names(value: object) -> tuple[str, ...]:
     """Backend or precision names. Only `module:Class` keeps its letter case."""
-    return tuple(dict.fromkeys(word if ":" in word else word.lower() for word in _words(value)))
+    return tuple(dict.fromkeys(map(name, _words(value))))
+
+
+def name(word: str) -> str:
+    return word if ":" in word else word.lower()
 
 
 def _count(value: object) -> int:
@@ -87,6 +109,21 @@ def _positive_seconds(value: object) -> float:
     return seconds
 
 
+def _share(value: object) -> float:
+    text = str(value).strip()
+    number = _number(text.removesuffix("%"), "a percentage such as 5%, or a fraction such as 0.05")
+    if text.endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise ValueError(f"write {number:g}% for a percentage, or {number / 100:g} for a fraction")
+    return number
+
+
+def _absolute(value: object) -> float:
+    text = str(value).strip()
+    return _share(text) if text.endswith("%") else _number(text, "a number such as 0.005")
+
+
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -111,6 +148,11 @@ def _text(value: object) -> str:
 
 def _path(value: object) -> Path:
     return Path(_text(value)).expanduser()
+
+
+def _program(value: object) -> Path:
+    text = _text(value)
+    return Path(shutil.which(text) or text) if Path(text).name == text else _path(text)
 
 
 def _paths(values: Any) -> tuple[Path, ...]:
@@ -205,6 +247,16 @@ SETTINGS = (
     Setting("samples", "N", _count, "score a seeded subset of this size (default: all)", marker=True),
     Setting("report", "FILE", _paths, "write the results, in the format of the suffix; repeatable",
             "reports", form="repeated"),
+    Setting("save_baseline", "DIR", _path, "save this run's passing cases as a baseline"),
+    Setting("baseline", "DIR", _path, "fail on regressions against this baseline, or results file"),
+    Setting("baseline_python", "PATH", _program, "interpreter that runs the baseline's side (default: this)"),
+    Setting("tolerance", "PERCENT", _share, "slowdown allowed in a paired check (default: 5%)", marker=True),
+    Setting("tail_tolerance", "PERCENT", _share, "growth of p99 allowed in a paired check (default: 50%)",
+            marker=True),
+    Setting("stored_tolerance", "PERCENT", _share,
+            "slowdown allowed in a stored check (default: 50%, then from the spread on record)", marker=True),
+    Setting("accuracy_tolerance", "DROP", _absolute,
+            "absolute drop allowed in a score (default: 0.001, and at least one sample)", marker=True),
     Setting("strict", "", _switch, "fail an inconclusive or unjudged check", form="switch"),
     Setting("in_process", "", _switch, "run engines inside pytest, for a debugger", form="switch"),
     Setting("cache", "DIR", _path, "folder for derived models (default: ~/.cache/pytest-infer)"),

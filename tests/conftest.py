@@ -60,3 +60,45 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the reference data is not in ../shared")
     return SHARED
+
+
+class ClockedSuite:
+    """A suite with one case for each model, timed by a fake clock."""
+
+    def __init__(self, suite):
+        self.suite = suite
+        self.baseline = suite.path / "base"
+
+    def models(self, marker="", **models):
+        for name, model in models.items():
+            self.suite.write(f"{name}.json", json.dumps(model if isinstance(model, dict) else {"ms": model}))
+        self.suite.test(f"""
+            @pytest.mark.infer(models={[f"{name}.json" for name in models]}, {marker})
+            def test_speed(infer):
+                infer.benchmark()
+        """)
+
+    def run(self, *arguments):
+        run = self.suite.run("--infer-backend=fake_clock_backend:FakeClock", "--infer-duration=1", *arguments)
+        run.verdicts = {
+            row["model"]: {(check["metric"], check["kind"]): check["verdict"] for check in row["checks"]}
+            for row in run.results
+        }
+        return run
+
+    def save(self, *arguments):
+        return self.run("--infer-save-baseline=base", *arguments)
+
+    def check(self, *arguments):
+        return self.run("--infer-baseline=base", *arguments)
+
+    def entries(self):
+        return {
+            row["model"]: row for row in json.loads((self.baseline / "results.json").read_text())["results"]
+        }
+
+
+@pytest.fixture
+def clocked(suite):
+    suite.arguments += ["-o", f"pythonpath={Path(__file__).parent}"]
+    return ClockedSuite(suite)

@@ -1,5 +1,4 @@
 import onnx_models
-import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
 
@@ -92,8 +91,7 @@ def test_a_users_exception_in_preprocess_shows_their_line_each_time(suite):
     run = suite.run()
     run.assert_outcomes(failed=2, passed=2)
     assert run.text.count('> raise KeyError("no such box")') == 2
-    if "pytest_infer/" in run.text:
-        pytest.xfail("pytest rebuilds the filtered traceback, so the plugin's frames come back")
+    assert "pytest_infer/" not in run.text
 
 
 def test_samples_are_preprocessed_once_and_calibration_on_them_is_noted(suite, workers):

@@ -47,6 +47,8 @@ class EngineInfo:
 
     device: str
     precision: str
+    device_name: str | None = None
+    """The make of a device that is no CPU. Stored timings are compared only on the same one."""
     inputs: Sequence[Tensor] | None = None
     """None if the model does not declare its inputs."""
     computed_in: str | None = None

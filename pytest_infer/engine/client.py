@@ -85,7 +85,7 @@ class LoadedEngine:
         )
 
     def usage(self) -> dict[str, float]:
-        """`load_ms`, `first_ms` and, for an engine with a process of its own, `peak_rss_mb`."""
+        """`load_ms`, `first_ms`, `cpu_wait` and, for an engine with a process of its own, `peak_rss_mb`."""
         usage = {"load_ms": self.load_ms, **self._request("usage", "running")}
         if not self.isolated:
             del usage["peak_rss_mb"]

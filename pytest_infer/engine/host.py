@@ -1,12 +1,13 @@
 """The engine's side of the protocol: it builds, loads, runs and times on request.
 
-A request is `{"op": name, ...arguments}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
+A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
 Before it answers a build, the host may send `{"ask": ...}` for calibration data.
 """
 
 from __future__ import annotations
 
 import gc
+import math
 import os
 import socket
 import sys
@@ -29,6 +30,7 @@ from pytest_infer.engine import system
 from pytest_infer.errors import InferError
 
 PROTOCOL = 1
+_MAX_CPU_WAIT = 0.99
 
 Message = dict[str, Any]
 Ask = Callable[[Message], Message]
@@ -108,13 +110,14 @@ class Host:
     def op_prepare(self, batches: list[Arrays]) -> None:
         bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
         self._calls = [bind(inputs) for inputs in batches]
-        self._position = 0
+        self._position = self._timed_ns = self._waited_ns = 0
 
     def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
         """Call latencies in ns. The clock is read once a call, so they add up to the wall clock."""
         calls = self._calls if only is None else [self._calls[only]]
         turn = self._position % len(calls)
         upcoming = cycle(calls[turn:] + calls[:turn])
+        waits_ns = system.cpu_waits_ns() if only is None else {}
         clock = perf_counter_ns
         stamps_ns = array("q", [clock()])
         stamp = stamps_ns.append
@@ -129,10 +132,22 @@ class Host:
                 break
         if only is None:
             self._position += len(stamps_ns) - 1
+            self._count_waits(waits_ns, stamps_ns[-1] - stamps_ns[0])
         return np.diff(np.frombuffer(stamps_ns, np.int64))
 
+    def _count_waits(self, before_ns: dict[str, int], block_ns: int) -> None:
+        """A call is held up while any of its threads waits. Their waits are taken as independent."""
+        if after_ns := system.cpu_waits_ns():
+            shares = [
+                min(1, (wait_ns - before_ns.get(thread, 0)) / block_ns)
+                for thread, wait_ns in after_ns.items()
+            ]
+            self._waited_ns += round(block_ns * (1 - math.prod(1 - max(0, share) for share in shares)))
+            self._timed_ns += block_ns
+
     def op_usage(self) -> Message:
-        return {"first_ms": self._first_ms, "peak_rss_mb": system.memory_mb("VmHWM")}
+        wait = min(_MAX_CPU_WAIT, self._waited_ns / self._timed_ns) if self._timed_ns else None
+        return {"cpu_wait": wait, "first_ms": self._first_ms, "peak_rss_mb": system.memory_mb("VmHWM")}
 
     def op_unload(self) -> float | None:
         self._calls = []

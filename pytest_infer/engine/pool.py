@@ -13,7 +13,7 @@ from pytest_infer.backends import registry
 from pytest_infer.engine.host import PROTOCOL
 from pytest_infer.engine.link import ChildLink, InProcessLink, Link, request
 from pytest_infer.engine.process import ChildProcess
-from pytest_infer.errors import InputError
+from pytest_infer.errors import EngineError, InferError, InputError
 
 _MAX_IDLE = 4
 _MAX_GROWTH_MB = 32
@@ -47,6 +47,9 @@ class HostPool:
     def take(self, kind: HostKind, timeout_s: float) -> Link:
         environment = {**os.environ, **dict.fromkeys(_THREAD_VARIABLES, str(kind.threads)), **_NO_TELEMETRY}
         environment.pop("PYTEST_CURRENT_TEST", None)
+        if kind.python:
+            # These would hand the other interpreter this one's runtime.
+            environment = {k: v for k, v in environment.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
         # A test that sets a variable or changes folder expects its engine to see that.
         key = (kind, environment, Path.cwd())
         for idle in reversed(self._idle):
@@ -67,8 +70,13 @@ class HostPool:
             self._keys[link] = key
         try:
             _start(link, kind, max(timeout_s, _START_TIMEOUT_S))
-        except BaseException:
+        except BaseException as error:
             self.discard(link)
+            if kind.python and isinstance(error, InferError):
+                raise EngineError(
+                    f"{kind.python} cannot host backend {kind.backend}. --infer-baseline-python must be "
+                    f"Python 3.10 or newer, with numpy and the baseline's runtime.\n{error}"
+                ) from None
             raise
         return link
 

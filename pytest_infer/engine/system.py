@@ -53,6 +53,15 @@ def memory_mb(field: str) -> float | None:
     return None
 
 
+def cpu_waits_ns() -> dict[str, int]:
+    """For each thread, how long it has been ready to run without a CPU to run on."""
+    waits_ns = {}
+    for stat in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            waits_ns[stat.parent.name] = int(stat.read_text().split()[1])
+    return waits_ns
+
+
 def _write(path: str, text: str) -> None:
     with suppress(OSError):
         Path(path).write_text(text)

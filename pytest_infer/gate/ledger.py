@@ -7,7 +7,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pytest_infer.errors import InputError, LimitBreached, suggest
+from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
+from pytest_infer.gate.regression import Regression
 from pytest_infer.results import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit
@@ -24,7 +25,10 @@ def prefix_of(label: str | None) -> str:
 
 
 class Ledger:
-    def __init__(self, result: Result, limits: Sequence[Limit], *, strict: bool) -> None:
+    def __init__(
+        self, result: Result, limits: Sequence[Limit], regression: Regression | None, *, strict: bool
+    ) -> None:
+        self.regression = regression
         self.result = result
         self.limits = tuple(dict.fromkeys(limits))
         self._strict = strict
@@ -54,7 +58,7 @@ class Ledger:
         """Takes the verdicts on limits that needed more than a look at the value."""
         self._judged.update(checks)
 
-    def judge_limits(self, *, completed: bool) -> None:
+    def close(self, *, completed: bool) -> None:
         """A test that ended early has its own failure, so what it never measured is not held against it."""
         metrics = self.result.metrics
         checks = []
@@ -66,6 +70,8 @@ class Ledger:
             elif completed:
                 checks.append(limits.unmeasured(limit, metrics))
         self.result.checks[:0] = checks
+        if self.regression and completed:
+            self.regression.finish()
 
     def raise_failures(self) -> None:
         failing = FAILING + UNSETTLED if self._strict else FAILING
@@ -76,7 +82,15 @@ class Ledger:
             f"{check.message}" + ("" if check.verdict in FAILING else " (--infer-strict fails this)")
             for check in failed
         ]
-        raise LimitBreached("\n".join([*lines, *(f"Note: {note}" for note in self.result.notes)]))
+        are_limits = {check.kind == "limit" for check in failed}
+        failure = (
+            BreachedAndRegressed
+            if len(are_limits) > 1
+            else LimitBreached
+            if True in are_limits
+            else Regressed
+        )
+        raise failure("\n".join([*lines, *(f"Note: {note}" for note in self.result.notes)]))
 
 
 def _number(name: object, value: Any) -> float:

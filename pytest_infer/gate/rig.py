@@ -48,6 +48,12 @@ class Build:
     path: Path
     build_ms: float = 0.0
     notes: Sequence[str] = ()
+    python: str | None = None
+    """The interpreter to load it in, if not this one."""
+    owner: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.owner}{self.subject}"
 
 
 def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,14 +129,13 @@ class Rig:
     def load(self, build: Build) -> LoadedEngine:
         """A fresh engine. It is closed at the end of the test, if not before."""
         subject = build.subject
+        purpose = str(build.path) if is_code(build.path) else "run"
         engine = LoadedEngine(
             self.workbench.pool,
-            HostKind(
-                subject.backend, self.settings.threads, str(build.path) if is_code(build.path) else "run"
-            ),
+            HostKind(subject.backend, self.settings.threads, purpose, build.python),
             build.path,
             self._case(subject),
-            title=str(subject),
+            title=str(build),
             cpus=self.seat.place(subject.backend).cpus,
             timeout_s=self.settings.timeout_s,
         )

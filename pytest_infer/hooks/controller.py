@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -26,6 +27,12 @@ class Controller:
         self._usage_error: str | None = None
         self._written: list[str] = []
         self._errors: list[str] = []
+        self._baselines = None
+        if self._settings.baseline or self._settings.save_baseline or self._settings.baseline_python:
+            from pytest_infer.hooks.baselines import Baselines
+
+            self._baselines = Baselines(config)
+            config.pluginmanager.register(self._baselines, "infer-baselines")
         if self._settings.reports:
             from pytest_infer.reports import files
 
@@ -65,16 +72,24 @@ class Controller:
             from pytest_infer.engine.machine import fingerprint
             from pytest_infer.reports import files
 
-            try:
+            with self._failing(session):
                 files.write(path, results, fingerprint())
                 self._written.append(f"report written to {path}")
-            except InputError as error:
-                self._errors.append(str(error))
-                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        if self._baselines:
+            with self._failing(session):
+                self._written += self._baselines.conclude(results)
         if results:
             self._config.hook.pytest_infer_results(
                 config=self._config, results=[r.to_json() for r in results]
             )
+
+    @contextmanager
+    def _failing(self, session: pytest.Session) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._errors.append(str(error))
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if results := self._results():

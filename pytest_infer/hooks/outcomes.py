@@ -41,7 +41,7 @@ class Outcomes:
             completed = True
         finally:
             if ledger := item.stash.get(LEDGER, None):
-                ledger.judge_limits(completed=completed)
+                ledger.close(completed=completed)
         if ledger:
             ledger.raise_failures()
 

@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_infer.reports import footnotes, table
+from pytest_infer.reports import changes, footnotes, table
 from pytest_infer.results import Result
 
 
 def write_table(reporter: Any, results: Sequence[Result], idle_limits: Sequence[str]) -> None:
     width = reporter.config.get_terminal_writer().fullwidth
     reporter.write_sep("=", "infer")
-    for line in table.render(results, width):
+    for line in table.render(results, width) + changes.render(results, width):
         reporter.write_line(line, red=bool(re.search(r" (BREACHED|REGRESSED|FAILED)$", line)))
     for line in footnotes.render(results, idle_limits, width):
         reporter.write_line(line)

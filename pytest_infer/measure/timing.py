@@ -98,3 +98,10 @@ def percentile(values: Latencies, percent: float) -> int:
     """The nearest-rank percentile, in exact arithmetic."""
     index = max(1, math.ceil(Fraction(str(percent)) * len(values) / 100)) - 1
     return int(np.partition(values, index)[index])
+
+
+def describe_shapes(batches: Sequence[Arrays]) -> str:
+    """Such as `4x3x224x224`. Timings are comparable only between equal descriptions."""
+    shapes = [["x".join(map(str, values.shape)) for values in inputs.values()] for inputs in batches]
+    texts = [",".join(each) for each in shapes]
+    return texts[0] if len(set(texts)) == 1 else " ".join(texts)

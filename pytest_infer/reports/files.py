@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_infer.assets import atomic
+from pytest_infer.assets import atomic, results_file
 from pytest_infer.errors import InputError
-from pytest_infer.reports import json_file
 from pytest_infer.results import Result
 
-_FORMATS = {".json": json_file.render}
+_FORMATS = {".json": results_file.render}
 
 
 def require_writable(path: Path) -> None:
@@ -22,8 +20,7 @@ def require_writable(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"The report {path} is a folder. Give --infer-report a file.")
     with _explained(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        atomic.require_writable(path.parent)
 
 
 def write(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> None:

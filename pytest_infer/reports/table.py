@@ -16,14 +16,13 @@ _GAP = 2
 _MIN_CASE_WIDTH = 24
 _SAMPLED_ROWS = 20
 _TIMINGS = re.compile(r"(\w+_)?(qps|mean_ms|p99_ms|speedup)")
-_DETAILS = re.compile(r"(\w+_)?(sqnr_db|max_abs_diff|mean_abs_diff|top1_agreement)")
 _LEGEND = {"!": "failed its check", "?": "check not settled", "~": "too few calls for this percentile"}
 
 _Row = tuple[str, Result]
 
 
 @dataclass
-class _Column:
+class Column:
     header: str
     cells: list[str]
     align: str = "right"
@@ -68,7 +67,7 @@ def render(results: Sequence[Result], width: int) -> list[str]:
         # Folding the names reads better than a second table.
         fits = _width(columns) + _MIN_CASE_WIDTH <= width
         for group in [columns] if fits else _split(columns, width - _case_width(section, width)):
-            lines += ["", *_tabulated(names, group, width)]
+            lines += ["", *tabulated(names, group, width)]
     legend = "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
     return lines[1:] + ([legend] if legend else [])
 
@@ -84,17 +83,17 @@ def _case_width(rows: list[_Row], width: int) -> int:
     return min(max(len(name) for name, _ in rows), max(_MIN_CASE_WIDTH, width * 2 // 5))
 
 
-def _width(columns: list[_Column]) -> int:
+def _width(columns: list[Column]) -> int:
     return sum(max(map(len, [column.header, *column.cells])) + _GAP for column in columns)
 
 
-def _columns(rows: list[_Row]) -> list[_Column]:
+def _columns(rows: list[_Row]) -> list[Column]:
     results = [result for _, result in rows]
     columns = [_metric_column(results, metric) for metric in _shown_metrics(results)]
-    return [*columns, _Column("verdict", [verdict_of(result) for result in results], "left")]
+    return [*columns, Column("verdict", [verdict_of(result) for result in results], "left")]
 
 
-def _split(columns: list[_Column], room: int) -> list[list[_Column]]:
+def _split(columns: list[Column], room: int) -> list[list[Column]]:
     """Columns that do not fit go on below. The verdict stays in the first table."""
     *others, verdict = columns
     groups = [[verdict]]
@@ -105,7 +104,7 @@ def _split(columns: list[_Column], room: int) -> list[list[_Column]]:
     return [[*groups[0][1:], verdict], *groups[1:]]
 
 
-def _tabulated(names: list[str], columns: list[_Column], width: int) -> list[str]:
+def tabulated(names: list[str], columns: list[Column], width: int) -> list[str]:
     room = max(_MIN_CASE_WIDTH, width - _width(columns))
     rows = [
         [_folded(name, room), *cells]
@@ -134,15 +133,15 @@ def _folded(name: str, room: int) -> str:
 
 def _shown_metrics(results: Sequence[Result]) -> list[str]:
     """Accuracy, then speed, then other scores and whatever has a limit."""
-    scores = {name: None for result in results for name in result.better if not _DETAILS.fullmatch(name)}
+    scores = {name: None for result in results for name in result.better}
     timings = {name: None for result in results for name in result.metrics if _TIMINGS.fullmatch(name)}
-    limited = {check.metric: None for result in results for check in result.checks}
+    limited = {check.metric: None for result in results for check in result.checks if check.bound}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
     return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
 
 
-def _metric_column(results: Sequence[Result], metric: str) -> _Column:
-    return _Column(printable(metric), [_cell(result, metric) for result in results])
+def _metric_column(results: Sequence[Result], metric: str) -> Column:
+    return Column(printable(metric), [_cell(result, metric) for result in results])
 
 
 def _cell(result: Result, metric: str) -> str:

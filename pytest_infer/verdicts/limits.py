@@ -18,6 +18,7 @@ _COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_
 _MEASURED_BY = {
     "accuracy": ("top1", "top5", "samples"),
     "agreement": ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement"),
+    "compare": ("speedup", "speedup_low", "speedup_high"),
     "benchmark": ("qps", "calls", "peak_rss_mb", "_ms"),
 }
 

@@ -1,0 +1,73 @@
+"""The engine of the case itself: loaded on demand, and described in the case's result."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from pytest_infer.assets import model_files
+from pytest_infer.backends.python import is_code
+from pytest_infer.engine import machine
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.errors import InputError
+from pytest_infer.gate.rig import Build, Rig, Subject
+from pytest_infer.results import Result
+
+
+class CaseEngine:
+    def __init__(self, rig: Rig, subject: Subject | None, result: Result) -> None:
+        self._rig = rig
+        self._subject = subject
+        self._result = result
+        self._loaded: LoadedEngine | None = None
+
+    @property
+    def subject(self) -> Subject:
+        if self._subject is None:
+            raise InputError(
+                'This test has no model. Add @pytest.mark.infer(model="model.onnx"), or override infer_model.'
+            )
+        return self._subject
+
+    @cached_property
+    def build(self) -> Build:
+        return self._rig.build(self.subject)
+
+    @cached_property
+    def sha256(self) -> str | None:
+        """Of the model as it runs, after any quantising. Code has none, since it is never kept."""
+        return None if is_code(self.build.path) else model_files.sha256_of(self.build.path)
+
+    def get(self) -> LoadedEngine:
+        if self._loaded is None or self._loaded.closed:
+            self._loaded = self._rig.load(self.build)
+            self._describe(self._loaded)
+        return self._loaded
+
+    def reload(self) -> LoadedEngine:
+        self.unload()
+        return self.get()
+
+    def unload(self) -> None:
+        if self._loaded:
+            self._loaded.close()
+
+    def _describe(self, engine: LoadedEngine) -> None:
+        result, info = self._result, engine.info
+        result.device = info.device
+        kind = self._rig.workbench.backend(self.subject.backend).device_kind
+        result.machine = machine.fingerprint() | (
+            {} if kind == "cpu" else {"device": info.device_name or kind}
+        )
+        result.runtime = dict(info.runtime)
+        result.metrics["build_ms"] = self.build.build_ms
+        if info.coverage is not None:
+            result.metrics["coverage"] = info.coverage
+        result.note(*self.build.notes, *info.notes)
+        if info.computed_in not in (None, info.precision):
+            result.computed_in = info.computed_in
+            result.note(
+                f"{info.precision} is computed in {info.computed_in} on this device: only the weights are "
+                f"rounded, so neither an overflow nor a speed-up of real {info.precision} shows"
+            )
+        if not engine.isolated:
+            result.note("ran inside pytest's process, with no guard against a crash or hang")

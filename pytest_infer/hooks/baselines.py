@@ -1,0 +1,72 @@
+"""Opens the baseline before the run, and saves one after it. It is registered on the controller only."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from pytest_infer.assets import cache
+from pytest_infer.assets.scratch import Scratch
+from pytest_infer.errors import InputError
+from pytest_infer.fixtures.state import SOURCES, STAGING, baseline_of
+from pytest_infer.results import Result
+from pytest_infer.verdicts import baseline
+
+
+class Baselines:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = settings = config.stash[SOURCES].resolve()
+        self._against = baseline_of(config)
+        if (python := settings.baseline_python) and not shutil.which(python):
+            raise InputError(
+                f"--infer-baseline-python: {python} is no program. Give a path such as old/bin/python."
+            )
+        if python and not settings.baseline:
+            raise InputError("--infer-baseline-python runs a baseline's side, so it needs --infer-baseline.")
+        if settings.save_baseline:
+            baseline.require_savable(settings.save_baseline)
+            # Tests copy their models here, since a model that a fixture made may not outlast its test.
+            scratch = Scratch(settings.cache or cache.default_folder(), uuid.uuid4().hex)
+            config.add_cleanup(scratch.close)
+            config.stash[STAGING] = scratch.folder
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        if STAGING in self._config.stash:
+            node.workerinput["infer_staging"] = str(self._config.stash[STAGING])
+
+    def conclude(self, results: Sequence[Result]) -> list[str]:
+        """Saves if asked to, and returns lines for the terminal."""
+        self._require_a_match(results)
+        if (folder := self._settings.save_baseline) is None:
+            return []
+        passed = [result for result in results if result.outcome == "passed" and result.metrics]
+        if not passed:
+            return [f"baseline not saved to {folder}: no case measured anything and passed"]
+        changed = baseline.save(folder, passed, self._config.stash[STAGING], self._against)
+        left_out = sum(result.outcome == "failed" for result in results)
+        failures = f"; {left_out} failed and left out" if left_out else ""
+        return [f"baseline saved to {folder}: {changed} entries written{failures}"]
+
+    def _require_a_match(self, results: Sequence[Result]) -> None:
+        settings, against = self._settings, self._against
+        if against is None or settings.saves_to_baseline:
+            return
+        # An ini file's baseline is no reason to fail a run of other tests.
+        expected = results or "baseline" in self._config.stash[SOURCES].flags
+        if expected and not any(result.key in against.entries for result in results):
+            example = next((f" It has {entry.id}{_target(entry)}." for entry in against.entries.values()), "")
+            ran = next((f" This run has {result.test}{_target(result)}." for result in results), "")
+            raise InputError(
+                f"The baseline {settings.baseline} matches no case of this run, so nothing was compared."
+                f"{example}{ran} Check --infer-target and the selection, or save these cases first."
+            )
+
+
+def _target(result: Result) -> str:
+    return f" (model {result.model}, target {result.target or 'none'})"

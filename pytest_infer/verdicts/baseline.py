@@ -1,0 +1,111 @@
+"""A baseline on disk: `results.json`, and under `models/` the models that its entries ran."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_infer.assets import atomic, kept_models, results_file
+from pytest_infer.errors import InputError
+from pytest_infer.results import Key, Result
+from pytest_infer.verdicts import updates
+
+_RESULTS = "results.json"
+_MODELS = "models"
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    file: Path
+    entries: dict[Key, Result]
+
+    @classmethod
+    def open(cls, path: Path, *, may_be_absent: bool = False) -> Baseline:
+        """`path` is a baseline's folder, or any results file."""
+        file = path if path.is_file() else path / _RESULTS
+        if file.exists() or file.is_symlink():
+            passed = [result for result in results_file.read(file) if result.outcome == "passed"]
+            return cls(file, {result.key: result for result in passed})
+        if may_be_absent:
+            return cls(file, {})
+        raise InputError(
+            f"There is no baseline at {path}. Check the path, or make one with --infer-save-baseline={path}."
+        )
+
+    @property
+    def models(self) -> Path:
+        return self.file.parent / _MODELS
+
+    def model_of(self, entry: Result) -> Path | None:
+        return kept_models.find(self.models, entry.model_sha256) if entry.model_sha256 else None
+
+
+def require_savable(folder: Path) -> None:
+    """Finds out before the run what would stop the save after it."""
+    if folder.is_file() or folder.suffix.lower() == ".json":
+        raise InputError(
+            f"--infer-save-baseline takes a folder, not the file {folder}. For a file, use --infer-report."
+        )
+    Baseline.open(folder, may_be_absent=True)
+    try:
+        atomic.require_writable(folder)
+    except OSError as error:
+        raise _unsaved(folder, error) from None
+
+
+def save(folder: Path, results: Sequence[Result], staged: Path, against: Baseline | None) -> int:
+    """Merges passing results into a baseline, and returns how many entries changed.
+
+    `staged` holds their models. With `against`, the baseline that judged them, nothing gets worse.
+    """
+    from filelock import FileLock
+
+    _require_distinct(results)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / _LOCK):
+            # Read again, since another run may have saved meanwhile.
+            current = Baseline.open(folder, may_be_absent=True)
+            entries = dict(current.entries)
+            if against and against.file.resolve() != current.file.resolve():
+                entries |= {key: updates.carried(entry) for key, entry in against.entries.items()}
+            for result in results:
+                saved = entries.get(result.key) if against else None
+                entries[result.key] = updates.advanced(saved, result) if saved else updates.accepted(result)
+            _write(current, entries.values(), [staged, *([against.models] if against else [])])
+    except OSError as error:
+        raise _unsaved(folder, error) from None
+    return sum(entry != current.entries.get(key) for key, entry in entries.items())
+
+
+def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path]) -> None:
+    """Models go in before the file that names them, and out after it, so each moment has a whole baseline."""
+    ordered = sorted(entries, key=lambda entry: [str(part) for part in entry.key])
+    needed = {entry.model_sha256 for entry in ordered if entry.model_sha256}
+    for sha256 in sorted(needed):
+        if model := next(filter(None, (kept_models.find(source, sha256) for source in sources)), None):
+            kept_models.keep(baseline.models, model, sha256)
+    machine = ordered[0].machine if ordered else {}
+    atomic.write_text(baseline.file, results_file.render(ordered, machine, sort_keys=True))
+    kept_models.prune(baseline.models, needed)
+    for leftover in baseline.file.parent.glob(f".*{atomic.PARTIAL_SUFFIX}"):
+        leftover.unlink(missing_ok=True)
+
+
+def _require_distinct(results: Sequence[Result]) -> None:
+    ids: dict[Key, str] = {}
+    for result in results:
+        if ids.setdefault(result.key, result.id) != result.id:
+            raise InputError(
+                f"{result.id} and {ids[result.key]} would share one baseline entry, so nothing was saved. "
+                "Rename one, or keep one pytest configuration file, in a folder above both."
+            )
+
+
+def _unsaved(folder: Path, error: OSError) -> InputError:
+    return InputError(
+        f"The baseline cannot be saved in {folder}: {error.strerror}. What was there is unchanged. "
+        "Make room, or give --infer-save-baseline a folder that you can write to."
+    )

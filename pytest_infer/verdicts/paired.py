@@ -1,0 +1,71 @@
+"""Checks from paired timings, with their advice."""
+
+from __future__ import annotations
+
+import math
+
+from pytest_infer.results import Check
+from pytest_infer.settings import Settings
+from pytest_infer.verdicts.intervals import CONFIDENCE, Finding, Interval
+from pytest_infer.verdicts.limits import Limit
+
+_SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
+
+
+def tolerances(settings: Settings) -> dict[str, float]:
+    """The mean goes with the tail: it is there for stalls too rare for p99, and is as noisy."""
+    tail = max(settings.tolerance, settings.tail_tolerance)
+    return {"qps": settings.tolerance, "p99_ms": tail, "mean_ms": tail}
+
+
+def check(metric: str, prefix: str, finding: Finding, tolerance: float) -> Check:
+    name, seen = prefix + metric, finding.interval
+    message: str | None = None
+    if seen is None:
+        message = f"{name} is not settled: there was time for too few pairs; raise --infer-max-duration"
+        return Check(metric=name, kind="paired", verdict=finding.verdict, message=message)
+    flag = "--infer-tolerance" if metric == "qps" else "--infer-tail-tolerance"
+    slowdown = (
+        f"{_SUBJECTS[metric]} takes {seen.ratio - 1:+.1%} against the baseline's model ({CONFIDENCE:.0%} "
+        f"interval {seen.low - 1:+.1%} to {seen.high - 1:+.1%}, {seen.pairs} pairs of loads)"
+    )
+    if finding.verdict == "regressed":
+        message = (
+            f"{name} regressed: {slowdown}, and {tolerance * 100:g}% is allowed. "
+            f"{flag}={math.ceil((seen.high - 1) * 100)}% would pass."
+        )
+    elif finding.verdict == "inconclusive":
+        visible = (1 + tolerance) * seen.ratio / seen.low - 1
+        message = (
+            f"{name} is not settled: {slowdown}. The smallest slowdown that could have been seen is "
+            f"{visible:.1%}; raise --infer-max-duration or {flag}"
+        )
+    power = -1 if metric == "qps" else 1
+    low, high = sorted(ratio**power - 1 for ratio in (seen.low, seen.high))
+    return Check(
+        metric=name,
+        kind="paired",
+        verdict=finding.verdict,
+        change=seen.ratio**power - 1,
+        low=low,
+        high=high,
+        tolerance=tolerance,
+        pairs=seen.pairs,
+        message=message,
+    )
+
+
+def speedups(seen: Interval) -> dict[str, float]:
+    return {"speedup": 1 / seen.ratio, "speedup_low": 1 / seen.high, "speedup_high": 1 / seen.low}
+
+
+def straddles(limit: Limit, seen: Interval) -> bool:
+    return 1 / seen.high < limit.value < 1 / seen.low
+
+
+def unsettled_speedup(limit: Limit, seen: Interval) -> Check:
+    message = (
+        f"{limit} is not settled: the speed-up lies between {1 / seen.high:.3f} and {1 / seen.low:.3f}; "
+        "raise --infer-max-duration"
+    )
+    return limit.check("inconclusive", 1 / seen.ratio, message)

@@ -1,0 +1,58 @@
+"""A backend whose calls advance a fake clock, so that verdicts on speed do not depend on this machine.
+
+A model is a JSON file: `ms` for a call, `stall_every` and `stall_ms`, `noise` as the spread between loads,
+and `hog` to die beside another engine. FAKE_SLOWNESS scales all calls; FAKE_CPU_WAIT is the share of time
+spent waiting for the CPU; FAKE_RUNTIME is the runtime's version.
+"""
+
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+from pytest_infer import EngineInfo
+from pytest_infer.engine import host, system
+
+now_ns = 0
+loads = random.Random(0)
+
+
+class FakeClock:
+    precisions = ("fp32", "int8")
+    device_kind = "cpu"
+
+    def devices(self):
+        host.perf_counter_ns = lambda: now_ns
+        system.cpu_waits_ns = lambda: {"main": int(now_ns * float(os.environ.get("FAKE_CPU_WAIT", 0)))}
+        return []
+
+    def build(self, job):
+        return job.model
+
+    def load(self, built, case):
+        return Engine(json.loads(built.read_text()), case)
+
+
+class Engine:
+    def __init__(self, model, case):
+        self.model, self.calls = model, 0
+        runtime = {"fake": os.environ.get("FAKE_RUNTIME", "1.0")}
+        self.info = EngineInfo(device=case.device, precision=case.precision, runtime=runtime)
+        self.ms = model["ms"] * float(os.environ.get("FAKE_SLOWNESS", 1)) * case.options.get("cost", 1)
+        self.ms *= (0.5 if case.precision == "int8" else 1) * loads.lognormvariate(0, model.get("noise", 0))
+        if model.get("hog"):
+            if Path("loaded").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            Path("loaded").touch()
+
+    def run(self, inputs):
+        global now_ns
+        self.calls += 1
+        stalls = self.calls % self.model.get("stall_every", 10**9) == 0
+        now_ns += round((self.ms + (self.model["stall_ms"] if stalls else 0)) * 1e6)
+        return inputs
+
+    def close(self):
+        if self.model.get("hog"):
+            Path("loaded").unlink()

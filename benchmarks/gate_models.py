@@ -30,6 +30,16 @@ def _float(name, shape):
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
+def twice(base):
+    """Two copies of the graph on the same input."""
+    model = onnx.ModelProto()
+    model.CopyFrom(base)
+    copy = onnx.compose.add_prefix(base, "again_", rename_inputs=False).graph
+    for part in ("node", "initializer", "output"):
+        getattr(model.graph, part).extend(getattr(copy, part))
+    return model
+
+
 def variant(base, *, width, rows=1, chance=0.0, scale=1.0):
     """`base` with a matrix product that a share of calls run. `scale` changes the file and not its cost."""
     model = onnx.ModelProto()
@@ -81,14 +91,13 @@ def measured_ratio(model, reference, threads, loads):
         order = [0, 1] if load % 2 else [1, 0]
         calls = {side: bare_call((model, reference)[side], threads, spinning=False) for side in order}
         times_s = {side: [] for side in order}
-        while len(times_s[0]) < 9 or sum(times_s[1]) < 0.04:
+        while len(times_s[0]) < 20:
             for side in order:
-                calls[side]()
-                for _ in range(3):
+                for _ in range(2):
                     start_s = time.perf_counter()
                     calls[side]()
                     times_s[side].append(time.perf_counter() - start_s)
-        ratios.append(statistics.median(times_s[0]) / statistics.median(times_s[1]))
+        ratios.append(statistics.median(np.divide(times_s[0], times_s[1])[2:]))
         reference_ms.append(statistics.median(times_s[1]) * 1e3)
     return statistics.median(ratios), statistics.median(reference_ms)
 
@@ -99,25 +108,27 @@ def make_variants(base, threads):
     _, call_ms = measured_ratio(old, old, threads, 1)
     width = 64 if call_ms < 5 else 256
     old = variant(base, width=width)
-    loads = 9 if call_ms < 5 else 3
+    loads = 60 if call_ms < 5 else 6
 
-    def slowed(by, rows, steps):
+    def slowed(by, rows, steps, loads):
         for _ in range(steps):
             ratio, _ = measured_ratio(variant(base, width=width, rows=rows, chance=2), old, threads, loads)
-            rows = max(1, round(rows * by / max(ratio - 1, by / 10)))
+            rows = max(1, round(rows * (by / max(ratio - 1, by / 10)) ** 0.8))
         return rows
 
-    doubling_rows = slowed(1, 4000, 2)
+    stall_rows = slowed(STALL_CALLS, 10_000, 3, 1 + loads // 20)
     files = {
         "old": old,
         "old_unkept": variant(base, width=width, scale=0.999),
         "unchanged": variant(base, width=width, scale=1.001),
-        "slower": variant(base, width=width, rows=slowed(0.05, doubling_rows // 20, 3), chance=2),
-        "stalling": variant(base, width=width, rows=doubling_rows * STALL_CALLS, chance=STALL_SHARE),
-        "doubled": variant(base, width=width, rows=doubling_rows, chance=2),
+        "slower": variant(
+            base, width=width, rows=slowed(0.05, stall_rows // (20 * STALL_CALLS), 4, loads), chance=2
+        ),
+        "stalling": variant(base, width=width, rows=stall_rows, chance=STALL_SHARE),
+        "doubled": variant(twice(base), width=width, scale=1.001),
     }
     changes = {
-        name: measured_ratio(files[name], old, threads, 2 * loads)[0] - 1
+        name: measured_ratio(files[name], old, threads, loads * (2 if name == "slower" else 1) // 2)[0] - 1
         for name in ("unchanged", "slower", "stalling", "doubled")
     }
     return files, {"call_ms": call_ms, "median_change": changes}

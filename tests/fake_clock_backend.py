@@ -9,10 +9,11 @@ import json
 import os
 import random
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 from pytest_infer import EngineInfo
-from pytest_infer.engine import host, system
+from pytest_infer.engine import stopwatch, system
 
 now_ns = 0
 loads = random.Random(0)
@@ -23,7 +24,8 @@ class FakeClock:
     device_kind = "cpu"
 
     def devices(self):
-        host.perf_counter_ns = lambda: now_ns
+        stopwatch.perf_counter_ns = lambda: now_ns
+        system.foreign_waits = lambda: nullcontext(lambda: 0)
         system.cpu_waits_ns = lambda: {"main": int(now_ns * float(os.environ.get("FAKE_CPU_WAIT", 0)))}
         return []
 

@@ -81,9 +81,9 @@ class Engine:
     def __init__(self, machine, call_s, stall_every):
         self.machine, self.call_s, self.stall_every, self.calls = machine, call_s, stall_every, 0
 
-    def time(self, seconds, min_calls=1, only=None):
+    def time_net(self, calls, only):
         machine, latencies_s = self.machine, []
-        while sum(latencies_s) < seconds:
+        for _ in range(calls):
             self.calls += 1
             latency_s = self.call_s * (1 + only) * (1.15 + 0.15 * math.sin(machine.now_s))
             latency_s *= 1 if latencies_s else 1.5
@@ -91,7 +91,7 @@ class Engine:
             latency_s += 0.01 * (self.stall_every is not None and self.calls % self.stall_every == 0)
             latencies_s.append(latency_s)
             machine.now_s += latency_s
-        return (np.array(latencies_s) * 1e9).astype(np.int64)
+        return [round(latency_s * 1e9) for latency_s in latencies_s]
 
     def suspend(self):
         pass

@@ -17,14 +17,14 @@ def edit_baseline(clocked, change):
 
 
 def test_each_kind_of_change_gets_its_verdict(clocked, workers):
-    clocked.models(same=1, equal=1, slower=1, stalling=1, rare=1, faster=1, gone=1)
+    clocked.models(same=1, equal=1, slower=1, stalling=1, rare=0.01, faster=1, gone=1)
     clocked.save(workers).assert_outcomes(passed=7)
     clocked.models(
         same=1,
         equal={"ms": 1, "noise": 0.005},
         slower=1.1,
         stalling={"ms": 1, "stall_every": 20, "stall_ms": 3},
-        rare={"ms": 1, "stall_every": 60, "stall_ms": 200},
+        rare={"ms": 0.01, "stall_every": 500, "stall_ms": 20},
         faster=0.5,
         added=1,
     )
@@ -40,7 +40,6 @@ def test_each_kind_of_change_gets_its_verdict(clocked, workers):
         "added": None,
     }
     assert run.verdicts["stalling"]["p99_ms", "paired"] == "regressed"
-    assert run.verdicts["stalling"]["p99_ms", "stored"] == "regressed"
     assert run.verdicts["rare"]["mean_ms", "paired"] == "regressed"
     assert run.verdicts["same"][STORED] == "ok"
     assert run.verdicts["added"] == {STORED: "new"}
@@ -160,10 +159,11 @@ def test_a_baseline_without_its_models_or_a_report_gives_stored_checks(clocked):
     clocked.models(model=1)
     clocked.save("--infer-report=report.json")
     shutil.rmtree(clocked.baseline / "models")
-    clocked.models(model=2)
+    clocked.models(model={"ms": 2, "stall_every": 20, "stall_ms": 3})
     for baseline in ("base", "report.json"):
         verdicts = clocked.run(f"--infer-baseline={baseline}").verdicts["model"]
         assert (verdicts[STORED], verdicts[PAIRED]) == ("regressed", "unjudged")
+        assert verdicts["p99_ms", "stored"] == "regressed"
 
 
 def test_engines_that_do_not_fit_together_take_turns(clocked):

@@ -84,6 +84,10 @@ class LoadedEngine:
             self._request("time", "timing", wait_s, seconds=seconds, min_calls=min_calls, only=only)
         )
 
+    def time_net(self, calls: int, only: int) -> list[int]:
+        """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
+        return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, only=only))
+
     def usage(self) -> dict[str, float]:
         """`load_ms`, `first_ms`, `cpu_wait` and, for an engine with a process of its own, `peak_rss_mb`."""
         usage = {"load_ms": self.load_ms, **self._request("usage", "running")}

@@ -7,16 +7,13 @@ Before it answers a build, the host may send `{"ask": ...}` for calibration data
 from __future__ import annotations
 
 import gc
-import math
 import os
 import socket
 import sys
 import traceback
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -27,10 +24,10 @@ from pytest_infer.assets import frames
 from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.engine import system
+from pytest_infer.engine.stopwatch import Stopwatch
 from pytest_infer.errors import InferError
 
 PROTOCOL = 1
-_MAX_CPU_WAIT = 0.99
 
 Message = dict[str, Any]
 Ask = Callable[[Message], Message]
@@ -69,7 +66,7 @@ class Host:
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
-        self._calls: list[Callable[[], object]] = []
+        self._stopwatch = Stopwatch([])
         self._first_ms: float | None = None
 
     def handle(self, request: Message) -> Any:
@@ -109,48 +106,20 @@ class Host:
 
     def op_prepare(self, batches: list[Arrays]) -> None:
         bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
-        self._calls = [bind(inputs) for inputs in batches]
-        self._position = self._timed_ns = self._waited_ns = 0
+        self._stopwatch = Stopwatch([bind(inputs) for inputs in batches])
 
     def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
-        """Call latencies in ns. The clock is read once a call, so they add up to the wall clock."""
-        calls = self._calls if only is None else [self._calls[only]]
-        turn = self._position % len(calls)
-        upcoming = cycle(calls[turn:] + calls[:turn])
-        waits_ns = system.cpu_waits_ns() if only is None else {}
-        clock = perf_counter_ns
-        stamps_ns = array("q", [clock()])
-        stamp = stamps_ns.append
-        deadline_ns = stamps_ns[0] + int(seconds * 1e9)
-        for call in islice(upcoming, min_calls - 1):
-            call()
-            stamp(clock())
-        for call in upcoming:
-            call()
-            stamp(now_ns := clock())
-            if now_ns >= deadline_ns:
-                break
-        if only is None:
-            self._position += len(stamps_ns) - 1
-            self._count_waits(waits_ns, stamps_ns[-1] - stamps_ns[0])
-        return np.diff(np.frombuffer(stamps_ns, np.int64))
+        return self._stopwatch.wall(seconds, min_calls, only)
 
-    def _count_waits(self, before_ns: dict[str, int], block_ns: int) -> None:
-        """A call is held up while any of its threads waits. Their waits are taken as independent."""
-        if after_ns := system.cpu_waits_ns():
-            shares = [
-                min(1, (wait_ns - before_ns.get(thread, 0)) / block_ns)
-                for thread, wait_ns in after_ns.items()
-            ]
-            self._waited_ns += round(block_ns * (1 - math.prod(1 - max(0, share) for share in shares)))
-            self._timed_ns += block_ns
+    def op_time_net(self, calls: int, only: int) -> list[int]:
+        return self._stopwatch.net(calls, only)
 
     def op_usage(self) -> Message:
-        wait = min(_MAX_CPU_WAIT, self._waited_ns / self._timed_ns) if self._timed_ns else None
-        return {"cpu_wait": wait, "first_ms": self._first_ms, "peak_rss_mb": system.memory_mb("VmHWM")}
+        peak_mb = system.memory_mb("VmHWM")
+        return {"first_ms": self._first_ms, "peak_rss_mb": peak_mb, "cpu_wait": self._stopwatch.cpu_wait}
 
     def op_unload(self) -> float | None:
-        self._calls = []
+        self._stopwatch = Stopwatch([])
         self._engine.close()
         del self._engine
         gc.collect()

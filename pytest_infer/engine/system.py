@@ -7,8 +7,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
@@ -60,6 +61,34 @@ def cpu_waits_ns() -> dict[str, int]:
         with suppress(OSError):
             waits_ns[stat.parent.name] = int(stat.read_text().split()[1])
     return waits_ns
+
+
+@contextmanager
+def foreign_waits() -> Iterator[Callable[[], int]]:
+    """Gives a function: the ns since its last call that this thread waited for other processes.
+
+    A wait that the process's own threads could have caused is the engine's own cost, and is not counted.
+    """
+    try:
+        stat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        yield lambda: 0
+        return
+
+    def totals_ns() -> int:
+        return int(os.pread(stat, 100, 0).split()[1]) + time.thread_time_ns() - time.process_time_ns()
+
+    last_ns = totals_ns()
+
+    def since_last_ns() -> int:
+        nonlocal last_ns
+        before_ns, last_ns = last_ns, totals_ns()
+        return max(0, last_ns - before_ns)
+
+    try:
+        yield since_last_ns
+    finally:
+        os.close(stat)
 
 
 def _write(path: str, text: str) -> None:

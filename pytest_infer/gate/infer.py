@@ -107,8 +107,8 @@ class Infer:
             kept_models.stage(self._staging, own.build.path, own.sha256)
         if regression := self._ledger.regression:
             again = Benchmark(batches, (), prefix, self._rig.settings, self._rig.progress)
-            regression.check_stored(prefix, reading, lambda: again.read(own.reload()))
             regression.check_paired(prefix, own, batches)
+            regression.check_stored(prefix, reading, lambda: again.read(own.reload()))
         return Metrics(values, reading.timing.percentile_ms)
 
     def agreement(

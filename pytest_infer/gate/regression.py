@@ -52,9 +52,14 @@ class Regression:
             tolerance = stored.default_tolerance(entry.history.get(name, ()))
         saved = entry.timings(prefix)
         loads = [_stored_checks(prefix, reading, saved, tolerance)]
+        decided = any(check.kind == "paired" and check.verdict == "regressed" for check in result.checks)
         while True:
             checks = [stored.overall(each) for each in zip(*loads, strict=True)]
             if len(loads) == _STORED_LOADS or all(check.verdict != "regressed" for check in checks):
+                break
+            if decided:
+                # The case has failed already, so a suspicion is not worth the time that confirming takes.
+                checks = [check for check in checks if check.verdict != "regressed"]
                 break
             loads.append(_stored_checks(prefix, measure_again(), saved, tolerance))
         self._runtime_judged = True

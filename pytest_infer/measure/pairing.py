@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -15,20 +14,29 @@ from typing import Protocol
 import numpy as np
 
 from pytest_infer.errors import EngineError
-from pytest_infer.measure.timing import Latencies, Timed, percentile
+from pytest_infer.measure.timing import percentile
 
-_BLOCK_S = 0.008
-_SIDE_S = 0.07
+# A shared machine's speed changes within milliseconds, so the sides take turns that often.
+_BLOCK_NS = 1_500_000
+_SIDE_NS = 30_000_000
+# In a longer call, refilling the caches after the other side's turn does not matter.
+_COLD_CALL_NS = 5_000_000
 # Enough to meet a stall that comes once in twenty calls.
 _SIDE_CALLS = 20
 _MIN_ROUNDS = 2
 _MIN_PAIRS = 3
 _PAIRS_IN_BUDGET = 24
+_TAIL_CALLS, _TAIL_NS = 48, 300_000_000
 _WARM_UP_FACTOR = 1.5
 _MAX_WARM_UP_BLOCKS = 50
 
+_Sides = Sequence[list[int]]
+"""Call latencies in ns: today's, then the other side's. Equal places were timed in the same round."""
 
-class Side(Timed, Protocol):
+
+class Side(Protocol):
+    def time_net(self, calls: int, only: int) -> list[int]: ...
+
     def suspend(self) -> None: ...
 
     def close(self) -> None: ...
@@ -51,79 +59,98 @@ class Pairing:
     def __post_init__(self) -> None:
         self._random = random.Random(0)
         self._turns = count()
+        self._block_calls = self._side_calls = 0
 
     def pairs(self) -> Iterator[tuple[dict[str, float], float]]:
-        """For each fresh pair of loads, the logs of today's times over the other's, and the budget spent."""
+        """For each fresh pair of loads, the logs of today's times over the other's, and the budget spent.
+
+        A tail needs more calls than one short pair has, so its ratios come with every few pairs.
+        """
         start_s = self.clock()
+        pooled: _Sides = ([], [])
         for done in count(1):
-            try:
-                rounds = self._alternated() if self.alternating else self._interleaved()
-            except EngineError:
-                if self.alternating:
-                    raise
-                # Two may not fit in memory. A fault of either one alone will show again.
-                self.alternating = True
-                rounds = self._alternated()
+            sides = self._pair()
             spent = (self.clock() - start_s) / self.max_s
-            yield _log_ratios(rounds), spent
+            log_ratios = {"qps": _typical(sides, self._block_calls)}
+            pooled = [earlier + later for earlier, later in zip(pooled, sides, strict=True)]
+            if len(pooled[0]) >= _TAIL_CALLS or max(map(sum, pooled)) >= min(_TAIL_NS, self._side_budget_ns):
+                log_ratios |= _tails(pooled)
+                pooled = ([], [])
+            yield log_ratios, spent
             if spent >= 1 and done >= _MIN_PAIRS:
                 return
+
+    @property
+    def _side_budget_ns(self) -> float:
+        return self.max_s * 1e9 / _PAIRS_IN_BUDGET / 2
 
     def _order(self) -> list[int]:
         return self._random.sample([0, 1], 2)
 
-    def _interleaved(self) -> Sequence[list[Latencies]]:
-        blocks: tuple[list[Latencies], ...] = ([], [])
+    def _pair(self) -> _Sides:
+        if not self.alternating:
+            try:
+                return self._interleaved()
+            except EngineError:
+                # Two may not fit in memory. A fault of either one alone will show again.
+                self.alternating = True
+        return self._alternated()
+
+    def _interleaved(self) -> _Sides:
+        sides: _Sides = ([], [])
         with ExitStack() as stack:
             engines = {side: self._loaded(side, stack) for side in self._order()}
-            while not self._enough(*blocks):
+            while not self._enough(*sides):
                 # Both sides get the same batch in a round, since batches may differ in cost.
                 batch = next(self._turns) % self.batches
                 for side in self._order():
-                    blocks[side].append(_block(engines[side], batch))
-        return blocks
+                    sides[side].extend(engines[side].time_net(self._block_calls, batch))
+                    engines[side].suspend()
+        return sides
 
-    def _alternated(self) -> Sequence[list[Latencies]]:
-        blocks: tuple[list[Latencies], ...] = ([], [])
+    def _alternated(self) -> _Sides:
+        sides: _Sides = ([], [])
         first = next(self._turns)
         for side in self._order():
             with ExitStack() as stack:
-                engine = self._loaded(side, stack)
-                while not self._enough(blocks[side]):
-                    blocks[side].append(_block(engine, (first + len(blocks[side])) % self.batches))
-        return blocks
+                engine, turns = self._loaded(side, stack), count(first)
+                while not self._enough(sides[side]):
+                    sides[side].extend(engine.time_net(self._block_calls, next(turns) % self.batches))
+        return sides
 
     def _loaded(self, side: int, stack: ExitStack) -> Side:
         engine = self.loads[side]()
         stack.callback(engine.close)
         previous_ns = math.inf
         for _ in range(_MAX_WARM_UP_BLOCKS):
-            typical_ns = float(np.median(engine.time(_BLOCK_S / 2, only=0)))
+            typical_ns = max(1000, min(engine.time_net(self._block_calls or 1, 0)))
             if previous_ns <= _WARM_UP_FACTOR * typical_ns:
                 break
             previous_ns = typical_ns
         engine.suspend()
+        if not self._block_calls:
+            self._block_calls = math.ceil(_BLOCK_NS / typical_ns) + (typical_ns < _COLD_CALL_NS)
+            self._side_calls = max(_SIDE_CALLS, _SIDE_NS // typical_ns)
         return engine
 
-    def _enough(self, *sides: list[Latencies]) -> bool:
-        seconds = [sum(int(block.sum()) for block in blocks) / 1e9 for blocks in sides]
-        calls = min(sum(map(len, blocks)) for blocks in sides)
-        full = calls >= _SIDE_CALLS and max(seconds) >= _SIDE_S
-        return len(sides[0]) >= _MIN_ROUNDS and (full or max(seconds) >= self.max_s / _PAIRS_IN_BUDGET / 2)
+    def _enough(self, *sides: list[int]) -> bool:
+        calls, spent_ns = len(sides[0]), max(map(sum, sides))
+        full = calls >= self._side_calls
+        return calls >= _MIN_ROUNDS * self._block_calls and (full or spent_ns >= self._side_budget_ns)
 
 
-def _block(engine: Side, batch: int) -> Latencies:
-    latencies_ns = engine.time(_BLOCK_S, only=batch)
-    engine.suspend()
-    # The first call finds the caches filled by the other side.
-    return latencies_ns[1:] if len(latencies_ns) > 2 else latencies_ns
+def _typical(sides: _Sides, block_calls: int) -> float:
+    """The mean of the middle half of the log ratios of matching calls."""
+    calls = min(map(len, sides))
+    today_ns, other_ns = (np.maximum(side[:calls], 1).reshape(-1, block_calls) for side in sides)
+    # A block's first call finds the caches cold, which would overstate what an added layer costs.
+    ordered = np.sort(np.log(today_ns / other_ns)[:, min(1, block_calls - 1) :], axis=None)
+    return float(ordered[len(ordered) // 4 : len(ordered) - len(ordered) // 4].mean())
 
 
-def _log_ratios(rounds: Sequence[list[Latencies]]) -> dict[str, float]:
-    typical = [math.log(np.median(ours) / np.median(theirs)) for ours, theirs in zip(*rounds, strict=False)]
-    today_ns, other_ns = (np.concatenate(blocks) for blocks in rounds)
+def _tails(sides: _Sides) -> dict[str, float]:
+    today_ns, other_ns = (np.maximum(side, 1) for side in sides)
     return {
-        "qps": statistics.median(typical),
         "p99_ms": math.log(percentile(today_ns, 99) / percentile(other_ns, 99)),
         "mean_ms": math.log(today_ns.mean() / other_ns.mean()),
     }

@@ -62,8 +62,8 @@ def settle(pairs: Iterable[Pair], tolerances: Mapping[str, float]) -> dict[str, 
         # A slow model gets few pairs. A look at half time leaves it the other half to confirm in.
         half_time = spent_before < 0.5 <= pair.budget_spent
         spent_before = pair.budget_spent
-        for metric, trial in trials.items():
-            trial.add(pair.log_ratios[metric], look=half_time)
+        for metric in trials.keys() & pair.log_ratios.keys():
+            trials[metric].add(pair.log_ratios[metric], look=half_time)
         verdicts = {trial.finding.verdict for trial in trials.values()}
         if "regressed" in verdicts or "inconclusive" not in verdicts:
             break

@@ -15,6 +15,7 @@ _FIRST_TOLERANCE = 0.5
 _MIN_TOLERANCE, _MAX_TOLERANCE = 0.3, 0.75
 _RUNS_FOR_SPREAD = 5
 _DEVIATIONS = 4
+_MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
 
 Figures = Mapping[str, float]
@@ -33,22 +34,29 @@ def unhindered_qps(figures: Figures) -> float:
 
 
 def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> Check:
-    slowdown = unhindered_qps(saved) / unhindered_qps(today) - 1
-    raw_slowdown = saved["qps"] / today["qps"] - 1
+    """On a shared host the mean can swing by half for seconds, and the fastest call hardly moves.
+
+    So the fastest call decides if the mean bears it out, and the mean alone only when it is far off.
+    """
+    mean = unhindered_qps(saved) / unhindered_qps(today) - 1
+    raw = saved["qps"] / today["qps"] - 1
+    fastest = today["min_ms"] / saved["min_ms"] - 1 if saved.get("min_ms") and today.get("min_ms") else mean
+    passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
     facts = f"{figure(today['qps'])} against the stored {figure(saved['qps'])}"
     verdict: Verdict = "ok"
     message = None
-    if slowdown > tolerance:
+    if passing > tolerance:
         verdict = "regressed"
         message = (
-            f"{prefix}qps regressed: {facts}. Apart from waits for the CPU, calls take {slowdown:+.0%}, and "
-            f"{tolerance * 100:g}% is allowed. "
-            f"--infer-stored-tolerance={math.ceil(slowdown * 100)}% would pass."
+            f"{prefix}qps regressed: {facts}. The fastest call takes {fastest:+.0%} and the mean one, apart "
+            f"from waits for the CPU, {mean:+.0%}; {tolerance * 100:g}% is allowed. "
+            f"--infer-stored-tolerance={math.ceil(passing * 100)}% would pass."
         )
-    elif raw_slowdown > tolerance:
+    elif max(raw, mean) > tolerance:
         verdict = "inconclusive"
-        message = f"{prefix}qps is not settled: {facts}, but {_busy(today)}"
-    elif 1 + max(slowdown, raw_slowdown) < 1 / (1 + tolerance):
+        doubt = _busy(today) if mean <= tolerance else f"the fastest call takes only {fastest:+.0%}"
+        message = f"{prefix}qps is not settled: {facts}, but {doubt}"
+    elif 1 + max(fastest, mean, raw) < 1 / (1 + tolerance):
         verdict = "improved"
     return _check(prefix, "qps", verdict, today, saved, tolerance, message)
 

@@ -1,0 +1,77 @@
+"""The timing loops, which run in the engine's own process."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+from time import perf_counter_ns
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.engine import system
+
+_MAX_CPU_WAIT = 0.99
+# A call that lost its core to another process takes longer than this.
+_PREEMPTED_NS = 100_000
+
+
+class Stopwatch:
+    """Each loop returns call latencies in ns."""
+
+    def __init__(self, calls: Sequence[Callable[[], object]]) -> None:
+        self._calls = list(calls)
+        self._position = self._timed_ns = self._waited_ns = 0
+
+    @property
+    def cpu_wait(self) -> float | None:
+        """The share of the timed wall clock that the engine spent waiting for a core."""
+        return min(_MAX_CPU_WAIT, self._waited_ns / self._timed_ns) if self._timed_ns else None
+
+    def wall(self, seconds: float, min_calls: int, only: int | None) -> NDArray[np.int64]:
+        """The clock is read once a call, so the latencies add up to the wall clock."""
+        calls = self._calls if only is None else [self._calls[only]]
+        turn = self._position % len(calls)
+        upcoming = cycle(calls[turn:] + calls[:turn])
+        waits_ns = system.cpu_waits_ns() if only is None else {}
+        clock = perf_counter_ns
+        stamps_ns = array("q", [clock()])
+        stamp = stamps_ns.append
+        deadline_ns = stamps_ns[0] + int(seconds * 1e9)
+        for call in islice(upcoming, min_calls - 1):
+            call()
+            stamp(clock())
+        for call in upcoming:
+            call()
+            stamp(now_ns := clock())
+            if now_ns >= deadline_ns:
+                break
+        if only is None:
+            self._position += len(stamps_ns) - 1
+            self._count_waits(waits_ns, stamps_ns[-1] - stamps_ns[0])
+        return np.diff(np.array(stamps_ns)).astype(np.int64)
+
+    def _count_waits(self, before_ns: dict[str, int], block_ns: int) -> None:
+        """A call is held up while any of its threads waits. Their waits are taken as independent."""
+        if after_ns := system.cpu_waits_ns():
+            shares = [(wait_ns - before_ns.get(thread, 0)) / block_ns for thread, wait_ns in after_ns.items()]
+            self._waited_ns += round(
+                block_ns * (1 - math.prod(min(1, max(0, 1 - share)) for share in shares))
+            )
+            self._timed_ns += block_ns
+
+    def net(self, calls: int, only: int) -> list[int]:
+        """Without the time for which other processes had this thread's core."""
+        call, clock = self._calls[only], perf_counter_ns
+        latencies_ns = []
+        with system.foreign_waits() as waited_ns:
+            for _ in range(calls):
+                start_ns = clock()
+                call()
+                end_ns = clock()
+                wait_ns = waited_ns() if end_ns - start_ns > _PREEMPTED_NS else 0
+                # A wait that fell between two calls belongs to neither.
+                latencies_ns.append(end_ns - start_ns - (wait_ns if wait_ns < end_ns - start_ns else 0))
+        return latencies_ns

@@ -1,10 +1,11 @@
+from contextlib import nullcontext
+from functools import partial
 from itertools import chain, repeat
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from pytest_infer.engine import host
+from pytest_infer.engine import stopwatch
 from pytest_infer.measure import timing
 
 
@@ -15,17 +16,15 @@ class Scripted:
         self.now_ns = 0
         self.order = []
         self._scripts = [chain(script, repeat(script[-1])) for script in scripts]
-        monkeypatch.setattr(host, "perf_counter_ns", lambda: self.now_ns)
-        self._host = host.Host(dict)
-        self._host._engine = SimpleNamespace(run=self._run)
-        self._host.op_prepare(list(range(len(scripts))))
+        monkeypatch.setattr(stopwatch, "perf_counter_ns", lambda: self.now_ns)
+        self._stopwatch = stopwatch.Stopwatch([partial(self._run, shape) for shape in range(len(scripts))])
 
     def _run(self, shape):
         self.order.append(shape)
         self.now_ns += int(next(self._scripts[shape]) * 1e6)
 
     def time(self, seconds, min_calls=1, only=None):
-        return self._host.op_time(seconds, min_calls, only)
+        return self._stopwatch.wall(seconds, min_calls, only)
 
 
 def timed(engine, seconds=1, batch=1):
@@ -92,3 +91,10 @@ def test_batches_are_cycled_across_blocks(monkeypatch):
 )
 def test_percentiles_are_nearest_rank(count, percent, rank):
     assert timing.percentile(np.random.default_rng(0).permutation(count) + 1, percent) == rank
+
+
+def test_paired_calls_leave_out_waits_for_other_processes(monkeypatch):
+    engine = Scripted(monkeypatch, [1, 5, 1, 0.01])
+    waits_ns = iter([0, 4_000_000, 3_000_000])
+    monkeypatch.setattr(stopwatch.system, "foreign_waits", lambda: nullcontext(lambda: next(waits_ns)))
+    assert engine._stopwatch.net(4, 0) == [1_000_000, 1_000_000, 1_000_000, 10_000]

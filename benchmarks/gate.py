@@ -88,13 +88,14 @@ def neighbours(count):
 class Lane:
     """A folder in which both tools run in turn."""
 
-    def __init__(self, folder, files, threads, cpu):
+    def __init__(self, folder, files, cases, threads, cpu):
+        self.cases = cases
         self.folder, self.files, self.threads = folder, files, threads
         self.prefix = [] if cpu is None else ["taskset", "-c", str(cpu)]
-        self.peer_cases = [case for case in CASES if case != "stored_unchanged"]
+        self.peer_cases = [case for case in cases if case != "stored_unchanged"]
         folder.mkdir()
         (folder / "pytest.ini").write_text(f"[pytest]\npythonpath = {Path(__file__).resolve().parent}\n")
-        (folder / "test_infer.py").write_text(INFER_SUITE.format(models=[f"{case}.onnx" for case in CASES]))
+        (folder / "test_infer.py").write_text(INFER_SUITE.format(models=[f"{case}.onnx" for case in cases]))
         (folder / "test_peer.py").write_text(PEER_SUITE.format(cases=self.peer_cases, threads=threads))
 
     def pytest(self, plugin, *arguments):
@@ -115,7 +116,9 @@ class Lane:
     def save_baselines(self):
         self.place_models(0)
         self.infer("--infer-save-baseline=baseline")
-        (self.folder / "baseline/models" / sha256(self.files["old_unkept"]).hexdigest()).unlink()
+        (self.folder / "baseline/models" / sha256(self.files["old_unkept"]).hexdigest()).unlink(
+            missing_ok=True
+        )
         self.pytest("benchmark", "test_peer.py", "--benchmark-save=old")
         self.place_models(1)
 
@@ -171,7 +174,7 @@ def measure(load, files, arguments):
     with tempfile.TemporaryDirectory() as folder, neighbours(len(cpus) if load == "busy" else 0):
 
         def series(index):
-            lane = Lane(Path(folder, str(index)), files, arguments.threads, lanes[index])
+            lane = Lane(Path(folder, str(index)), files, arguments.cases, arguments.threads, lanes[index])
             lane.series(len(range(index, arguments.runs, len(lanes))), record)
 
         with ThreadPoolExecutor(len(lanes)) as pool:
@@ -179,17 +182,17 @@ def measure(load, files, arguments):
     return rows
 
 
-def table(rows):
+def table(rows, cases):
     lines = []
     for load in dict.fromkeys(row["load"] for row in rows):
-        for case, title in TITLES.items():
+        for case in cases:
             cell = [row for row in rows if (row["load"], row["case"]) == (load, case)]
             red, inconclusive = (sum(row[key] for row in cell) for key in ("red", "inconclusive"))
             peer = (
                 "" if cell[0]["peer_red"] is None else f"{sum(row['peer_red'] for row in cell)}/{len(cell)}"
             )
             seconds = statistics.median(row["seconds"] for row in cell)
-            lines.append([load, title, f"{red}/{len(cell)}", inconclusive, f"{seconds:.1f}", peer])
+            lines.append([load, TITLES[case], f"{red}/{len(cell)}", inconclusive, f"{seconds:.1f}", peer])
     headers = ["Machine", "Change", "Red", "Inconclusive", "Median s", "pytest-benchmark red"]
     return tabulate(lines, headers, tablefmt="github", disable_numparse=True)
 
@@ -200,13 +203,16 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--model", type=Path, help="an ONNX file with one float input (default: about 1 ms)")
     parser.add_argument("--loads", nargs="+", choices=["quiet", "busy"], default=["quiet", "busy"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--log", type=Path, help="append each case's checks to this JSON Lines file")
     arguments = parser.parse_args()
     base = onnx.load(arguments.model) if arguments.model else gate_models.convolutions()
     files, facts = gate_models.make_variants(base, arguments.threads)
     changes = ", ".join(f"{name} {change:+.1%}" for name, change in facts["median_change"].items())
     print(f"A call takes {facts['call_ms']:.2f} ms. Medians by a bare loop: {changes}.\n", flush=True)
-    print(table([row for load in arguments.loads for row in measure(load, files, arguments)]))
+    print(
+        table([row for load in arguments.loads for row in measure(load, files, arguments)], arguments.cases)
+    )
 
 
 if __name__ == "__main__":

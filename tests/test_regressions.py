@@ -23,7 +23,7 @@ def test_each_kind_of_change_gets_its_verdict(clocked, workers):
         same=1,
         equal={"ms": 1, "noise": 0.005},
         slower=1.1,
-        stalling={"ms": 1, "stall_every": 20, "stall_ms": 3},
+        stalling={"ms": 1, "stall_every": 70, "stall_ms": 3},
         rare={"ms": 0.01, "stall_every": 500, "stall_ms": 20},
         faster=0.5,
         added=1,

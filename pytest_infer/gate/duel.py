@@ -21,13 +21,15 @@ _PAIRS_FOR_PRECISION = 24
 
 
 class Duel:
-    def __init__(self, rig: Rig, today: Build, other: Build, batches: Sequence[Arrays]) -> None:
+    def __init__(
+        self, rig: Rig, today: Build, other: Build, batches: Sequence[Arrays], stall_spacing: int = 0
+    ) -> None:
         self._rig = rig
         self._batches = batches
         self._other = other
         self.other_runtime: dict[str, str] = {}
         loads = (partial(self._load, today), partial(self._load, other))
-        self._pairing = Pairing(loads, len(batches), rig.settings.max_duration_s)
+        self._pairing = Pairing(loads, len(batches), rig.settings.max_duration_s, stall_spacing=stall_spacing)
 
     def _load(self, build: Build) -> LoadedEngine:
         engine = self._rig.load(build)

@@ -107,7 +107,7 @@ class Infer:
             kept_models.stage(self._staging, own.build.path, own.sha256)
         if regression := self._ledger.regression:
             again = Benchmark(batches, (), prefix, self._rig.settings, self._rig.progress)
-            regression.check_paired(prefix, own, batches)
+            regression.check_paired(prefix, own, batches, reading)
             regression.check_stored(prefix, reading, lambda: again.read(own.reload()))
         return Metrics(values, reading.timing.percentile_ms)
 

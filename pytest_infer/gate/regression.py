@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
@@ -13,6 +14,7 @@ from pytest_infer.gate.benchmark import Reading
 from pytest_infer.gate.case_engine import CaseEngine
 from pytest_infer.gate.duel import Duel
 from pytest_infer.gate.rig import Build, Rig
+from pytest_infer.measure.pairing import stall_spacing
 from pytest_infer.results import UNSETTLED, Check, Result
 from pytest_infer.verdicts import intervals, paired, scores, stored
 from pytest_infer.verdicts.baseline import Baseline
@@ -65,13 +67,14 @@ class Regression:
         self._runtime_judged = True
         self._add(checks)
 
-    def check_paired(self, prefix: str, own: CaseEngine, batches: Sequence[Arrays]) -> None:
+    def check_paired(self, prefix: str, own: CaseEngine, batches: Sequence[Arrays], reading: Reading) -> None:
         if self._entry is None or prefix not in self._entry.timed_on:
             return
         if (other := self._other_side(prefix, own.build, self._entry)) is None:
             return
+        spacing = stall_spacing(reading.timing.latencies_ns, partial(own.get().time_net, only=0))
         own.unload()
-        duel = Duel(self._rig, own.build, other, batches)
+        duel = Duel(self._rig, own.build, other, batches, spacing)
         tolerances = paired.tolerances(self._settings)
         try:
             findings = intervals.settle(duel.pairs(), tolerances)

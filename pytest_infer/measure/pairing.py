@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from pytest_infer.errors import EngineError
-from pytest_infer.measure.timing import percentile
+from pytest_infer.measure.timing import Latencies, percentile
 
 # A shared machine's speed changes within milliseconds, so the sides take turns that often.
 _BLOCK_NS = 1_500_000
@@ -23,6 +23,9 @@ _SIDE_NS = 30_000_000
 _COLD_CALL_NS = 5_000_000
 # Enough to meet a stall that comes once in twenty calls.
 _SIDE_CALLS = 20
+_STALLS_A_LOAD = 3
+_STALL_FACTOR = 2
+_PROBE_CALLS, _PROBE_NS = 300, 1_000_000_000
 _MIN_ROUNDS = 2
 _MIN_PAIRS = 3
 _PAIRS_IN_BUDGET = 24
@@ -53,6 +56,8 @@ class Pairing:
     batches: int
     max_s: float
     clock: Callable[[], float] = time.monotonic
+    stall_spacing: int = 0
+    """The calls from one of today's stalls to the next, if it has any. Each load is to meet a few."""
     alternating: bool = False
     """Set once the two engines have failed to run side by side."""
 
@@ -130,13 +135,29 @@ class Pairing:
         engine.suspend()
         if not self._block_calls:
             self._block_calls = math.ceil(_BLOCK_NS / typical_ns) + (typical_ns < _COLD_CALL_NS)
-            self._side_calls = max(_SIDE_CALLS, _SIDE_NS // typical_ns)
+            self._side_calls = max(_SIDE_CALLS, _SIDE_NS // typical_ns, _STALLS_A_LOAD * self.stall_spacing)
         return engine
 
     def _enough(self, *sides: list[int]) -> bool:
         calls, spent_ns = len(sides[0]), max(map(sum, sides))
         full = calls >= self._side_calls
         return calls >= _MIN_ROUNDS * self._block_calls and (full or spent_ns >= self._side_budget_ns)
+
+
+def stall_spacing(latencies_ns: Latencies, time_net: Callable[[int], Sequence[int]]) -> int:
+    """The calls between stalls, or 0 if stalls are too rare to move p99.
+
+    Slow calls in a benchmark may be other processes' doing, so a short probe without their time decides.
+    """
+    if not _spacing(latencies_ns):
+        return 0
+    calls = min(_PROBE_CALLS, math.ceil(_PROBE_NS / latencies_ns.mean()))
+    return _spacing(np.array(time_net(calls)))
+
+
+def _spacing(latencies_ns: Latencies) -> int:
+    stalls = int((latencies_ns > _STALL_FACTOR * np.median(latencies_ns)).sum())
+    return len(latencies_ns) // stalls if stalls * 100 >= len(latencies_ns) else 0
 
 
 def _typical(sides: _Sides, block_calls: int) -> float:

@@ -162,12 +162,12 @@ def test_the_slow_first_call_of_each_shape_is_not_timed(suite):
     suite.write(
         "compiling.py",
         """
-        from pytest_infer.engine import host
+        from pytest_infer.engine import host, stopwatch
 
         def load(case):
             # The host's clock moves only as this model says, whatever the machine does.
             now_ns, seen = [0], set()
-            host.perf_counter_ns = lambda: now_ns[0]
+            host.perf_counter_ns = stopwatch.perf_counter_ns = lambda: now_ns[0]
 
             def call(inputs):
                 now_ns[0] += 10_000_000 if inputs["x"].shape in seen else 4_500_000_000

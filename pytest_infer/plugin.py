@@ -6,7 +6,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.state import SOURCES, WORKBENCH
-from pytest_infer.hooks import options, specs
+from pytest_infer.hooks import options, sharding, specs
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
 from pytest_infer.hooks.outcomes import Outcomes
@@ -20,6 +20,11 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    return sharding.worker_count(config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,6 +43,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(plugin, f"infer-{name}")
 
 
+# Last, so that an interrupted test has closed its engines first.
+@pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
     if workbench := session.config.stash.get(WORKBENCH, None):
         workbench.close()

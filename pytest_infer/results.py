@@ -46,6 +46,11 @@ class Result:
     model: str | None = None
     backend: str | None = None
     device: str | None = None
+    host: str | None = None
+    worker: str | None = None
+    """Only under `--dist each`, which runs a case on every worker."""
+    attempt: int | None = None
+    """From the second on, where a plugin reruns tests."""
     precision: str | None = None
     computed_in: str | None = None
     batch: int | None = None

@@ -184,6 +184,13 @@ def backend_options(value: object) -> dict[str, Any]:
     return dict(json.loads(json.dumps({str(k): v for k, v in value.items()}, default=plain, allow_nan=False)))
 
 
+def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of one backend: the plain keys, and those written `BACKEND:KEY`."""
+    prefix = backend + ":"
+    own = {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
+    return {key: value for key, value in options.items() if ":" not in key} | own
+
+
 @dataclass(frozen=True)
 class Setting:
     """One setting: flag `--infer-x-y`, ini key `infer_x_y` and, if `marker`, marker argument `x_y`."""

@@ -9,13 +9,14 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from pytest_infer.assets import atomic, model_files
 from pytest_infer.errors import InputError
 
 SHA256 = re.compile(r"[0-9a-f]{64}")
+_MAX_PARCEL_BYTES = 10**9
 _MAIN_FILE = "__model__"
 
 
@@ -68,6 +69,23 @@ def stage(folder: Path, model: Path, sha256: str) -> None:
             f"The model cannot be copied to {folder} for the baseline: {error.strerror}. "
             "Make room, or choose another folder with --infer-cache=DIR."
         ) from None
+
+
+def pack(folder: Path, sha256: str) -> dict[str, bytes] | None:
+    """A kept model's files by name, to send to another host. None if it is too large."""
+    place = folder / sha256
+    files = [file for file in (place, *place.rglob("*")) if file.is_file()]
+    if sum(file.stat().st_size for file in files) > _MAX_PARCEL_BYTES:
+        return None
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def unpack(folder: Path, parcel: Mapping[str, bytes]) -> None:
+    for name, content in parcel.items():
+        parts = Path(name).parts
+        if SHA256.fullmatch(parts[0]) and ".." not in parts and not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
 
 
 def prune(folder: Path, needed: Set[str]) -> None:

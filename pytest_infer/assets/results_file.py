@@ -30,10 +30,15 @@ def render(results: Sequence[Result], machine: Mapping[str, str], *, sort_keys: 
 
 def read(path: Path) -> list[Result]:
     try:
-        # From bytes, json finds a BOM and UTF-16 by itself.
-        document = json.loads(path.read_bytes(), parse_constant=_finite, parse_float=_finite)
+        return parse(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def parse(content: bytes | str, path: Path) -> list[Result]:
+    try:
+        # From bytes, json finds a BOM and UTF-16 by itself.
+        document = json.loads(content, parse_constant=_finite, parse_float=_finite)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: it is not JSON ({error}). {_CURE}") from None
     schema = document.get("schema") if isinstance(document, dict) else None

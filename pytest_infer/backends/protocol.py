@@ -114,7 +114,14 @@ class Engine(Protocol):
 
 
 class Backend(Protocol):
-    """A runtime on one kind of device. It is made with no arguments."""
+    """A runtime on one kind of device. It is made with no arguments.
+
+    It may also have:
+
+    - `visibility_variables`, such as `("CUDA_VISIBLE_DEVICES",)`, if `devices` are indexes into them.
+    - `shared_resource(options)`, which returns the name of something that its devices share, or None.
+      A test holds that too. "gpu:0" is device 0 of kind "gpu".
+    """
 
     @property
     def precisions(self) -> Sequence[str]:

@@ -10,14 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def allowed_cpus() -> tuple[int, ...]:
+    return tuple(sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)))
+
+
 def usable_cores(root: Path = Path("/")) -> dict[str, int]:
     """For each core, its device name and the logical CPU to run on.
 
     A core is named after its first hyperthread, so that all runs agree on it whatever their affinity.
     """
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores: dict[str, int] = {}
-    for cpu in sorted(allowed):
+    for cpu in allowed_cpus():
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.replace("-", ",").split(",")[0] or str(cpu), cpu)
     quota = _quota_cores(root)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pytest_infer.assets import kept_models
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
 from pytest_infer.errors import InputError, Unsupported
@@ -93,9 +94,11 @@ class Regression:
     def _other_side(self, prefix: str, today: Build, entry: Result) -> Build | None:
         python = self._settings.baseline_python
         path: Path | None = today.path
-        if not is_code(today.path):
+        if not is_code(today.path) and entry.model_sha256 != self._result.model_sha256:
             path = self._baseline.model_of(entry)
-            path = today.path if entry.model_sha256 == self._result.model_sha256 else path
+        elif not is_code(today.path):
+            # Not needed today, but damage should not wait for the day that it is.
+            kept_models.find(self._baseline.models, str(entry.model_sha256))
         elif python is None:
             self._result.note("a .py model is not kept, so it is paired only with --infer-baseline-python")
             return None

@@ -20,7 +20,7 @@ from pytest_infer.engine.host import Message
 from pytest_infer.engine.link import request
 from pytest_infer.engine.pool import HostKind
 from pytest_infer.errors import InputError, Unsupported
-from pytest_infer.gate.seat import Seat
+from pytest_infer.gate.seat import Place, Seat
 from pytest_infer.gate.workbench import Workbench
 from pytest_infer.settings import Settings
 
@@ -56,13 +56,6 @@ class Build:
         return f"{self.owner}{self.subject}"
 
 
-def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of one backend: the plain keys, and those written `BACKEND:KEY`."""
-    prefix = backend + ":"
-    own = {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
-    return {key: value for key, value in options.items() if ":" not in key} | own
-
-
 class Rig:
     def __init__(
         self,
@@ -92,7 +85,7 @@ class Rig:
         notes: list[str] = []
         job = {
             "op": "build",
-            "cpus": self.seat.place(subject.backend).cpus,
+            "cpus": self._place(subject).cpus,
             "case": asdict(self._case(subject)),
             "model": str(path),
             "model_sha256": model_files.sha256_of(path),
@@ -136,7 +129,7 @@ class Rig:
             build.path,
             self._case(subject),
             title=str(build),
-            cpus=self.seat.place(subject.backend).cpus,
+            cpus=self._place(subject).cpus,
             timeout_s=self.settings.timeout_s,
         )
         self._engines.callback(engine.close)
@@ -146,11 +139,14 @@ class Rig:
         binding.require_batch(engine.info.inputs, subject.batch, subject.model.name)
         return engine
 
+    def _place(self, subject: Subject) -> Place:
+        return self.seat.place(subject.backend, subject.options)
+
     def _case(self, subject: Subject) -> Case:
         return Case(
             batch=subject.batch,
             precision=subject.precision,
-            device=self.seat.place(subject.backend).device,
+            device=self._place(subject).device,
             threads=self.settings.threads,
             options=dict(subject.options),
         )

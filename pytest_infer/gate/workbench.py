@@ -18,10 +18,11 @@ from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Backend, Tensor
 from pytest_infer.engine import leases
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.cores import usable_cores
+from pytest_infer.engine.cores import allowed_cpus, usable_cores
 from pytest_infer.engine.host import Message
 from pytest_infer.engine.link import request
 from pytest_infer.engine.pool import HostKind, HostPool
+from pytest_infer.engine.visibility import physical_names
 from pytest_infer.errors import Unavailable
 from pytest_infer.settings import Settings
 
@@ -39,11 +40,12 @@ class Workbench:
         self.progress = progress
         self.cache_folder = settings.cache or cache.default_folder()
         self.pool = HostPool(in_process=settings.in_process, tick=progress.tick)
+        self.cpus = allowed_cpus()
         self.cores = usable_cores()
         self._settings = settings
         self._run_id = run_id
         self._backends: dict[str, Backend] = {}
-        self._devices: dict[str, tuple[str, ...] | Unavailable] = {}
+        self._devices: dict[str, dict[str, str] | Unavailable] = {}
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
@@ -51,17 +53,21 @@ class Workbench:
     def _scratch(self) -> Scratch:
         return Scratch(self.cache_folder, self._run_id)
 
+    @property
+    def scratch_folder(self) -> Path:
+        return self._scratch.folder
+
     @cached_property
     def _store(self) -> SampleStore:
-        return SampleStore(self._scratch.folder)
+        return SampleStore(self.scratch_folder)
 
     def backend(self, name: str) -> Backend:
         if name not in self._backends:
             self._backends[name] = registry.create(name)
         return self._backends[name]
 
-    def devices(self, backend: str, threads: int = 1) -> tuple[str, ...]:
-        """The backend's devices on this machine. Raises Unavailable if there are none."""
+    def devices(self, backend: str, threads: int = 1) -> dict[str, str]:
+        """The backend's devices here, each with the name of its lease. Raises Unavailable if there are none."""
         if backend not in self._devices:
             try:
                 self._devices[backend] = self._discover(backend, threads)
@@ -72,7 +78,7 @@ class Workbench:
             raise Unavailable(f"Backend {backend} is not available. {found}")
         return found
 
-    def _discover(self, backend: str, threads: int) -> tuple[str, ...]:
+    def _discover(self, backend: str, threads: int) -> dict[str, str]:
         timeout_s = max(self._settings.timeout_s, 60)
         link = self.pool.take(HostKind(backend, threads, "build"), timeout_s)
         try:
@@ -80,10 +86,11 @@ class Workbench:
         finally:
             self.pool.give_back(link)
         if self.backend(backend).device_kind == "cpu":
-            return tuple(self.cores)
-        if not found:
-            raise Unavailable("It found no device.")
-        return tuple(found)
+            return {core: core for core in self.cores}
+        visible = physical_names(found, getattr(self.backend(backend), "visibility_variables", ()))
+        if not visible:
+            raise Unavailable("It found no device." + " The visible-device variables hide all." * bool(found))
+        return visible
 
     def new_lease(self) -> leases.Lease:
         return leases.Lease(self._settings.lease_dir or leases.default_folder(), self.progress.show)
@@ -102,7 +109,7 @@ class Workbench:
         known = self._calibrations.setdefault(samples, {})
         key = repr((count, inputs, batch))
         if key not in known:
-            path: Path = self._scratch.folder / f"{uuid.uuid4().hex}.calibration"
+            path = self.scratch_folder / f"{uuid.uuid4().hex}.calibration"
             digest = hashlib.sha256()
             with path.open("wb") as file:
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
-from pytest_infer.assets import cache
+from pytest_infer.assets import cache, kept_models
 from pytest_infer.assets.scratch import Scratch
 from pytest_infer.errors import InputError
-from pytest_infer.fixtures.state import SOURCES, STAGING, baseline_of
+from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
+from pytest_infer.fixtures.state import SOURCES
+from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
 from pytest_infer.results import Result
 from pytest_infer.verdicts import baseline
 
@@ -37,8 +40,14 @@ class Baselines:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        if STAGING in self._config.stash:
-            node.workerinput["infer_staging"] = str(self._config.stash[STAGING])
+        node.workerinput.update(for_workers(self._config))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Taken off the report, which pytest keeps until the end.
+        if parcel := vars(report).pop(MODEL_ATTRIBUTE, None):
+            # The save says which model is missing.
+            with suppress(OSError):
+                kept_models.unpack(self._config.stash[STAGING], parcel)
 
     def conclude(self, results: Sequence[Result]) -> list[str]:
         """Saves if asked to, and returns lines for the terminal."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Generator
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_infer.fixtures.state import (
     PLAN_FIXTURE,
     SOURCES,
     UNSWEPT,
+    WIDE_DATASET,
     Plan,
     workbench_of,
 )
@@ -87,6 +89,17 @@ class Collection:
             items.clear()
             self._refuse("\n".join(problems))
         self._share_datasets(items)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        value = yield
+        if fixturedef.argname == "infer_dataset" and fixturedef.scope != "function":
+            code = inspect.unwrap(fixturedef.func).__code__
+            name = f"{code.co_filename}:{code.co_firstlineno} {request.node.nodeid}"
+            self._config.stash[WIDE_DATASET] = (value, name)
+        return value
 
     def _unserved_backends(self, items: list[pytest.Item]) -> list[str]:
         served = {plan.backend for item in items if (plan := _params(item).get(PLAN_FIXTURE))}

@@ -15,6 +15,7 @@ from pytest_infer.fixtures.state import SOURCES
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 
 if TYPE_CHECKING:
+    from pytest_infer.hooks.rows import Rows
     from pytest_infer.results import Result
 
 
@@ -22,8 +23,7 @@ class Controller:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = config.stash[SOURCES].resolve()
-        self._rows: dict[str, Result] = {}
-        self._limits: dict[str, bool] = {}
+        self._rows: Rows | None = None
         self._usage_error: str | None = None
         self._written: list[str] = []
         self._errors: list[str] = []
@@ -51,17 +51,16 @@ class Controller:
         return outcome
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not hasattr(report, REPORT_ATTRIBUTE):
-            return
-        from pytest_infer.results import Result
+        payload = getattr(report, REPORT_ATTRIBUTE, None)
+        if payload and not self._rows:
+            from pytest_infer.hooks.rows import Rows
 
-        sent = json.loads(getattr(report, REPORT_ATTRIBUTE))
-        self._rows[report.nodeid] = Result.from_json(sent["result"])
-        for text, covered in sent["limits"].items():
-            self._limits[text] = self._limits.get(text, False) or covered
+            self._rows = Rows(each_worker=self._config.getoption("dist", None) == "each")
+        if self._rows:
+            self._rows.add(report, payload)
 
     def _results(self) -> list[Result]:
-        return sorted(self._rows.values(), key=lambda result: _natural(result.id))
+        return self._rows.results() if self._rows else []
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # A run that was refused must not replace a good report with an empty one.
@@ -92,17 +91,11 @@ class Controller:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if results := self._results():
+        if self._rows and (results := self._rows.results()):
             from pytest_infer.hooks import terminal
 
-            idle_limits = sorted(text for text, covered in self._limits.items() if not covered)
-            terminal.write_table(terminalreporter, results, idle_limits)
+            terminal.write_table(terminalreporter, results, self._rows.idle_limits())
         for line in self._written:
             terminalreporter.write_line(line)
         for line in self._errors:
             terminalreporter.write_line(f"ERROR: {line}", red=True)
-
-
-def _natural(text: str) -> list[str]:
-    """A sort key that puts b8 before b16."""
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"([0-9]+)", text)]

@@ -12,9 +12,11 @@ from types import TracebackType
 import pytest
 
 from pytest_infer.errors import InferError, Unavailable, Unsupported
+from pytest_infer.fixtures.baselines import parcel_for_controller
 from pytest_infer.fixtures.state import COVERED, LEDGER, LIMITS, SOURCES, WORKBENCH
 
 REPORT_ATTRIBUTE = "infer"
+MODEL_ATTRIBUTE = "infer_model_files"
 _PROPERTY_PREFIX = "infer."
 _PACKAGE = Path(__file__).parents[1]
 
@@ -70,7 +72,8 @@ class Outcomes:
             report.longrepr = explained = error.getrepr(style="value", chain=False)
             if explained.reprcrash:
                 explained.reprcrash.message = f"{error.typename}: {error.value}"
-        if LEDGER in item.stash and (call.when == "call" or not report.passed):
+        # The setup's report says which case is running, should its worker die.
+        if LEDGER in item.stash and (call.when != "teardown" or not report.passed):
             _attach(item, report, error)
         return report
 
@@ -98,6 +101,8 @@ def _attach(
     limits = {text: ran and text in item.stash[COVERED] for text in item.stash.get(LIMITS, {})}
     # As JSON text, since xdist refuses several kinds of plain Python value.
     setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
+    if report.passed and (parcel := parcel_for_controller(item.config, result.model_sha256)):
+        setattr(report, MODEL_ATTRIBUTE, parcel)
     others = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)]
     ours = [(_PROPERTY_PREFIX + name, repr(value)) for name, value in result.metrics.items()]
     item.user_properties[:] = report.user_properties[:] = others + ours

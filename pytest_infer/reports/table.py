@@ -37,7 +37,12 @@ def case_names(results: Sequence[Result]) -> list[str]:
     """Each test's id, without its file where that leaves no doubt."""
     short = [result.id.partition("::")[2] or result.id for result in results]
     unique = len(set(short)) == len({result.id for result in results})
-    return [printable(name) for name in (short if unique else [result.id for result in results])]
+    return [
+        printable(name if unique else result.id)
+        + (f" {result.worker}" if result.worker else "")
+        + (f" #{result.attempt}" if result.attempt else "")
+        for name, result in zip(short, results, strict=True)
+    ]
 
 
 def verdict_of(result: Result) -> str:
@@ -90,6 +95,10 @@ def _width(columns: list[Column]) -> int:
 def _columns(rows: list[_Row]) -> list[Column]:
     results = [result for _, result in rows]
     columns = [_metric_column(results, metric) for metric in _shown_metrics(results)]
+    places = {"host": [row.host for row in results], "device": [row.device for row in results]}
+    for header, values in places.items():
+        if len(set(values) - {None}) > 1:
+            columns.append(Column(header, [printable(value or "") for value in values], "left"))
     return [*columns, Column("verdict", [verdict_of(result) for result in results], "left")]
 
 

@@ -20,6 +20,9 @@ _LOCK = ".lock"
 class Baseline:
     file: Path
     entries: dict[Key, Result]
+    on_controller: frozenset[str] = frozenset()
+    """On a worker, the models that the baseline has, and so this host should."""
+    host: str = ""
 
     @classmethod
     def open(cls, path: Path, *, may_be_absent: bool = False) -> Baseline:
@@ -34,12 +37,29 @@ class Baseline:
             f"There is no baseline at {path}. Check the path, or make one with --infer-save-baseline={path}."
         )
 
+    @classmethod
+    def received(cls, file: Path, text: str, kept: Sequence[str], host: str) -> Baseline:
+        """A worker's view: the controller's entries, with models beside `file` on this host."""
+        return cls(file, {entry.key: entry for entry in results_file.parse(text, file)}, frozenset(kept), host)
+
+    def to_text(self) -> str:
+        return results_file.render(list(self.entries.values()), {})
+
     @property
     def models(self) -> Path:
         return self.file.parent / _MODELS
 
+    def kept(self) -> list[str]:
+        return [path.name for path in self.models.glob("*") if kept_models.SHA256.fullmatch(path.name)]
+
     def model_of(self, entry: Result) -> Path | None:
-        return kept_models.find(self.models, entry.model_sha256) if entry.model_sha256 else None
+        path = kept_models.find(self.models, entry.model_sha256) if entry.model_sha256 else None
+        if path is None and entry.model_sha256 in self.on_controller:
+            raise InputError(
+                f"Host {self.host} lacks the baseline's model {self.models / str(entry.model_sha256)}. "
+                "Copy the baseline's folder there from the controller."
+            )
+        return path
 
 
 def require_savable(folder: Path) -> None:
@@ -63,6 +83,12 @@ def save(folder: Path, results: Sequence[Result], staged: Path, against: Baselin
     from filelock import FileLock
 
     _require_distinct(results)
+    for result in results:
+        if result.model_sha256 and not (staged / result.model_sha256).exists():
+            raise InputError(
+                f"The model of {result.id} did not reach the controller from host {result.host}, so nothing "
+                "was saved. Above 1 GB, or with a full disk here, save the baseline on that host itself."
+            )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):

@@ -16,7 +16,7 @@ _DIGITS = 6
 def accepted(result: Result) -> Result:
     """Today's state as an entry, without what varies from run to run and means nothing later."""
     entry = replace(
-        deepcopy(result), id=result.test or result.id, device=None, checks=[], notes=[], message=None
+        deepcopy(result), id=result.test or result.id, device=None, host=None, worker=None, attempt=None, checks=[], notes=[], message=None
     )
     entry.metrics = {
         name: value if name in result.better or isinstance(value, int) else _rounded(value)

@@ -1,0 +1,60 @@
+"""Makes rows from test reports: one for each case, worker of `--dist each`, and attempt."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from pytest_infer.results import Result
+
+_CRASH_PHASE = "???"
+
+
+class Rows:
+    def __init__(self, *, each_worker: bool) -> None:
+        self._each_worker = each_worker
+        self._attempts: Counter[tuple[str, str | None]] = Counter()
+        self._rows: dict[tuple[str, str | None, int], Result] = {}
+        self._running: dict[str, Result] = {}
+        self._limits: dict[str, bool] = {}
+
+    def add(self, report: pytest.TestReport, payload: str | None) -> None:
+        worker = getattr(getattr(getattr(report, "node", None), "gateway", None), "id", "")
+        if payload is not None:
+            sent = json.loads(payload)
+            result = self._running[worker] = Result.from_json(sent["result"])
+            result.worker = worker if self._each_worker else None
+            self._attempts[result.id, result.worker] += report.when == "setup"
+            if report.when == "setup" and report.passed:
+                return
+            for text, covered in sent["limits"].items():
+                self._limits[text] = self._limits.get(text, False) or covered
+        elif report.when == _CRASH_PHASE and worker in self._running:
+            result = self._running[worker]
+            result.outcome, result.message = "failed", str(report.longrepr)
+        else:
+            result = None
+        if result:
+            attempt = max(1, self._attempts[result.id, result.worker])
+            result.attempt = attempt if attempt > 1 else None
+            result.outcome = "rerun" if str(report.outcome) == "rerun" else result.outcome
+            self._rows[result.id, result.worker, attempt] = result
+        if report.when in ("teardown", _CRASH_PHASE):
+            self._running.pop(worker, None)
+
+    def results(self) -> list[Result]:
+        return sorted(
+            self._rows.values(),
+            key=lambda row: (_natural(row.id), _natural(row.worker or ""), row.attempt or 1),
+        )
+
+    def idle_limits(self) -> list[str]:
+        return sorted(text for text, covered in self._limits.items() if not covered)
+
+
+def _natural(text: str) -> list[str]:
+    """A sort key that puts b8 before b16."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"([0-9]+)", text)]

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 MODEL = Path(__file__).resolve().parents[1] / "example_suite/models/fashion_cnn.onnx"
@@ -26,7 +27,17 @@ def test_speed(infer):
 
 
 def run(folder, workers):
-    command = [sys.executable, "-m", "pytest", "-p", "infer", "-p", "xdist", f"-n{workers}", "--infer-report=r.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "infer",
+        "-p",
+        "xdist",
+        f"-n{workers}",
+        "--infer-report=r.json",
+    ]
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     start_s = time.perf_counter()
     subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
@@ -57,7 +68,7 @@ def main():
     one_qps, two_qps = ([each[side][1] for each in runs] for side in (0, 1))
     print(f"One core {one_s:.1f} s, two cores {two_s:.1f} s: {one_s / two_s:.2f} times faster.")
     print("QPS, two cores against one:", movement(zip(one_qps, two_qps, strict=True)))
-    print("QPS, one core against itself:", movement(zip(one_qps, one_qps[1:], strict=False)))
+    print("QPS, one core against itself:", movement(pairwise(one_qps)))
 
 
 if __name__ == "__main__":

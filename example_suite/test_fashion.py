@@ -22,14 +22,17 @@ pytestmark = pytest.mark.infer(
     model="models/fashion_cnn.onnx",
     dataset=Dataset.from_npz("data/test.npz", preprocess=preprocess),
     calibration=Dataset.from_npz("data/calibration.npz", preprocess=preprocess),
-    precisions=["fp32", "int8"],
+    precisions=["fp32", "fp16", "int8"],
+    # A DLA has no Flatten, the model's last layer, so the GPU must be allowed to run it.
+    options={"dla:gpu_fallback": True, "trtexec-dla:gpu_fallback": True},
 )
 
 
 # The timing limits are loose enough for any laptop. Tighten them for the device that you ship on.
 @pytest.mark.infer_limits(min_qps=200, max_p99_ms=100)
-@pytest.mark.infer_limits(precision="fp32", min_top1=0.93)
+@pytest.mark.infer_limits(precision=["fp32", "fp16"], min_top1=0.93)
 @pytest.mark.infer_limits(precision="int8", min_top1=0.91)
+@pytest.mark.infer_limits(min_coverage=0.9)
 def test_classifier(infer):
     infer.accuracy()
     infer.benchmark()

@@ -10,7 +10,9 @@ from typing import Any, Literal
 SCHEMA = 1
 
 Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
-Key = tuple[str, str | None, str | None, str | None, int | None, str | None]
+Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
+_ANY_DEVICE = re.compile(r"(\w+_)?(samples|coverage|cosine|sqnr_db|max_abs_diff|mean_abs_diff)")
+_NAMED_LAYERS = 8
 FAILING = ("breached", "regressed")
 UNSETTLED = ("inconclusive", "unjudged")
 
@@ -70,6 +72,8 @@ class Result:
     """For each benchmark, by the prefix of its metrics: the shapes of its inputs."""
     history: dict[str, list[float]] = field(default_factory=dict)
     """In a baseline: the QPS of recent passing runs."""
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    """The layers that run on another device, each with the reason."""
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     message: str | None = None
@@ -77,8 +81,20 @@ class Result:
 
     @property
     def key(self) -> Key:
-        """What names this case in a baseline."""
-        return (self.test or self.id, self.model, self.backend, self.precision, self.batch, self.target)
+        """What names this case in a baseline. The source comes last: only like is compared with like."""
+        return (
+            self.test or self.id,
+            self.model,
+            self.backend,
+            self.precision,
+            self.batch,
+            self.target,
+            self.source,
+        )
+
+    def is_hosts_own(self, metric: str) -> bool:
+        """True for an emulated row's timings and costs, which say nothing of the device."""
+        return self.source == "emulated" and metric not in self.better and not _ANY_DEVICE.fullmatch(metric)
 
     def timings(self, prefix: str) -> dict[str, float]:
         """The metrics with this prefix, without it."""
@@ -110,6 +126,13 @@ def percentile_of(metric: str) -> tuple[str, float] | None:
     match = re.fullmatch(r"(\w+_)?p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms", metric)
     percent = float(f"{match[2]}.{match[3] or 0}") if match else 0
     return (match[1] or "", percent) if match and percent else None
+
+
+def listed_fallbacks(fallbacks: Mapping[str, str]) -> str:
+    named = [f"{layer} ({reason})" for layer, reason in fallbacks.items()][:_NAMED_LAYERS]
+    return ", ".join(named) + (
+        f" and {len(fallbacks) - len(named)} more" if len(fallbacks) > len(named) else ""
+    )
 
 
 def figure(value: float) -> str:

@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 from pytest_infer.errors import InputError, suggest
 
+_ALIASES = {"rocm": "dcu"}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -74,17 +76,17 @@ def names(value: object) -> tuple[str, ...]:
 
 
 def name(word: str) -> str:
-    return word if ":" in word else word.lower()
+    return word if ":" in word else _ALIASES.get(word.lower(), word.lower())
 
 
-def _count(value: object) -> int:
+def count(value: object) -> int:
     if not re.fullmatch(r"\s*0*[1-9][0-9]{0,17}\s*", str(value)):
         raise ValueError(f"{value!r} is not a whole number of at least 1")
     return int(str(value))
 
 
 def counts(value: object) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(_count(item) for item in _items(value)))
+    return tuple(dict.fromkeys(count(item) for item in _items(value)))
 
 
 def _number(text: str, example: str) -> float:
@@ -124,14 +126,14 @@ def _absolute(value: object) -> float:
     return _share(text) if text.endswith("%") else _number(text, "a number such as 0.005")
 
 
-def _switch(value: object) -> bool:
+def switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("give true or false")
     return word in ("true", "yes", "on", "1")
 
 
-def _choice(*choices: str) -> Callable[[object], str]:
+def choice(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (word := str(value).strip().lower()) not in choices:
             raise ValueError(suggest(word, choices).removesuffix("."))
@@ -242,16 +244,16 @@ SETTINGS = (
             form="repeated"),
     Setting("devices", "IDS", _words, "devices to use (default: all found)"),
     Setting("target", "LABEL", _text, "a name for this kind of machine"),
-    Setting("missing", "error|skip", _choice("error", "skip"),
+    Setting("missing", "error|skip|emulate", choice("error", "skip", "emulate"),
             "what to do when a backend's device or SDK is absent (default: error)"),
-    Setting("threads", "N", _count, "CPU threads for an engine (default: 1)", marker=True),
+    Setting("threads", "N", count, "CPU threads for an engine (default: 1)", marker=True),
     Setting("duration", "SECONDS", _seconds, "least time to measure for (default: 1)", "duration_s",
             marker=True),
     Setting("max_duration", "SECONDS", _positive_seconds, "most time to spend on one check (default: 60)",
             "max_duration_s", marker=True),
     Setting("timeout", "SECONDS", _positive_seconds,
             "longest wait for one build, load or call (default: 600)", "timeout_s", marker=True),
-    Setting("samples", "N", _count, "score a seeded subset of this size (default: all)", marker=True),
+    Setting("samples", "N", count, "score a seeded subset of this size (default: all)", marker=True),
     Setting("report", "FILE", _paths, "write the results, in the format of the suffix; repeatable",
             "reports", form="repeated"),
     Setting("save_baseline", "DIR", _path, "save this run's passing cases as a baseline"),
@@ -264,8 +266,8 @@ SETTINGS = (
             "slowdown allowed in a stored check (default: 50%, then from the spread on record)", marker=True),
     Setting("accuracy_tolerance", "DROP", _absolute,
             "absolute drop allowed in a score (default: 0.001, and at least one sample)", marker=True),
-    Setting("strict", "", _switch, "fail an inconclusive or unjudged check", form="switch"),
-    Setting("in_process", "", _switch, "run engines inside pytest, for a debugger", form="switch"),
+    Setting("strict", "", switch, "fail an inconclusive or unjudged check", form="switch"),
+    Setting("in_process", "", switch, "run engines inside pytest, for a debugger", form="switch"),
     Setting("cache", "DIR", _path, "folder for derived models (default: ~/.cache/pytest-infer)"),
     Setting("lease_dir", "DIR", _path, "folder of the device locks that runs on one host share"),
 )

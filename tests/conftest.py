@@ -1,11 +1,16 @@
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
+DOUBLES = Path(__file__).parent / "doubles"
 
 
 class Suite:
@@ -102,3 +107,55 @@ class ClockedSuite:
 def clocked(suite):
     suite.arguments += ["-o", f"pythonpath={Path(__file__).parent}"]
     return ClockedSuite(suite)
+
+
+@pytest.fixture(scope="session")
+def fake_system(tmp_path_factory):
+    """A folder with doubles of the GPU drivers and of the vendors' programs."""
+    folder = tmp_path_factory.mktemp("system")
+    for library, api, count in [
+        ("libcuda.so.1", "cu", "DeviceGetCount"),
+        ("libamdhip64.so", "hip", "GetDeviceCount"),
+    ]:
+        compile_library(folder / library, DOUBLES / "driver.c", f"-DAPI={api}", f"-DCOUNT={count}")
+    programs = {
+        "trtexec": "import fake_trtexec; fake_trtexec.main()",
+        "nvpmodel": "print('NV Power Mode: MAXN\\n0')",
+    }
+    for name, code in programs.items():
+        (folder / name).write_text(f"#!{sys.executable}\n{code}\n")
+        (folder / name).chmod(0o755)
+    return folder
+
+
+def compile_library(target, source, *flags):
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        pytest.skip("needs gcc on Linux")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-w", *flags, "-o", target, source], check=True)
+
+
+@pytest.fixture
+def doubles(suite, fake_system, monkeypatch):
+    """A suite on a machine whose accelerators are all test doubles."""
+    for variable, folder in [
+        ("PYTHONPATH", DOUBLES),
+        ("LD_LIBRARY_PATH", fake_system),
+        ("PATH", fake_system),
+    ]:
+        monkeypatch.setenv(variable, str(folder), prepend=os.pathsep)
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "TRTEXEC"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    for core in "01":
+        suite.write(f"dev/nvhost-ctrl-nvdla{core}", "")
+    return suite
+
+
+@pytest.fixture
+def laptop(suite, monkeypatch):
+    """A suite on a machine with no accelerator, whatever this one has."""
+    suite.write("absent/tensorrt.py", "raise ImportError('No module named tensorrt')")
+    monkeypatch.setenv("PYTHONPATH", str(suite.path / "absent"), prepend=os.pathsep)
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        monkeypatch.setenv(variable, "")
+    return suite

@@ -89,7 +89,9 @@ def test_n_auto_gives_a_worker_for_each_visible_device(board, monkeypatch):
 
 def test_devices_that_share_a_resource_take_turns(board):
     board.run("-n3", "--infer-option=bus=true").assert_outcomes(passed=4)
-    times = sorted(tuple(map(float, line.split())) for line in (board.path / "loads").read_text().splitlines())
+    times = sorted(
+        tuple(map(float, line.split())) for line in (board.path / "loads").read_text().splitlines()
+    )
     flat = [moment for load in times for moment in load]
     assert flat == sorted(flat)
 

@@ -13,7 +13,7 @@ def example(suite):
 
 def test_a_copy_of_the_example_passes_at_each_batch_size(example):
     run = example.run("--infer-batches=4,8,16")
-    run.assert_outcomes(passed=15)
+    run.assert_outcomes(passed=21)
     run.stdout.re_match_lines(
         [r"case +top1 +top5 +qps +mean_ms +p99_ms +verdict"]
         + [
@@ -30,4 +30,4 @@ def test_a_tighter_limit_fails_the_run_and_junit(example):
     run = example.run("-k", "classifier", "--junitxml=junit.xml")
     assert run.ret == 1
     assert "top1 is 0.9350, below the limit min_top1=0.99" in run.text
-    assert ElementTree.parse(example.path / "junit.xml").find("testsuite").get("failures") == "1"
+    assert ElementTree.parse(example.path / "junit.xml").find("testsuite").get("failures") == "2"

@@ -78,6 +78,8 @@ class Machine:
 
 
 class Engine:
+    self_timed = False
+
     def __init__(self, machine, call_s, stall_every):
         self.machine, self.call_s, self.stall_every, self.calls = machine, call_s, stall_every, 0
 

@@ -27,7 +27,7 @@ RECORDER = """
             start = time.time_ns()
             time.sleep(0.01)
             with open("calls", "a") as calls:
-                print(case.device, start, time.time_ns(), f"{os.getpid()}-{id(case)}-{case.batch}", file=calls)
+                print(case.device, start, time.time_ns(), f"{os.getpid()}-{case.batch}", file=calls)
             return {}
 
         return call
@@ -82,7 +82,9 @@ def test_any_number_of_workers_gives_the_same_rows_keys_and_work(suite):
     """)
     seen = []
     for count, mode in [(0, "load"), (2, "loadgroup"), (4, "load")]:
-        run = suite.run(f"-n{count}", f"--dist={mode}", f"--infer-save-baseline=b{count}", f"--infer-cache=c{count}")
+        run = suite.run(
+            f"-n{count}", f"--dist={mode}", f"--infer-save-baseline=b{count}", f"--infer-cache=c{count}"
+        )
         run.assert_outcomes(passed=12)
         assert run.text.count("= infer =") == 1
         assert all(row["host"] and row["device"] in CORES for row in run.results)
@@ -90,7 +92,10 @@ def test_any_number_of_workers_gives_the_same_rows_keys_and_work(suite):
         seen.append(
             (
                 [(row["id"], row["metrics"]["top1"], row["metrics"].get("negative")) for row in run.results],
-                [(entry["id"], entry["precision"], entry["batch"], entry.get("model_sha256")) for entry in entries],
+                [
+                    (entry["id"], entry["precision"], entry["batch"], entry.get("model_sha256"))
+                    for entry in entries
+                ],
             )
         )
         for log in ("marker.log", "fixture.log"):
@@ -113,7 +118,9 @@ def test_settings_have_the_same_effect_on_workers(suite):
     """)
     flags = ["--infer-target=board", "--infer-option=spinning=false", f"--infer-devices={CORES[-1]}"]
     for count in (0, 2):
-        run = suite.run(f"-n{count}", *flags, "--infer-strict", "--infer-max-duration=0.001", "--infer-duration=0")
+        run = suite.run(
+            f"-n{count}", *flags, "--infer-strict", "--infer-max-duration=0.001", "--infer-duration=0"
+        )
         run.assert_outcomes(failed=1)
         (row,) = run.results
         assert (row["batch"], row["metrics"]["samples"], row["device"]) == (2, 6, CORES[-1])
@@ -134,7 +141,9 @@ def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite):
         def test_two_cores(infer):
             infer.benchmark()
     """)
-    runs = [start(suite, "-n3", f"--infer-devices={CORES[0]},{CORES[1]}", "--infer-timeout=20") for _ in range(2)]
+    runs = [
+        start(suite, "-n3", f"--infer-devices={CORES[0]},{CORES[1]}", "--infer-timeout=20") for _ in range(2)
+    ]
     assert all("8 passed" in run.communicate(timeout=300)[0] for run in runs)
     sections = {}
     for line in (suite.path / "calls").read_text().splitlines():

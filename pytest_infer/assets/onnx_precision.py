@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer.assets import onnx_files
 from pytest_infer.assets.cache import copy_files
 from pytest_infer.assets.model_files import files_of
 from pytest_infer.assets.onnx_outline import Outline, read_outline
@@ -21,9 +22,9 @@ DERIVED_FILE = "model.onnx"
 NOTE_KEY = "pytest_infer.note"
 
 _REVISION = 2  # Raise it when a recipe changes, so that cached models are derived again.
+_CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
-_INLINE_LIMIT_BYTES = 1_500_000_000  # Protobuf ends at 2 GiB, and the tools add to a model.
 
 Batches = Callable[[], Iterable[Mapping[str, Any]]]
 
@@ -33,6 +34,7 @@ class Recipe:
     name: str
     precision: str
     note: str = ""
+    calibrated: bool = False
 
     def cache_key(self) -> dict[str, object]:
         """All that decides the result, besides the model and the calibration data."""
@@ -47,25 +49,28 @@ class Recipe:
 
 
 FP16 = Recipe("fp16", "fp16")
-STATIC_INT8 = Recipe("static int8", "int8", "int8 derived by static quantisation")
+STATIC_INT8 = Recipe("static int8", "int8", "int8 derived by static quantisation", calibrated=True)
+SYMMETRIC_INT8 = Recipe("symmetric int8", "int8", "int8 derived by symmetric quantisation", calibrated=True)
 DYNAMIC_INT8 = Recipe("dynamic int8", "int8", "int8 derived by dynamic quantisation, without calibration")
 
 
-def recipe_for(precision: str, outline: Outline) -> Recipe:
+def recipe_for(precision: str, outline: Outline, *, symmetric: bool = False) -> Recipe:
     if precision == "fp16":
         return FP16
+    if symmetric:
+        return SYMMETRIC_INT8
     # Dynamic quantisation makes convolutions several times slower; static costs transformers accuracy.
-    return STATIC_INT8 if outline.operators & {"Conv", "ConvTranspose"} else DYNAMIC_INT8
+    return STATIC_INT8 if outline.operators & _CONVOLUTIONS else DYNAMIC_INT8
 
 
 def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple) -> None:
-    """Writes DERIVED_FILE into `folder`. Only STATIC_INT8 reads the calibration `batches`."""
+    """Writes DERIVED_FILE into `folder`. Only a calibrated recipe reads the calibration `batches`."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnx
 
     cure = f"Give a file of your own with Model(..., variants={{{recipe.precision!r}: PATH}})."
     files = {file.relative_to(source.parent).as_posix(): file for file in files_of(source)}
-    is_large = sum(file.stat().st_size for file in files.values()) > _INLINE_LIMIT_BYTES
+    is_large = sum(file.stat().st_size for file in files.values()) > onnx_files.INLINE_LIMIT_BYTES
     # The tools write beside their input, which may be read-only or in use by another worker.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         copy = Path(scratch, "source", source.name)
@@ -77,6 +82,8 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
                 quantised = Path(scratch, DERIVED_FILE)
                 if recipe == STATIC_INT8:
                     _quantise_statically(copy, quantised, batches, is_large)
+                elif recipe == SYMMETRIC_INT8:
+                    _quantise_symmetrically(copy, quantised, batches, is_large)
                 else:
                     _quantise_dynamically(copy, quantised, is_large)
                 model = onnx.load(quantised)
@@ -89,19 +96,13 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
 
     properties = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, properties | {NOTE_KEY: recipe.note})
-    _save(model, folder / DERIVED_FILE, is_large)
+    onnx_files.save(model, folder / DERIVED_FILE, is_large)
     outline = read_outline(folder / DERIVED_FILE)
     if outline is None or recipe.precision not in outline.precisions:
         raise EngineError(
             f"Deriving {recipe.precision} from {source} converted nothing: it has no layer that the "
             f"converter handles, so it would still run in fp32. {cure} Or leave out this precision."
         )
-
-
-def _save(model: ModelProto, path: Path, is_large: bool) -> None:
-    import onnx
-
-    onnx.save(model, path, format="protobuf", save_as_external_data=is_large, location=f"{path.name}.weights")
 
 
 def _to_fp16(path: Path) -> ModelProto:
@@ -112,33 +113,21 @@ def _to_fp16(path: Path) -> ModelProto:
     # Inference by path is the only kind that works above 2 GiB.
     onnx.shape_inference.infer_shapes_path(str(path))
     model: ModelProto = convert_float_to_float16(
-        _load_with_constant_weights(path), keep_io_types=True, disable_shape_infer=True
+        onnx_files.load(path), keep_io_types=True, disable_shape_infer=True
     )
     OnnxModel(model).topological_sort()  # The converter appends its casts, which onnx.checker refuses.
-    return model
-
-
-def _load_with_constant_weights(path: Path) -> ModelProto:
-    """Old exporters list the weights as inputs too, and the tools then leave them as they are."""
-    import onnx
-
-    model = onnx.load(path, format="protobuf")
-    weights = {weight.name for weight in model.graph.initializer}
-    for value in [value for value in model.graph.input if value.name in weights]:
-        model.graph.input.remove(value)
-    model.ir_version = max(model.ir_version, 4)  # The first to allow a weight that is not an input.
     return model
 
 
 def _prepare_for_int8(path: Path, is_large: bool) -> Path:
     from onnx import version_converter
 
-    model = _load_with_constant_weights(path)
+    model = onnx_files.load(path)
     if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in model.opset_import):
         model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
         model.ir_version = max(model.ir_version, _PER_CHANNEL_IR_VERSION)
     prepared = path.parent.with_name("prepared.onnx")
-    _save(model, prepared, is_large)
+    onnx_files.save(model, prepared, is_large)
     return prepared
 
 
@@ -169,6 +158,26 @@ def _quantise_statically(path: Path, result: Path, batches: Batches, is_large: b
         # 7-bit weights cost ResNet-18 four points. The cpu backend guards against saturation instead.
         reduce_range=False,
         use_external_data_format=is_large,
+    )
+
+
+def _quantise_symmetrically(path: Path, result: Path, batches: Batches, is_large: bool) -> None:
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+    outline = read_outline(path)
+    quantize_static(
+        _prepare_for_int8(path, is_large),
+        result,
+        _Reader(batches()),
+        quant_format=QuantFormat.QDQ,
+        activation_type=QuantType.QInt8,
+        weight_type=QuantType.QInt8,
+        per_channel=True,
+        # Quantising every operator costs a transformer several points.
+        op_types_to_quantize=None if outline and outline.operators & _CONVOLUTIONS else ["MatMul", "Gemm"],
+        use_external_data_format=is_large,
+        # TensorRT takes neither zero points nor quantised biases.
+        extra_options={"ActivationSymmetric": True, "QuantizeBias": False},
     )
 
 

@@ -118,7 +118,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("id", "outcome", "source"), _text),
     **dict.fromkeys(("test", "model", "backend", "device", "precision", "target"), _optional(_text)),
     **dict.fromkeys(("batch", "threads"), _optional(_count)),
-    **dict.fromkeys(("machine", "runtime", "better", "timed_on"), _map_of(_text)),
+    **dict.fromkeys(("machine", "runtime", "better", "timed_on", "fallbacks"), _map_of(_text)),
     # It becomes a file name, so it must be nothing but a digest.
     "model_sha256": _optional(lambda value: _text(value) and bool(SHA256.fullmatch(value))),
     "options": _table,

@@ -8,18 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_infer.assets import onnx_precision
-from pytest_infer.assets.onnx_outline import Outline, read_outline
+from pytest_infer.assets.onnx_outline import Outline
+from pytest_infer.backends import onnx_build
 from pytest_infer.backends.ort_session import (
+    CPU_PROVIDER,
     OrtEngine,
     SessionSettings,
     import_runtime,
     inputs_of,
     open_session,
 )
-from pytest_infer.backends.protocol import BuildJob, Calibration, Case, EngineInfo
-from pytest_infer.errors import EngineError, InputError, Unsupported
+from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
+from pytest_infer.errors import EngineError, Unsupported
 
-_PROVIDER = "CPUExecutionProvider"
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
 # On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
 # machine. A user's own file runs without this, as it would in production.
@@ -39,37 +40,21 @@ class CpuBackend:
         if precision not in self.precisions:
             raise Unsupported(f"Backend cpu has no {precision}. It offers {', '.join(self.precisions)}.")
         SessionSettings.from_options(job.case.options)  # A mistyped option should not wait for a build.
-        outline = _outline(job.model)
-        if precision in outline.precisions:
-            return job.model
-
-        stored = outline.precisions[0]
-        if job.is_variant and precision != "fp32":
-            raise EngineError(
-                f"{job.model} is given as the {precision} variant, but it holds no {precision} operators or "
-                f"weights: it is {stored}. Give the right file, or drop the variant to have one derived."
-            )
-        if stored != "fp32":
-            cure = f'Set precisions=["{stored}"], or give' if stored in self.precisions else "Give"
-            raise InputError(
-                f"{job.model} is stored in {stored}, so it cannot be measured as {precision}. "
-                f"{cure} the fp32 model."
-            )
-        return _derived(job, onnx_precision.recipe_for(precision, outline))
+        return onnx_build.model_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         settings = SessionSettings.from_options(case.options)
-        outline = _outline(built)
+        outline = onnx_build.outline_of(built)
         note = outline.metadata.get(onnx_precision.NOTE_KEY)
         notes = [note] if note else []
         session = None
         if note is not None and "int8" in outline.precisions and _int8_can_saturate():
             guarded = SessionSettings.from_options({**_EXACT_INT8, **case.options})
             try:
-                session = open_session(built, _PROVIDER, case.threads, guarded)
+                session = open_session(built, CPU_PROVIDER, case.threads, guarded)
             except EngineError:  # The guard fails where layers share a weight.
                 notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
-        session = session or open_session(built, _PROVIDER, case.threads, settings)
+        session = session or open_session(built, CPU_PROVIDER, case.threads, settings)
         precision = case.precision if case.precision in outline.precisions else outline.precisions[0]
         info = EngineInfo(
             device=case.device,
@@ -81,36 +66,6 @@ class CpuBackend:
             notes=notes,
         )
         return OrtEngine(session, info)
-
-
-def _outline(path: Path) -> Outline:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, and backend cpu needs an ONNX file. Name the file itself.")
-    outline = read_outline(path)
-    if outline is None:
-        cure = {
-            ".onnx": "It may be cut short: export or download it again.",
-            ".py": "Run it on backend python.",
-        }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
-        raise InputError(f"{path} is not an ONNX model, which backend cpu needs. {cure}")
-    return outline
-
-
-def _derived(job: BuildJob, recipe: onnx_precision.Recipe) -> Path:
-    key = {"model": job.model_sha256, **recipe.cache_key()}
-    batches: onnx_precision.Batches = tuple
-    if recipe == onnx_precision.STATIC_INT8:
-        calibration = _calibration(job)
-        key["calibration"], batches = calibration.sha256, calibration.batches
-    folder = job.cached(key, lambda folder: onnx_precision.derive(job.model, recipe, folder, batches))
-    return folder / onnx_precision.DERIVED_FILE
-
-
-def _calibration(job: BuildJob) -> Calibration:
-    """Its batch size is never the case's, so that one derived model serves them all."""
-    inputs = inputs_of(open_session(job.model, _PROVIDER, 1, SessionSettings(graph_optimization="disable")))
-    leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
-    return job.calibration(inputs, leading if isinstance(leading, int) and leading > 0 else 1)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+CPU_PROVIDER = "CPUExecutionProvider"
 _LEVELS = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -36,8 +37,8 @@ class SessionSettings:
     config_entries: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> SessionSettings:
-        """Reads a case's options, whose values may be strings from a command line."""
+    def from_options(cls, options: Mapping[str, Any], also: Sequence[str] = ()) -> SessionSettings:
+        """Reads a case's options, whose values may be strings. `also` are the caller's own, for advice."""
         known: dict[str, Any] = {}
         entries = {}
         for key, value in options.items():
@@ -54,7 +55,12 @@ class SessionSettings:
                     raise InputError(f"The option {key} must be true or false, not {value!r}.")
                 known[key] = _TRUTH[word]
             else:
-                choices = ["graph_optimization", *_SWITCHES, *(f"{prefix}*" for prefix in _CONFIG_PREFIXES)]
+                choices = [
+                    "graph_optimization",
+                    *also,
+                    *_SWITCHES,
+                    *(f"{prefix}*" for prefix in _CONFIG_PREFIXES),
+                ]
                 cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, choices)
                 raise InputError(f"ONNX Runtime has no option {key!r} here. {cure}")
         return cls(**known, config_entries=entries)
@@ -69,7 +75,13 @@ def import_runtime() -> Any:
     return onnxruntime
 
 
-def open_session(path: Path, provider: str, threads: int, settings: SessionSettings) -> Any:
+def open_session(
+    path: Path,
+    provider: str,
+    threads: int,
+    settings: SessionSettings,
+    provider_options: Mapping[str, str] = {},
+) -> Any:
     """A session that is on `provider`, and that will not move to another."""
     ort = import_runtime()
     if provider not in (available := ort.get_available_providers()):
@@ -86,12 +98,17 @@ def open_session(path: Path, provider: str, threads: int, settings: SessionSetti
     try:
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        session = ort.InferenceSession(str(path), options, providers=[provider], enable_fallback=0)
+        session = ort.InferenceSession(
+            str(path), options, providers=[(provider, dict(provider_options))], enable_fallback=0
+        )
     except Exception as error:  # Its exceptions share no other base.
         raise EngineError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
     session.disable_fallback()
     if (active := session.get_providers()[0]) != provider:
-        raise EngineError(f"ONNX Runtime fell back from {provider} to {active} for {path}.")
+        raise EngineError(
+            f"ONNX Runtime fell back from {provider} to {active} for {path}. A library that the provider "
+            "needs may be missing, or of another version."
+        )
     return session
 
 

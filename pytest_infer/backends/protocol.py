@@ -49,12 +49,15 @@ class EngineInfo:
     precision: str
     device_name: str | None = None
     """The make of a device that is no CPU. Stored timings are compared only on the same one."""
+    power_mode: str | None = None
     inputs: Sequence[Tensor] | None = None
     """None if the model does not declare its inputs."""
     computed_in: str | None = None
     """Set where the runtime keeps weights in `precision` and is known to compute in another."""
     coverage: float | None = None
     """The share of the model's own operators, before fusion, that run on the device."""
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    """The operators that run elsewhere, each with the reason."""
     runtime: Mapping[str, str] = field(default_factory=dict)
     """The version of each library and driver that does the work."""
     notes: Sequence[str] = ()
@@ -100,8 +103,13 @@ class BuildJob(Protocol):
 class Engine(Protocol):
     """A model loaded on a device.
 
-    An engine may also have `bind(inputs)`, which returns a callable of no arguments that does one
-    call. It is timed in place of `run`, to keep the engine's own bookkeeping out of the figures.
+    It may also have:
+
+    - `bind(inputs)`, which returns a callable of no arguments that does one call. It is timed in place
+      of `run`, to keep the engine's own bookkeeping out of the figures.
+    - `time(inputs, seconds, min_calls)`, for a tool with its own timing loop. It warms up, and returns
+      the latencies of the calls and their wall clock, all in ms.
+    - `totals_ms()`, the time so far in each part of a call. `{"compute": ...}` gives the metric `compute_ms`.
     """
 
     @property
@@ -121,6 +129,8 @@ class Backend(Protocol):
     - `visibility_variables`, such as `("CUDA_VISIBLE_DEVICES",)`, if `devices` are indexes into them.
     - `shared_resource(options)`, which returns the name of something that its devices share, or None.
       A test holds that too. "gpu:0" is device 0 of kind "gpu".
+    - `emulator`, the `module:Class` of a backend of kind "cpu" that stands in for it when it is absent.
+    - `from_onnx(path)`, which converts the conformance kit's models and returns the new path.
     """
 
     @property

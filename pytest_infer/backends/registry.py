@@ -11,8 +11,16 @@ from pytest_infer.errors import InputError, suggest
 
 _BUILT_IN = {
     "cpu": "pytest_infer.backends.cpu:CpuBackend",
+    "cuda": "pytest_infer.backends.providers:CudaBackend",
+    "dcu": "pytest_infer.backends.providers:DcuBackend",
+    "dla": "pytest_infer.backends.trt_api:DlaBackend",
+    "onnxruntime": "pytest_infer.backends.providers:ProviderBackend",
+    "tensorrt": "pytest_infer.backends.trt_api:TensorRtBackend",
+    "trtexec": "pytest_infer.backends.trtexec:TrtexecBackend",
+    "trtexec-dla": "pytest_infer.backends.trtexec:TrtexecDlaBackend",
     "python": "pytest_infer.backends.python:PythonBackend",
 }
+DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 

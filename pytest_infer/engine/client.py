@@ -43,6 +43,8 @@ class LoadedEngine:
         inputs = loaded["info"].pop("inputs")
         self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
         self.load_ms: float = loaded["load_ms"]
+        self.self_timed: bool = loaded["self_timed"]
+        """True for a tool that warms up and times by itself, and that is slow to start."""
         for aspect, asked, active in [
             ("device", case.device, self.info.device),
             ("precision", case.precision, self.info.precision),
@@ -89,11 +91,20 @@ class LoadedEngine:
         return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, only=only))
 
     def usage(self) -> dict[str, float]:
-        """`load_ms`, `first_ms`, `cpu_wait` and, for an engine with a process of its own, `peak_rss_mb`."""
+        """The host's metrics, less those that would describe another process than the engine's."""
         usage = {"load_ms": self.load_ms, **self._request("usage", "running")}
-        if not self.isolated:
-            del usage["peak_rss_mb"]
-        return {name: value for name, value in usage.items() if value is not None}
+        foreign = (
+            ("load_ms", "first_ms", "peak_rss_mb")
+            if self.self_timed
+            else ()
+            if self.isolated
+            else ("peak_rss_mb",)
+        )
+        return {name: value for name, value in usage.items() if value is not None and name not in foreign}
+
+    def footprint(self) -> dict[str, int]:
+        """The host's `pid`, and its counts of `threads` and open `files`."""
+        return dict(self._request("footprint", "running"))
 
     def suspend(self) -> None:
         """Keeps the engine off its cores until the next request."""

@@ -11,7 +11,9 @@ from pathlib import Path
 
 
 def allowed_cpus() -> tuple[int, ...]:
-    return tuple(sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)))
+    return tuple(
+        sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    )
 
 
 def usable_cores(root: Path = Path("/")) -> dict[str, int]:

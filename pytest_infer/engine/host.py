@@ -24,7 +24,7 @@ from pytest_infer.assets import frames
 from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.engine import system
-from pytest_infer.engine.stopwatch import Stopwatch
+from pytest_infer.engine.stopwatch import Stopwatch, ToolStopwatch
 from pytest_infer.errors import InferError
 
 PROTOCOL = 1
@@ -66,7 +66,7 @@ class Host:
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
-        self._stopwatch = Stopwatch([])
+        self._stopwatch: Stopwatch | ToolStopwatch = Stopwatch([])
         self._first_ms: float | None = None
 
     def handle(self, request: Message) -> Any:
@@ -95,7 +95,12 @@ class Host:
         self._first_ms = None
         start_ns = perf_counter_ns()
         self._engine = self._backend.load(Path(path), Case(**case))
-        return {"load_ms": _ms_since(start_ns), "info": asdict(self._engine.info)}
+        load_ms, self._batch = _ms_since(start_ns), case["batch"]
+        return {
+            "load_ms": load_ms,
+            "info": asdict(self._engine.info),
+            "self_timed": hasattr(self._engine, "time"),
+        }
 
     def op_run(self, inputs: Arrays) -> Arrays:
         start_ns = perf_counter_ns()
@@ -105,18 +110,38 @@ class Host:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def op_prepare(self, batches: list[Arrays]) -> None:
-        bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
-        self._stopwatch = Stopwatch([bind(inputs) for inputs in batches])
+        if timer := getattr(self._engine, "time", None):
+            self._stopwatch = ToolStopwatch([partial(timer, inputs) for inputs in batches], self._batch)
+        else:
+            bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
+            self._stopwatch = Stopwatch([bind(inputs) for inputs in batches])
+        self._timed_calls = 0
+        self._parts_ms: dict[str, float] = {}
 
     def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
-        return self._stopwatch.wall(seconds, min_calls, only)
+        totals_ms: Callable[[], dict[str, float]] = getattr(self._engine, "totals_ms", dict)
+        before_ms = totals_ms()
+        latencies_ns = self._stopwatch.wall(seconds, min_calls, only)
+        if only is None:
+            self._timed_calls += len(latencies_ns)
+            for part, total_ms in totals_ms().items():
+                self._parts_ms[part] = self._parts_ms.get(part, 0) + total_ms - before_ms.get(part, 0)
+        return latencies_ns
 
     def op_time_net(self, calls: int, only: int) -> list[int]:
         return self._stopwatch.net(calls, only)
 
     def op_usage(self) -> Message:
-        peak_mb = system.memory_mb("VmHWM")
-        return {"first_ms": self._first_ms, "peak_rss_mb": peak_mb, "cpu_wait": self._stopwatch.cpu_wait}
+        parts = {f"{part}_ms": total_ms / self._timed_calls for part, total_ms in self._parts_ms.items()}
+        return {
+            "first_ms": self._first_ms,
+            "peak_rss_mb": system.memory_mb("VmHWM"),
+            **self._stopwatch.metrics(),
+            **parts,
+        }
+
+    def op_footprint(self) -> Message:
+        return system.footprint()
 
     def op_unload(self) -> float | None:
         self._stopwatch = Stopwatch([])

@@ -25,10 +25,9 @@ class Stopwatch:
         self._calls = list(calls)
         self._position = self._timed_ns = self._waited_ns = 0
 
-    @property
-    def cpu_wait(self) -> float | None:
-        """The share of the timed wall clock that the engine spent waiting for a core."""
-        return min(_MAX_CPU_WAIT, self._waited_ns / self._timed_ns) if self._timed_ns else None
+    def metrics(self) -> dict[str, float]:
+        """`cpu_wait`: the share of the timed wall clock that the engine spent waiting for a core."""
+        return {"cpu_wait": min(_MAX_CPU_WAIT, self._waited_ns / self._timed_ns)} if self._timed_ns else {}
 
     def wall(self, seconds: float, min_calls: int, only: int | None) -> NDArray[np.int64]:
         """The clock is read once a call, so the latencies add up to the wall clock."""
@@ -75,3 +74,27 @@ class Stopwatch:
                 # A wait that fell between two calls belongs to neither.
                 latencies_ns.append(end_ns - start_ns - (wait_ns if wait_ns < end_ns - start_ns else 0))
         return latencies_ns
+
+
+class ToolStopwatch:
+    """Hands back the timings of a tool that has its own loop."""
+
+    def __init__(
+        self, timers: Sequence[Callable[[float, int], tuple[Sequence[float], float]]], batch: int
+    ) -> None:
+        self._timers = timers
+        self._batch = batch
+        self._calls, self._wall_ms = 0, 0.0
+
+    def metrics(self) -> dict[str, float]:
+        """A tool may overlap its calls, so QPS comes from its wall clock and not from their latencies."""
+        return {"qps": self._batch * self._calls * 1e3 / self._wall_ms} if self._calls else {}
+
+    def wall(self, seconds: float, min_calls: int, only: int | None) -> NDArray[np.int64]:
+        latencies_ms, wall_ms = self._timers[only or 0](seconds, min_calls)
+        self._calls += len(latencies_ms)
+        self._wall_ms += wall_ms
+        return np.array([max(1, round(latency_ms * 1e6)) for latency_ms in latencies_ms], np.int64)
+
+    def net(self, calls: int, only: int) -> list[int]:
+        return [int(latency_ns) for latency_ns in self.wall(0, calls, only)[:calls]]

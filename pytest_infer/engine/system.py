@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
+_HELD = {"threads": "task", "files": "fd"}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -52,6 +53,11 @@ def memory_mb(field: str) -> float | None:
         if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(match[1]) * 1024 / 1e6
     return None
+
+
+def footprint() -> dict[str, int]:
+    counts = {name: len(list(Path("/proc/self", folder).glob("*"))) for name, folder in _HELD.items()}
+    return {"pid": os.getpid(), **counts}
 
 
 def cpu_waits_ns() -> dict[str, int]:

@@ -63,13 +63,16 @@ class Benchmark:
     def read(self, engine: LoadedEngine) -> Reading:
         """Warms up and times one load."""
         max_s = self.settings.max_duration_s
-        reading = Reading(Timing(engine, engine.batch, self.progress))
+        reading = Reading(Timing(engine, engine.batch, self.progress, one_block=engine.self_timed))
         self.progress("warming up")
+        batches = self.batches[:1] if engine.self_timed else self.batches
         # The timed loop drops its outputs, so they are checked before it and after it.
-        for inputs in self.batches:
+        for inputs in batches:
             engine.run(inputs)
-        engine.prepare(self.batches)
-        if not timing.warm_up(engine, timing.distinct_shapes(self.batches), max(max_s / 2, 1)):
+        engine.prepare(batches)
+        if not engine.self_timed and not timing.warm_up(
+            engine, timing.distinct_shapes(batches), max(max_s / 2, 1)
+        ):
             reading.notes.append("timings had not settled when warm-up ended; raise --infer-max-duration")
         timed = reading.timing
         timed.extend(self.settings.duration_s)
@@ -78,8 +81,7 @@ class Benchmark:
             timed.calls < _MIN_CALLS and timed.seconds < max_s
         ):
             timed.extend(self.settings.duration_s - timed.seconds)
-        usage = engine.usage()
-        while (more_s := min(self._judge(reading, usage), max_s - timed.seconds)) > 0:
+        while (more_s := min(self._judge(reading, engine.usage()), max_s - timed.seconds)) > 0:
             timed.extend(more_s)
         engine.run(self.batches[0])
         return reading

@@ -10,7 +10,7 @@ from pytest_infer.engine import machine
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import InputError
 from pytest_infer.gate.rig import Build, Rig, Subject
-from pytest_infer.results import Result
+from pytest_infer.results import Result, listed_fallbacks
 
 
 class CaseEngine:
@@ -54,15 +54,17 @@ class CaseEngine:
     def _describe(self, engine: LoadedEngine) -> None:
         result, info = self._result, engine.info
         result.device = info.device
-        kind = self._rig.workbench.backend(self.subject.backend).device_kind
-        result.machine = machine.fingerprint() | (
-            {} if kind == "cpu" else {"device": info.device_name or kind}
-        )
+        kind = self._rig.workbench.backend(self._rig.seat.stand_in(self.subject.backend)).device_kind
+        device = {"device": info.device_name or (kind != "cpu" and kind), "power_mode": info.power_mode}
+        result.machine = machine.fingerprint() | {key: str(value) for key, value in device.items() if value}
+        result.fallbacks = dict(info.fallbacks)
         result.runtime = dict(info.runtime)
         result.metrics["build_ms"] = self.build.build_ms
         if info.coverage is not None:
             result.metrics["coverage"] = info.coverage
         result.note(*self.build.notes, *info.notes)
+        if info.fallbacks:
+            result.note(f"layers that fall back from the device: {listed_fallbacks(info.fallbacks)}")
         if info.computed_in not in (None, info.precision):
             result.computed_in = info.computed_in
             result.note(

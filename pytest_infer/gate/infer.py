@@ -20,7 +20,7 @@ from pytest_infer.gate.benchmark import Benchmark
 from pytest_infer.gate.case_engine import CaseEngine
 from pytest_infer.gate.duel import Duel
 from pytest_infer.gate.ledger import Ledger, prefix_of
-from pytest_infer.gate.metrics import Metrics
+from pytest_infer.gate.metrics import HostMetrics, Metrics
 from pytest_infer.gate.rig import Rig, Subject
 from pytest_infer.measure import agreement, timing
 from pytest_infer.measure.accuracy import Metric, Postprocess, Scorer
@@ -94,13 +94,22 @@ class Infer:
         prefix, own = prefix_of(label), self._own
         self._ledger.require_new([prefix + "qps"])
         batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
-        benchmark = Benchmark(batches, self._ledger.limits, prefix, self._rig.settings, self._rig.progress)
+        emulated = self._result.source == "emulated"
+        benchmark = Benchmark(
+            batches, () if emulated else self._ledger.limits, prefix, self._rig.settings, self._rig.progress
+        )
         reading = benchmark.run(own.get(), own.reload)
         values = self._ledger.enter(reading.metrics, prefix)
         self._ledger.settle(reading.checks)
         self._result.note(*reading.notes)
         if not any(batches):
             self._result.note("timed with no inputs; give the test dataset=, or Model(shapes=)")
+        if emulated:
+            if self._ledger.regression:
+                self._ledger.regression.leave_unjudged(
+                    prefix + "qps", "checks on timings need the real device"
+                )
+            return HostMetrics(values, reading.timing.percentile_ms)
         self._result.timed_on[prefix] = timing.describe_shapes(batches)
         self._result.model_sha256 = own.sha256
         if self._staging and own.sha256:
@@ -162,16 +171,23 @@ class Infer:
             settings.name(precision or subject.precision),
             settings.checked(settings.backend_options, options or {}, "compare(options=)"),
         )
+        emulated = self._result.source == "emulated"
+        if self._rig.seat.emulates(variant.backend) and not emulated:
+            raise Unsupported(
+                f"Backend {variant.backend} is emulated, so there is no timing to compare with."
+            )
         batches = self._rig.timing_inputs(self._own.get(), subject.model, inputs)
         self._own.unload()
-        limits = [limit for limit in self._ledger.limits if limit.metric == prefix + "speedup"]
+        limits = [
+            limit for limit in self._ledger.limits if limit.metric == prefix + "speedup" and not emulated
+        ]
         with _comparable(variant):
             duel = Duel(self._rig, self._own.build, self._rig.build(variant), batches)
             seen = duel.estimate(limits)
         self._result.note(*duel.notes)
         doubtful = [limit for limit in limits if paired.straddles(limit, seen)]
         self._ledger.settle({limit: paired.unsettled_speedup(limit, seen) for limit in doubtful})
-        return Metrics(self._ledger.enter(paired.speedups(seen), prefix))
+        return (HostMetrics if emulated else Metrics)(self._ledger.enter(paired.speedups(seen), prefix))
 
     def record(self, name: str, value: SupportsFloat, better: Better = "higher") -> None:
         """Adds a metric of your own. A baseline holds it like accuracy, unless `better` is "neither"."""

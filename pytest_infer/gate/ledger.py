@@ -63,7 +63,9 @@ class Ledger:
         metrics = self.result.metrics
         checks = []
         for limit in self.limits:
-            if limit in self._judged:
+            if limit.metric in metrics and self.result.is_hosts_own(limit.metric):
+                checks.append(limit.check("unjudged", None, "limits on timings need the real device"))
+            elif limit in self._judged:
                 checks.append(self._judged[limit])
             elif limit.metric in metrics:
                 checks.append(limits.judge(limit, metrics[limit.metric]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 
-from pytest_infer.errors import suggest
+from pytest_infer.errors import Unsupported, suggest
 from pytest_infer.results import figure, percentile_of
 
 
@@ -43,3 +43,11 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return f"Metrics({', '.join(f'{name}={figure(value)}' for name, value in self._values.items())})"
+
+
+class HostMetrics(Metrics):
+    """An emulated case's timings. They are this CPU's, so a test that reads one skips."""
+
+    def __getitem__(self, name: str) -> float:
+        super().__getitem__(name)
+        raise Unsupported(f"The test reads {name}, and under emulation there is no timing of the device.")

@@ -34,21 +34,34 @@ class Regression:
         self._entry = baseline.entries.get(result.key)
         self._runtime_judged = False
 
+    def leave_unjudged(self, metric: str, reason: str) -> None:
+        self._result.checks.append(Check(metric=metric, kind="stored", verdict="unjudged", message=reason))
+
+    def _unlike(self, metric: str) -> bool:
+        """Marks a metric unjudged if the baseline has this case only from another source."""
+        unlike = self._entry is None and self._baseline.knows(self._result)
+        if unlike:
+            self.leave_unjudged(metric, f"this row is {self._result.source}, and the baseline's is not")
+        return unlike
+
     def check_scores(self, metrics: Sequence[str], sample_ids: Callable[[], Sequence[str]] = tuple) -> None:
         for metric in metrics:
-            if self._result.better.get(metric) in ("higher", "lower"):
+            if self._result.better.get(metric) in ("higher", "lower") and not self._unlike(metric):
                 saved = self._entry or Result(id="")
                 tolerance = self._settings.accuracy_tolerance
                 self._result.checks.append(scores.check(metric, self._result, saved, tolerance, sample_ids))
 
     def check_stored(self, prefix: str, reading: Reading, measure_again: Callable[[], Reading]) -> None:
         result, entry, name = self._result, self._entry, prefix + "qps"
+        if self._unlike(name):
+            return
         if entry is None or prefix not in entry.timed_on:
             result.checks.append(Check(metric=name, kind="stored", verdict="new"))
             return
         if changed := differences(_conditions(result, prefix), _conditions(entry, prefix)):
-            message = f"stored timings are not compared, since they were taken otherwise: {changed}"
-            result.checks.append(Check(metric=name, kind="stored", verdict="unjudged", message=message))
+            self.leave_unjudged(
+                name, f"stored timings are not compared, since they were taken otherwise: {changed}"
+            )
             return
         tolerance = self._settings.stored_tolerance
         if tolerance is None:
@@ -150,7 +163,6 @@ def _conditions(result: Result, prefix: str) -> dict[str, object]:
     return {
         **result.machine,
         "threads": result.threads,
-        "source": result.source,
         "inputs": result.timed_on[prefix],
     }
 

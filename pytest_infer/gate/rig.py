@@ -94,7 +94,9 @@ class Rig:
             "cache": str(self.workbench.cache_folder),
         }
         timeout_s = self.settings.timeout_s
-        link = self.workbench.pool.take(HostKind(subject.backend, self.settings.threads, "build"), timeout_s)
+        link = self.workbench.pool.take(
+            HostKind(self.seat.stand_in(subject.backend), self.settings.threads, "build"), timeout_s
+        )
         try:
             built = request(link, job, f"building {subject}", timeout_s, lambda q: self._calibrate(q, notes))
         finally:
@@ -125,7 +127,7 @@ class Rig:
         purpose = str(build.path) if is_code(build.path) else "run"
         engine = LoadedEngine(
             self.workbench.pool,
-            HostKind(subject.backend, self.settings.threads, purpose, build.python),
+            HostKind(self.seat.stand_in(subject.backend), self.settings.threads, purpose, build.python),
             build.path,
             self._case(subject),
             title=str(build),

@@ -25,18 +25,27 @@ class Seat:
     With `confine`, the test's own thread moves to its leased cores, and off those of other workers.
     """
 
-    def __init__(self, workbench: Workbench, settings: Settings, backend: str, *, confine: bool = False) -> None:
+    def __init__(
+        self, workbench: Workbench, settings: Settings, backend: str, *, confine: bool = False
+    ) -> None:
         self._workbench = workbench
         self._settings = settings
         self._backend = backend
         self._lease = workbench.new_lease()
         self._confine = confine and hasattr(os, "sched_setaffinity")
 
+    def stand_in(self, backend: str) -> str:
+        return self._workbench.stand_in(backend, self._settings.threads)
+
+    def emulates(self, backend: str) -> bool:
+        return self.stand_in(backend) != backend
+
     def want(self, backend: str) -> Want:
         """Raises Unavailable if this machine cannot give the backend a device."""
+        emulated, backend = self.emulates(backend), self.stand_in(backend)
         kind = self._workbench.backend(backend).device_kind
         found = self._workbench.devices(backend, self._settings.threads)
-        chosen = self._settings.devices
+        chosen = None if emulated else self._settings.devices
         # --infer-devices names the case's devices, not those of a reference on another kind.
         if chosen and kind == self._workbench.backend(self._backend).device_kind:
             if absent := [device for device in chosen if device not in found]:
@@ -55,7 +64,7 @@ class Seat:
 
     def shared(self, backend: str, options: Mapping[str, Any] | None = None) -> Want | None:
         """What the backend's devices share, such as the GPU that layers fall back to."""
-        declare = getattr(self._workbench.backend(backend), "shared_resource", None)
+        declare = getattr(self._workbench.backend(self.stand_in(backend)), "shared_resource", None)
         options = options_for(backend, self._settings.options) if options is None else options
         if resource := declare(options) if declare else None:
             kind, _, device = resource.partition(":")
@@ -67,7 +76,7 @@ class Seat:
         if shared := self.shared(backend, options):
             self._lease.take(shared)
         leased = self._lease.take(want)
-        found = self._workbench.devices(backend, self._settings.threads)
+        found = self._workbench.devices(self.stand_in(backend), self._settings.threads)
         devices = [device for device, name in found.items() if name in leased] or list(leased)
         if want.kind != "cpu":
             return Place(devices[0], self._workbench.cpus)

@@ -61,13 +61,23 @@ class Workbench:
     def _store(self) -> SampleStore:
         return SampleStore(self.scratch_folder)
 
+    def stand_in(self, name: str, threads: int = 1) -> str:
+        """The backend that does the work: this one, or its emulator if it is absent and may be emulated."""
+        backend = self.backend(name)
+        if self._settings.missing == "emulate" and backend.device_kind != "cpu":
+            try:
+                self.devices(name, threads)
+            except Unavailable:
+                return str(getattr(backend, "emulator", registry.DEFAULT_EMULATOR))
+        return name
+
     def backend(self, name: str) -> Backend:
         if name not in self._backends:
             self._backends[name] = registry.create(name)
         return self._backends[name]
 
     def devices(self, backend: str, threads: int = 1) -> dict[str, str]:
-        """The backend's devices here, each with the name of its lease. Raises Unavailable if there are none."""
+        """Each of the backend's devices here, with its lease's name. Raises Unavailable if there is none."""
         if backend not in self._devices:
             try:
                 self._devices[backend] = self._discover(backend, threads)

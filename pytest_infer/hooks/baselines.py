@@ -68,7 +68,7 @@ class Baselines:
             return
         # An ini file's baseline is no reason to fail a run of other tests.
         expected = results or "baseline" in self._config.stash[SOURCES].flags
-        if expected and not any(result.key in against.entries for result in results):
+        if expected and not any(map(against.knows, results)):
             example = next((f" It has {entry.id}{_target(entry)}." for entry in against.entries.values()), "")
             ran = next((f" This run has {result.test}{_target(result)}." for result in results), "")
             raise InputError(

@@ -41,19 +41,26 @@ class Outcomes:
             with self._skipping():
                 yield
             completed = True
+        except pytest.skip.Exception as skip:
+            skipped = skip
         finally:
             if ledger := item.stash.get(LEDGER, None):
                 ledger.close(completed=completed)
+        # What a test measured before it skipped still counts.
         if ledger:
             ledger.raise_failures()
+        if not completed:
+            raise skipped
 
     @contextmanager
     def _skipping(self) -> Iterator[None]:
         try:
             yield
         except (Unsupported, Unavailable) as error:
-            if isinstance(error, Unavailable) and self._missing == "error":
-                raise Unavailable(f"{error} To skip such tests, pass --infer-missing=skip.") from None
+            if isinstance(error, Unavailable) and self._missing != "skip":
+                also = "; for an accelerator, --infer-missing=emulate checks accuracy on the CPU"
+                advice = f"To skip such tests, pass --infer-missing=skip{also * (self._missing == 'error')}."
+                raise Unavailable(f"{error} {advice}") from None
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         finally:
             if workbench := self._config.stash.get(WORKBENCH, None):
@@ -104,5 +111,6 @@ def _attach(
     if report.passed and (parcel := parcel_for_controller(item.config, result.model_sha256)):
         setattr(report, MODEL_ATTRIBUTE, parcel)
     others = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)]
-    ours = [(_PROPERTY_PREFIX + name, repr(value)) for name, value in result.metrics.items()]
+    prefix = _PROPERTY_PREFIX + ("" if result.source == "measured" else f"{result.source}.")
+    ours = [(prefix + name, repr(value)) for name, value in result.metrics.items()]
     item.user_properties[:] = report.user_properties[:] = others + ours

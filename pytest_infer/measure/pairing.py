@@ -26,6 +26,7 @@ _SIDE_CALLS = 20
 _STALLS_A_LOAD = 3
 _STALL_FACTOR = 2
 _PROBE_CALLS, _PROBE_NS = 300, 1_000_000_000
+_TOOL_CALLS = 24
 _MIN_ROUNDS = 2
 _MIN_PAIRS = 3
 _PAIRS_IN_BUDGET = 24
@@ -38,6 +39,8 @@ _Sides = Sequence[list[int]]
 
 
 class Side(Protocol):
+    self_timed: bool
+
     def time_net(self, calls: int, only: int) -> list[int]: ...
 
     def suspend(self) -> None: ...
@@ -126,6 +129,10 @@ class Pairing:
     def _loaded(self, side: int, stack: ExitStack) -> Side:
         engine = self.loads[side]()
         stack.callback(engine.close)
+        if engine.self_timed:
+            # A tool warms itself up, and starts too slowly for short turns.
+            self._block_calls = self._side_calls = _TOOL_CALLS
+            return engine
         previous_ns = math.inf
         for _ in range(_MAX_WARM_UP_BLOCKS):
             typical_ns = max(1000, min(engine.time_net(self._block_calls or 1, 0)))

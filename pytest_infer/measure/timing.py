@@ -47,7 +47,10 @@ def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
 class Timing:
     """The latencies of one load. It can be extended."""
 
-    def __init__(self, engine: Timed, batch: int, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, engine: Timed, batch: int, progress: Callable[[str], None], *, one_block: bool = False
+    ) -> None:
+        self._block_s = math.inf if one_block else _BLOCK_S
         self._engine = engine
         self._batch = batch
         self._progress = progress
@@ -65,7 +68,7 @@ class Timing:
         blocks = [self.latencies_ns]
         calls = 0
         while seconds > 0 or calls < min_calls:
-            blocks.append(self._engine.time(min(max(seconds, 0), _BLOCK_S)))
+            blocks.append(self._engine.time(min(max(seconds, 0), self._block_s)))
             seconds -= int(blocks[-1].sum()) / 1e9
             calls += len(blocks[-1])
             self._progress(f"timed {self.calls + calls} calls")

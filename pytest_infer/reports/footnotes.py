@@ -10,6 +10,7 @@ from pytest_infer.reports.table import case_names, printable
 from pytest_infer.results import UNSETTLED, Result
 
 _NAMED_CASES = 2
+_EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
 def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) -> list[str]:
@@ -18,6 +19,7 @@ def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) ->
         remarks: list[tuple[str, str | None]]
         remarks = [(check.verdict, check.message) for check in result.checks if check.verdict in UNSETTLED]
         remarks += [("skipped", result.message)] if result.outcome == "skipped" else []
+        remarks += [("emulated", _EMULATED.format(result.backend))] if result.source == "emulated" else []
         remarks += [("note", note) for note in result.notes]
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)

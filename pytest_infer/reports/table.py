@@ -15,8 +15,13 @@ from pytest_infer.verdicts.percentiles import calls_needed
 _GAP = 2
 _MIN_CASE_WIDTH = 24
 _SAMPLED_ROWS = 20
-_TIMINGS = re.compile(r"(\w+_)?(qps|mean_ms|p99_ms|speedup)")
-_LEGEND = {"!": "failed its check", "?": "check not settled", "~": "too few calls for this percentile"}
+_TIMINGS = re.compile(r"(\w+_)?(qps|mean_ms|p99_ms|compute_ms|speedup)")
+_LEGEND = {
+    "!": "failed its check",
+    "?": "check not settled",
+    "~": "too few calls for this percentile",
+    "*": "this CPU's timing, not the device's",
+}
 
 _Row = tuple[str, Result]
 
@@ -46,6 +51,13 @@ def case_names(results: Sequence[Result]) -> list[str]:
 
 
 def verdict_of(result: Result) -> str:
+    """A row that was not measured never reads as a plain pass."""
+    if result.source == "measured":
+        return _verdict(result)
+    return result.source if result.outcome == "passed" else f"{result.source}, {_verdict(result)}"
+
+
+def _verdict(result: Result) -> str:
     verdicts = {check.verdict for check in result.checks}
     if result.outcome == "failed":
         return next((verdict.upper() for verdict in FAILING if verdict in verdicts), "FAILED")
@@ -73,8 +85,9 @@ def render(results: Sequence[Result], width: int) -> list[str]:
         fits = _width(columns) + _MIN_CASE_WIDTH <= width
         for group in [columns] if fits else _split(columns, width - _case_width(section, width)):
             lines += ["", *tabulated(names, group, width)]
-    legend = "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
-    return lines[1:] + ([legend] if legend else [])
+    legend = [f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks]
+    joined = "   ".join(legend)
+    return lines[1:] + ([joined] if 0 < len(joined) <= width else legend)
 
 
 def _fit_together(first: list[_Row], second: list[_Row], width: int) -> bool:
@@ -158,6 +171,8 @@ def _cell(result: Result, metric: str) -> str:
     mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
     if metric not in result.metrics:
         return f"none{mark}" if mark else ""
+    if result.is_hosts_own(metric):
+        return figure(result.metrics[metric]) + "*"
     if parts := percentile_of(metric):
         calls = result.metrics.get(parts[0] + "calls")
         mark = "~" + mark if calls is not None and calls < calls_needed(parts[1]) else mark

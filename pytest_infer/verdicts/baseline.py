@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pytest_infer.assets import atomic, kept_models, results_file
@@ -40,7 +41,17 @@ class Baseline:
     @classmethod
     def received(cls, file: Path, text: str, kept: Sequence[str], host: str) -> Baseline:
         """A worker's view: the controller's entries, with models beside `file` on this host."""
-        return cls(file, {entry.key: entry for entry in results_file.parse(text, file)}, frozenset(kept), host)
+        return cls(
+            file, {entry.key: entry for entry in results_file.parse(text, file)}, frozenset(kept), host
+        )
+
+    @cached_property
+    def _cases(self) -> set[tuple[object, ...]]:
+        return {key[:-1] for key in self.entries}
+
+    def knows(self, result: Result) -> bool:
+        """True if it has this case, from any source."""
+        return result.key[:-1] in self._cases
 
     def to_text(self) -> str:
         return results_file.render(list(self.entries.values()), {})

@@ -16,12 +16,20 @@ _DIGITS = 6
 def accepted(result: Result) -> Result:
     """Today's state as an entry, without what varies from run to run and means nothing later."""
     entry = replace(
-        deepcopy(result), id=result.test or result.id, device=None, host=None, worker=None, attempt=None, checks=[], notes=[], message=None
+        deepcopy(result),
+        id=result.test or result.id,
+        device=None,
+        host=None,
+        worker=None,
+        attempt=None,
+        checks=[],
+        notes=[],
+        message=None,
     )
     entry.metrics = {
         name: value if name in result.better or isinstance(value, int) else _rounded(value)
         for name, value in result.metrics.items()
-        if name != "build_ms"
+        if name != "build_ms" and not result.is_hosts_own(name)
     }
     entry.history = {
         prefix + "qps": [_rounded(stored.unhindered_qps(result.timings(prefix)))]

@@ -1,0 +1,67 @@
+"""Gets the ONNX file for a case's precision: the user's own, or one derived from it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_infer.assets import onnx_precision
+from pytest_infer.assets.onnx_outline import Outline, read_outline
+from pytest_infer.backends.ort_session import CPU_PROVIDER, SessionSettings, inputs_of, open_session
+from pytest_infer.backends.protocol import BuildJob, Calibration
+from pytest_infer.errors import EngineError, InputError
+
+
+def outline_of(path: Path) -> Outline:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and this backend needs an ONNX file. Name the file itself.")
+    outline = read_outline(path)
+    if outline is None:
+        cure = {
+            ".onnx": "It may be cut short: export or download it again.",
+            ".py": "Run it on backend python.",
+        }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
+        raise InputError(f"{path} is not an ONNX model, which this backend needs. {cure}")
+    return outline
+
+
+def is_stored_as_asked(job: BuildJob) -> bool:
+    """False for an fp32 model from which the precision is to be derived. Anything else is an error."""
+    precision, outline = job.case.precision, outline_of(job.model)
+    if precision in outline.precisions:
+        return True
+    stored = outline.precisions[0]
+    if job.is_variant and precision != "fp32":
+        raise EngineError(
+            f"{job.model} is given as the {precision} variant, but it holds no {precision} operators or "
+            f"weights: it is {stored}. Give the right file, or drop the variant to have one derived."
+        )
+    if stored != "fp32":
+        cure = f'Set precisions=["{stored}"], or give' if stored in ("fp16", "int8") else "Give"
+        raise InputError(
+            f"{job.model} is stored in {stored}, so it cannot be measured as {precision}. "
+            f"{cure} the fp32 model."
+        )
+    return False
+
+
+def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
+    """`symmetric` gives int8 as accelerators compute it, with no zero points."""
+    if is_stored_as_asked(job):
+        return job.model
+    recipe = onnx_precision.recipe_for(job.case.precision, outline_of(job.model), symmetric=symmetric)
+    key = {"model": job.model_sha256, **recipe.cache_key()}
+    batches: onnx_precision.Batches = tuple
+    if recipe.calibrated:
+        calibration = calibration_for(job)
+        key["calibration"], batches = calibration.sha256, calibration.batches
+    folder = job.cached(key, lambda folder: onnx_precision.derive(job.model, recipe, folder, batches))
+    return folder / onnx_precision.DERIVED_FILE
+
+
+def calibration_for(job: BuildJob) -> Calibration:
+    """Its batch size is never the case's, so that one derived model serves them all."""
+    inputs = inputs_of(
+        open_session(job.model, CPU_PROVIDER, 1, SessionSettings(graph_optimization="disable"))
+    )
+    leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
+    return job.calibration(inputs, leading if isinstance(leading, int) and leading > 0 else 1)

@@ -1,0 +1,1 @@
+"""Reads the output of vendors' tools, one file a tool."""

@@ -1,0 +1,107 @@
+"""What the doubles of TensorRT and trtexec share: a compiler whose engines really compute, on the CPU.
+
+FAKE_TRT is the version. FAKE_DLA_CORES is the count of cores. FAKE_IGNORES_PRECISION makes it pick fp32
+kernels whatever it is allowed.
+"""
+
+import base64
+import json
+import os
+from itertools import groupby
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+VERSION = os.environ.get("FAKE_TRT", "10.3.0")
+RELEASE = tuple(map(int, VERSION.split(".")[:2]))
+DLA_CORES = int(os.environ.get("FAKE_DLA_CORES", 2))
+UNKNOWN_OPERATORS = {"NonZero"}
+_ON_DLA = {"Conv", "Relu", "Add", "Sub", "MaxPool", "AveragePool", "Gemm"}
+_FOLDED = {"Cast", "QuantizeLinear", "DequantizeLinear"}
+_FORMATS = {"fp32": "Row major linear FP32", "fp16": "Sixteen wide FP16", "int8": "Thirty-two wide Int8"}
+
+
+def shape_of(value):
+    shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+    assert all(shape), f"{value.name} is dynamic, and there is no optimisation profile"
+    return shape
+
+
+def dtype_of(value):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name
+    return "int32" if dtype == "int64" and RELEASE < (10,) else dtype
+
+
+def _quantised(values, peak):
+    return (np.clip(np.round(values / peak * 127), -127, 127) * peak / 127).astype(values.dtype)
+
+
+def compile_model(model, *, precision, dla, fallback, peaks):
+    """The plan, or None where TensorRT fails. `peaks` are the inputs' calibrated ranges."""
+    stored = {tensor.data_type for tensor in model.graph.initializer}
+    lowers = precision if RELEASE < (11,) and onnx.TensorProto.INT8 not in stored else None
+    if RELEASE >= (11,):
+        types = {onnx.TensorProto.INT8: "int8", onnx.TensorProto.FLOAT16: "fp16"}
+        precision = next((name for kind, name in types.items() if kind in stored), "fp32")
+    if "FAKE_IGNORES_PRECISION" in os.environ:
+        precision = lowers = "fp32"
+    for tensor in model.graph.initializer:
+        values = numpy_helper.to_array(tensor)
+        if values.dtype == np.float32 and lowers in ("fp16", "int8"):
+            halves = values.astype(np.float16).astype(np.float32)
+            lowered = halves if lowers == "fp16" else _quantised(values, np.abs(values).max() or 1)
+            tensor.CopyFrom(numpy_helper.from_array(lowered, tensor.name))
+    dla = dla and DLA_CORES > 0 and precision != "fp32"
+    nodes = [node for node in model.graph.node if node.op_type not in _FOLDED]
+    layers = [{"Name": "Reformatting CopyNode for Input Tensor 0", "LayerType": "Reformat"}]
+    for on_dla, group in groupby(nodes, lambda node: dla and node.op_type in _ON_DLA):
+        names = [node.name for node in group]
+        name = "{ForeignNode[" + "...".join(dict.fromkeys([names[0], names[-1]])) + "]}"
+        layers.append(
+            {
+                "Name": name if on_dla else " + ".join(names),
+                "LayerType": "DLA" if on_dla else "CaskConvolution",
+                "Outputs": [{"Format/Datatype": _FORMATS[precision]}],
+                "Nodes": names,
+            }
+        )
+    # Even the reformatting of inputs needs the GPU.
+    if dla and not fallback:
+        return None
+    # Without calibration, TensorRT makes ranges up.
+    peaks = (
+        {value.name: peaks.get(value.name, 0.01) for value in model.graph.input} if lowers == "int8" else {}
+    )
+    plan = {"version": VERSION, "dla": dla, "layers": layers, "peaks": peaks}
+    return json.dumps({**plan, "model": base64.b64encode(model.SerializeToString()).decode()}).encode()
+
+
+class Plan:
+    def __init__(self, data):
+        vars(self).update(json.loads(data))
+        model = onnx.load_from_string(base64.b64decode(self.model))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        self.session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        self.inputs = {value.name: (dtype_of(value), shape_of(value)) for value in model.graph.input}
+        self.outputs = {value.name: (dtype_of(value), shape_of(value)) for value in model.graph.output}
+        self.wide = {value.name for value in model.graph.input if value.type.tensor_type.elem_type == 7}
+
+    def compute(self, read):
+        """`read(name)` gives an input's bytes."""
+        feed = {}
+        for name, (dtype, shape) in self.inputs.items():
+            values = np.frombuffer(read(name), dtype).reshape(shape)
+            values = _quantised(values, self.peaks[name]) if name in self.peaks else values
+            feed[name] = values.astype(np.int64) if name in self.wide else values
+        results = self.session.run(list(self.outputs), feed)
+        return {
+            name: each.astype(self.outputs[name][0]) for name, each in zip(self.outputs, results, strict=True)
+        }
+
+    def inspection(self, detailed):
+        layers = self.layers if detailed else [layer["Name"] for layer in self.layers]
+        return json.dumps({"Layers": layers, "Bindings": [*self.inputs, *self.outputs]})

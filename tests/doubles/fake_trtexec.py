@@ -1,0 +1,148 @@
+"""A strict double of trtexec. It has the flags, the log and the exports of the release in FAKE_TRT."""
+
+import json
+import re
+import struct
+import sys
+import time
+from pathlib import Path
+
+import fake_compiler
+import onnx
+from fake_compiler import DLA_CORES, RELEASE, VERSION
+
+# Each flag's first release, and the first without it.
+FLAGS = {
+    **dict.fromkeys(["help", "onnx", "saveEngine", "loadEngine", "loadInputs", "verbose", "device"], (7, 99)),
+    **dict.fromkeys(["useDLACore", "allowGPUFallback", "warmUp", "duration", "iterations"], (7, 99)),
+    **dict.fromkeys(["exportTimes", "exportOutput", "noTF32"], (7, 99)),
+    **dict.fromkeys(["fp16", "int8", "calib"], (7, 11)),
+    **dict.fromkeys(["buildOnly", "workspace", "explicitBatch"], (7, 10)),
+    **dict.fromkeys(["exportLayerInfo", "profilingVerbosity"], (8.2, 99)),
+    "memPoolSize": (8.4, 99),
+    **dict.fromkeys(["skipInference", "dumpRawBindingsToFile"], (8.6, 99)),
+    **dict.fromkeys(["includeDataTransfers", "noCudaGraph", "noSpinWait"], (11, 99)),
+}
+KNOWN = [flag for flag, (first, gone) in FLAGS.items() if first <= RELEASE[0] + RELEASE[1] / 10 < gone]
+MAJOR, MINOR, PATCH = map(int, VERSION.split("."))
+NUMBER = f"{MAJOR}{MINOR:0{1 + (MAJOR >= 10)}}{PATCH:02}"
+BANNER = "TensorRT.trtexec" + (f" [TensorRT v{NUMBER}]" if MAJOR > 7 else "") + " # trtexec"
+
+
+def say(text, level="I"):
+    print(f"[01/02/2026-03:04:05] [{level}] {text}")
+
+
+def fail(text):
+    say(text, "E")
+    print("&&&& FAILED", BANNER)
+    sys.exit(1)
+
+
+def build(given):
+    model = onnx.load(given["onnx"])
+    if "skipInference" not in given and "buildOnly" not in given:
+        fail("a build should not time the engine")
+    if int(given.get("useDLACore", -1)) >= DLA_CORES:
+        fail(f"Cannot create DLA engine, {given['useDLACore']} not available")
+    for node in model.graph.node:
+        if node.op_type in fake_compiler.UNKNOWN_OPERATORS:
+            fail(f"[TRT] No importer registered for op: {node.op_type}")
+    peaks = {}
+    if "calib" in given:
+        header, *lines = Path(given["calib"]).read_text().splitlines()
+        assert re.fullmatch(r"TRT-\d{4,6}-EntropyCalibration2", header), header
+        scales = dict(line.rsplit(": ", 1) for line in lines)
+        peaks = {name: struct.unpack(">f", bytes.fromhex(scale))[0] * 127 for name, scale in scales.items()}
+        assert {name for node in model.graph.node for name in node.output} <= peaks.keys()
+    dla = "useDLACore" in given
+    precision = "int8" if "int8" in given else "fp16" if "fp16" in given or dla else "fp32"
+    data = fake_compiler.compile_model(
+        model, precision=precision, dla=dla, fallback="allowGPUFallback" in given, peaks=peaks
+    )
+    if data is None:
+        fail("Engine set up failed")
+    Path(given["saveEngine"]).write_bytes(data)
+    plan = fake_compiler.Plan(data)
+    if "exportLayerInfo" in given:
+        Path(given["exportLayerInfo"]).write_text(
+            plan.inspection(given.get("profilingVerbosity") == "detailed")
+        )
+    for device, kind in [("DLA", "DLA"), ("GPU", "CaskConvolution")] * dla:
+        layers = [layer for layer in plan.layers if layer["LayerType"] == kind]
+        if MAJOR == 7:
+            say(f"[TRT] --------------- Layers running on {device}: ")
+            names = [
+                "{" + ",".join(layer["Nodes"]) + "}" if device == "DLA" else layer["Name"] for layer in layers
+            ]
+            say("[TRT] " + "".join(f"{name}, " for name in names))
+        else:
+            say(f"[TRT] ---------- Layers Running on {device} ----------")
+            for layer in layers:
+                say(f"[TRT] [{device.title()}Layer] {layer['Name']}")
+
+
+def infer(given):
+    plan = fake_compiler.Plan(Path(given["loadEngine"]).read_bytes())
+    if plan.dla != ("useDLACore" in given) or (MAJOR >= 11 and "includeDataTransfers" not in given):
+        fail("wrong device, or no copies")
+    files = {
+        name.strip("'"): file
+        for name, file in (each.rsplit(":", 1) for each in given["loadInputs"].split(","))
+    }
+    start = time.perf_counter()
+    outputs = plan.compute(lambda name: Path(files[name]).read_bytes())
+    compute_ms = (time.perf_counter() - start) * 1e3
+    if "dumpRawBindingsToFile" in given:
+        for name, values in outputs.items():
+            kind = values.dtype.name.replace("float", "fp")
+            file = f"{name}.output.{'.'.join(map(str, values.shape))}.{kind}.raw"
+            values.tofile(re.sub(r"[^\w.-]", "_", file))
+    if "exportOutput" in given:
+        entries = [
+            f'{{ "name" : "{name}"\n  , "dimensions" : "{"x".join(map(str, values.shape))}"\n'
+            f'  , "values" : [ {", ".join(f"{value:g}" for value in values.ravel())} ]\n  }}'
+            for name, values in outputs.items()
+        ]
+        Path(given["exportOutput"]).write_text("[\n  " + "\n, ".join(entries) + "\n]")
+    if "exportTimes" in given:
+        Path(given["exportTimes"]).write_text(json.dumps(list(times(given, compute_ms))))
+
+
+def times(given, compute_ms):
+    """Copies take half as long as computing, and overlap it. Warm-up calls are a hundred times slower."""
+    copy_in, copy_out = ("In", "Out") if MAJOR == 7 else ("H2d", "D2h")
+    warm_up_ms, copy_ms = float(given["warmUp"]), compute_ms / 2
+    count = max(int(given["iterations"]), int(int(given["duration"]) * 1e3 / compute_ms) + 1)
+    warm_up = [(copy_ms / 1e3, compute_ms * 100)] if RELEASE < (8, 5) else []
+    for start_ms, took_ms in warm_up + [
+        (warm_up_ms + (i + 1) * compute_ms, compute_ms) for i in range(count)
+    ]:
+        yield {
+            "startEnqMs": start_ms - copy_ms,
+            "endEnqMs": start_ms - copy_ms / 2,
+            f"start{copy_in}Ms": start_ms - copy_ms,
+            "startComputeMs": start_ms,
+            f"end{copy_out}Ms": start_ms + took_ms + copy_ms,
+            f"{copy_in.lower()}Ms": copy_ms,
+            "computeMs": took_ms,
+            "latencyMs": took_ms + 2 * copy_ms,
+        }
+
+
+def main():
+    print("&&&& RUNNING", BANNER)
+    given = {
+        flag: value for flag, _, value in (each.removeprefix("--").partition("=") for each in sys.argv[1:])
+    }
+    if unknown := given.keys() - set(KNOWN):
+        fail(f"Unknown option: --{unknown.pop()}")
+    if "help" in given:
+        print(*(f"  --{flag}    what it does" for flag in KNOWN), sep="\n")
+        return
+    (build if "onnx" in given else infer)(given)
+    print("&&&& PASSED", BANNER)
+
+
+if __name__ == "__main__":
+    main()

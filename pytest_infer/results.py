@@ -37,6 +37,21 @@ class Check:
     message: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One layer of a profile."""
+
+    name: str
+    type: str
+    ms: float
+    """Its time in one call."""
+    macs: int | None = None
+    """Its multiply-accumulates in one call."""
+    device: str | None = None
+    shapes: str | None = None
+    """Such as "1x3x224x224 -> 1x64x112x112"."""
+
+
 @dataclass(kw_only=True)
 class Result:
     """What one case measured, and the checks on it."""
@@ -74,6 +89,14 @@ class Result:
     """In a baseline: the QPS of recent passing runs."""
     fallbacks: dict[str, str] = field(default_factory=dict)
     """The layers that run on another device, each with the reason."""
+    layers: list[Layer] = field(default_factory=list)
+    quantiles_ms: dict[str, list[float]] = field(default_factory=dict)
+    """For each benchmark, by the prefix of its metrics: the fastest call, then percentiles 1 to 100."""
+    differences: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each output held against a reference: its `metrics`, and `counts` of its values by their error.
+
+    A key of `counts` is the upper end of a decade, such as "0.001", or "0" for the values that are equal.
+    """
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     message: str | None = None
@@ -105,13 +128,15 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
-        data["checks"] = [{k: v for k, v in check.items() if v is not None} for check in data["checks"]]
+        for key in ("checks", "layers"):
+            data[key] = [{k: v for k, v in row.items() if v is not None} for row in data[key]]
         return {key: value for key, value in data.items() if key in _ALWAYS or value not in (None, {}, [])}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Result:
         checks = [Check(**_known(Check, check)) for check in data.get("checks", [])]
-        return cls(**{**_known(cls, data), "checks": checks})
+        layers = [Layer(**_known(Layer, layer)) for layer in data.get("layers", [])]
+        return cls(**{**_known(cls, data), "checks": checks, "layers": layers})
 
 
 _ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")

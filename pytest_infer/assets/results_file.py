@@ -106,18 +106,31 @@ def _map_of(rule: _Rule) -> _Rule:
     return lambda value: isinstance(value, dict) and all(map(rule, value.values()))
 
 
-def _check(value: Any) -> bool:
-    return isinstance(value, dict) and all(_text(value.get(key)) for key in ("metric", "kind", "verdict"))
+def _record(rules: Mapping[str, _Rule]) -> _Rule:
+    return lambda value: isinstance(value, dict) and all(rule(value.get(key)) for key, rule in rules.items())
 
 
 def _scored_on(value: Any) -> bool:
     return isinstance(value, dict) and _count(value.get("samples", 1)) and _text(value.get("right", ""))
 
 
+_CHECK = {
+    **dict.fromkeys(("metric", "kind", "verdict"), _text),
+    **dict.fromkeys(("bound", "message"), _optional(_text)),
+    **dict.fromkeys(("value", "limit", "baseline", "change", "low", "high"), _optional(_number)),
+    **dict.fromkeys(("tolerance", "pairs"), _optional(_number)),
+}
+_LAYER = {
+    **dict.fromkeys(("name", "type"), _text),
+    **dict.fromkeys(("device", "shapes"), _optional(_text)),
+    "ms": _number,
+    "macs": _optional(_number),
+}
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(("id", "outcome", "source"), _text),
     **dict.fromkeys(("test", "model", "backend", "device", "precision", "target"), _optional(_text)),
-    **dict.fromkeys(("batch", "threads"), _optional(_count)),
+    **dict.fromkeys(("host", "worker", "computed_in", "message"), _optional(_text)),
+    **dict.fromkeys(("batch", "threads", "attempt"), _optional(_count)),
     **dict.fromkeys(("machine", "runtime", "better", "timed_on", "fallbacks"), _map_of(_text)),
     # It becomes a file name, so it must be nothing but a digest.
     "model_sha256": _optional(lambda value: _text(value) and bool(SHA256.fullmatch(value))),
@@ -125,6 +138,9 @@ _RULES: dict[str, _Rule] = {
     "metrics": _map_of(_number),
     "history": _map_of(_list_of(lambda value: _number(value) and value > 0)),
     "scored_on": _map_of(_scored_on),
-    "checks": _list_of(_check),
+    "layers": _list_of(_record(_LAYER)),
+    "quantiles_ms": _map_of(_list_of(_number)),
+    "differences": _map_of(_record({"metrics": _map_of(_number), "counts": _map_of(_count)})),
+    "checks": _list_of(_record(_CHECK)),
     "notes": _list_of(_text),
 }

@@ -109,6 +109,9 @@ class Engine(Protocol):
       of `run`, to keep the engine's own bookkeeping out of the figures.
     - `time(inputs, seconds, min_calls)`, for a tool with its own timing loop. It warms up, and returns
       the latencies of the calls and their wall clock, all in ms.
+    - `figures(inputs, seconds)`, for a tool that gives only a summary. It returns metrics by name, with
+      `mean_ms` among them. They are all that a benchmark reports, beside `qps`, which follows if absent.
+    - `profile(inputs, calls)`, which returns a `Layer` for each layer, from a run apart of that many calls.
     - `totals_ms()`, the time so far in each part of a call. `{"compute": ...}` gives the metric `compute_ms`.
     """
 
@@ -130,6 +133,9 @@ class Backend(Protocol):
     - `shared_resource(options)`, which returns the name of something that its devices share, or None.
       A test holds that too. "gpu:0" is device 0 of kind "gpu".
     - `emulator`, the `module:Class` of a backend of kind "cpu" that stands in for it when it is absent.
+    - `source`, "estimated" if its `figures` are a tool's predictions.
+    - `reference`, the backend, precision and options that `agreement()` runs its models with by default,
+      if ONNX Runtime cannot read them. The options are laid over the case's.
     - `from_onnx(path)`, which converts the conformance kit's models and returns the new path.
     """
 

@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from pytest_infer.assets.dataset import Dataset
     from pytest_infer.assets.images import imagenet_preprocess
     from pytest_infer.assets.model import Model
-    from pytest_infer.backends.protocol import Backend, BuildJob, Case, Engine, EngineInfo, Tensor
+    from pytest_infer.backends.protocol import (
+        Backend,
+        BuildJob,
+        Calibration,
+        Case,
+        Engine,
+        EngineInfo,
+        Tensor,
+    )
     from pytest_infer.errors import (
         EngineError,
         InputError,
@@ -21,21 +29,26 @@ if TYPE_CHECKING:
     )
     from pytest_infer.gate.infer import Infer
     from pytest_infer.gate.metrics import Metrics
+    from pytest_infer.gate.profile import Profile
+    from pytest_infer.results import Layer
 
 # Imported on first use, so that a run which does not use the plugin does not import numpy.
 _HOMES = {
     "assets.dataset": ["Dataset"],
     "assets.images": ["imagenet_preprocess"],
     "assets.model": ["Model"],
-    "backends.protocol": ["Backend", "BuildJob", "Case", "Engine", "EngineInfo", "Tensor"],
+    "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
     "gate.metrics": ["Metrics"],
+    "gate.profile": ["Profile"],
+    "results": ["Layer"],
 }
 
 __all__ = [
     "Backend",
     "BuildJob",
+    "Calibration",
     "Case",
     "Dataset",
     "Engine",
@@ -43,9 +56,11 @@ __all__ = [
     "EngineInfo",
     "Infer",
     "InputError",
+    "Layer",
     "LimitBreached",
     "Metrics",
     "Model",
+    "Profile",
     "Regressed",
     "Tensor",
     "Unavailable",

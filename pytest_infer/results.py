@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 SCHEMA = 1
@@ -50,6 +50,10 @@ class Layer:
     device: str | None = None
     shapes: str | None = None
     """Such as "1x3x224x224 -> 1x64x112x112"."""
+
+    @property
+    def gmac_per_s(self) -> float | None:
+        return self.macs / self.ms / 1e6 if self.macs and self.ms else None
 
 
 @dataclass(kw_only=True)
@@ -151,6 +155,31 @@ def percentile_of(metric: str) -> tuple[str, float] | None:
     match = re.fullmatch(r"(\w+_)?p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms", metric)
     percent = float(f"{match[2]}.{match[3] or 0}") if match else 0
     return (match[1] or "", percent) if match and percent else None
+
+
+def merged(layers: Iterable[Layer]) -> list[Layer]:
+    """Layers of one name as one."""
+    by_name: dict[str, Layer] = {}
+    for layer in layers:
+        if (first := by_name.get(layer.name)) is not None:
+            devices = {name for each in (first, layer) for name in (each.device or "").split("+") if name}
+            layer = replace(
+                first,
+                ms=first.ms + layer.ms,
+                macs=(first.macs or 0) + (layer.macs or 0) or None,
+                device="+".join(sorted(devices)) or None,
+            )
+        by_name[layer.name] = layer
+    return list(by_name.values())
+
+
+def by_type(layers: Iterable[Layer]) -> list[Layer]:
+    return merged(replace(layer, name=layer.type or "(unknown)", shapes=None) for layer in layers)
+
+
+def shapes_text(inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> str | None:
+    sides = [", ".join("x".join(map(str, shape)) for shape in side) for side in (inputs, outputs)]
+    return " -> ".join(sides) if any(sides) else None
 
 
 def listed_fallbacks(fallbacks: Mapping[str, str]) -> str:

@@ -24,6 +24,9 @@ def render(results: Sequence[Result], machine: Mapping[str, str], *, sort_keys: 
     for row in rows:
         if row.get("machine") == machine:
             del row["machine"]
+        elif row["source"] in ("imported", "estimated"):
+            # A log that names no machine was not taken on this one.
+            row.setdefault("machine", {})
     document = {"schema": SCHEMA, "machine": dict(machine), "results": rows}
     return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
 

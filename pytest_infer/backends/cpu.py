@@ -13,13 +13,14 @@ from pytest_infer.backends import onnx_build
 from pytest_infer.backends.ort_session import (
     CPU_PROVIDER,
     OrtEngine,
+    ProfilingOrtEngine,
     SessionSettings,
     import_runtime,
     inputs_of,
     open_session,
 )
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
-from pytest_infer.errors import EngineError, Unsupported
+from pytest_infer.errors import EngineError
 
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
 # On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
@@ -36,9 +37,6 @@ class CpuBackend:
         return ["0"]
 
     def build(self, job: BuildJob) -> Path:
-        precision = job.case.precision
-        if precision not in self.precisions:
-            raise Unsupported(f"Backend cpu has no {precision}. It offers {', '.join(self.precisions)}.")
         SessionSettings.from_options(job.case.options)  # A mistyped option should not wait for a build.
         return onnx_build.model_for(job)
 
@@ -52,6 +50,7 @@ class CpuBackend:
             guarded = SessionSettings.from_options({**_EXACT_INT8, **case.options})
             try:
                 session = open_session(built, CPU_PROVIDER, case.threads, guarded)
+                settings = guarded
             except EngineError:  # The guard fails where layers share a weight.
                 notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
         session = session or open_session(built, CPU_PROVIDER, case.threads, settings)
@@ -65,7 +64,8 @@ class CpuBackend:
             runtime={"onnxruntime": import_runtime().__version__},
             notes=notes,
         )
-        return OrtEngine(session, info)
+        reopen = functools.partial(open_session, built, CPU_PROVIDER, case.threads, settings)
+        return ProfilingOrtEngine(session, info, reopen)
 
 
 @functools.cache

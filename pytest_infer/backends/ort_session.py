@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer.backends import ort_profile
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
 from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+from pytest_infer.results import Layer
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -81,6 +84,8 @@ def open_session(
     threads: int,
     settings: SessionSettings,
     provider_options: Mapping[str, str] = {},
+    *,
+    trace: Path | None = None,
 ) -> Any:
     """A session that is on `provider`, and that will not move to another."""
     ort = import_runtime()
@@ -94,6 +99,8 @@ def open_session(
     )
     options.enable_cpu_mem_arena = settings.memory_arena
     options.enable_mem_pattern = settings.memory_pattern
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
     entries = {"session.intra_op.allow_spinning": str(int(settings.spinning)), **settings.config_entries}
     try:
         for key, value in entries.items():
@@ -151,6 +158,21 @@ class OrtEngine:
 
     def close(self) -> None:
         self._session = None
+
+
+class ProfilingOrtEngine(OrtEngine):
+    """`reopen(trace=)` gives the same session with profiling on, which cannot be switched on later."""
+
+    def __init__(self, session: Any, info: EngineInfo, reopen: Callable[..., Any]) -> None:
+        super().__init__(session, info)
+        self._reopen = reopen
+
+    def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._reopen(trace=Path(folder, "trace"))
+            for _ in range(calls + 1):
+                session.run(None, inputs)
+            return ort_profile.layers_of(Path(session.end_profiling()))
 
 
 def _as_array(name: str, value: object) -> NDArray[Any]:

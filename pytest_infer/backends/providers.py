@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pytest_infer.backends import drivers, onnx_build
 from pytest_infer.backends.ort_session import (
     CPU_PROVIDER,
     OrtEngine,
+    ProfilingOrtEngine,
     SessionSettings,
     import_runtime,
     inputs_of,
@@ -46,7 +48,8 @@ class ProviderBackend:
             for key, value in case.options.items()
             if key.startswith(_PROVIDER_PREFIX)
         }
-        session = open_session(built, provider, case.threads, _session_settings(case.options), own)
+        reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
+        session = reopen()
         stored = onnx_build.outline_of(built).precisions
         info = EngineInfo(
             device=case.device,
@@ -55,7 +58,7 @@ class ProviderBackend:
             inputs=inputs_of(session),
             runtime={"onnxruntime": import_runtime().__version__},
         )
-        return OrtEngine(session, self._described(_placed(info, session, provider), case))
+        return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
         ort, name = import_runtime(), str(case.options.get("provider", ""))

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
 from pytest_infer.engine.link import request
 from pytest_infer.engine.pool import HostKind, HostPool
-from pytest_infer.errors import EngineError, InferError
+from pytest_infer.engine.traffic import Traffic
+from pytest_infer.errors import EngineError, InferError, Unsupported
+from pytest_infer.results import Layer
 
 _T = TypeVar("_T")
 
@@ -43,7 +45,12 @@ class LoadedEngine:
         inputs = loaded["info"].pop("inputs")
         self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
         self.load_ms: float = loaded["load_ms"]
-        self.self_timed: bool = loaded["self_timed"]
+        self._members: list[str] = loaded["members"]
+        self.summarises = "figures" in self._members
+        """True for a tool that gives no call's time, only a summary."""
+        self.explain_non_finite: Callable[[Arrays], str] = lambda inputs: ""
+        self._traffic_runs = 0
+        self.self_timed = self.summarises or "time" in self._members
         """True for a tool that warms up and times by itself, and that is slow to start."""
         for aspect, asked, active in [
             ("device", case.device, self.info.device),
@@ -56,7 +63,10 @@ class LoadedEngine:
                 )
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self._finite(self._request("run", "running", inputs=inputs), "")
+        return self._finite(inputs, self.run_unchecked(inputs), "")
+
+    def run_unchecked(self, inputs: Arrays) -> Arrays:
+        return dict(self._request("run", "running", inputs=inputs))
 
     def run_each(
         self, work: Iterable[tuple[_T, Arrays]], describe: Callable[[_T], str]
@@ -73,7 +83,7 @@ class LoadedEngine:
             except BaseException:
                 self.close()
                 raise
-            yield tag, self._finite(outputs, f", on {describe(tag)}")
+            yield tag, self._finite(inputs, outputs, f", on {describe(tag)}")
 
     def prepare(self, batches: Sequence[Arrays]) -> None:
         """Hands over the inputs that `time` cycles through."""
@@ -89,6 +99,28 @@ class LoadedEngine:
     def time_net(self, calls: int, only: int) -> list[int]:
         """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
         return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, only=only))
+
+    def figures(self, seconds: float) -> dict[str, float]:
+        """The summary of a tool that has no more to give."""
+        return dict(self._request("figures", "timing", self._timeout_s + seconds, seconds=seconds))
+
+    def time_traffic(self, traffic: Traffic, seconds: float) -> tuple[NDArray[np.int64], float]:
+        """Latencies in ns of queries on the prepared batches, and their wall clock in seconds."""
+        if self.self_timed:
+            raise Unsupported(f"{self.title} is timed by a tool's own loop, so it cannot be put under load.")
+        self._traffic_runs += 1
+        arguments = {"traffic": asdict(traffic), "seconds": seconds, "seed": self._traffic_runs}
+        latencies_ns, wall_s = self._request("time_traffic", "timing", self._timeout_s + seconds, **arguments)
+        return np.asarray(latencies_ns), wall_s
+
+    def close_streams(self) -> None:
+        self._request("close_streams", "closing the streams of")
+
+    def profile(self, inputs: Arrays, seconds: float) -> list[Layer]:
+        """The runtime's kernels, under its own names."""
+        if "profile" not in self._members:
+            raise Unsupported(f"The backend of {self.title} gives no profile.")
+        return [Layer(**row) for row in self._request("profile", "profiling", inputs=inputs, seconds=seconds)]
 
     def usage(self) -> dict[str, float]:
         """The host's metrics, less those that would describe another process than the engine's."""
@@ -131,14 +163,14 @@ class LoadedEngine:
             self.close()
             raise
 
-    def _finite(self, outputs: Arrays, where: str) -> Arrays:
+    def _finite(self, inputs: Arrays, outputs: Arrays, where: str) -> Arrays:
         for name, values in outputs.items():
             if values.dtype.kind in "fc" and not np.isfinite(values).all():
                 nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
                 self._abandon(
                     f"Output {name!r} of {self.title} is not finite{where}: "
                     f"{nans} NaN and {infinities} infinite of {values.size} values. Check the range of the "
-                    "inputs, and whether this precision overflows."
+                    "inputs, and whether this precision overflows." + self.explain_non_finite(inputs)
                 )
         return outputs
 

@@ -12,7 +12,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter_ns
@@ -23,11 +23,14 @@ import numpy as np
 from pytest_infer.assets import frames
 from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
-from pytest_infer.engine import system
-from pytest_infer.engine.stopwatch import Stopwatch, ToolStopwatch
+from pytest_infer.engine import loadgen, system
+from pytest_infer.engine.stopwatch import Stopwatch, SummaryStopwatch, ToolStopwatch
+from pytest_infer.engine.streams import Stream, bound_calls, run_flat_out
+from pytest_infer.engine.traffic import Traffic
 from pytest_infer.errors import InferError
 
 PROTOCOL = 1
+_MIN_PROFILED_CALLS, _MAX_PROFILED_CALLS = 3, 50
 
 Message = dict[str, Any]
 Ask = Callable[[Message], Message]
@@ -66,7 +69,8 @@ class Host:
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
-        self._stopwatch: Stopwatch | ToolStopwatch = Stopwatch([])
+        self._stopwatch: Stopwatch | ToolStopwatch | SummaryStopwatch = Stopwatch([])
+        self._streams: list[Stream] = []
         self._first_ms: float | None = None
 
     def handle(self, request: Message) -> Any:
@@ -94,12 +98,13 @@ class Host:
         system.reset_peak_rss()
         self._first_ms = None
         start_ns = perf_counter_ns()
-        self._engine = self._backend.load(Path(path), Case(**case))
-        load_ms, self._batch = _ms_since(start_ns), case["batch"]
+        self._built, self._case = Path(path), Case(**case)
+        self._engine = self._backend.load(self._built, self._case)
+        load_ms = _ms_since(start_ns)
         return {
             "load_ms": load_ms,
             "info": asdict(self._engine.info),
-            "self_timed": hasattr(self._engine, "time"),
+            "members": [name for name in ("time", "figures", "profile") if _member(self._engine, name)],
         }
 
     def op_run(self, inputs: Arrays) -> Arrays:
@@ -110,17 +115,21 @@ class Host:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def op_prepare(self, batches: list[Arrays]) -> None:
-        if timer := getattr(self._engine, "time", None):
-            self._stopwatch = ToolStopwatch([partial(timer, inputs) for inputs in batches], self._batch)
+        self._batches = batches
+        if summary := _member(self._engine, "figures"):
+            self._stopwatch = SummaryStopwatch([partial(summary, inputs) for inputs in batches])
+        elif timer := _member(self._engine, "time"):
+            self._stopwatch = ToolStopwatch([partial(timer, inputs) for inputs in batches], self._case.batch)
         else:
-            bind = getattr(self._engine, "bind", partial(partial, self._engine.run))
-            self._stopwatch = Stopwatch([bind(inputs) for inputs in batches])
+            on_cpu = self._backend.device_kind == "cpu"
+            self._stopwatch = Stopwatch(bound_calls(self._engine, batches), on_cpu=on_cpu)
         self._timed_calls = 0
         self._parts_ms: dict[str, float] = {}
 
     def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
         totals_ms: Callable[[], dict[str, float]] = getattr(self._engine, "totals_ms", dict)
         before_ms = totals_ms()
+        assert not isinstance(self._stopwatch, SummaryStopwatch)
         latencies_ns = self._stopwatch.wall(seconds, min_calls, only)
         if only is None:
             self._timed_calls += len(latencies_ns)
@@ -130,6 +139,37 @@ class Host:
 
     def op_time_net(self, calls: int, only: int) -> list[int]:
         return self._stopwatch.net(calls, only)
+
+    def op_figures(self, seconds: float) -> Message:
+        assert isinstance(self._stopwatch, SummaryStopwatch)
+        return dict(self._stopwatch.summaries[0](seconds))
+
+    def op_time_traffic(self, traffic: Message, seconds: float, seed: int) -> list[Any]:
+        load = Traffic(**traffic)
+        if load.scenario:
+            loadgen.import_loadgen()
+        # The streams share the case's cores.
+        case = replace(self._case, threads=max(1, self._case.threads // load.streams))
+        while len(self._streams) < load.streams:
+            self._streams.append(stream := Stream())
+            stream.start(
+                partial(stream.load, partial(self._backend.load, self._built, case), self._batches)
+            ).result()
+        if load.scenario:
+            return list(loadgen.run_scenario(self._streams, load, case.batch, seconds, seed))
+        return list(run_flat_out(self._streams, seconds))
+
+    def op_close_streams(self) -> None:
+        while self._streams:
+            self._streams.pop().close()
+
+    def op_profile(self, inputs: Arrays, seconds: float) -> list[Message]:
+        for _ in range(2):
+            start_ns = perf_counter_ns()
+            self._engine.run(inputs)
+        calls = int(seconds * 1e3 / max(_ms_since(start_ns), 1e-3))
+        calls = min(_MAX_PROFILED_CALLS, max(_MIN_PROFILED_CALLS, calls))
+        return [asdict(layer) for layer in _member(self._engine, "profile")(inputs, calls)]
 
     def op_usage(self) -> Message:
         parts = {f"{part}_ms": total_ms / self._timed_calls for part, total_ms in self._parts_ms.items()}
@@ -144,12 +184,19 @@ class Host:
         return system.footprint()
 
     def op_unload(self) -> float | None:
-        self._stopwatch = Stopwatch([])
+        self._stopwatch, self._batches = Stopwatch([]), []
+        self.op_close_streams()
         self._engine.close()
         del self._engine
         gc.collect()
         system.release_memory()
         return system.memory_mb("VmRSS")
+
+
+def _member(engine: Engine, name: str) -> Any:
+    """An optional method, or None. An engine's own attribute of that name is not one."""
+    member = getattr(engine, name, None)
+    return member if callable(member) else None
 
 
 def _ms_since(start_ns: int) -> float:

@@ -37,6 +37,10 @@ def pin(cpus: Sequence[int]) -> None:
                 os.sched_setaffinity(int(thread.name), cpus)
 
 
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
+
+
 def release_memory() -> None:
     """Hands freed memory back, so that the next load starts on fresh pages."""
     if _LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.traffic import Traffic
+from pytest_infer.errors import EngineError
 from pytest_infer.measure import timing
-from pytest_infer.measure.timing import Timing
+from pytest_infer.measure.timing import Timing, TrafficTiming
 from pytest_infer.results import Check, percentile_of
 from pytest_infer.settings import Settings
 from pytest_infer.verdicts import limits, percentiles
@@ -22,7 +25,8 @@ _MIN_CALLS = 5
 class Reading:
     """One load's figures, under their names without a label, and the checks on them."""
 
-    timing: Timing
+    timing: Timing | None = None
+    """None where there are no calls' latencies to speak of."""
     metrics: dict[str, float] = field(default_factory=dict)
     checks: dict[Limit, Check] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -39,6 +43,7 @@ class Benchmark:
     prefix: str
     settings: Settings
     progress: Callable[[str], None]
+    traffic: Traffic | None = None
 
     def run(self, engine: LoadedEngine, reload: Callable[[], LoadedEngine]) -> Reading:
         reading = self.read(engine)
@@ -63,7 +68,7 @@ class Benchmark:
     def read(self, engine: LoadedEngine) -> Reading:
         """Warms up and times one load."""
         max_s = self.settings.max_duration_s
-        reading = Reading(Timing(engine, engine.batch, self.progress, one_block=engine.self_timed))
+        reading = Reading()
         self.progress("warming up")
         batches = self.batches[:1] if engine.self_timed else self.batches
         # The timed loop drops its outputs, so they are checked before it and after it.
@@ -74,21 +79,47 @@ class Benchmark:
             engine, timing.distinct_shapes(batches), max(max_s / 2, 1)
         ):
             reading.notes.append("timings had not settled when warm-up ended; raise --infer-max-duration")
-        timed = reading.timing
-        timed.extend(self.settings.duration_s)
-        timed.drop_cold_start()
-        while timed.seconds < self.settings.duration_s or (
-            timed.calls < _MIN_CALLS and timed.seconds < max_s
-        ):
-            timed.extend(self.settings.duration_s - timed.seconds)
-        while (more_s := min(self._judge(reading, engine.usage()), max_s - timed.seconds)) > 0:
-            timed.extend(more_s)
+        if engine.summarises and not self.traffic:
+            self._judge_summary(reading, _summary(engine, self.settings.duration_s))
+        elif self.traffic and self.traffic.scenario == "offline":
+            # Everything arrives at once, so a latency is only a place in the queue.
+            timed = self._timing(engine)
+            timed.extend(self.settings.duration_s)
+            self._judge_summary(reading, {name: timed.metrics()[name] for name in ("qps", "calls")})
+        else:
+            self._time_until_settled(reading, engine)
+        if self.traffic:
+            engine.close_streams()
         engine.run(self.batches[0])
         return reading
 
-    def _judge(self, reading: Reading, usage: dict[str, float]) -> float:
+    def _timing(self, engine: LoadedEngine) -> Timing:
+        if self.traffic is None:
+            return Timing(engine, engine.batch, self.progress, one_block=engine.self_timed)
+        samples = engine.batch * self.traffic.calls_per_query(engine.batch)
+        return TrafficTiming(engine, samples, self.progress, partial(engine.time_traffic, self.traffic))
+
+    def _time_until_settled(self, reading: Reading, engine: LoadedEngine) -> None:
+        least_s, max_s = self.settings.duration_s, self.settings.max_duration_s
+        timed = reading.timing = self._timing(engine)
+        timed.extend(least_s)
+        timed.drop_cold_start()
+        while timed.seconds < least_s or (timed.calls < _MIN_CALLS and timed.seconds < max_s):
+            timed.extend(least_s - timed.seconds)
+        # The host's own figures would describe the idle engine beside the streams.
+        usage = dict if self.traffic else engine.usage
+        while (more_s := min(self._judge(reading, timed, usage()), max_s - timed.seconds)) > 0:
+            timed.extend(more_s)
+
+    def _judge_summary(self, reading: Reading, metrics: dict[str, float]) -> None:
+        reading.metrics = metrics
+        named = {self.prefix + name: value for name, value in metrics.items()}
+        reading.checks = {
+            each: limits.judge(each, named[each.metric]) for each in self.limits if each.metric in named
+        }
+
+    def _judge(self, reading: Reading, timed: Timing, usage: dict[str, float]) -> float:
         """Judges the calls so far, and returns how many more seconds of them the next look needs."""
-        timed = reading.timing
         reading.metrics = timed.metrics() | usage
         more_calls = 0
         for limit in self.limits:
@@ -114,3 +145,10 @@ class Benchmark:
             elif name in reading.metrics:
                 reading.checks[limit] = limits.judge(limit, reading.metrics[name])
         return more_calls * timed.seconds / timed.calls
+
+
+def _summary(engine: LoadedEngine, seconds: float) -> dict[str, float]:
+    figures = engine.figures(seconds)
+    if not figures.get("mean_ms", 0) > 0:
+        raise EngineError(f"The tool behind {engine.title} gave no mean time, only {figures}.")
+    return {"qps": engine.batch * 1e3 / figures["mean_ms"], **figures}

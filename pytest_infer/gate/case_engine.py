@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from pytest_infer.assets import model_files
 from pytest_infer.backends.python import is_code
 from pytest_infer.engine import machine
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import InputError
+from pytest_infer.gate import diagnosis
 from pytest_infer.gate.rig import Build, Rig, Subject
 from pytest_infer.results import Result, listed_fallbacks
 
@@ -19,9 +20,12 @@ class CaseEngine:
         self._subject = subject
         self._result = result
         self._loaded: LoadedEngine | None = None
+        self.replaced_by_log = False
 
     @property
     def subject(self) -> Subject:
+        if self.replaced_by_log:
+            raise InputError("This test's result is a log's, so it cannot also measure. Use another test.")
         if self._subject is None:
             raise InputError(
                 'This test has no model. Add @pytest.mark.infer(model="model.onnx"), or override infer_model.'
@@ -40,6 +44,7 @@ class CaseEngine:
     def get(self) -> LoadedEngine:
         if self._loaded is None or self._loaded.closed:
             self._loaded = self._rig.load(self.build)
+            self._loaded.explain_non_finite = partial(diagnosis.non_finite_layers, self._rig, self.build)
             self._describe(self._loaded)
         return self._loaded
 
@@ -56,7 +61,9 @@ class CaseEngine:
         result.device = info.device
         kind = self._rig.workbench.backend(self._rig.seat.stand_in(self.subject.backend)).device_kind
         device = {"device": info.device_name or (kind != "cpu" and kind), "power_mode": info.power_mode}
-        result.machine = machine.fingerprint() | {key: str(value) for key, value in device.items() if value}
+        # An estimate is the same whichever host works it out.
+        host = {} if result.source == "estimated" else machine.fingerprint()
+        result.machine = host | {key: str(value) for key, value in device.items() if value}
         result.fallbacks = dict(info.fallbacks)
         result.runtime = dict(info.runtime)
         result.metrics["build_ms"] = self.build.build_ms

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from pytest_infer import settings
-from pytest_infer.assets import kept_models
+from pytest_infer.assets import model_files
 from pytest_infer.assets.model import Model, as_model
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
 from pytest_infer.engine.binding import bind
-from pytest_infer.errors import InputError, Unsupported
-from pytest_infer.gate import scoring
-from pytest_infer.gate.benchmark import Benchmark
+from pytest_infer.engine.traffic import Traffic
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.gate import diagnosis, ingest, profiling, scoring
 from pytest_infer.gate.case_engine import CaseEngine
-from pytest_infer.gate.duel import Duel
 from pytest_infer.gate.ledger import Ledger, prefix_of
-from pytest_infer.gate.metrics import HostMetrics, Metrics
-from pytest_infer.gate.rig import Rig, Subject
-from pytest_infer.measure import agreement, timing
+from pytest_infer.gate.metrics import Metrics
+from pytest_infer.gate.profile import Profile
+from pytest_infer.gate.rig import Rig, Subject, comparable, is_onnx
+from pytest_infer.gate.timer import Timer
+from pytest_infer.measure import agreement
 from pytest_infer.measure.accuracy import Metric, Postprocess, Scorer
-from pytest_infer.verdicts import paired, scores
+from pytest_infer.results import Result
+from pytest_infer.verdicts import scores
 
 Better = Literal["higher", "lower", "neither"]
 ModelSource = Model | str | PathLike[str]
+Selection = int | str | Sequence[str]
 
 # The other measures of agreement are not fractions, so one absolute tolerance does not suit them.
 _AGREEMENT_SCORES = ("cosine", "top1_agreement")
@@ -44,7 +46,7 @@ class Infer:
         self._result = ledger.result
         self._own = CaseEngine(rig, subject, ledger.result)
         self._folder = folder
-        self._staging = staging
+        self._timer = Timer(rig, ledger, self._own, staging)
 
     def run(self, inputs: object) -> Arrays:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
@@ -77,6 +79,10 @@ class Infer:
         indices = samples.subset(self._rig.settings.samples)
         scored = scoring.score(self._rig, self._own.get(), samples, indices, scorer, output)
         chosen = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
+        for name in chosen.keys() - scored.values.keys():
+            raise InputError(
+                f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
+            )
         directions = {name: chosen.get(name, "higher") for name in scored.values}
         values = self._ledger.enter(scored.values, prefix, directions | dict.fromkeys(scored.right, "higher"))
         self._result.metrics[prefix + "samples"] = len(indices)
@@ -85,40 +91,26 @@ class Infer:
         self._check_scores((prefix + name for name in values), rights)
         return Metrics({**values, "samples": len(indices)})
 
-    def benchmark(self, inputs: object = None, *, label: str | None = None) -> Metrics:
+    def benchmark(
+        self,
+        inputs: object = None,
+        *,
+        concurrency: int = 1,
+        scenario: str | None = None,
+        queries_per_s: float | None = None,
+        label: str | None = None,
+    ) -> Metrics:
         """Warms up, then times calls at this batch size.
 
         `inputs` is one batch, or a list of dicts to cycle over. The default is the dataset's first
         batches or, with no dataset, seeded random floats.
+
+        `concurrency` is the number of streams that call at once. `scenario` has MLPerf's LoadGen send the
+        queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
         """
-        prefix, own = prefix_of(label), self._own
-        self._ledger.require_new([prefix + "qps"])
-        batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
-        emulated = self._result.source == "emulated"
-        benchmark = Benchmark(
-            batches, () if emulated else self._ledger.limits, prefix, self._rig.settings, self._rig.progress
+        return self._timer.benchmark(
+            inputs, Traffic.parse(concurrency, scenario, queries_per_s), prefix_of(label)
         )
-        reading = benchmark.run(own.get(), own.reload)
-        values = self._ledger.enter(reading.metrics, prefix)
-        self._ledger.settle(reading.checks)
-        self._result.note(*reading.notes)
-        if not any(batches):
-            self._result.note("timed with no inputs; give the test dataset=, or Model(shapes=)")
-        if emulated:
-            if self._ledger.regression:
-                self._ledger.regression.leave_unjudged(
-                    prefix + "qps", "checks on timings need the real device"
-                )
-            return HostMetrics(values, reading.timing.percentile_ms)
-        self._result.timed_on[prefix] = timing.describe_shapes(batches)
-        self._result.model_sha256 = own.sha256
-        if self._staging and own.sha256:
-            kept_models.stage(self._staging, own.build.path, own.sha256)
-        if regression := self._ledger.regression:
-            again = Benchmark(batches, (), prefix, self._rig.settings, self._rig.progress)
-            regression.check_paired(prefix, own, batches, reading)
-            regression.check_stored(prefix, reading, lambda: again.read(own.reload()))
-        return Metrics(values, reading.timing.percentile_ms)
 
     def agreement(
         self, reference: ModelSource | None = None, *, output: str | None = None, label: str | None = None
@@ -129,9 +121,10 @@ class Infer:
         """
         prefix, subject, engine = prefix_of(label), self._own.subject, self._own.get()
         model = subject.model if reference is None else as_model(reference, self._folder)
-        variant = self._variant(model, "python" if is_code(model.path) else "cpu", "fp32")
-        with _comparable(variant):
-            other = self._rig.load(self._rig.build(variant))
+        variant = self._reference(model)
+        with comparable(variant):
+            built = self._rig.build(variant)
+            other = self._rig.load(built)
         worst, name = scoring.agree(self._rig, subject.model, engine, other, output).worst()
         other.close()
         if name:
@@ -142,6 +135,9 @@ class Infer:
             worst, prefix, {name: agreement.BETTER[name] for name in _AGREEMENT_SCORES}
         )
         self._check_scores(prefix + name for name in _AGREEMENT_SCORES if name in values)
+        if self._ledger.fails(prefix + name for name in values):
+            inputs = self._rig.timing_inputs(engine, subject.model)[0]
+            self._result.note(diagnosis.diverging_layers(self._rig, self._own.build, built, inputs))
         return Metrics(values)
 
     def compare(
@@ -152,14 +148,15 @@ class Infer:
         backend: str | None = None,
         options: Mapping[str, Any] | None = None,
         inputs: object = None,
+        layers: bool = False,
         label: str | None = None,
     ) -> Metrics:
         """Times this case against a variant that differs in the arguments given, on fresh pairs of loads.
 
         `speedup` is above 1 if this case is the faster. `speedup_low` and `speedup_high` are its interval.
+        With `layers`, both sides are also profiled, and the result's `layers` says how each layer differs.
         """
         prefix, subject = prefix_of(label), self._own.subject
-        self._ledger.require_new([prefix + "speedup"])
         if all(argument is None for argument in (model, precision, backend, options)):
             raise InputError("compare() needs a variant: give it model=, precision=, backend= or options=.")
         other = subject.model if model is None else as_model(model, self._folder)
@@ -171,35 +168,76 @@ class Infer:
             settings.name(precision or subject.precision),
             settings.checked(settings.backend_options, options or {}, "compare(options=)"),
         )
-        emulated = self._result.source == "emulated"
-        if self._rig.seat.emulates(variant.backend) and not emulated:
-            raise Unsupported(
-                f"Backend {variant.backend} is emulated, so there is no timing to compare with."
-            )
-        batches = self._rig.timing_inputs(self._own.get(), subject.model, inputs)
-        self._own.unload()
-        limits = [
-            limit for limit in self._ledger.limits if limit.metric == prefix + "speedup" and not emulated
-        ]
-        with _comparable(variant):
-            duel = Duel(self._rig, self._own.build, self._rig.build(variant), batches)
-            seen = duel.estimate(limits)
-        self._result.note(*duel.notes)
-        doubtful = [limit for limit in limits if paired.straddles(limit, seen)]
-        self._ledger.settle({limit: paired.unsettled_speedup(limit, seen) for limit in doubtful})
-        return (HostMetrics if emulated else Metrics)(self._ledger.enter(paired.speedups(seen), prefix))
+        return self._timer.compare(variant, inputs, prefix, by_layer=layers)
+
+    def profile(
+        self,
+        path: str | PathLike[str] | None = None,
+        *,
+        inputs: object = None,
+        format: str | None = None,
+        select: Selection | None = None,
+        batch: int | None = None,
+    ) -> Profile:
+        """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
+        if path is not None or self._ledger.ingested:
+            run = self._result if path is None else self._read_log(path, format, select, batch)
+            if not run.layers:
+                raise InputError("The log has no table of layers. Run its tool with profiling switched on.")
+            return Profile(run.layers)
+        own = self._own
+        batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
+        own.unload()
+        self._result.layers = profiling.profile(self._rig, own.build, batches[0])
+        return Profile(self._result.layers)
+
+    def ingest(
+        self,
+        path: str | PathLike[str],
+        *,
+        format: str | None = None,
+        select: Selection | None = None,
+        batch: int | None = None,
+        label: str | None = None,
+    ) -> Metrics:
+        """Reads a vendor tool's log as this test's result. `select` or `batch` picks one of several runs."""
+        prefix, run = prefix_of(label), self._read_log(path, format, select, batch)
+        values = ingest.adopt(self._ledger, run, Path(path), prefix)
+        self._own.replaced_by_log = True
+        return Metrics(values)
 
     def record(self, name: str, value: SupportsFloat, better: Better = "higher") -> None:
         """Adds a metric of your own. A baseline holds it like accuracy, unless `better` is "neither"."""
         self._ledger.enter({name: value}, better={name: better})
         self._check_scores([name], counted=False)
 
-    def _variant(
-        self, model: Model, backend: str, precision: str, options: Mapping[str, Any] = {}
-    ) -> Subject:
+    def _read_log(
+        self, path: str | PathLike[str], format: str | None, select: Selection | None, batch: int | None
+    ) -> Result:
+        from pytest_infer.importers import logs
+
+        if not isinstance(path, str | PathLike):
+            raise InputError(f"A log must be a path, not a {type(path).__name__}. Save it to a file.")
+        return logs.read_one(self._folder / Path(path).expanduser(), format, select=select, batch=batch)
+
+    def _variant(self, model: Model, backend: str, precision: str, options: Mapping[str, Any]) -> Subject:
+        inherited = settings.options_for(backend, self._rig.settings.options)
+        if backend != self._own.subject.backend:
+            # Options with no backend's name before them were written for the case's backend.
+            inherited = {
+                key: inherited[key] for key in inherited if f"{backend}:{key}" in self._rig.settings.options
+            }
+        return Subject(model, backend, precision, self._own.subject.batch, {**inherited, **options})
+
+    def _reference(self, model: Model) -> Subject:
         own = self._own.subject
-        inherited = own.options if backend == own.backend else {}
-        return Subject(model, backend, precision, own.batch, {**inherited, **options})
+        if is_code(model.path):
+            return self._variant(model, "python", "fp32", {})
+        declared = getattr(self._rig.workbench.backend(own.backend), "reference", None)
+        if declared and not is_onnx(model_files.locate(model.path)):
+            return self._variant(model, *declared)
+        # With the case's options, an option that changes the answers would be held against itself.
+        return Subject(model, "cpu", "fp32", own.batch)
 
     def _check_scores(
         self, names: Iterable[str], rights: Mapping[str, str] = {}, *, counted: bool = True
@@ -215,12 +253,3 @@ class Infer:
                 self._result.scored_on[name] = data | ({"right": rights[name]} if name in rights else {})
         if regression := self._ledger.regression:
             regression.check_scores(names, lambda: samples.ids(indices) if samples is not None else [])
-
-
-@contextmanager
-def _comparable(variant: Subject) -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as error:
-        # The case itself can run, so a skip would hide that its check was not made.
-        raise InputError(f"{variant} cannot be compared with. {error}") from None

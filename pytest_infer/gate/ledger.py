@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
 from pytest_infer.gate.regression import Regression
 from pytest_infer.results import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import limits
-from pytest_infer.verdicts.limits import Limit
+from pytest_infer.verdicts.limits import Limit, LimitSet
 
 _DIRECTIONS = ("higher", "lower", "neither")
 
@@ -26,13 +26,29 @@ def prefix_of(label: str | None) -> str:
 
 class Ledger:
     def __init__(
-        self, result: Result, limits: Sequence[Limit], regression: Regression | None, *, strict: bool
+        self, result: Result, marked: Mapping[str, LimitSet], regression: Regression | None, *, strict: bool
     ) -> None:
         self.regression = regression
         self.result = result
-        self.limits = tuple(dict.fromkeys(limits))
+        self.ingested = False
+        self._marked = marked
         self._strict = strict
         self._judged: dict[Limit, Check] = {}
+
+    @property
+    def covering(self) -> list[str]:
+        """The descriptions of the limit markers that apply. A log can change what the case is."""
+        return [text for text, each in self._marked.items() if each.covers(vars(self.result))]
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return tuple(dict.fromkeys(limit for text in self.covering for limit in self._marked[text].limits))
+
+    def fails(self, metrics: Iterable[str]) -> bool:
+        """True if one of these scores will fail the test."""
+        values = {name: self.result.metrics[name] for name in metrics}
+        checks = [limits.judge(each, values[each.metric]) for each in self.limits if each.metric in values]
+        return any(each.verdict in FAILING and each.metric in values for each in checks + self.result.checks)
 
     def require_new(self, names: Iterable[str]) -> None:
         if repeated := [name for name in names if name in self.result.metrics]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pytest_infer.errors import Unsupported, suggest
 from pytest_infer.results import figure, percentile_of
+from pytest_infer.verdicts.layers import LayerChange
 
 
 class Metrics(Mapping[str, float]):
@@ -43,6 +44,14 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return f"Metrics({', '.join(f'{name}={figure(value)}' for name, value in self._values.items())})"
+
+
+class Comparison(Metrics):
+    """A speed-up, and in `layers` how each layer differs from the variant's, largest slowdown first."""
+
+    def __init__(self, values: Mapping[str, float], layers: Sequence[LayerChange]) -> None:
+        super().__init__(values)
+        self.layers = list(layers)
 
 
 class HostMetrics(Metrics):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,15 @@ from pathlib import Path
 from pytest_infer.assets import kept_models
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
-from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.errors import InferError, InputError, Unsupported
+from pytest_infer.gate import profiling
 from pytest_infer.gate.benchmark import Reading
 from pytest_infer.gate.case_engine import CaseEngine
 from pytest_infer.gate.duel import Duel
 from pytest_infer.gate.rig import Build, Rig
 from pytest_infer.measure.pairing import stall_spacing
-from pytest_infer.results import UNSETTLED, Check, Result
-from pytest_infer.verdicts import intervals, paired, scores, stored
+from pytest_infer.results import UNSETTLED, Check, Result, listed_fallbacks
+from pytest_infer.verdicts import intervals, layers, paired, saved, scores, stored
 from pytest_infer.verdicts.baseline import Baseline
 from pytest_infer.verdicts.fingerprints import differences
 
@@ -31,8 +33,12 @@ class Regression:
         self._settings = rig.settings
         self._baseline = baseline
         self._result = result
-        self._entry = baseline.entries.get(result.key)
         self._runtime_judged = False
+
+    @property
+    def _entry(self) -> Result | None:
+        """Looked up late, since a log can change what the case is."""
+        return self._baseline.entries.get(self._result.key)
 
     def leave_unjudged(self, metric: str, reason: str) -> None:
         self._result.checks.append(Check(metric=metric, kind="stored", verdict="unjudged", message=reason))
@@ -47,9 +53,16 @@ class Regression:
     def check_scores(self, metrics: Sequence[str], sample_ids: Callable[[], Sequence[str]] = tuple) -> None:
         for metric in metrics:
             if self._result.better.get(metric) in ("higher", "lower") and not self._unlike(metric):
-                saved = self._entry or Result(id="")
+                entry = self._entry or Result(id="")
                 tolerance = self._settings.accuracy_tolerance
-                self._result.checks.append(scores.check(metric, self._result, saved, tolerance, sample_ids))
+                self._result.checks.append(scores.check(metric, self._result, entry, tolerance, sample_ids))
+
+    def check_once(self, prefix: str) -> None:
+        """The stored check of figures that cannot be taken again."""
+        if self._unlike(prefix + "qps"):
+            return
+        entry = self._entry or Result(id="")
+        self._add_stored(saved.timings(prefix, self._result, entry, self._settings.stored_tolerance))
 
     def check_stored(self, prefix: str, reading: Reading, measure_again: Callable[[], Reading]) -> None:
         result, entry, name = self._result, self._entry, prefix + "qps"
@@ -58,16 +71,14 @@ class Regression:
         if entry is None or prefix not in entry.timed_on:
             result.checks.append(Check(metric=name, kind="stored", verdict="new"))
             return
-        if changed := differences(_conditions(result, prefix), _conditions(entry, prefix)):
-            self.leave_unjudged(
-                name, f"stored timings are not compared, since they were taken otherwise: {changed}"
-            )
+        if reason := saved.unlike_conditions(prefix, result, entry):
+            self.leave_unjudged(name, reason)
             return
         tolerance = self._settings.stored_tolerance
         if tolerance is None:
             tolerance = stored.default_tolerance(entry.history.get(name, ()))
-        saved = entry.timings(prefix)
-        loads = [_stored_checks(prefix, reading, saved, tolerance)]
+        before = entry.timings(prefix)
+        loads = [_stored_checks(prefix, reading, before, tolerance)]
         decided = any(check.kind == "paired" and check.verdict == "regressed" for check in result.checks)
         while True:
             checks = [stored.overall(each) for each in zip(*loads, strict=True)]
@@ -77,8 +88,12 @@ class Regression:
                 # The case has failed already, so a suspicion is not worth the time that confirming takes.
                 checks = [check for check in checks if check.verdict != "regressed"]
                 break
-            loads.append(_stored_checks(prefix, measure_again(), saved, tolerance))
-        self._runtime_judged = True
+            loads.append(_stored_checks(prefix, measure_again(), before, tolerance))
+        self._add_stored(checks)
+
+    def _add_stored(self, checks: Sequence[Check]) -> None:
+        # A busy machine leaves a check open too, and that must not fail a build.
+        self._runtime_judged |= any(check.verdict not in ("unjudged", "new") for check in checks)
         self._add(checks)
 
     def check_paired(self, prefix: str, own: CaseEngine, batches: Sequence[Arrays], reading: Reading) -> None:
@@ -86,10 +101,13 @@ class Regression:
             return
         if (other := self._other_side(prefix, own.build, self._entry)) is None:
             return
-        spacing = stall_spacing(reading.timing.latencies_ns, partial(own.get().time_net, only=0))
+        spacing, tolerances = 0, paired.tolerances(self._settings)
+        if own.get().summarises:
+            tolerances = {"qps": tolerances["qps"]}
+        elif reading.timing:
+            spacing = stall_spacing(reading.timing.latencies_ns, partial(own.get().time_net, only=0))
         own.unload()
         duel = Duel(self._rig, own.build, other, batches, spacing)
-        tolerances = paired.tolerances(self._settings)
         try:
             findings = intervals.settle(duel.pairs(), tolerances)
         except (InputError, Unsupported) as error:
@@ -101,8 +119,22 @@ class Regression:
             self._result.note(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
         checks = [paired.check(metric, prefix, findings[metric], each) for metric, each in tolerances.items()]
         # Pairing stops at the first regression, which leaves the other metrics open for no fault of theirs.
-        red = any(check.verdict == "regressed" for check in checks)
-        self._add([check for check in checks if not red or check.verdict != "inconclusive"])
+        if red := next((check for check in checks if check.verdict == "regressed"), None):
+            blame = self._blame(own.build, other, batches[0], self._entry) if red is checks[0] else []
+            explained = replace(red, message="\n  ".join([str(red.message), *blame]))
+            checks = [explained if each is red else each for each in checks if each.verdict != "inconclusive"]
+        self._add(checks)
+
+    def _blame(self, today: Build, other: Build, inputs: Arrays, entry: Result) -> list[str]:
+        """Lines on the layers behind a slowdown. Whatever goes wrong here must not hide the slowdown."""
+        lines = []
+        with suppress(InferError):
+            lines = layers.describe(profiling.changes(self._rig, today, other, inputs))
+        if moved := {
+            name: why for name, why in self._result.fallbacks.items() if name not in entry.fallbacks
+        }:
+            lines.append(f"newly off the device: {listed_fallbacks(moved)}")
+        return ["The layers behind it, largest first:", *(f"  {line}" for line in lines)] if lines else []
 
     def _other_side(self, prefix: str, today: Build, entry: Result) -> Build | None:
         python = self._settings.baseline_python
@@ -143,14 +175,27 @@ class Regression:
                 )
 
     def finish(self) -> None:
-        """Fails a change of runtime that no check could see."""
-        result = self._result
-        if self._entry is None or not result.runtime:
+        result, entry = self._result, self._entry
+        if entry is None:
             return
-        compared = [check for check in result.checks if check.kind != "limit" and check.verdict != "new"]
-        timed = result.timed_on.keys() & self._entry.timed_on.keys()
+        self._fail_unseen_runtime(result, entry)
+        held = [name for name, better in entry.better.items() if better != "neither"]
+        for name in held + [prefix + "qps" for prefix in entry.timed_on]:
+            if name not in result.metrics:
+                self.leave_unjudged(name, f"the baseline has {name}, and the test did not measure it")
+
+    def _fail_unseen_runtime(self, result: Result, entry: Result) -> None:
+        """Fails a change of runtime that no check could see."""
+        if result.source in ("imported", "estimated") or not result.runtime:
+            return
+        compared = [
+            check
+            for check in result.checks
+            if check.kind != "limit" and check.verdict != "new" and not result.is_hosts_own(check.metric)
+        ]
+        timed = result.timed_on.keys() & entry.timed_on.keys()
         judged = self._runtime_judged if timed else any(check.verdict not in UNSETTLED for check in compared)
-        if compared and not judged and (changed := differences(result.runtime, self._entry.runtime)):
+        if compared and not judged and (changed := differences(result.runtime, entry.runtime)):
             message = (
                 f"The runtime is not the baseline's ({changed}), and no check could judge that. Give "
                 "--infer-baseline-python=PATH, an interpreter with the baseline's runtime, or accept the "
@@ -159,20 +204,12 @@ class Regression:
             result.checks.append(Check(metric="runtime", kind="stored", verdict="regressed", message=message))
 
 
-def _conditions(result: Result, prefix: str) -> dict[str, object]:
-    return {
-        **result.machine,
-        "threads": result.threads,
-        "inputs": result.timed_on[prefix],
-    }
-
-
 def _stored_checks(
-    prefix: str, reading: Reading, saved: Mapping[str, float], tolerance: float
+    prefix: str, reading: Reading, before: Mapping[str, float], tolerance: float
 ) -> list[Check]:
-    checks = [stored.check_qps(prefix, reading.metrics, saved, tolerance)]
-    if "p99_ms" in saved:
+    checks = [stored.check_qps(prefix, reading.metrics, before, tolerance)]
+    if "p99_ms" in before and reading.timing:
         checks.append(
-            stored.check_tail(prefix, reading.metrics, saved, tolerance, reading.timing.calls_slower_than)
+            stored.check_tail(prefix, reading.metrics, before, tolerance, reading.timing.calls_slower_than)
         )
     return checks

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from pytest_infer.assets import model_files
 from pytest_infer.assets.dataset import Dataset
 from pytest_infer.assets.model import Model
+from pytest_infer.assets.onnx_outline import read_outline
 from pytest_infer.assets.samples import Samples
 from pytest_infer.backends.protocol import Arrays, Case, Tensor
 from pytest_infer.backends.python import is_code
@@ -54,6 +55,25 @@ class Build:
 
     def __str__(self) -> str:
         return f"{self.owner}{self.subject}"
+
+    def onnx_file(self) -> Path | None:
+        """The graph that runs or, where that is compiled, the one that it was compiled from."""
+        model = self.subject.model
+        source = model_files.locate(model.variants.get(self.subject.precision) or model.path)
+        return next(filter(is_onnx, (self.path, source)), None)
+
+
+def is_onnx(path: Path) -> bool:
+    return path.is_file() and read_outline(path) is not None
+
+
+@contextmanager
+def comparable(variant: Subject) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        # The case itself can run, so a skip would hide that its check was not made.
+        raise InputError(f"{variant} cannot be compared with. {error}") from None
 
 
 class Rig:

@@ -40,6 +40,12 @@ class Seat:
     def emulates(self, backend: str) -> bool:
         return self.stand_in(backend) != backend
 
+    def source(self, backend: str) -> str:
+        """Where the backend's figures come from, on this machine."""
+        if self.emulates(backend):
+            return "emulated"
+        return str(getattr(self._workbench.backend(backend), "source", "measured"))
+
     def want(self, backend: str) -> Want:
         """Raises Unavailable if this machine cannot give the backend a device."""
         emulated, backend = self.emulates(backend), self.stand_in(backend)

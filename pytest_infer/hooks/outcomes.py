@@ -13,7 +13,7 @@ import pytest
 
 from pytest_infer.errors import InferError, Unavailable, Unsupported
 from pytest_infer.fixtures.baselines import parcel_for_controller
-from pytest_infer.fixtures.state import COVERED, LEDGER, LIMITS, SOURCES, WORKBENCH
+from pytest_infer.fixtures.state import LEDGER, LIMITS, SOURCES, WORKBENCH
 
 REPORT_ATTRIBUTE = "infer"
 MODEL_ATTRIBUTE = "infer_model_files"
@@ -105,7 +105,7 @@ def _attach(
         result.outcome = "xpassed" if report.passed else "xfailed"
     result.message = (str(error.value) or error.typename) if error else None
     ran = result.outcome != "skipped"
-    limits = {text: ran and text in item.stash[COVERED] for text in item.stash.get(LIMITS, {})}
+    limits = {text: ran and text in item.stash[LEDGER].covering for text in item.stash.get(LIMITS, {})}
     # As JSON text, since xdist refuses several kinds of plain Python value.
     setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
     if report.passed and (parcel := parcel_for_controller(item.config, result.model_sha256)):

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 
-_BLOCK_S = 0.25
+_BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01
 _SETTLED_SHARE = 0.9
 _COLD_FACTOR = 2
 
 Latencies = NDArray[np.int64]
+_Run = tuple[Latencies, float]
 
 
 class Timed(Protocol):
@@ -64,10 +65,10 @@ class Timing:
     def seconds(self) -> float:
         return int(self.latencies_ns.sum()) / 1e9
 
-    def extend(self, seconds: float, min_calls: int = 1) -> None:
+    def extend(self, seconds: float) -> None:
         blocks = [self.latencies_ns]
         calls = 0
-        while seconds > 0 or calls < min_calls:
+        while seconds > 0 or not calls:
             blocks.append(self._engine.time(min(max(seconds, 0), self._block_s)))
             seconds -= int(blocks[-1].sum()) / 1e9
             calls += len(blocks[-1])
@@ -83,18 +84,50 @@ class Timing:
     def percentile_ms(self, percent: float) -> float:
         return percentile(self.latencies_ns, percent) / 1e6
 
+    def quantiles_ms(self) -> list[float]:
+        """The fastest call, then percentiles 1 to 100."""
+        ranks = [max(1, -(-percent * self.calls // 100)) - 1 for percent in range(101)]
+        return [float(f"{each_ns / 1e6:.5g}") for each_ns in np.sort(self.latencies_ns)[ranks]]
+
     def calls_slower_than(self, limit_ms: float) -> int:
         return int((self.latencies_ns > limit_ms * 1e6).sum())
 
     def metrics(self) -> dict[str, float]:
         return {
             "qps": self._batch * self.calls / self.seconds,
-            "mean_ms": self.seconds * 1e3 / self.calls,
+            "mean_ms": int(self.latencies_ns.sum()) / 1e6 / self.calls,
             "min_ms": int(self.latencies_ns.min()) / 1e6,
             "max_ms": int(self.latencies_ns.max()) / 1e6,
             **{f"p{percent}_ms": self.percentile_ms(percent) for percent in (50, 90, 95, 99)},
             "calls": self.calls,
         }
+
+
+class TrafficTiming(Timing):
+    """Latencies under load. They overlap or leave gaps, so they do not add up to the wall clock."""
+
+    def __init__(
+        self, engine: Timed, samples: int, progress: Callable[[str], None], run: Callable[[float], _Run]
+    ) -> None:
+        super().__init__(engine, samples, progress)
+        self._run = run
+        self._wall_s = self._asked_s = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return max(self._wall_s, self._asked_s)
+
+    def extend(self, seconds: float) -> None:
+        """In one run, since a queue that grows slowly shows only in a long one."""
+        seconds = max(seconds, _BLOCK_S)
+        self._progress(f"under load for {seconds:.3g} s")
+        latencies_ns, wall_s = self._run(seconds)
+        self.latencies_ns = np.concatenate([self.latencies_ns, latencies_ns])
+        self._wall_s += wall_s
+        self._asked_s += seconds
+
+    def drop_cold_start(self) -> None:
+        """Slow opening queries are a queue's, and count."""
 
 
 def percentile(values: Latencies, percent: float) -> int:

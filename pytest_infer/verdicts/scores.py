@@ -13,6 +13,7 @@ from pytest_infer.verdicts.fingerprints import differences
 
 _DEFAULT_TOLERANCE = 0.001
 _NAMED_SAMPLES = 10
+_MAX_SAMPLES = 10**7
 _ROUNDING = 1e-9
 
 
@@ -61,8 +62,9 @@ def check(
             f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}, and "
             f"{tolerance:.4g} is allowed. --infer-accuracy-tolerance={_rounded_up(loss):g} would pass."
         ]
-        if "right" in ours and "right" in theirs:
-            lines.append(_flips(ours["right"], theirs["right"], sample_ids()))
+        if "right" in ours and "right" in theirs and "samples" in ours:
+            ids = sample_ids() or [str(position) for position in range(min(ours["samples"], _MAX_SAMPLES))]
+            lines.append(_flips(ours["right"], theirs["right"], ids))
         if changed := differences(today.machine | today.runtime, saved.machine | saved.runtime):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
         message = "\n  ".join(lines)

@@ -17,6 +17,7 @@ _RUNS_FOR_SPREAD = 5
 _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
+_STEADY = {"relative_time": "against the core's speed, a call", "min_ms": "the fastest call"}
 
 Figures = Mapping[str, float]
 
@@ -28,19 +29,25 @@ def default_tolerance(qps_on_record: Sequence[float]) -> float:
     return round(min(_MAX_TOLERANCE, max(_MIN_TOLERANCE, math.expm1(_DEVIATIONS * spread))), 2)
 
 
+def tail_tolerance(tolerance: float) -> float:
+    return max(_MIN_TAIL_TOLERANCE, 2 * tolerance)
+
+
 def unhindered_qps(figures: Figures) -> float:
     """QPS without the time that the engine spent ready to run while other work had its cores."""
     return figures["qps"] / (1 - figures.get("cpu_wait", 0))
 
 
 def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> Check:
-    """On a shared host the mean can swing by half for seconds, and the fastest call hardly moves.
+    """On a shared host the mean can swing by half for seconds, and an undisturbed call far less.
 
-    So the fastest call decides if the mean bears it out, and the mean alone only when it is far off.
+    So that call decides if the mean bears it out, and the mean alone only when it is far off.
     """
     mean = unhindered_qps(saved) / unhindered_qps(today) - 1
     raw = saved["qps"] / today["qps"] - 1
-    fastest = today["min_ms"] / saved["min_ms"] - 1 if saved.get("min_ms") and today.get("min_ms") else mean
+    steadiest = next((name for name in _STEADY if today.get(name, 0) > 0 and saved.get(name, 0) > 0), None)
+    fastest = today[steadiest] / saved[steadiest] - 1 if steadiest else mean
+    call = _STEADY.get(steadiest or "", "the mean call")
     passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
     facts = f"{figure(today['qps'])} against the stored {figure(saved['qps'])}"
     verdict: Verdict = "ok"
@@ -48,26 +55,27 @@ def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> 
     if passing > tolerance:
         verdict = "regressed"
         message = (
-            f"{prefix}qps regressed: {facts}. The fastest call takes {fastest:+.0%} and the mean one, apart "
-            f"from waits for the CPU, {mean:+.0%}; {tolerance * 100:g}% is allowed. "
+            f"{prefix}qps regressed: {facts}; {call} takes {fastest:+.0%}"
+            + (f", and the mean one, less waits for the CPU, {mean:+.0%}" if steadiest else "")
+            + f"; {tolerance * 100:g}% is allowed. "
             f"--infer-stored-tolerance={math.ceil(passing * 100)}% would pass."
         )
     elif max(raw, mean) > tolerance:
         verdict = "inconclusive"
-        doubt = _busy(today) if mean <= tolerance else f"the fastest call takes only {fastest:+.0%}"
+        doubt = _busy(today) if mean <= tolerance else f"{call} takes only {fastest:+.0%}"
         message = f"{prefix}qps is not settled: {facts}, but {doubt}"
     elif 1 + max(fastest, mean, raw) < 1 / (1 + tolerance):
         verdict = "improved"
-    return _check(prefix, "qps", verdict, today, saved, tolerance, message)
+    return checked(prefix, "qps", verdict, today, saved, tolerance, message)
 
 
 def check_tail(
     prefix: str, today: Figures, saved: Figures, tolerance: float, calls_slower_than: Callable[[float], int]
 ) -> Check:
-    tolerance = max(_MIN_TAIL_TOLERANCE, 2 * tolerance)
+    tolerance = tail_tolerance(tolerance)
     limit_ms = saved["p99_ms"] * (1 + tolerance)
     if today["p99_ms"] <= limit_ms:
-        return _check(prefix, "p99_ms", "ok", today, saved, tolerance, None)
+        return checked(prefix, "p99_ms", "ok", today, saved, tolerance, None)
     calls, slow_calls = int(today["calls"]), calls_slower_than(limit_ms)
     facts = (
         f"{figure(today['p99_ms'])} against the stored {figure(saved['p99_ms'])}, with {slow_calls} of "
@@ -78,10 +86,10 @@ def check_tail(
     forgiven = int(waited_ms / (limit_ms - saved["p99_ms"]))
     if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
         message = f"{prefix}p99_ms regressed: {facts}."
-        return _check(prefix, "p99_ms", "regressed", today, saved, tolerance, message)
+        return checked(prefix, "p99_ms", "regressed", today, saved, tolerance, message)
     doubt = _busy(today) if forgiven else "that is too few to tell; raise --infer-duration"
     message = f"{prefix}p99_ms is not settled: {facts}, but {doubt}"
-    return _check(prefix, "p99_ms", "inconclusive", today, saved, tolerance, message)
+    return checked(prefix, "p99_ms", "inconclusive", today, saved, tolerance, message)
 
 
 def overall(checks: Sequence[Check]) -> Check:
@@ -98,7 +106,7 @@ def _busy(today: Figures) -> str:
     return f"the machine was busy: the engine waited for its cores {today.get('cpu_wait', 0):.0%} of the time"
 
 
-def _check(
+def checked(
     prefix: str,
     metric: str,
     verdict: Verdict,

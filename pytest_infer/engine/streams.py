@@ -1,0 +1,72 @@
+"""Several engines in one host, each called from a thread of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
+from time import perf_counter_ns
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.backends.protocol import Arrays, Engine
+
+_T = TypeVar("_T")
+_WARM_UP_CALLS = 3
+
+Timed = tuple[NDArray[np.int64], float]
+"""Latencies in ns, and the seconds of wall clock that they took together."""
+
+
+def bound_calls(engine: Engine, batches: Sequence[Arrays]) -> list[Callable[[], Any]]:
+    bind = getattr(engine, "bind", partial(partial, engine.run))
+    return [bind(inputs) for inputs in batches]
+
+
+class Stream:
+    """Its engine is made on its own thread, since CUDA binds a device to a thread."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._engine: Engine | None = None
+        self.calls: list[Callable[[], Any]] = []
+        self.call_ns = 0
+
+    def start(self, work: Callable[[], _T]) -> Future[_T]:
+        return self._thread.submit(work)
+
+    def load(self, load: Callable[[], Engine], batches: Sequence[Arrays]) -> None:
+        self._engine = load()
+        self.calls = bound_calls(self._engine, batches)
+        for call in self.calls + self.calls[:1] * _WARM_UP_CALLS:
+            start_ns = perf_counter_ns()
+            call()
+            self.call_ns = max(1, perf_counter_ns() - start_ns)
+
+    def loop(self, deadline_ns: int) -> list[int]:
+        """The clock before its first call, and after each."""
+        stamps_ns = [perf_counter_ns()]
+        for call in cycle(self.calls):
+            call()
+            stamps_ns.append(perf_counter_ns())
+            if stamps_ns[-1] >= deadline_ns:
+                break
+        return stamps_ns
+
+    def close(self) -> None:
+        self.calls = []
+        if self._engine:
+            self.start(self._engine.close).result()
+        self._thread.shutdown()
+
+
+def run_flat_out(streams: Sequence[Stream], seconds: float) -> Timed:
+    """Each stream starts its next call as soon as it has ended one."""
+    deadline_ns = perf_counter_ns() + int(seconds * 1e9)
+    running = [stream.start(partial(stream.loop, deadline_ns)) for stream in streams]
+    stamps_ns = [each.result() for each in running]
+    wall_ns = max(each[-1] for each in stamps_ns) - min(each[0] for each in stamps_ns)
+    return np.concatenate([np.diff(each) for each in stamps_ns]).astype(np.int64), wall_ns / 1e9

@@ -1,0 +1,54 @@
+"""The load that a benchmark puts on a model, beyond one call after another."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from pytest_infer import settings
+from pytest_infer.errors import InputError, suggest
+
+_SCENARIOS = ("single-stream", "multi-stream", "server", "offline")
+_MULTI_STREAM_SAMPLES = 8
+_MAX_STREAMS = 256
+
+
+@dataclass(frozen=True)
+class Traffic:
+    streams: int = 1
+    scenario: str | None = None
+    queries_per_s: float | None = None
+
+    @classmethod
+    def parse(cls, concurrency: object, scenario: object, queries_per_s: object) -> Traffic | None:
+        """None for plain calls."""
+        streams = settings.checked(settings.count, concurrency, "benchmark(concurrency=)")
+        if streams > _MAX_STREAMS:
+            raise InputError(f"benchmark(concurrency=) cannot be {streams}: give at most {_MAX_STREAMS}.")
+        name = None if scenario is None else _scenario(str(scenario))
+        if (name == "server") != (queries_per_s is not None):
+            raise InputError(
+                'scenario="server" and queries_per_s= go together, as in '
+                'benchmark(scenario="server", queries_per_s=200).'
+            )
+        if queries_per_s is None:
+            return cls(streams, name) if name or streams > 1 else None
+        if not isinstance(queries_per_s, numbers.Real) or not 0 < float(queries_per_s) < math.inf:
+            raise InputError(f"benchmark(queries_per_s=) cannot be {queries_per_s!r}: give a number above 0.")
+        return cls(streams, name, float(queries_per_s))
+
+    def calls_per_query(self, batch: int) -> int:
+        return math.ceil(_MULTI_STREAM_SAMPLES / batch) if self.scenario == "multi-stream" else 1
+
+    def __str__(self) -> str:
+        parts = [f"scenario {self.scenario}"] if self.scenario else []
+        parts += [f"{self.queries_per_s:g} queries a second"] if self.queries_per_s else []
+        return ", ".join(parts + [f"{self.streams} streams"] * (self.streams > 1))
+
+
+def _scenario(word: str) -> str:
+    spellings = {name.replace("-", ""): name for name in _SCENARIOS}
+    if name := spellings.get("".join(filter(str.isalpha, word.lower()))):
+        return name
+    raise InputError(f"There is no scenario {word!r}. {suggest(word, _SCENARIOS)}")

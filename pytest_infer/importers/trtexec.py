@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 _STAMP = re.compile(r"^(\[[^\]]*\] )*?\[[VIWE]\] (\[TRT\] )?")
@@ -62,7 +63,11 @@ def placement_of(log: str) -> tuple[list[str], list[str]] | None:
 
 def times_of(text: str, warm_up_ms: float) -> Times:
     """From --exportTimes. Before version 8.5 that includes the warm-up, which is dropped here."""
-    calls = [call for call in json.loads(text) if call["startComputeMs"] >= warm_up_ms]
+    return times_in(json.loads(text), warm_up_ms)
+
+
+def times_in(exported: Iterable[Mapping[str, float]], warm_up_ms: float) -> Times:
+    calls = [call for call in exported if call["startComputeMs"] >= warm_up_ms]
     if not calls:
         raise ValueError("it holds no timed call")
     first, last = calls[0], calls[-1]

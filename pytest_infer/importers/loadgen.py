@@ -1,0 +1,121 @@
+"""Reads MLPerf LoadGen's mlperf_log_summary.txt."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_infer.importers.log_text import COUNT, NUMBER
+from pytest_infer.importers.runs import (
+    CALLS_PER_S,
+    LastWords,
+    Reader,
+    damaged,
+    failed,
+    known,
+    new_run,
+    percentile_name,
+    scaled,
+)
+from pytest_infer.results import Result
+
+_TITLE = "MLPerf Results Summary"
+_QPS_LABELS = {
+    "SingleStream": "QPS w/o loadgen overhead",
+    "Server": "Completed samples per second",
+    "Offline": "Samples per second",
+    "MultiStream": None,
+}
+_WITH_OVERHEAD = "QPS w/ loadgen overhead"
+_LABELS = "|".join(["SUT name", "Scenario", "Result is", "samples_per_query", _WITH_OVERHEAD])
+_LABELS += "".join(f"|{label}" for label in _QPS_LABELS.values() if label)
+_STATISTICS = r"Min|Max|Mean|\d\d\.\d\d percentile"
+_FIELD = re.compile(rf"({_LABELS}) ?: (.{{1,200}})")
+_LATENCY = re.compile(rf"({_STATISTICS}) latency \(ns\) ?: ([0-9]{{1,19}})(?!\S)")
+_QUERIES = re.compile(rf"Processed at least \d+ queries \(({COUNT})\)")
+_ERRORS = re.compile(r"(No|\d+) (?:errors|ERRORS?) encountered")
+_UNMET = re.compile(r"(?:Min \w+|Early stopping|Performance constraints) satisfied ?: NO")
+
+
+class LoadgenReader(Reader):
+    mark = re.compile(_TITLE)
+    line_start = re.compile(
+        rf"={{5,}}|(?={_TITLE}|(?:{_LABELS}|Mode|target_qps|Tokens per second) ?:|(?:{_STATISTICS}) latency"
+        r"|(?:Min \w+|Early stopping|Performance constraints) satisfied|Recommendations:"
+        r"|Early Stopping Result|\* )"
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open(started=False)
+
+    def _open(self, *, started: bool) -> None:
+        self._started = started
+        self._fields: dict[str, str] = {}
+        self._metrics: dict[str, float] = {}
+        self._errors: str | None = None
+        self._advising = self._stops_early = False
+        self._words = LastWords()
+
+    def take(self, line: str) -> None:
+        if line.startswith(_TITLE):
+            self.close()
+            self._open(started=True)
+        if not self._started:
+            return
+        self._words.add(line)
+        self._stops_early |= line.startswith("Early stopping satisfied")
+        self._advising = line.startswith("Recommendations:") or (self._advising and line.startswith("* "))
+        if match := _FIELD.match(line):
+            self._fields.setdefault(match[1], match[2])
+        elif match := _LATENCY.match(line):
+            statistic = match[1].removesuffix(" percentile")
+            if name := f"{statistic.lower()}_ms" if statistic.isalpha() else percentile_name(statistic):
+                self._metrics.setdefault(name, scaled(int(match[2]), 1e-6))
+        elif match := _QUERIES.search(line):
+            self._metrics["calls"] = int(match[1])
+        elif _UNMET.match(line) or (self._advising and line.startswith("* ")):
+            self._words.add_error(line)
+        if match := _ERRORS.search(line):
+            self._errors = match[0]
+            self.close()
+
+    def close(self) -> None:
+        if self._started:
+            self.results.append(self._result())
+        self._started = False
+
+    def _first_word(self, label: str | None, pattern: str) -> str | None:
+        match = re.match(rf"(?:{pattern})(?!\S)", self._fields.get(label or "", ""))
+        return match[0] if match else None
+
+    def _result(self) -> Result:
+        system, scenario = self._fields.get("SUT name"), self._first_word("Scenario", "|".join(_QPS_LABELS))
+        samples = self._first_word("samples_per_query", COUNT)
+        # Offline sends all samples as one query, which the system batches as it likes.
+        batch = int(samples) if samples and scenario != "Offline" else None
+        run = new_run("loadgen", system, scenario, batch=batch, machine=known({"system_under_test": system}))
+        validity = self._first_word("Result is", "VALID|INVALID")
+        if validity == "INVALID":
+            return failed(run, self._words.after("LoadGen says that the result is INVALID:"))
+        if self._errors is None:
+            return failed(run, self._words.unfinished("LoadGen"))
+        if not self._errors.startswith("No"):
+            return failed(run, f"LoadGen says: {self._errors}. See its mlperf_log_detail.txt.")
+        qps = self._first_word(_QPS_LABELS.get(scenario or ""), NUMBER)
+        if not (
+            validity and scenario and (qps or scenario == "MultiStream") and self._metrics.get("mean_ms")
+        ):
+            return damaged(run, "LoadGen's summary is not whole")
+        run.metrics = {"qps": float(qps)} if qps else {}
+        if scenario == "Offline":
+            run.note("no latencies: in the Offline scenario they are mostly time in the queue")
+            return run
+        run.metrics |= self._metrics
+        if scenario == "Server":
+            run.note("in the Server scenario, latencies include time in the queue")
+        elif scenario == "MultiStream" and self._stops_early:
+            # Only since early stopping came has each query followed the last at once.
+            run.metrics[CALLS_PER_S] = 1e3 / run.metrics["mean_ms"]
+        elif slower := self._first_word(_WITH_OVERHEAD, NUMBER):
+            run.note(f"with LoadGen's own overhead, qps is {slower}")
+        return run

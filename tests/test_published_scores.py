@@ -1,11 +1,14 @@
 """Real models on real data give their known scores, through the plugin."""
 
 import gzip
+import json
 import subprocess
 import sys
 
 import numpy as np
+import onnx_models
 import pytest
+from onnx import TensorProto, helper
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,49 @@ def test_mnist(suite, shared):
     run = suite.run()
     run.assert_outcomes(passed=1, skipped=1)
     assert right(run.rows["test_mnist[cpu-fp32-b1]"], "top1") == (9890, 10_000)
+
+
+def test_coco(suite, shared):
+    folder = shared / "data/coco"
+    images = json.loads((folder / "instances_val2014_100.json").read_text())["images"]
+    found = json.loads((folder / "instances_val2014_fakebbox100_results.json").read_text())
+    table = np.zeros((len(images), 100, 6))
+    for rows, image in zip(table, images, strict=True):
+        for row, each in enumerate(each for each in found if each["image_id"] == image["id"]):
+            rows[row] = [*each["bbox"], each["score"], each["category_id"]]
+    # The published figures are for given detections, so the model looks them up.
+    onnx_models.save(
+        suite.path / "detector.onnx",
+        [helper.make_node("Gather", ["table", "image"], ["rows"])],
+        [onnx_models.tensor("image", ["N"], TensorProto.INT64)],
+        [onnx_models.tensor("rows", ["N", 100, 6], TensorProto.DOUBLE)],
+        {"table": table},
+    )
+    names = ["map", "map50", "map75", "map_small", "map_medium", "map_large"]
+    names += ["mar1", "mar10", "mar100", "mar_small", "mar_medium", "mar_large"]
+    suite.test(f"""
+        import json
+        from pathlib import Path
+
+        coco = json.loads(Path("{folder}/instances_val2014_100.json").read_text())
+        images = Dataset.from_samples([
+            (index, [each for each in coco["annotations"] if each["image_id"] == image["id"]])
+            for index, image in enumerate(coco["images"])
+        ])
+
+        def records(outputs, meta):
+            return [dict(bbox=row[:4], score=row[4], category_id=row[5]) for row in outputs["rows"] if row[5]]
+
+        @pytest.mark.infer(model="detector.onnx", dataset=images, batches=[1, 8])
+        def test_coco(infer):
+            infer.accuracy(*{names}, postprocess=records)
+    """)
+    run = suite.run()
+    run.assert_outcomes(passed=2)
+    published = json.loads((folder / "pycocotools_bbox_stats.json").read_text())
+    for row in run.results:
+        assert round(row["metrics"]["map"], 6) == 0.504581
+        assert [row["metrics"][name] for name in names] == pytest.approx(published, abs=1e-9)
 
 
 def test_resnets(suite, shared, models):
@@ -80,10 +126,6 @@ def test_sst2(suite, shared, models):
                 padded[: len(row)] = row
             return {{"input_ids": ids, "attention_mask": ids != 0}}
 
-        def f1(predictions, labels):
-            hits = sum(p == l == 1 for p, l in zip(predictions, labels))
-            return 2 * hits / (sum(predictions) + sum(labels))
-
         rows = Dataset.from_table(
             "{shared}/data/sst2/dev.tsv",
             preprocess=lambda row: tokenizer.encode(row["sentence"]).ids,
@@ -92,7 +134,7 @@ def test_sst2(suite, shared, models):
 
         @pytest.mark.infer(model="{models}/distilbert-sst2.onnx", dataset=rows, batches=[1, 5])
         def test_sst2(infer):
-            infer.accuracy("top1", f1)
+            infer.accuracy("top1", "f1")
     """)
     run = suite.run("-n2")
     run.assert_outcomes(passed=2)

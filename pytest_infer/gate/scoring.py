@@ -11,8 +11,9 @@ from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.gate.rig import Rig
 from pytest_infer.measure import passes
-from pytest_infer.measure.accuracy import Scorer, Scores
+from pytest_infer.measure.accuracy import Postprocess, Scorer
 from pytest_infer.measure.agreement import Agreement
+from pytest_infer.measure.tally import Scores
 
 
 def _outputs(
@@ -39,21 +40,35 @@ def score(
 
 
 def agree(
-    rig: Rig, model: Model, engine: LoadedEngine, reference: LoadedEngine, output: str | None
+    rig: Rig,
+    model: Model,
+    engine: LoadedEngine,
+    reference: LoadedEngine,
+    output: str | None,
+    postprocess: Postprocess | None = None,
 ) -> Agreement:
     agreement = Agreement()
 
-    def add(inputs: object, outputs: Arrays, count: int) -> None:
-        expected = reference.run(bind_batch(inputs, reference.info.inputs))
+    def add(batch: Batch, outputs: Arrays) -> None:
+        inputs = bind_batch(batch.inputs, reference.info.inputs)
+        shapes = [values.shape for values in inputs.values()]
+        expected = reference.run(inputs)
         if output in expected:
             expected = passes.select(expected, output)
-        ours = passes.select(outputs, output)
-        agreement.add(*(passes.unpadded(side, count, engine.batch) for side in (ours, expected)))
+        sides = (passes.select(outputs, output), expected)
+        if postprocess is None:
+            ours, theirs = (passes.unpadded(side, batch.count, engine.batch) for side in sides)
+            agreement.add(ours, theirs, shapes)
+            return
+        ours, theirs = (passes.by_sample(side, batch, engine.batch) for side in sides)
+        for row, meta in enumerate(batch.metas):
+            agreement.add_sample(passes.row(ours, row), passes.row(theirs, row), postprocess, meta, shapes)
 
     if (samples := rig.samples()) is None:
         (inputs,) = rig.timing_inputs(engine, model)
-        add(inputs, engine.run(inputs), engine.batch)
+        metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
+        add(Batch(inputs, engine.batch, [None] * engine.batch, metas), engine.run(inputs))
     else:
         for batch, outputs in _outputs(rig, engine, samples, samples.subset(rig.settings.samples)):
-            add(batch.inputs, outputs, batch.count)
+            add(batch, outputs)
     return agreement

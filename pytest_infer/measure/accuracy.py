@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.assets.samples import Batch
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.measure import passes
+from pytest_infer.measure.classification import ClassCounts, RocArea
+from pytest_infer.measure.coco import CocoBoxes
+from pytest_infer.measure.predictions import as_scores, is_class, plain, shown
+from pytest_infer.measure.residuals import Residuals
+from pytest_infer.measure.segmentation import MeanIou
+from pytest_infer.measure.squad import Answers
+from pytest_infer.measure.tally import Scores, Tally
 
 Metric = str | Callable[[list[Any], list[Any]], Any]
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
 
 _TOP_K = re.compile(r"top([1-9][0-9]*)")
 _VERY_LOW_TOP1 = 0.3
-
-
-@dataclass
-class Scores:
-    values: dict[str, Any] = field(default_factory=dict)
-    right: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
-    """For the metrics that count samples, which ones were right."""
-    notes: list[str] = field(default_factory=list)
+_TALLIES: tuple[type[Tally], ...] = (ClassCounts, RocArea, CocoBoxes, Answers, MeanIou, Residuals)
+_NAMES = [name for kind in _TALLIES for name in kind.offers]
 
 
 class Scorer:
-    """Takes outputs batch by batch. Of raw outputs it keeps only the best classes."""
+    """Takes outputs batch by batch. Of raw outputs it keeps only the best classes and running totals."""
 
     def __init__(self, metrics: Sequence[Metric], postprocess: Postprocess | None) -> None:
-        self._depths = [_depth_of(metric) for metric in metrics if not callable(metric)]
+        names = [str(metric) for metric in metrics if not callable(metric)]
+        self._depths = [_depth_of(name) for name in names if name not in _NAMES]
+        kinds = dict.fromkeys(kind for name in names for kind in _TALLIES if name in kind.offers)
+        self._tallies = [kind([name for name in names if name in kind.offers]) for kind in kinds]
         self._callables = [metric for metric in metrics if callable(metric)]
         self._by_default = not metrics
         self._depth = max(self._depths, default=5 if self._by_default else 1)
@@ -52,14 +54,20 @@ class Scorer:
                 "or combine them with postprocess=."
             )
         for row, (label, meta) in enumerate(zip(batch.labels, batch.metas, strict=True)):
-            sample = {name: values[row] for name, values in outputs.items()}
+            sample = passes.row(outputs, row)
             prediction = self._postprocess(sample, meta) if self._postprocess else next(iter(sample.values()))
-            self._add_sample(prediction, label)
+            for tally in self._tallies:
+                try:
+                    tally.add(prediction, label)
+                except InputError as error:
+                    raise InputError(f"{tally.names[0]} cannot score sample {meta['id']}. {error}") from None
+            if self._depths or self._by_default or self._callables:
+                self._add_sample(prediction, label)
 
     def _add_sample(self, prediction: Any, label: Any) -> None:
         self._labels.append(label)
         ranked = [prediction]
-        if _is_class(label) and (scores := _as_scores(prediction)) is not None:
+        if is_class(label) and (scores := as_scores(prediction)) is not None:
             self._classes = scores.size
             # Stable, so that ties go to the first class, as argmax has it.
             ranked = np.argsort(-scores.ravel().astype(float), kind="stable")[: self._depth].tolist()
@@ -68,7 +76,7 @@ class Scorer:
         if self._depths or self._by_default:
             self._ranked.append(ranked)
         if self._callables:
-            self._predictions.append(prediction if self._postprocess else _plain(ranked[0]))
+            self._predictions.append(prediction if self._postprocess else plain(ranked[0]))
 
     def finish(self) -> Scores:
         scores = Scores()
@@ -82,17 +90,21 @@ class Scorer:
             ]
             scores.right[f"top{depth}"] = np.array(right, bool)
             scores.values[f"top{depth}"] = sum(right) / len(right)
+            scores.better[f"top{depth}"] = "higher"
+        for tally in self._tallies:
+            tally.finish(scores)
+            scores.better.update(dict.fromkeys(tally.names, tally.better))
         for metric in self._callables:
             for name, value in _called(metric, self._predictions, self._labels).items():
                 if name in scores.values:
                     raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
                 scores.values[name] = value
-        if self._ranked and all(map(_is_class, self._labels)):
+        if self._ranked and all(map(is_class, self._labels)):
             scores.notes += self._label_hints()
         return scores
 
     def _label_hints(self) -> list[str]:
-        labels = [int(_plain(label)) for label in self._labels]
+        labels = [int(plain(label)) for label in self._labels]
 
         def top1(shift: int) -> float:
             pairs = zip(self._ranked, labels, strict=True)
@@ -113,11 +125,11 @@ class Scorer:
         return hints
 
 
-def _depth_of(metric: object) -> int:
-    match = _TOP_K.fullmatch(str(metric))
+def _depth_of(metric: str) -> int:
+    match = _TOP_K.fullmatch(metric)
     if match is None:
         raise InputError(
-            f"There is no metric {metric!r}. {suggest(str(metric), ['top1', 'top5'])} "
+            f"There is no metric {metric!r}. {suggest(metric, ['top1', 'top5', *_NAMES])} "
             "A metric of your own is a callable (predictions, labels)."
         )
     return int(match[1])
@@ -133,45 +145,21 @@ def _called(metric: Callable[..., Any], predictions: list[Any], labels: list[Any
     return {name: value}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.item() if value.size == 1 else value.copy()
-    return value
-
-
-def _is_class(label: Any) -> bool:
-    label = label.item() if isinstance(label, np.ndarray) and label.size == 1 else label
-    return isinstance(label, numbers.Integral) or (isinstance(label, float | np.floating) and label % 1 == 0)
-
-
-def _as_scores(prediction: Any) -> NDArray[Any] | None:
-    """The prediction, if it is one axis of numbers, with or without axes of size 1 around it."""
-    if isinstance(prediction, list | tuple) and all(isinstance(x, float | np.floating) for x in prediction):
-        prediction = np.array(prediction)
-    is_scores = (
-        isinstance(prediction, np.ndarray)
-        and prediction.dtype.kind in "fiu"
-        and 1 < prediction.size == max(prediction.shape)
-    )
-    return prediction if is_scores else None
-
-
 def _require_comparable(prediction: Any, label: Any, *, postprocessed: bool) -> None:
-    guess, truth = _plain(prediction), _plain(label)
+    guess, truth = plain(prediction), plain(label)
     if postprocessed:
-        is_raw_score = _is_class(truth) and isinstance(guess, float | list | tuple | np.ndarray)
+        is_raw_score = is_class(truth) and isinstance(guess, float | list | tuple | np.ndarray)
     else:
         is_raw_score = np.asarray(guess).dtype.kind == "f"
-    if (is_raw_score and not _is_class(guess)) or isinstance(guess, str) != isinstance(truth, str):
-        shown = f"an array of shape {list(guess.shape)}" if isinstance(guess, np.ndarray) else repr(guess)
+    if (is_raw_score and not is_class(guess)) or isinstance(guess, str) != isinstance(truth, str):
         raise InputError(
-            f"top1 cannot compare the prediction, {shown}, with the label {truth!r:.60}. Give labels as "
-            "class numbers, or turn each output into a label with postprocess=."
+            f"top1 cannot compare the prediction, {shown(guess)}, with the label {truth!r:.60}. Give labels "
+            "as class numbers, turn each output into a label with postprocess=, or name another metric."
         )
 
 
 def _same(guess: Any, label: Any) -> bool:
-    guess, label = _plain(guess), _plain(label)
+    guess, label = plain(guess), plain(label)
     if isinstance(guess, np.ndarray) or isinstance(label, np.ndarray):
         return bool(np.array_equal(guess, label))
     return bool(guess == label)

@@ -43,6 +43,10 @@ def by_sample(outputs: Arrays, batch: Batch, size: int) -> Arrays:
     return rows
 
 
+def row(outputs: Arrays, index: int) -> Arrays:
+    return {name: values[index] for name, values in outputs.items()}
+
+
 def unpadded(outputs: Arrays, count: int, size: int) -> Arrays:
     """Outputs without the rows of padding, where they have a batch axis."""
     return {

@@ -1,0 +1,39 @@
+"""What every family of named metrics provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Scores:
+    values: dict[str, Any] = field(default_factory=dict)
+    better: dict[str, str] = field(default_factory=dict)
+    """The directions of the named metrics. Those of callables are the user's to say."""
+    right: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For the metrics that count samples, which ones were right."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Tally(ABC):
+    """The running totals behind some of the metrics in `offers`."""
+
+    offers: ClassVar[tuple[str, ...]]
+    better: ClassVar[str] = "higher"
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+
+    @abstractmethod
+    def add(self, prediction: Any, label: Any) -> None:
+        """Takes one sample, and keeps no reference to either argument."""
+
+    @abstractmethod
+    def finish(self, scores: Scores) -> None:
+        """Enters a value for each of `names`."""

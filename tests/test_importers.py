@@ -322,6 +322,11 @@ def test_limits_on_size(saved, monkeypatch):
         logs.read(saved(samples.trtexec_10().replace("\n", " ")))
 
 
+def test_a_huge_name_is_only_a_name(saved):
+    run = logs.read_one(saved(samples.TRTEXEC_7.replace("softmax", "-" * 300_000)))
+    assert [len(name) for name in run.fallbacks] == [300_000]
+
+
 def test_a_log_is_streamed(saved, monkeypatch):
     monkeypatch.setattr(logs.log_text, "_BLOCK_CHARS", 4000)
     noise = "[V] [TRT] trying another tactic for the same layer, as the builder does for minutes\n" * 6000

@@ -23,12 +23,17 @@ _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 # GitLab follows the time with a stream's number, such as 01O.
 _DATED = rf"\d{{4}}-\d\d-\d\d[T ]{_TIME}(?:Z|[+-]\d\d:?\d\d)?(?: \d\d[OE]\+?)?"
 _STAMP = re.compile(rf"(?:\[(?:{_DATED}|{_TIME})\]|{_DATED}|(?<!\S)(?:[A-Z][a-z]{{2}} \d\d )?{_TIME})(?!\S)")
+# Far quicker to look for. The lookbehind passes over trtexec's own times.
+_STAMP_HINT = re.compile(r":\d\d:\d\d(?<!/\d{4}-\d\d:\d\d:\d\d)")
 _SPACES = re.compile(r"[ \t\xa0]{2,}|[\t\xa0]")
 
 
 def clean(text: str) -> str:
-    # A timestamp starts a line, so it gives back a lost line break.
-    return _SPACES.sub(" ", _STAMP.sub("\n", _ESCAPE.sub("", text)))
+    text = _ESCAPE.sub("", text)
+    if _STAMP_HINT.search(text):
+        # A timestamp starts a line, so it gives back a lost line break.
+        text = _STAMP.sub("\n", text)
+    return _SPACES.sub(" ", text)
 
 
 def blocks(path: Path) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 _STAMP = re.compile(r"^(\[[^\]]*\] )*?\[[VIWE]\] (\[TRT\] )?")
-_SECTION = re.compile(r"-+ Layers running on (DLA|GPU)", re.I)
+_SECTION = re.compile(r"- Layers running on (DLA|GPU)", re.I)
 _LAYER = re.compile(r"\[(Dla|Gpu)Layer\] (.*)")
 _NO_COMPUTE = ("CONSTANT:", "COPY:", "REFORMAT:", "NOOP:")
 

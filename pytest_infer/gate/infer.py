@@ -31,9 +31,6 @@ Better = Literal["higher", "lower", "neither"]
 ModelSource = Model | str | PathLike[str]
 Selection = int | str | Sequence[str]
 
-# The other measures of agreement are not fractions, so one absolute tolerance does not suit them.
-_AGREEMENT_SCORES = ("cosine", "top1_agreement")
-
 
 class Infer:
     """Measures one case. Get it from the `infer` fixture; its constructor is private."""
@@ -63,8 +60,8 @@ class Infer:
     ) -> Metrics:
         """Scores every sample: top-1 by default, and top-5 above five classes.
 
-        A metric is a name such as "top3", or a callable `(predictions, labels)` that returns a float
-        or a dict of floats. `better` gives the direction of the callables' metrics.
+        A metric is a name such as "top3", "f1" or "map", or a callable `(predictions, labels)` that
+        returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
         `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
         """
         prefix = prefix_of(label)
@@ -84,7 +81,7 @@ class Infer:
                 f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
             )
         directions = {name: chosen.get(name, "higher") for name in scored.values}
-        values = self._ledger.enter(scored.values, prefix, directions | dict.fromkeys(scored.right, "higher"))
+        values = self._ledger.enter(scored.values, prefix, directions | scored.better)
         self._result.metrics[prefix + "samples"] = len(indices)
         self._result.note(*scored.notes)
         rights = {prefix + name: scores.pack(right.tolist()) for name, right in scored.right.items()}
@@ -113,11 +110,17 @@ class Infer:
         )
 
     def agreement(
-        self, reference: ModelSource | None = None, *, output: str | None = None, label: str | None = None
+        self,
+        reference: ModelSource | None = None,
+        *,
+        output: str | None = None,
+        postprocess: Postprocess | None = None,
+        label: str | None = None,
     ) -> Metrics:
         """Compares outputs with those of `reference`, by default this model, in fp32 on the CPU.
 
         It needs no labels. With several outputs, each metric is that of its worst output.
+        With `postprocess(outputs, meta)`, what it returns is compared: arrays, or detections.
         """
         prefix, subject, engine = prefix_of(label), self._own.subject, self._own.get()
         model = subject.model if reference is None else as_model(reference, self._folder)
@@ -125,16 +128,17 @@ class Infer:
         with comparable(variant):
             built = self._rig.build(variant)
             other = self._rig.load(built)
-        worst, name = scoring.agree(self._rig, subject.model, engine, other, output).worst()
+        agreed = scoring.agree(self._rig, subject.model, engine, other, output, postprocess)
         other.close()
+        worst, name = agreed.worst()
         if name:
             self._result.note(f"the output that agrees least is {name!r}")
         if self._rig.dataset is None:
             self._result.note("agreement is on one batch of random inputs; give the test dataset=")
-        values = self._ledger.enter(
-            worst, prefix, {name: agreement.BETTER[name] for name in _AGREEMENT_SCORES}
-        )
-        self._check_scores(prefix + name for name in _AGREEMENT_SCORES if name in values)
+        values = self._ledger.enter(worst, prefix, agreement.SCORES)
+        self._result.differences.update(agreed.differences(prefix))
+        self._result.note(*agreed.notes())
+        self._check_scores(prefix + name for name in agreement.SCORES if name in values)
         if self._ledger.fails(prefix + name for name in values):
             inputs = self._rig.timing_inputs(engine, subject.model)[0]
             self._result.note(diagnosis.diverging_layers(self._rig, self._own.build, built, inputs))

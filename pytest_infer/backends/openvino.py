@@ -195,7 +195,8 @@ class OpenVinoEngine:
                 device="cpu",
             )
             for each in request.profiling_info
-            if each.status.name == "EXECUTED"
+            # A kernel that takes under a microsecond is reported as not run.
+            if each.status.name == "EXECUTED" or each.node_type in _ARITHMETIC
         ]
 
     def close(self) -> None:

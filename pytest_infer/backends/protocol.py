@@ -111,7 +111,8 @@ class Engine(Protocol):
       the latencies of the calls and their wall clock, all in ms.
     - `figures(inputs, seconds)`, for a tool that gives only a summary. It returns metrics by name, with
       `mean_ms` among them. They are all that a benchmark reports, beside `qps`, which follows if absent.
-    - `profile(inputs, calls)`, which returns a `Layer` for each layer, from a run apart of that many calls.
+    - `profile(inputs, calls)`, which returns a `Layer` for each layer, with its time in one of that many
+      calls. The engine is closed afterwards. For an ONNX model, the plugin adds names, shapes and MACs.
     - `totals_ms()`, the time so far in each part of a call. `{"compute": ...}` gives the metric `compute_ms`.
     """
 

@@ -100,7 +100,8 @@ def _facts(order: Order, compiled: Compiled, *, dla: bool) -> Facts:
         role: [[value.name, value.dtype, value.shape] for value in values]
         for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
     }
-    facts = Facts(precision, notes=notes, tensors=tensors)
+    layer_types = {layer["Name"]: str(layer.get("LayerType", "")) for layer in compiled.layers}
+    facts = Facts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
     if not dla:
         return facts
     # TensorRT gives no reasons. Xavier's rules are the stricter, so they explain what Orin's do not.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -11,7 +13,9 @@ from typing import Any
 
 from pytest_infer.backends.cuda_runtime import Stream
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
+from pytest_infer.backends.trt_facts import Facts
 from pytest_infer.errors import EngineError, InputError, Unavailable
+from pytest_infer.results import Layer
 
 _OLDEST = (8, 5)
 # trt.nptype uses names that numpy has dropped.
@@ -67,6 +71,7 @@ class TrtEngine:
         import numpy as np
 
         trt, _ = import_tensorrt()
+        self._folder = plan.parent
         self._stream = Stream(gpu)
         self._runtime, self._engine = deserialise(plan, dla_core)
         self._context = self._engine.create_execution_context()
@@ -117,6 +122,23 @@ class TrtEngine:
     def run(self, inputs: Arrays) -> Arrays:
         self.bind(inputs)()
         return {name: host.copy() for name, (_, host) in self._outputs.items()}
+
+    def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        """The profiler stays attached, so this engine is not fit for timing afterwards."""
+        trt, _ = import_tensorrt()
+        times_ms: defaultdict[str, list[float]] = defaultdict(list)
+
+        class Profiler(trt.IProfiler):  # type: ignore[misc,name-defined]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                times_ms[layer_name].append(ms)
+
+        self._context.profiler = self._profiler = Profiler()
+        call = self.bind(inputs)
+        for _ in range(calls):
+            call()
+        return Facts.read(self._folder).profile(
+            (name, statistics.median(each)) for name, each in times_ms.items()
+        )
 
     def totals_ms(self) -> dict[str, float]:
         return {"compute": self._compute_ms, "enqueue": self._enqueue_ms}

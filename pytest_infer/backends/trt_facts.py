@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_infer import results
 from pytest_infer.backends.protocol import Case, EngineInfo
 
 PLAN_FILE = "engine.plan"
@@ -28,6 +29,8 @@ class Facts:
     coverage: float = 1.0
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    layer_types: Mapping[str, str] = field(default_factory=dict)
+    """By the name of each of the engine's own layers."""
     tensors: Mapping[str, Any] = field(default_factory=dict)
     """The inputs and outputs, for a backend that cannot ask the engine."""
 
@@ -37,6 +40,19 @@ class Facts:
     @classmethod
     def read(cls, folder: Path) -> Facts:
         return cls(**json.loads((folder / _FACTS_FILE).read_text(encoding="utf-8")))
+
+    def profile(self, times_ms: Iterable[tuple[str, float]]) -> list[results.Layer]:
+        """The profiler gives only names and times."""
+        kinds = self.layer_types
+        return [
+            results.Layer(
+                name=name,
+                type=kinds.get(name, ""),
+                ms=ms,
+                device=("dla" if kinds[name].lower() == "dla" else "gpu") if kinds.get(name) else None,
+            )
+            for name, ms in times_ms
+        ]
 
     def info(self, case: Case, **more: Any) -> EngineInfo:
         return EngineInfo(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import struct
@@ -20,6 +21,7 @@ from pytest_infer.backends.trt_build import Compiled, Order
 from pytest_infer.backends.trt_options import OnDla, OnGpu
 from pytest_infer.errors import EngineError, Unavailable
 from pytest_infer.importers import trtexec
+from pytest_infer.results import Layer
 
 _WARM_UP_MS = 200
 _OLD_WORKSPACE_MB = 1024
@@ -61,8 +63,7 @@ class _ProgramBackend:
         info = facts.info(
             case, inputs=inputs, device_name=name, power_mode=drivers.power_mode(), runtime=runtime
         )
-        outputs = {name: dtype for name, dtype, _ in facts.tensors["outputs"]}
-        return TrtexecEngine(info, [f"--loadEngine={built / trt_facts.PLAN_FILE}", selector], outputs)
+        return TrtexecEngine(info, [f"--loadEngine={built / trt_facts.PLAN_FILE}", selector], facts)
 
 
 class TrtexecBackend(OnGpu, _ProgramBackend):
@@ -136,11 +137,12 @@ def _scales(model: Path, calibration: Calibration, folder: Path, version: str) -
 class TrtexecEngine:
     """Each call is a run of the program, so nothing stays loaded."""
 
-    def __init__(self, info: EngineInfo, arguments: list[str], outputs: dict[str, str]) -> None:
+    def __init__(self, info: EngineInfo, arguments: list[str], facts: trt_facts.Facts) -> None:
         self.info = info
         self._program = trtexec_program.find()
         self._arguments = arguments + self._program.known(*_HOST_TO_HOST)
-        self._outputs = outputs
+        self._facts = facts
+        self._outputs = {name: dtype for name, dtype, _ in facts.tensors["outputs"]}
         self._totals_ms: Counter[str] = Counter()
 
     @contextmanager
@@ -176,6 +178,14 @@ class TrtexecEngine:
             times = trtexec.times_of((folder / "times.json").read_text(), _WARM_UP_MS * exports_warm_up)
         self._totals_ms.update(times.totals_ms)
         return times.latencies_ms, times.wall_ms
+
+    def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        length = (f"--warmUp={_WARM_UP_MS}", "--duration=0", f"--iterations={calls}")
+        with self._ran(inputs, *length, "--exportProfile=profile.json") as folder:
+            records = json.loads((folder / "profile.json").read_text(errors="replace"), strict=False)
+            return self._facts.profile(
+                (each["name"], each["averageMs"]) for each in records if "name" in each
+            )
 
     def totals_ms(self) -> dict[str, float]:
         return dict(self._totals_ms)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _EXACT_DB = 200.0
 # Errors this far below the worst one do not matter, however much they grow.
-_RELEVANT_DB = 30
+_RELEVANT_DB = 20
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def steps(
 
 
 def first_to_diverge(found: Sequence[Step]) -> Step | None:
-    """Rounding loses a little at every layer, so it is the first to lose half as much as the worst."""
+    """Rounding loses a little at every layer, so it is the first to lose nearly as much as the worst."""
     worst_db = max((step.loss_db for step in found), default=0)
-    return next((step for step in found if step.loss_db >= worst_db / 2 > 0), None)
+    return next((step for step in found if step.loss_db >= worst_db * 2 / 3 > 0), None)
 
 
 def not_finite(taps: Sequence[Tap], outputs: Arrays) -> list[Tap]:

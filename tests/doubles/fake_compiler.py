@@ -102,6 +102,11 @@ class Plan:
             name: each.astype(self.outputs[name][0]) for name, each in zip(self.outputs, results, strict=True)
         }
 
+    def layer_times_ms(self, compute_ms):
+        """The call's time, shared out by the count of operators in each layer."""
+        counts = {layer["Name"]: len(layer.get("Nodes", ())) for layer in self.layers}
+        return {name: compute_ms * count / sum(counts.values()) for name, count in counts.items()}
+
     def inspection(self, detailed):
         layers = self.layers if detailed else [layer["Name"] for layer in self.layers]
         return json.dumps({"Layers": layers, "Bindings": [*self.inputs, *self.outputs]})

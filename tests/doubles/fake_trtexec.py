@@ -15,7 +15,7 @@ from fake_compiler import DLA_CORES, RELEASE, VERSION
 FLAGS = {
     **dict.fromkeys(["help", "onnx", "saveEngine", "loadEngine", "loadInputs", "verbose", "device"], (7, 99)),
     **dict.fromkeys(["useDLACore", "allowGPUFallback", "warmUp", "duration", "iterations"], (7, 99)),
-    **dict.fromkeys(["exportTimes", "exportOutput", "noTF32"], (7, 99)),
+    **dict.fromkeys(["exportTimes", "exportOutput", "exportProfile", "noTF32"], (7, 99)),
     **dict.fromkeys(["fp16", "int8", "calib"], (7, 11)),
     **dict.fromkeys(["buildOnly", "workspace", "explicitBatch"], (7, 10)),
     **dict.fromkeys(["exportLayerInfo", "profilingVerbosity"], (8.2, 99)),
@@ -105,6 +105,9 @@ def infer(given):
             for name, values in outputs.items()
         ]
         Path(given["exportOutput"]).write_text("[\n  " + "\n, ".join(entries) + "\n]")
+    if "exportProfile" in given:
+        layers = [{"name": name, "averageMs": ms} for name, ms in plan.layer_times_ms(compute_ms).items()]
+        Path(given["exportProfile"]).write_text(json.dumps([{"count": int(given["iterations"])}, *layers]))
     if "exportTimes" in given:
         Path(given["exportTimes"]).write_text(json.dumps(list(times(given, compute_ms))))
 

@@ -1,6 +1,7 @@
 """A strict double of TensorRT's bindings. A test checks each of its public names against the real ones."""
 
 import enum as _enum
+import time as _time
 import weakref as _weakref
 
 import fake_compiler as _compiler
@@ -196,16 +197,29 @@ class EngineInspector(_Strict):
         return self._engine._plan.inspection(self._engine._detailed)
 
 
+class IProfiler:
+    pass
+
+
 class IExecutionContext(_Strict):
+    profiler = None
+
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
         return True
 
     def execute_async_v3(self, stream_handle):
         def work():
+            start_s = _time.perf_counter()
             outputs = self._engine._plan.compute(lambda name: _cuda._memory[self._addresses[name]])
             for name, values in outputs.items():
                 memoryview(_cuda._memory[self._addresses[name]])[:] = values.tobytes()
+            if self.profiler is not None:
+                assert isinstance(self.profiler, IProfiler)
+                for name, ms in self._engine._plan.layer_times_ms(
+                    (_time.perf_counter() - start_s) * 1e3
+                ).items():
+                    self.profiler.report_layer_time(name, ms)
 
         _cuda._streams[stream_handle].append(work)
         return self._addresses.keys() == self._engine._tensors.keys() and self._engine._runtime() is not None

@@ -188,8 +188,8 @@ def backend_options(value: object) -> dict[str, Any]:
 
 def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one backend: the plain keys, and those written `BACKEND:KEY`."""
-    prefix = backend + ":"
-    own = {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
+    addressed = {key: key.rpartition(":") for key in options}
+    own = {plain: options[key] for key, (owner, _, plain) in addressed.items() if name(owner) == backend}
     return {key: value for key, value in options.items() if ":" not in key} | own
 
 

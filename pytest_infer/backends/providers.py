@@ -23,6 +23,7 @@ from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError, Unavailable, suggest
 
 _PROVIDER_PREFIX = "provider."
+_KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu"}
 _GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino", "qnn")
 
 
@@ -35,6 +36,11 @@ class ProviderBackend:
     def devices(self) -> Sequence[str]:
         import_runtime()
         return ["0"]
+
+    def shared_resource(self, options: Mapping[str, Any]) -> str | None:
+        """The GPU that other backends lease too, where the provider runs on one."""
+        kind = _KINDS.get(str(options.get("provider", "")).lower().removesuffix("executionprovider"))
+        return f"{kind}:{options.get('provider.device_id', 0)}" if kind and self.device_kind != kind else None
 
     def build(self, job: BuildJob) -> Path:
         _session_settings(job.case.options)

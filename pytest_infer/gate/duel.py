@@ -42,8 +42,8 @@ class Duel:
         engine.prepare(batches)
         return engine
 
-    def pairs(self) -> Iterator[Pair]:
-        for done, (log_ratios, spent) in enumerate(self._pairing.pairs(), 1):
+    def pairs(self, spare: int = 0) -> Iterator[Pair]:
+        for done, (log_ratios, spent) in enumerate(self._pairing.pairs(spare), 1):
             self._rig.progress(f"timed {done} pairs against {self._other}")
             yield Pair(log_ratios, spent)
 

@@ -225,12 +225,11 @@ class Infer:
         return logs.read_one(self._folder / Path(path).expanduser(), format, select=select, batch=batch)
 
     def _variant(self, model: Model, backend: str, precision: str, options: Mapping[str, Any]) -> Subject:
-        inherited = settings.options_for(backend, self._rig.settings.options)
+        given = self._rig.settings.options
         if backend != self._own.subject.backend:
             # Options with no backend's name before them were written for the case's backend.
-            inherited = {
-                key: inherited[key] for key in inherited if f"{backend}:{key}" in self._rig.settings.options
-            }
+            given = {key: value for key, value in given.items() if ":" in key}
+        inherited = settings.options_for(backend, given)
         return Subject(model, backend, precision, self._own.subject.batch, {**inherited, **options})
 
     def _reference(self, model: Model) -> Subject:

@@ -109,7 +109,7 @@ class Regression:
         own.unload()
         duel = Duel(self._rig, own.build, other, batches, spacing)
         try:
-            findings = intervals.settle(duel.pairs(), tolerances)
+            findings = intervals.settle(duel.pairs(spare=intervals.MIN_PAIRS), tolerances)
         except (InputError, Unsupported) as error:
             self._unpaired(prefix, f"the baseline's model cannot run this case. {error}")
             return

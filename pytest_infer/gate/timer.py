@@ -85,7 +85,8 @@ class Timer:
                 "cannot be compared. Give compare() a variant on a backend of the same kind."
             )
         own.unload()
-        limits = [each for each in self._ledger.limits if each.metric == prefix + "speedup" and not emulated]
+        names = [] if emulated else [prefix + name for name in ("speedup", "speedup_low", "speedup_high")]
+        limits = [limit for limit in self._ledger.limits if limit.metric in names]
         changes: list[layers.LayerChange] = []
         with comparable(variant):
             other = self._rig.build(variant)
@@ -96,7 +97,7 @@ class Timer:
         self._result.note(*duel.notes)
         if lines := layers.describe(changes):
             self._result.note(f"against {variant}: {'; '.join(lines)}")
-        doubtful = [limit for limit in limits if paired.straddles(limit, seen)]
+        doubtful = [limit for limit in limits if limit.metric == names[0] and paired.straddles(limit, seen)]
         self._ledger.settle({limit: paired.unsettled_speedup(limit, seen) for limit in doubtful})
         values = self._ledger.enter(paired.speedups(seen), prefix)
         if emulated:

@@ -31,6 +31,11 @@ class Baselines:
             )
         if python and not settings.baseline:
             raise InputError("--infer-baseline-python runs a baseline's side, so it needs --infer-baseline.")
+        if self._against and self._against.file.resolve() in [path.resolve() for path in settings.reports]:
+            raise InputError(
+                f"The report would overwrite the baseline {self._against.file}, and a failed case would "
+                "then pass as new. Give --infer-report another path."
+            )
         if settings.save_baseline:
             baseline.require_savable(settings.save_baseline)
             # Tests copy their models here, since a model that a fixture made may not outlast its test.
@@ -64,7 +69,7 @@ class Baselines:
 
     def _require_a_match(self, results: Sequence[Result]) -> None:
         settings, against = self._settings, self._against
-        if against is None or settings.saves_to_baseline:
+        if against is None or (settings.saves_to_baseline and not against.entries):
             return
         # An ini file's baseline is no reason to fail a run of other tests.
         expected = results or "baseline" in self._config.stash[SOURCES].flags
@@ -73,7 +78,8 @@ class Baselines:
             ran = next((f" This run has {result.test}{_target(result)}." for result in results), "")
             raise InputError(
                 f"The baseline {settings.baseline} matches no case of this run, so nothing was compared."
-                f"{example}{ran} Check --infer-target and the selection, or save these cases first."
+                f"{example}{ran} Check --infer-target and the selection, or save these cases first, "
+                "without --infer-baseline."
             )
 
 

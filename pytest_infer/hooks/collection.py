@@ -29,7 +29,7 @@ class Collection:
         self._config = config
         self._sources = config.stash[SOURCES]
         self._problems: dict[str, str] = {}
-        self._own_backends = False
+        self._own_backends = self._deselected = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -73,7 +73,7 @@ class Collection:
     ) -> Generator[None]:
         unselected = [item for item in items if _params(item).get(PLAN_FIXTURE, True) is None]
         if unselected:
-            dropped = set(unselected)
+            dropped, self._deselected = set(unselected), True
             items[:] = [item for item in items if item not in dropped]
             self._config.hook.pytest_deselected(items=unselected)
         yield
@@ -102,13 +102,24 @@ class Collection:
         return value
 
     def _unserved_backends(self, items: list[pytest.Item]) -> list[str]:
-        served = {plan.backend for item in items if (plan := _params(item).get(PLAN_FIXTURE))}
+        flags = self._sources.flags
         rerun = self._config.getoption("lf", False) or self._config.getoption("stepwise", False)
+        if rerun or self._own_backends or not flags.keys() & {"backends", "precisions"}:
+            return []
+        from pytest_infer.hooks.sweep import precisions_of
+
+        plans = [plan for item in items if (plan := _params(item).get(PLAN_FIXTURE))]
+        served = {plan.backend for plan in plans if plan.precision in precisions_of(plan.backend)}
+        if not plans and "backends" not in flags and self._deselected:
+            return [
+                "--infer-precisions selects from the markers' precisions=, and leaves no case to measure. "
+                "Give one that a marker lists."
+            ]
         return [
             f"No selected test runs on backend {backend}, so nothing would be measured on it. Check the "
             "test paths, the markers' backends= and precisions=, and --infer-backend."
-            for backend in self._sources.flags.get("backends", ())
-            if backend not in served and not self._own_backends and not rerun
+            for backend in flags.get("backends", ())
+            if backend not in served
         ]
 
     def _refuse(self, message: str) -> None:

@@ -13,6 +13,7 @@ from pytest_infer.backends.python import is_code
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.fixtures.state import Plan
 from pytest_infer.settings import Settings, Sources
+from pytest_infer.settings import name as backend_name
 
 _NOT_SETTINGS = ("model", "models", "dataset", "calibration")
 
@@ -63,6 +64,9 @@ def precisions_of(backend: str) -> tuple[str, ...]:
 def _require_known(source: Mapping[str, Any], sources: Sources, marker: Mapping[str, Any]) -> None:
     for backend in source.get("backends", ()):
         registry.address_of(backend)
+    for key in source.get("options", ()):
+        if owner := key.rpartition(":")[0]:
+            registry.address_of(backend_name(owner))
     for precision in source.get("precisions", ()):
         if precision not in PRECISIONS:
             backends = [

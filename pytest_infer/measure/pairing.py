@@ -67,12 +67,14 @@ class Pairing:
     def __post_init__(self) -> None:
         self._random = random.Random(0)
         self._turns = count()
+        self._loading_second = False
         self._block_calls = self._side_calls = 0
 
-    def pairs(self) -> Iterator[tuple[dict[str, float], float]]:
+    def pairs(self, spare: int = 0) -> Iterator[tuple[dict[str, float], float]]:
         """For each fresh pair of loads, the logs of today's times over the other's, and the budget spent.
 
         A tail needs more calls than one short pair has, so its ratios come with every few pairs.
+        Up to `spare` pairs may be drawn after the budget has gone.
         """
         start_s = self.clock()
         pooled: _Sides = ([], [])
@@ -85,7 +87,7 @@ class Pairing:
                 log_ratios |= _tails(pooled)
                 pooled = ([], [])
             yield log_ratios, spent
-            if spent >= 1 and done >= _MIN_PAIRS:
+            if spent >= 1 and done >= _MIN_PAIRS and (spare := spare - 1) < 0:
                 return
 
     @property
@@ -99,15 +101,21 @@ class Pairing:
         if not self.alternating:
             try:
                 return self._interleaved()
-            except EngineError:
-                # Two may not fit in memory. A fault of either one alone will show again.
+            except EngineError as error:
+                # Two may not fit in memory. Any other fault is the model's, even if it would not recur.
+                if not (self._loading_second or "SIGKILL" in str(error)):
+                    raise
                 self.alternating = True
         return self._alternated()
 
     def _interleaved(self) -> _Sides:
         sides: _Sides = ([], [])
         with ExitStack() as stack:
-            engines = {side: self._loaded(side, stack) for side in self._order()}
+            engines: dict[int, Side] = {}
+            for side in self._order():
+                self._loading_second = bool(engines)
+                engines[side] = self._loaded(side, stack)
+            self._loading_second = False
             while not self._enough(*sides):
                 # Both sides get the same batch in a round, since batches may differ in cost.
                 batch = next(self._turns) % self.batches

@@ -107,7 +107,12 @@ def save(folder: Path, results: Sequence[Result], staged: Path, against: Baselin
             current = Baseline.open(folder, may_be_absent=True)
             entries = dict(current.entries)
             if against and against.file.resolve() != current.file.resolve():
-                entries |= {key: updates.carried(entry) for key, entry in against.entries.items()}
+                ran = {result.key for result in results}
+                entries |= {
+                    key: updates.carried(entry)
+                    for key, entry in against.entries.items()
+                    if key in ran or key not in entries
+                }
             for result in results:
                 saved = entries.get(result.key) if against else None
                 entries[result.key] = updates.advanced(saved, result) if saved else updates.accepted(result)

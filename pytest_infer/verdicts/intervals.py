@@ -58,12 +58,18 @@ def settle(pairs: Iterable[Pair], tolerances: Mapping[str, float]) -> dict[str, 
     """Draws pairs until every metric is settled, one has regressed, or there are no more."""
     trials = {metric: _Trial(tolerance) for metric, tolerance in tolerances.items()}
     spent_before = 0.0
-    for pair in pairs:
+    for drawn, pair in enumerate(pairs, 1):
         # A slow model gets few pairs. A look at half time leaves it the other half to confirm in.
         half_time = spent_before < 0.5 <= pair.budget_spent
         spent_before = pair.budget_spent
         for metric in trials.keys() & pair.log_ratios.keys():
             trials[metric].add(pair.log_ratios[metric], look=half_time)
+        # Once the time is up, pairs are drawn only to confirm a slowdown.
+        if pair.budget_spent >= 1 and drawn >= MIN_PAIRS:
+            for trial in trials.values():
+                trial.look()
+            if not any(trial.confirming for trial in trials.values()):
+                break
         verdicts = {trial.finding.verdict for trial in trials.values()}
         if "regressed" in verdicts or "inconclusive" not in verdicts:
             break
@@ -80,6 +86,10 @@ class _Trial:
         self._allowed = 1 + tolerance
         self._log_ratios: list[float] = []
         self._suspected = False
+
+    @property
+    def confirming(self) -> bool:
+        return self._suspected and len(self._log_ratios) < MIN_PAIRS
 
     def add(self, log_ratio: float, *, look: bool) -> None:
         self._log_ratios.append(log_ratio)

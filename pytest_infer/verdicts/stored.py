@@ -52,7 +52,7 @@ def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> 
     facts = f"{figure(today['qps'])} against the stored {figure(saved['qps'])}"
     verdict: Verdict = "ok"
     message = None
-    if passing > tolerance:
+    if passing > tolerance and raw > 0:
         verdict = "regressed"
         message = (
             f"{prefix}qps regressed: {facts}; {call} takes {fastest:+.0%}"

@@ -65,7 +65,9 @@ def _faster(result: Result) -> bool:
         check for check in result.checks if check.metric in {prefix + "qps" for prefix in result.timed_on}
     ]
     verdicts = {check.verdict for check in speeds if check.kind == "paired"} or {c.verdict for c in speeds}
-    return "improved" in verdicts and verdicts <= {"improved", "new"}
+    # A faster model with a worse tail would lower the bar for the next one's tail.
+    worse_tail = any(check.metric.endswith("_ms") and (check.low or 0) > 0 for check in result.checks)
+    return not worse_tail and "improved" in verdicts and verdicts <= {"improved", "new"}
 
 
 def _add_timings(entry: Result, today: Result) -> None:

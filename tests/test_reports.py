@@ -1,4 +1,5 @@
 import json
+import os
 from xml.etree import ElementTree
 
 import pytest
@@ -54,7 +55,14 @@ def test_a_breach_reaches_junit_the_json_report_and_the_hook(suite, workers):
 
 @pytest.mark.parametrize(
     ("name", "explanation"),
-    [("r.jsn", "no known format"), ("folder.json", "is a folder"), ("file/r.json", "cannot be written")],
+    [
+        ("r.jsn", "no known format"),
+        ("html", "no known format"),
+        ("r.gab.json", "needs a direction"),
+        ("x" * 300 + ".md", "cannot be written"),
+        ("folder.json", "is a folder"),
+        ("file/r.json", "cannot be written"),
+    ],
 )
 def test_a_report_that_cannot_be_written_is_found_out_first(tmp_path, name, explanation):
     (tmp_path / "folder.json").mkdir()
@@ -63,10 +71,53 @@ def test_a_report_that_cannot_be_written_is_found_out_first(tmp_path, name, expl
         files.require_writable(tmp_path / name)
 
 
+@pytest.mark.parametrize(("suffix", "library"), [("html", "jinja2"), ("pdf", "reportlab")])
+def test_a_missing_extra_stops_the_run_before_it_starts(suite, monkeypatch, suffix, library):
+    suite.write(f"absent/{library}.py", f"raise ImportError('No module named {library}')")
+    monkeypatch.setenv("PYTHONPATH", str(suite.path / "absent"), prepend=os.pathsep)
+    suite.test("def test_it(infer): open('ran', 'w')")
+    run = suite.run(f"--infer-report=r.{suffix}")
+    assert run.ret == 4
+    assert f"needs the extra `{suffix}` of pytest-infer" in run.text
+    assert "Traceback" not in run.text
+    assert not (suite.path / "ran").exists()
+
+
+def test_one_run_writes_every_format_and_the_step_summary(suite, monkeypatch):
+    summary = suite.write("summary", "earlier")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    suite.write("m.py", "def load(case): return lambda inputs: {'y': [1]}")
+    suite.test("""
+        @pytest.mark.infer(model="m.py", batches=[1, 2])
+        @pytest.mark.infer_limits(batch=2, min_qps=1e15)
+        def test_it(infer):
+            infer.benchmark()
+    """)
+    names = ["r.md", "r.CSV", "r.html", "r.pdf", "bencher.json", "r.gab-bigger.json", "r.gab-smaller.json"]
+    run = suite.run("-n2", "-Werror", *(f"--infer-report=out/{name}" for name in names))
+    run.assert_outcomes(passed=1, failed=1)
+    written = {path.name: path.read_bytes() for path in (suite.path / "out").iterdir()}
+    assert sorted(written) == sorted(names)
+    assert written.pop("r.pdf").startswith(b"%PDF")
+    assert all(b"test_it[python-fp32-b2]" in content for content in written.values())
+    throughputs = [each["throughput"]["value"] for each in json.loads(written["bencher.json"]).values()]
+    assert throughputs == [row["metrics"]["qps"] for row in run.results]
+    assert summary.read_bytes() == b"earlier\n\n" + written["r.md"]
+
+
+def test_a_step_summary_that_cannot_be_written_fails_nothing(suite, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(suite.path / "gone/summary"))
+    suite.test("def test_it(infer): infer.record('size', 1)")
+    run = suite.run()
+    assert run.ret == 0
+    assert "nothing added to GitHub's step summary" in run.text
+
+
 def test_installed_but_unused_it_is_invisible(suite, workers, monkeypatch, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
     monkeypatch.setenv("TMPDIR", str(home))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(home / "summary"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     suite.write(
         "conftest.py",

@@ -4,8 +4,9 @@ import sys
 from contextlib import suppress
 
 import pytest
+from report_samples import profiled
 
-from pytest_infer.reports import footnotes, table
+from pytest_infer.reports import footnotes, layers, table
 from pytest_infer.results import Check, Result
 
 
@@ -70,6 +71,35 @@ def test_a_note_that_many_cases_share_is_said_once():
     for row in rows:
         row.note("same")
     assert footnotes.render(rows, [], 80) == ["note: same (t[0], t[1] and 3 more)"]
+
+
+def test_a_row_with_neither_mean_nor_p99_shows_the_percentiles_that_it_has():
+    assert words(table.render([result("t", p90_ms=4.0)], 80)) == [
+        ["case", "p90_ms", "verdict"],
+        ["t", "4.000", "ok"],
+    ]
+
+
+def test_the_slowest_layers_are_shown_with_totals_by_type():
+    lines = layers.render([profiled(result("t")), result("plain")], 80)
+    assert lines[1] == "t: the slowest 5 of 16 layers, 15.00 ms in all"
+    assert words(lines)[1:4] == [
+        ["layer", "type", "ms", "share", "MACs", "GMAC/s", "device"],
+        ["relu", "Relu", "3.000", "20.0%"],
+        ["conv15", "Conv", "1.500", "10.0%", "75.0M", "50.00", "cpu"],
+    ]
+    assert lines[-2] == "by type: Conv 12.00 ms (80%), Relu 3.000 ms (20%)"
+    assert layers.render([result("plain")], 80) == []
+
+
+def test_layers_of_a_large_run_stay_short_and_lead_with_a_failure():
+    rows = [profiled(result(f"t[{i}]"), "\x1b[2J" * 40) for i in range(500)]
+    rows[-1].outcome, rows[-1].source = "failed", "emulated"
+    lines = layers.render(rows, 80)
+    assert len(lines) < 40
+    assert all(line.isprintable() and len(line) <= 80 for line in lines)
+    assert lines[1].startswith("t[499] (emulated): the slowest 5 of 16 layers, 15.00 ms in all on this CPU")
+    assert "497 more cases" in lines[-2]
 
 
 def test_progress_shows_in_a_terminal_and_not_in_a_pipe(suite):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -75,10 +77,19 @@ class Controller:
         if self._baselines:
             with self._failing(session):
                 self._written += self._baselines.conclude(results)
+        if results and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            self._summarise(Path(summary), results)
         if results:
             self._config.hook.pytest_infer_results(
                 config=self._config, results=[r.to_json() for r in results]
             )
+
+    def _summarise(self, path: Path, results: list[Result]) -> None:
+        from pytest_infer.engine.machine import fingerprint
+        from pytest_infer.reports import step_summary
+
+        if reason := step_summary.append(path, results, fingerprint()):
+            self._written.append(f"nothing added to GitHub's step summary: {reason}")
 
     @contextmanager
     def _failing(self, session: pytest.Session) -> Iterator[None]:

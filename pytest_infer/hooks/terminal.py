@@ -1,4 +1,4 @@
-"""Prints the table."""
+"""Prints the tables."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_infer.reports import changes, footnotes, table
+from pytest_infer.reports import changes, footnotes, layers, table
 from pytest_infer.results import Result
 
 
@@ -15,5 +15,5 @@ def write_table(reporter: Any, results: Sequence[Result], idle_limits: Sequence[
     reporter.write_sep("=", "infer")
     for line in table.render(results, width) + changes.render(results, width):
         reporter.write_line(line, red=bool(re.search(r" (BREACHED|REGRESSED|FAILED)$", line)))
-    for line in footnotes.render(results, idle_limits, width):
+    for line in layers.render(results, width) + footnotes.render(results, idle_limits, width):
         reporter.write_line(line)

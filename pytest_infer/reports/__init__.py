@@ -1,1 +1,1 @@
-"""Turns results into text, one file a format."""
+"""Turns results into tables, pages and files, one module a format."""

@@ -13,7 +13,7 @@ _HEADERS = {"metric": "left", "check": "left", "change": "right", "interval": "r
 def render(results: Sequence[Result], width: int) -> list[str]:
     names, rows = [], []
     for name, result in zip(case_names(results), results, strict=True):
-        for position, check in enumerate(filter(lambda check: _tells(check, result), result.checks)):
+        for position, check in enumerate(telling(result)):
             names.append("" if position else name)
             rows.append(_cells(check, result))
     columns = [
@@ -22,6 +22,16 @@ def render(results: Sequence[Result], width: int) -> list[str]:
         if any(cells)
     ]
     return ["", *tabulated(names, columns, width)] if rows else []
+
+
+def deciding(result: Result, metric: str) -> Check | None:
+    """The one change to show for a metric: a failing check's, or else the paired one's."""
+    checks = [check for check in result.checks if check.metric == metric and check.change is not None]
+    return min(checks, key=lambda each: (each.verdict not in FAILING, each.kind != "paired"), default=None)
+
+
+def telling(result: Result) -> list[Check]:
+    return [check for check in result.checks if _tells(check, result)]
 
 
 def _tells(check: Check, result: Result) -> bool:
@@ -35,12 +45,22 @@ def _tells(check: Check, result: Result) -> bool:
 
 
 def _cells(check: Check, result: Result) -> list[str]:
-    change = f"{check.change:+.4g}" if check.metric in result.better else _percent(check.change or 0) + "%"
-    interval = (
-        "" if check.low is None or check.high is None else f"{_percent(check.low)}..{_percent(check.high)}%"
-    )
-    verdict = check.verdict.upper() if check.verdict in FAILING else check.verdict
-    return [printable(check.metric), check.kind, change, interval, verdict]
+    return [printable(check.metric), check.kind, amount(check, result), interval(check), verdict(check)]
+
+
+def amount(check: Check, result: Result) -> str:
+    change = check.change or 0
+    return f"{change:+.4g}" if check.metric in result.better else _percent(change) + "%"
+
+
+def interval(check: Check, between: str = "..") -> str:
+    if check.low is None or check.high is None:
+        return ""
+    return f"{_percent(check.low)}{between}{_percent(check.high)}%"
+
+
+def verdict(check: Check) -> str:
+    return check.verdict.upper() if check.verdict in FAILING else check.verdict
 
 
 def _percent(share: float) -> str:

@@ -2,31 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import importlib
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_infer.assets import atomic, results_file
+from pytest_infer.assets import atomic
 from pytest_infer.errors import InputError
 from pytest_infer.results import Result
 
-_FORMATS = {".json": results_file.render}
+_Render = Callable[[Sequence[Result], Mapping[str, str]], str | bytes]
+
+# Modules are named, not imported, since a run needs few of them. A longer suffix comes before its ending.
+_FORMATS = {
+    ".bencher.json": "reports.dashboards:bencher",
+    ".gab-bigger.json": "reports.dashboards:bigger_is_better",
+    ".gab-smaller.json": "reports.dashboards:smaller_is_better",
+    ".json": "assets.results_file:render",
+    ".md": "reports.markdown:render",
+    ".csv": "reports.csv:render",
+    ".html": "reports.html:render",
+    ".pdf": "reports.pdf:render",
+}
 
 
 def require_writable(path: Path) -> None:
     """Finds out before the run what would otherwise lose its results."""
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"The report {path} has no known format. End its name with {' or '.join(_FORMATS)}.")
-    if path.is_dir():
-        raise InputError(f"The report {path} is a folder. Give --infer-report a file.")
+    _renderer(path)
     with _explained(path):
-        atomic.require_writable(path.parent)
+        if path.is_dir():
+            raise InputError(f"The report {path} is a folder. Name a file.")
+        atomic.require_writable(path.resolve().parent)
 
 
 def write(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> None:
+    content = _renderer(path)(results, machine)
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write_text(path, _FORMATS[path.suffix.lower()](results, machine))
+        if isinstance(content, str):
+            atomic.write_text(path, content)
+        else:
+            _write_bytes(path.resolve(), content)
+
+
+def _write_bytes(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}{atomic.PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _renderer(path: Path) -> _Render:
+    # With the dot, a file called just bencher.json is Bencher's too.
+    name = f".{path.name.lower()}" if path.suffix else ""
+    if name.endswith(".gab.json"):
+        raise InputError(
+            f"The report {path} needs a direction, since github-action-benchmark takes one for a whole file. "
+            "End its name with .gab-bigger.json for QPS and accuracy, or .gab-smaller.json for latency."
+        )
+    suffix = next((suffix for suffix in _FORMATS if name.endswith(suffix)), None)
+    if suffix is None:
+        known = ", ".join(sorted(_FORMATS, key=len))
+        raise InputError(f"The report {path} has no known format. End its name with one of {known}.")
+    module, _, function = _FORMATS[suffix].partition(":")
+    try:
+        # Under -W error, one library's deprecation in another would stop the run.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            render: _Render = getattr(importlib.import_module(f"pytest_infer.{module}"), function)
+    except ImportError as error:
+        if suffix not in (".html", ".pdf"):
+            raise
+        raise InputError(
+            f"The report {path} needs the extra `{suffix[1:]}` of pytest-infer ({error}). Install it, or "
+            "choose a format that needs none, such as .md."
+        ) from None
+    return render
 
 
 @contextmanager
@@ -35,5 +90,5 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"The report {path} cannot be written: {error.strerror}. Give --infer-report another path."
+            f"The report {path} cannot be written: {error.strerror}. Choose another path."
         ) from None

@@ -14,6 +14,16 @@ _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the d
 
 
 def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) -> list[str]:
+    lines = [f"{kind}: {text} ({cases})" for kind, text, cases in remarks_on(results)]
+    lines += [f"limit covered no case that ran: {limit}" for limit in idle_limits]
+    counts = Counter(check.verdict for result in results for check in result.checks)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+    lines += [f"checks: {tally}"] if tally else []
+    return [part for line in lines for part in wrapped(line, width)]
+
+
+def remarks_on(results: Sequence[Result]) -> list[tuple[str, str, str]]:
+    """Each remark's kind and text, and the cases that it is about."""
     cases_by_remark: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, result in zip(case_names(results), results, strict=True):
         remarks: list[tuple[str, str | None]]
@@ -23,18 +33,13 @@ def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) ->
         remarks += [("note", note) for note in result.notes]
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)
-    lines = [f"{kind}: {text} ({_listed(cases)})" for (kind, text), cases in cases_by_remark.items()]
-    lines += [f"limit covered no case that ran: {limit}" for limit in idle_limits]
-    counts = Counter(check.verdict for result in results for check in result.checks)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
-    lines += [f"checks: {tally}"] if tally else []
-    return [
-        part
-        for line in lines
-        for part in textwrap.wrap(printable(line), width, subsequent_indent="  ", break_on_hyphens=False)
-    ]
+    return [(kind, text, listed(cases)) for (kind, text), cases in cases_by_remark.items()]
 
 
-def _listed(cases: list[str]) -> str:
+def wrapped(line: str, width: int) -> list[str]:
+    return textwrap.wrap(printable(line), width, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def listed(cases: Sequence[str]) -> str:
     more = len(cases) - _NAMED_CASES
     return ", ".join(cases[:_NAMED_CASES]) + (f" and {more} more" if more > 0 else "")

@@ -16,7 +16,7 @@ _GAP = 2
 _MIN_CASE_WIDTH = 24
 _SAMPLED_ROWS = 20
 _TIMINGS = re.compile(r"(\w+_)?(qps|mean_ms|p99_ms|compute_ms|speedup)")
-_LEGEND = {
+LEGEND = {
     "!": "failed its check",
     "?": "check not settled",
     "~": "too few calls for this percentile",
@@ -35,6 +35,8 @@ class Column:
 
 def printable(text: str) -> str:
     """Users' text with its control characters escaped, so that it cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -85,7 +87,7 @@ def render(results: Sequence[Result], width: int) -> list[str]:
         fits = _width(columns) + _MIN_CASE_WIDTH <= width
         for group in [columns] if fits else _split(columns, width - _case_width(section, width)):
             lines += ["", *tabulated(names, group, width)]
-    legend = [f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks]
+    legend = [f"{mark} {meaning}" for mark, meaning in LEGEND.items() if mark in marks]
     joined = "   ".join(legend)
     return lines[1:] + ([joined] if 0 < len(joined) <= width else legend)
 
@@ -107,7 +109,7 @@ def _width(columns: list[Column]) -> int:
 
 def _columns(rows: list[_Row]) -> list[Column]:
     results = [result for _, result in rows]
-    columns = [_metric_column(results, metric) for metric in _shown_metrics(results)]
+    columns = [_metric_column(results, metric) for metric in shown_metrics(results)]
     places = {"host": [row.host for row in results], "device": [row.device for row in results]}
     for header, values in places.items():
         if len(set(values) - {None}) > 1:
@@ -126,7 +128,7 @@ def _split(columns: list[Column], room: int) -> list[list[Column]]:
     return [[*groups[0][1:], verdict], *groups[1:]]
 
 
-def tabulated(names: list[str], columns: list[Column], width: int) -> list[str]:
+def tabulated(names: list[str], columns: list[Column], width: int, header: str = "case") -> list[str]:
     room = max(_MIN_CASE_WIDTH, width - _width(columns))
     rows = [
         [_folded(name, room), *cells]
@@ -135,12 +137,12 @@ def tabulated(names: list[str], columns: list[Column], width: int) -> list[str]:
     ]
     # The header goes in as a row, since tabulate pads a real one, and 80 columns have no room for that.
     text = tabulate(
-        [["case", *(column.header for column in columns)], *rows],
+        [[header, *(column.header for column in columns)], *rows],
         colalign=["left", *(column.align for column in columns)],
         disable_numparse=True,
     )
-    rule, header, *body, _ = (line.rstrip() for line in text.splitlines())
-    return [header, rule, *body]
+    rule, head, *body, _ = (line.rstrip() for line in text.splitlines())
+    return [head, rule, *body]
 
 
 def _folded(name: str, room: int) -> str:
@@ -153,27 +155,36 @@ def _folded(name: str, room: int) -> str:
     return "\n".join([*lines, name])
 
 
-def _shown_metrics(results: Sequence[Result]) -> list[str]:
+def shown_metrics(results: Sequence[Result]) -> list[str]:
     """Accuracy, then speed, then other scores and whatever has a limit."""
     scores = {name: None for result in results for name in result.better}
-    timings = {name: None for result in results for name in result.metrics if _TIMINGS.fullmatch(name)}
+    timings = {name: None for result in results for name in _shown_timings(result)}
     limited = {check.metric: None for result in results for check in result.checks if check.bound}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
     return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
 
 
+def _shown_timings(result: Result) -> list[str]:
+    usual = [name for name in result.metrics if _TIMINGS.fullmatch(name)]
+    if any(name.endswith("_ms") for name in usual):
+        return usual
+    # Some tools' logs have neither a mean nor p99.
+    return usual + [name for name in result.metrics if percentile_of(name)]
+
+
 def _metric_column(results: Sequence[Result], metric: str) -> Column:
-    return Column(printable(metric), [_cell(result, metric) for result in results])
+    return Column(printable(metric), ["".join(marked(result, metric)) for result in results])
 
 
-def _cell(result: Result, metric: str) -> str:
+def marked(result: Result, metric: str) -> tuple[str, str]:
+    """A metric's figure, and its marks from the legend."""
     verdicts = {check.verdict for check in result.checks if check.metric == metric}
     mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
     if metric not in result.metrics:
-        return f"none{mark}" if mark else ""
+        return "none" if mark else "", mark
     if result.is_hosts_own(metric):
-        return figure(result.metrics[metric]) + "*"
-    if parts := percentile_of(metric):
+        mark = "*"
+    elif parts := percentile_of(metric):
         calls = result.metrics.get(parts[0] + "calls")
         mark = "~" + mark if calls is not None and calls < calls_needed(parts[1]) else mark
-    return figure(result.metrics[metric]) + mark
+    return figure(result.metrics[metric]), mark

@@ -11,7 +11,9 @@ SCHEMA = 1
 
 Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
 Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
-_ANY_DEVICE = re.compile(r"(\w+_)?(samples|coverage|cosine|sqnr_db|max_abs_diff|mean_abs_diff|max_score_diff)")
+_ANY_DEVICE = re.compile(
+    r"(\w+_)?(samples|coverage|cosine|sqnr_db|max_abs_diff|mean_abs_diff|max_score_diff)"
+)
 _NAMED_LAYERS = 8
 FAILING = ("breached", "regressed")
 UNSETTLED = ("inconclusive", "unjudged")

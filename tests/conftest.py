@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+# Some tests import the runtimes themselves.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+
 SHARED = Path(__file__).parents[2] / "shared"
 DOUBLES = Path(__file__).parent / "doubles"
 

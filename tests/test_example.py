@@ -12,7 +12,7 @@ def example(suite):
 
 
 def test_a_copy_of_the_example_passes_at_each_batch_size(example):
-    run = example.run("--infer-batches=4,8,16")
+    run = example.run("test_fashion.py", "--infer-batches=4,8,16")
     run.assert_outcomes(passed=21)
     run.stdout.re_match_lines(
         [r"case +top1 +top5 +qps +mean_ms +p99_ms +verdict"]
@@ -21,6 +21,15 @@ def test_a_copy_of_the_example_passes_at_each_batch_size(example):
             for precision in ("fp32", "int8")
             for batch in (4, 8, 16)
         ]
+    )
+
+
+def test_two_runtimes_share_one_table(example):
+    run = example.run("test_runtimes.py")
+    run.assert_outcomes(passed=2)
+    run.stdout.re_match_lines(
+        [rf"test_runtimes\[{backend}-fp32-b1\] +0\.9350 .* ok" for backend in ("cpu", "openvino")],
+        consecutive=True,
     )
 
 

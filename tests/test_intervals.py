@@ -127,3 +127,24 @@ def test_the_stored_tolerance_starts_wide_and_follows_the_spread_within_bounds()
     assert stored.default_tolerance([100, 101, 99, 100, 102]) == 0.3
     assert 0.3 < stored.default_tolerance([100, 110, 90, 108, 92]) < 0.5
     assert stored.default_tolerance([100, 30, 200, 50, 100]) == 0.75
+
+
+def test_a_model_too_slow_for_the_budget_gets_spare_pairs_to_confirm_in():
+    machine = Machine(1)
+    pairing = Pairing((machine.loader(8), machine.loader(2)), 1, 60, lambda: machine.now_s)
+    pairs = (Pair(*pair) for pair in pairing.pairs(spare=intervals.MIN_PAIRS))
+    assert intervals.settle(pairs, {"qps": 0.05})["qps"].verdict == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("today", "verdict"),
+    [
+        ({"qps": 600, "min_ms": 1.65, "relative_time": 20.5}, "inconclusive"),
+        ({"qps": 600, "min_ms": 1.65, "relative_time": 33}, "regressed"),
+        ({"qps": 600, "min_ms": 1.65}, "regressed"),
+        ({"qps": 1100, "min_ms": 0.9, "relative_time": 33}, "ok"),
+    ],
+)
+def test_a_core_that_is_slow_today_is_not_a_slow_model(today, verdict):
+    saved = {"qps": 1000, "min_ms": 1, "relative_time": 20}
+    assert stored.check_qps("", today, saved, 0.5).verdict == verdict

@@ -98,12 +98,16 @@ def test_resnets(suite, shared, models):
         def test_float(infer):
             infer.accuracy()
 
+        @pytest.mark.infer(model=zoo[0], backends=["cpu", "openvino"])
+        def test_arithmetic(infer):
+            assert infer.profile().by_type()["Conv"].macs == 1_813_561_344
+
         @pytest.mark.infer(model=zoo[0], dataset=images, precisions=["int8"])
         def test_int8(infer):
             infer.accuracy()
     """)
     run = suite.run("-n2")
-    run.assert_outcomes(passed=5)
+    run.assert_outcomes(passed=7)
     for name, top1, top5 in [("resnet18", 100, 117), ("resnet50", 118, 124)]:
         for batch in (1, 8):
             row = run.rows[f"test_float[{name}-cpu-fp32-b{batch}]"]

@@ -200,3 +200,40 @@ def test_compare_gives_the_speed_up_over_a_variant(clocked):
                 infer.compare(precision="fp16")
     """)
     clocked.run().assert_outcomes(passed=2, xfailed=1)
+
+
+def test_a_gain_with_a_worse_tail_does_not_lower_the_bar(clocked):
+    clocked.models(model=1)
+    clocked.save()
+    clocked.models(model={"ms": 0.8, "stall_every": 20, "stall_ms": 0.5})
+    run = clocked.check("--infer-save-baseline=base")
+    assert (run.ret, run.verdicts["model"][PAIRED]) == (0, "improved")
+    assert clocked.entries()["model"]["metrics"]["p99_ms"] == 1
+
+
+def test_saving_to_another_folder_keeps_what_other_runs_saved_there(clocked):
+    clocked.models(model=1, other=1)
+    clocked.save()
+    clocked.models(model=1, other=0.5)
+    for name in ("other-", "model-"):
+        clocked.check("--infer-save-baseline=next", "-k", name).assert_outcomes(passed=1, deselected=1)
+    clocked.baseline = clocked.suite.path / "next"
+    assert clocked.entries()["other"]["metrics"]["qps"] == 2000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--infer-save-baseline=base", "--infer-target=typo"], "matches no case"),
+        (["--infer-report=base/results.json"], "would overwrite the baseline"),
+        (["--infer-option=cpuu:cost=2"], "Did you mean 'cpu'"),
+        (["--infer-precisions=fp16"], "No selected test runs on backend"),
+    ],
+)
+def test_a_run_that_would_judge_nothing_is_an_error(clocked, arguments, cause):
+    clocked.models(model=1)
+    clocked.save()
+    before = clocked.entries()
+    run = clocked.check(*arguments)
+    assert (run.ret, cause in run.text) == (4, True)
+    assert clocked.entries() == before

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tracemalloc
 import weakref
+import zipfile
 
 import numpy as np
 import pytest
@@ -131,3 +132,21 @@ def test_npz_with_pickles_or_damage_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(InputError, match=r"not a sound \.npz"):
         len(Dataset.from_npz(path))
+
+
+@pytest.mark.parametrize(
+    ("shape", "column_major", "message"),
+    [
+        ((10**15, 0), False, "rows hold nothing"),
+        ((-1, 2), False, "rows hold nothing"),
+        ((1, 10**10), False, "4 GB or more"),
+        ((10**5, 10**5), True, "4 GB or more"),
+        ((10**15, 1), False, "cut short"),
+    ],
+)
+def test_an_npz_header_is_checked_before_anything_is_allocated(tmp_path, shape, column_major, message):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "<f4", "fortran_order": column_major, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(InputError, match=message):
+        len(Dataset.from_npz(tmp_path / "a.npz"))

@@ -44,6 +44,20 @@ def test_class_folders(store, tmp_path):
         len(Dataset.from_images(folder, classes=["dog"]))
 
 
+def test_a_class_may_have_a_side_files_name_or_a_decomposed_accent(store, tmp_path):
+    folder = draw(tmp_path / "val", "notice/a.png", "e\u0301te\u0301/b.png")
+    for clutter in "LICENSE", "paper.pdf", "notice/Icon\r":
+        (folder / clutter).touch()
+    found = labels_by_id(store, Dataset.from_images(folder))
+    assert found == {"notice/a.png": 0, "e\u0301te\u0301/b.png": 1}
+
+
+def test_folders_nest_32_deep(tmp_path):
+    assert len(Dataset.from_images(draw(tmp_path, "a/" * 32 + "x.png"))) == 1
+    with pytest.raises(InputError, match="more than 32 folders deep"):
+        len(Dataset.from_images(draw(tmp_path, "a/" * 33 + "x.png")))
+
+
 def test_numbered_folders_are_their_own_labels_and_a_flat_folder_has_none(store, tmp_path):
     folder = draw(tmp_path / "val", "10/a.png", "2/b.png")
     assert labels_by_id(store, Dataset.from_images(folder)) == {"10/a.png": 10, "2/b.png": 2}
@@ -52,7 +66,12 @@ def test_numbered_folders_are_their_own_labels_and_a_flat_folder_has_none(store,
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("loose.png", "in no class folder"), ("dog/b.heic", "suffix"), ("dog/b.png", "Cannot decode")],
+    [
+        ("loose.png", "in no class folder"),
+        ("dog/b.heic", "suffix"),
+        ("dog/b.pdf", "suffix"),
+        ("dog/b.png", "Cannot decode"),
+    ],
 )
 def test_no_file_is_dropped_in_silence(store, tmp_path, name, message):
     folder = draw(tmp_path / "val", "dog/a.png")
@@ -69,7 +88,9 @@ def test_no_file_is_dropped_in_silence(store, tmp_path, name, message):
         "Validation set\n\n./a.png   3\r\nSUB\\cafe\u0301 1.PNG 0",
         "file\tlabel\tname\na.png\t3\ttench, a fish\nsub/café 1.png\t0\then\n",
         '\ufeffMy images;\nLabel ; File\n3 ; a.png\n;\n0;"sub/café 1.png"\n',
-        "a.png,3\nsub/café 1.png,0\n",
+        "a.png,3\n# old.png,4\nsub/café 1.png,0\n\x1a",
+        "file.name;label\na.png;3,0\nsub/café 1.png;0,0\n",
+        "a.png 3.000000e+00\nsub/café 1.png 0.000000e+00\n",
     ],
 )
 def test_label_lists(store, tmp_path, text):
@@ -89,6 +110,12 @@ def test_label_lists(store, tmp_path, text):
         ("a.png 3\na.png 4\n", "line 2: a.png has another label on line 1"),
         ("a.png 3\nc.png n/a\nd.png 1\n", "line 2: the label is 'n/a'"),
         ("a.png,3,4\n", "line 1: cannot tell which column"),
+        (",file\n0,a.png\n", "line 2: cannot tell which column"),
+        ("my cat.heic cat\na.png dog\n", "line 1: no image file"),
+        ("b.heic\na.png\n", "line 1: no image file"),
+        ("a.png,\nc.png,1\n", "line 2: more cells"),
+        ("a.png cat\nc.png cat\nd.png Cat\n", "line 3: the label is 'Cat', but 'cat' on line 1"),
+        ("a.png 3\n" + "x" * 300 + ".png 1\n", "line 2: there is no image"),
         ("3\n4\n", "names no image file"),
     ],
 )
@@ -96,6 +123,26 @@ def test_a_broken_label_list_is_explained(tmp_path, text, message):
     (draw(tmp_path, "a.png", "c.png", "d.png") / "list.txt").write_text(text)
     with pytest.raises(InputError, match=message):
         len(Dataset.from_images(tmp_path / "list.txt"))
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [("a.png 2.5\nb.png 4.0\n", [2.5, 4]), ("#f00,a.png\n#0f0,b.png\n", ["#f00", "#0f0"])],
+)
+def test_labels_keep_their_kind(store, tmp_path, text, labels):
+    (draw(tmp_path, "a.png", "b.png") / "list.txt").write_text(text)
+    assert list(labels_by_id(store, Dataset.from_images(tmp_path / "list.txt")).values()) == labels
+
+
+@pytest.mark.filterwarnings("error")
+def test_damaged_exif_data_is_no_failure(tmp_path):
+    Image.new("RGB", (4, 2)).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0")
+    assert decode_image((tmp_path / "a.jpg").read_bytes(), tmp_path / "a.jpg").size == (4, 2)
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    with pytest.raises(InputError, match="git lfs pull"):
+        decode_image(b"version https://git-lfs.github.com/spec/v1\n", tmp_path / "a.jpg")
 
 
 @pytest.mark.parametrize(
@@ -149,5 +196,5 @@ def test_bad_preprocessing_options(options):
 def test_without_pillow_the_extra_is_named(store, tmp_path, monkeypatch):
     folder = draw(tmp_path / "val", "a.png")
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(InputError, match=r"pytest-infer\[images\]"):
+    with pytest.raises(InputError, match="the extra `images`"):
         labels_by_id(store, Dataset.from_images(folder))

@@ -19,6 +19,7 @@ from pytest_infer.assets.model import Model, as_model
 from pytest_infer.assets.model_files import files_of, locate, sha256_of
 from pytest_infer.assets.onnx_outline import read_outline
 from pytest_infer.backends.cpu import CpuBackend
+from pytest_infer.backends.protocol import PRECISIONS
 from pytest_infer.errors import InputError
 
 
@@ -56,12 +57,19 @@ def test_model_is_a_frozen_value():
         ({"batches": "4,8"}, "whole numbers"),
         ({"variants": ["int8"]}, "must be a dict"),
         ({"variants": {"int8": 3}}, "int8 variant needs a path"),
+        ({"variants": {"in8": "q.onnx"}}, "'in8', which is no precision. Did you mean 'int8'"),
+        ({"variants": {"int8": "q.onnx", "INT8": "r.onnx"}}, "int8 twice"),
         ({"shapes": {"x": (-1, 3)}}, "shape of 'x'"),
     ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(InputError, match=message):
         Model(**{"path": "a.onnx", **arguments})
+
+
+def test_every_precision_may_have_a_variant_in_any_letter_case():
+    model = Model("a.onnx", variants={name.upper(): "q.onnx" for name in PRECISIONS})
+    assert tuple(model.variants) == PRECISIONS
 
 
 def test_as_model_anchors_once(tmp_path):
@@ -208,7 +216,7 @@ def test_hub_errors_name_the_cure(monkeypatch):
     with pytest.raises(InputError, match=r"hf://o/r/m\.onnx: it is not in the local cache"):
         locate("hf://o/r/m.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"pytest-infer\[hub\]"):
+    with pytest.raises(InputError, match="the extra `hub`"):
         locate("hf://o/r/m.onnx")
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_infer.assets import delimited
 from pytest_infer.assets.dataset import Dataset
 from pytest_infer.assets.samples import SampleStore
 from pytest_infer.assets.text import read_lines
@@ -32,6 +33,8 @@ def read(folder, content, name="data.csv", **options):
         ),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN + "\x1a",
+        ",\xa0,\n" + CLEAN,
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",\n\n,,,\n"),
@@ -68,6 +71,15 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("a.csv", "x,label\n1,0\nx,label\n", "line 3: the header is here again"),
         ("a.csv", "text,label\nfine,0\n", "preprocess="),
         ("a.csv", b"x,label\n\x81,0\n", "line 2: neither UTF-8"),
+        ("a.csv", "x,label\n1,привет\n".encode("cp1251"), "line 2: neither UTF-8"),
+        ("a.csv", "5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: these are numbers"),
+        ("a.csv", "x,label\n1,cat\n2,cat\n3,CAT\n", "line 4: the label is 'CAT', but 'cat' on line 2"),
+        ("a.csv", "x,label\n1e39,0\n", "line 2: a number is too large"),
+        ("a.csv", "version https://git-lfs.github.com/spec/v1\nsize 1\n", "git lfs pull"),
+        pytest.param("a.csv", "x," * 500_000 + "label\n", "line 1: more than 500,000 columns", id="wide"),
+        ("a.jsonl", '{"x": 1, "label": 0, "label": 1}\n', "line 1: .*'label' comes twice"),
+        ("a.jsonl", '{"x": ' + "[" * 32 + "]" * 32 + "}\n", "line 1: .*more than 32 deep"),
+        pytest.param("a.jsonl", "[" * 200_000, "line 1: .*more than 32 deep", id="deep"),
         ("a.csv", "\n", "is empty"),
         ("a.jsonl", '{"x": 1}\n\n{"x": \n', "line 3: not valid JSON"),
         ("a.jsonl", "[1]\n", "line 1: not a JSON object"),
@@ -93,6 +105,38 @@ def test_json_lines_and_a_named_label(tmp_path):
     assert (batch.inputs.tolist(), batch.labels) == ([[1, 2, 0.5]], [2.5])
     with pytest.raises(InputError, match="Did you mean 'price'"):
         read(tmp_path, content, "a.jsonl", label="prise")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "# label,x\n1.000e+00,2.500e+00\n0.000e+00,3.000e+00\n"),
+        ("a.jsonl", '{"x": 2.5, "label": 1}\n{"Label": 0, "X": 3}\n'),
+    ],
+)
+def test_the_label_never_becomes_an_input(tmp_path, name, content):
+    batches, _ = read(tmp_path, content, name)
+    assert [(b.inputs.tolist(), b.labels) for b in batches] == [([[2.5]], [1]), ([[3]], [0])]
+
+
+@pytest.mark.parametrize("labels", [["a", "A", "a", "A"], ["The", "the", "end"]])
+def test_case_counts_in_letters_and_in_transcripts(tmp_path, labels):
+    batches, _ = read(tmp_path, "x,label\n" + "".join(f"1,{label}\n" for label in labels))
+    assert [batch.labels[0] for batch in batches] == labels
+
+
+def test_a_cell_may_hold_a_long_document(tmp_path):
+    limit = csv.field_size_limit()
+    (batch,), _ = read(tmp_path, f'text,label\n"{"a," * 10**5}",1\n', preprocess=lambda row: len(row["text"]))
+    assert (batch.inputs.tolist(), csv.field_size_limit()) == ([200_000], limit)
+
+
+def test_a_wide_row_is_not_searched_for_each_column(tmp_path, monkeypatch):
+    folded, fold = [], delimited.fold
+    monkeypatch.setattr(delimited, "fold", lambda name: folded.append(name) or fold(name))
+    (batch,), _ = read(tmp_path, "label" + "".join(f",p{n}" for n in range(784)) + "\n7" + ",1" * 784)
+    assert batch.inputs.shape == (1, 784)
+    assert len(folded) < 10 * 784
 
 
 def test_logs_are_read_leniently(tmp_path):

@@ -12,12 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.assets.numerals import number_or_text
 from pytest_infer.assets.text import fold, read_lines
 from pytest_infer.errors import InputError
 
 # A comma comes last, because it also turns up inside numbers and sentences.
 DELIMITERS = "\t;|,"
 _HEAD_ROWS = 50
+_MAX_COLUMNS = 500_000
+_MAX_CELL_CHARS = 16_000_000
+_CONTENT = re.compile(rf'[^\s"{DELIMITERS}]')
 _EXCEL_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
 _ESCAPED_CELL = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
@@ -34,7 +38,7 @@ class Row(dict[str, Any]):
         raise KeyError(key)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and any(fold(name) == fold(key) for name in self)
+        return super().__contains__(key) or (isinstance(key, str) and fold(key) in map(fold, self))
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is that method)
@@ -82,7 +86,7 @@ def _parse_quoted(path: Path, lines: Iterator[str], delimiter: str, after_line: 
     )
     number = after_line + 1
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             yield number, cells
             number = after_line + reader.line_num + 1
     except csv.Error as error:
@@ -90,6 +94,15 @@ def _parse_quoted(path: Path, lines: Iterator[str], delimiter: str, after_line: 
             f"{path}, line {number}: a quote is out of place, or a cell is too long ({error}). "
             'Close each quoted cell and write a quote inside it as "", or use JSON Lines.'
         ) from None
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    # The limit belongs to the whole process, and its default is less than a long document.
+    before = csv.field_size_limit(_MAX_CELL_CHARS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(before)
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -107,7 +120,7 @@ def head(path: Path) -> list[tuple[int, str]]:
         filled = (
             (number, line)
             for number, line in lines
-            if line.strip().strip(DELIMITERS + ' "') and not _EXCEL_HINT.fullmatch(line.strip())
+            if _CONTENT.search(line) and not _EXCEL_HINT.fullmatch(line.strip())
         )
         return list(itertools.islice(filled, _HEAD_ROWS))
 
@@ -117,8 +130,16 @@ def find_layout(path: Path, label: str | None) -> Layout:
     lines = head(path)
     if not lines:
         raise InputError(f"{path} is empty. Give it a header, and a row for each sample.")
+    if max(map(lines[0][1].count, DELIMITERS)) >= _MAX_COLUMNS:
+        raise InputError(
+            f"{path}, line {lines[0][0]}: more than {_MAX_COLUMNS:,} columns. Save such data as .npz."
+        )
     is_tsv = path.suffix.lower() == ".tsv"
     splits = {delimiter: [split_line(line, delimiter) for _, line in lines] for delimiter in DELIMITERS}
+    for rows in splits.values():
+        # numpy.savetxt writes its header as a comment.
+        if len(rows) > 1 and _are_numbers(rows[1]):
+            rows[0][0] = rows[0][0].removeprefix("# ")
     delimiter, at = _by_label(splits, label) or _by_width(splits) or ("\t" if is_tsv else ",", 0)
     number, line = lines[at]
     names = splits[delimiter][at]
@@ -149,6 +170,10 @@ def _by_width(splits: dict[str, list[list[str]]]) -> tuple[str, int] | None:
         if width > 1 and count > len(rows) / 2:
             return delimiter, next((at for at, cells in enumerate(rows) if _filled(cells) > 1), 0)
     return None
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return not any(isinstance(number_or_text(cell), str) for cell in cells)
 
 
 def _filled(cells: list[str]) -> int:

@@ -66,7 +66,9 @@ def _fetch(remote: HubFile) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise InputError(f"{remote} needs huggingface_hub: pip install 'pytest-infer[hub]'") from error
+        raise InputError(
+            f"{remote} needs huggingface_hub. Install the extra `hub` of pytest-infer."
+        ) from error
     try:
         return Path(hf_hub_download(remote.repo, remote.file, revision=remote.revision))
     except Exception as error:  # Its HTTP library, and so the base class, varies with the release.

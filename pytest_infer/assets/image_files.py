@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import functools
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.assets.images import decode_image
 from pytest_infer.assets.label_lists import IMAGE_NAME, read_label_list
-from pytest_infer.assets.numerals import whole_or_text
+from pytest_infer.assets.numerals import number_or_text, whole_or_text
 from pytest_infer.assets.source import Raw, Source
+from pytest_infer.assets.spellings import Spellings
 from pytest_infer.assets.text import fold, read_lines, unreadable
 from pytest_infer.errors import InputError, suggest
 
 # Files that are plainly no samples. Any other file that is not an image is an error.
 _SIDE_SUFFIXES = (
-    *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml", ".md", ".pdf", ".html"),
-    *(".ini", ".db", ".log", ".py", ".sh", ".zip", ".tar", ".gz", ".npz", ".onnx", ":zone.identifier"),
+    *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml", ".md", ".rst", ".html"),
+    *(".ini", ".db", ".log", ".py", ".sh", ".xlsx", ".xmp", ".aae", ".onnx", ":zone.identifier"),
 )
-_SIDE_NAMES = ("readme", "license", "licence", "notice", "__macosx", "__pycache__", "@eadir")
+# Inside a class folder, these could be samples.
+_TOP_SUFFIXES = (*_SIDE_SUFFIXES, ".pdf", ".zip", ".tar", ".gz", ".npz")
+_SIDE_FILES = ("readme", "license", "licence", "notice", "icon\r")
+_SIDE_FOLDERS = ("__macosx", "__pycache__", "@eadir")
+_MAX_DEPTH = 32
 
 _Entries = list[tuple[str, Any]]
 
@@ -72,7 +78,7 @@ def _by_folder(folder: Path, numbers: dict[str, int] | None) -> _Entries:
         )
     if numbers is None:
         # An empty folder still takes its number, so that the later classes do not shift.
-        classes = [entry.name for entry in _entries(folder) if entry.is_dir()]
+        classes = [entry.name for entry in _entries(folder, _TOP_SUFFIXES) if entry.is_dir()]
         numbered = all(name.isdecimal() for name in classes)
         labels = {name: int(name) if numbered else at for at, name in enumerate(classes)}
     else:
@@ -81,23 +87,28 @@ def _by_folder(folder: Path, numbers: dict[str, int] | None) -> _Entries:
     return [(name, labels[name.partition("/")[0]]) for name in names]
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _entries(folder: Path, side_suffixes: tuple[str, ...]) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not _is_clutter(entry)), key=lambda entry: entry.name)
+        kept = [entry for entry in entries if not _is_clutter(entry, side_suffixes)]
+    # macOS may store an accent apart from its letter, which would change the classes' order.
+    return sorted(kept, key=lambda entry: (unicodedata.normalize("NFC", entry.name), entry.name))
 
 
-def _is_clutter(entry: os.DirEntry[str]) -> bool:
+def _is_clutter(entry: os.DirEntry[str], side_suffixes: tuple[str, ...]) -> bool:
     name = entry.name.lower()
     if IMAGE_NAME.search(name):
         return name.startswith("._")  # macOS keeps a file's attributes under such a name.
-    return name.startswith(".") or name in _SIDE_NAMES or (name.endswith(_SIDE_SUFFIXES) and entry.is_file())
+    is_side_file = (name in _SIDE_FILES or name.endswith(side_suffixes)) and entry.is_file()
+    return is_side_file or name.startswith(".") or name in _SIDE_FOLDERS
 
 
 def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[str]:
     real = folder.resolve()
     if real in parents:
         raise InputError(f"{folder} links to a folder above it. Remove the link.")
-    for entry in _entries(folder):
+    if len(parents) > _MAX_DEPTH:
+        raise InputError(f"{folder} is more than {_MAX_DEPTH} folders deep. Move its images up.")
+    for entry in _entries(folder, _SIDE_SUFFIXES if parents else _TOP_SUFFIXES):
         if entry.is_dir():
             yield from (f"{entry.name}/{name}" for name in _walk(Path(entry), (*parents, real)))
         elif IMAGE_NAME.search(entry.name):
@@ -111,7 +122,7 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[str]:
 
 def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entries:
     @functools.cache
-    def spellings(parent: Path) -> dict[str, list[str]]:
+    def children(parent: Path) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for child in parent.iterdir() if parent.is_dir() else ():
             found.setdefault(fold(child.name), []).append(child.name)
@@ -119,14 +130,17 @@ def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entr
 
     entries: _Entries = []
     seen: dict[str, tuple[int, Any]] = {}
+    spellings = Spellings()
     for line, written, text in read_label_list(labels):
         where = f"{labels}, line {line}"
-        name = _locate(folder, written.replace("\\", "/").removeprefix("./"), spellings)
+        name = _locate(folder, written.replace("\\", "/").removeprefix("./"), children)
         if name is None:
             raise InputError(f"{where}: there is no image {folder / written}. Mend the line, or remove it.")
-        label = None if text is None else whole_or_text(text)
+        label = None if text is None else number_or_text(text)
         if text is not None and numbers is not None:
             label = _class_number(text, numbers, where)
+        if isinstance(label, str):
+            spellings.see(line, label)
         first_line, first_label = seen.setdefault(name, (line, label))
         if label != first_label:
             raise InputError(f"{where}: {written} has another label on line {first_line}. Keep one.")
@@ -134,23 +148,24 @@ def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entr
     words = [(line, label) for line, label in seen.values() if isinstance(label, str)]
     if 0 < len(words) < len(seen) / 2:
         raise InputError(
-            f"{labels}, line {words[0][0]}: the label is {words[0][1]!r:.60}, but most are whole numbers. "
+            f"{labels}, line {words[0][0]}: the label is {words[0][1]!r:.60}, but most are numbers. "
             "Mend the line, or number the classes with classes=."
         )
+    spellings.require_one_each(labels, "number the classes with classes=")
     return entries
 
 
-def _locate(folder: Path, name: str, spellings: Callable[[Path], dict[str, list[str]]]) -> str | None:
+def _locate(folder: Path, name: str, children: Callable[[Path], dict[str, list[str]]]) -> str | None:
     """The name as it is on disk. Lists made on Windows or macOS may differ in case or accents."""
-    if (folder / name).is_file():
+    if os.path.isfile(folder / name):  # noqa: PTH113 (Path's version raises on a name that is too long)
         return name
     parts: list[str] = []
     for part in name.split("/"):
-        matches = spellings(folder.joinpath(*parts)).get(fold(part), [])
+        matches = children(folder.joinpath(*parts)).get(fold(part), [])
         if part not in matches and len(matches) != 1:
             return None
         parts.append(part if part in matches else matches[0])
-    return "/".join(parts)
+    return "/".join(parts) if folder.joinpath(*parts).is_file() else None
 
 
 def _class_numbers(classes: Any) -> dict[str, int]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer.assets.text import LFS_POINTER, lfs_pointer
 from pytest_infer.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -71,10 +73,15 @@ def decode_image(content: bytes, path: Path) -> Image:
     pillow = _pillow()
     from PIL import ImageOps
 
+    if content.startswith(LFS_POINTER):
+        raise lfs_pointer(path)
     try:
-        image = pillow.open(io.BytesIO(content))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        with warnings.catch_warnings():
+            # Pillow warns of the damaged EXIF data that many sound photos have, and -W error would fail them.
+            warnings.simplefilter("ignore")
+            image = pillow.open(io.BytesIO(content))
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
         return _as_rgb(image)
     except pillow.UnidentifiedImageError:
         problem = "it is in no format that Pillow knows"
@@ -113,5 +120,5 @@ def _pillow() -> ModuleType:
     try:
         import PIL.Image
     except ImportError:
-        raise InputError("Reading images needs Pillow. Run: pip install 'pytest-infer[images]'") from None
+        raise InputError("Reading images needs Pillow. Install the extra `images` of pytest-infer.") from None
     return PIL.Image

@@ -14,7 +14,10 @@ from pytest_infer.errors import InputError
 _SUFFIX = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|jp2|p[bgpn]m|tga)"
 IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
 _NAME_THEN_LABEL = re.compile(rf'"?(.*?{_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
+_ANY_FILE_NAME = re.compile(r'\w\.[A-Za-z]\w{1,4}"?\Z')
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "target", "category")
+_INDEX_COLUMNS = ("", "id", "index")
 _EXAMPLE = "Write an image's file name and its label on each line, as in 'cat.jpg 3'."
 
 
@@ -31,9 +34,7 @@ def read_label_list(path: Path) -> Iterator[tuple[int, str, str | None]]:
         (number, split_line(line, delimiter) if delimiter else line.split()) for number, line in lines[:at]
     ]
     for number, others in above:
-        # A first entry with a mistyped suffix must not pass for a title.
-        numbered = any(isinstance(whole_or_text(cell), int) for cell in others)
-        if len(others) == len(cells) and numbered and not others[0].startswith("#"):
+        if _is_like_entry(others, cells, name_at, spaced=delimiter is None):
             raise InputError(f"{path}, line {number}: no image file is named here. {_EXAMPLE}")
     label_at = _label_column(path, first_line, cells, name_at, above[-1][1] if above else [])
     rows = (
@@ -43,13 +44,29 @@ def read_label_list(path: Path) -> Iterator[tuple[int, str, str | None]]:
     )
     width = max(name_at, label_at or 0) + 1
     for number, row in rows:
-        if row[0].startswith("#") and not IMAGE_NAME.search(row[0]):
+        if row[0].startswith("# ") or (row[0].startswith("#") and not any(map(IMAGE_NAME.search, row))):
             continue
         if len(row) < width or not row[name_at] or (label_at is not None and not row[label_at]):
             raise InputError(f"{path}, line {number}: the file name or the label is missing. {_EXAMPLE}")
-        if any(row[len(cells) :]):
+        if any(row[len(cells) :]) or (label_at is None and sum(map(bool, row)) > 1):
             raise InputError(f"{path}, line {number}: more cells than on line {first_line}. {_EXAMPLE}")
-        yield number, row[name_at], None if label_at is None else row[label_at]
+        label = None if label_at is None else row[label_at]
+        # Semicolons are what a spreadsheet writes where the comma marks decimals.
+        if label and delimiter == ";" and _DECIMAL_COMMA.fullmatch(label):
+            label = label.replace(",", ".")
+        yield number, row[name_at], label
+
+
+def _is_like_entry(others: list[str], entry: list[str], name_at: int, *, spaced: bool) -> bool:
+    """A first entry with a mistyped or unknown suffix must not pass for a title."""
+    if others[0].startswith("#") or any(fold(cell) in _LABEL_COLUMNS for cell in others):
+        return False
+    # In a list split by spaces, a file's name may take several words.
+    names = others[-len(entry) :][:1] if spaced else others[name_at : name_at + 1]
+    numbered = any(isinstance(whole_or_text(cell), int) for cell in others)
+    return (len(others) == len(entry) and numbered) or (
+        len(others) >= len(entry) and any(map(_ANY_FILE_NAME.search, names))
+    )
 
 
 def _find_name(line: str) -> tuple[str | None, list[str], int] | None:
@@ -72,7 +89,7 @@ def _label_column(path: Path, line: int, cells: list[str], name_at: int, header:
             if name in names and names.index(name) != name_at:
                 return names.index(name)
     others = [at for at, cell in enumerate(cells) if cell and at != name_at]
-    if len(others) > 1:
+    if len(others) > 1 or (others and len(names) == len(cells) and names[others[0]] in _INDEX_COLUMNS):
         raise InputError(
             f"{path}, line {line}: cannot tell which column is the label. Call it 'label' in a header row."
         )

@@ -10,7 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_infer.assets.hub import SCHEME, HubFile
-from pytest_infer.errors import InputError
+from pytest_infer.errors import InputError, suggest
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
 
 
 @dataclass(frozen=True, init=False)
@@ -40,14 +42,13 @@ class Model:
         source = _source(path, "A model")
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise InputError(f"A model's name must be a string such as 'resnet50', not {name!r}.")
-        files = _by_name(variants, "variants", "{'int8': 'model.int8.onnx'}")
         sizes = _by_name(shapes, "shapes", "{'input': (3, 224, 224)}")
         vars(self).update(  # The class is frozen, so plain assignment raises.
             path=source,
             name=name or _default_name(source),
             dataset=dataset,
             batches=None if batches is None else _batches(batches),
-            variants={key: _source(value, f"The {key} variant") for key, value in files.items()},
+            variants=_variants(variants),
             shapes={
                 key: _sizes(value, f"The shape of {key!r}", "(3, 224, 224)") for key, value in sizes.items()
             },
@@ -106,6 +107,20 @@ def _by_name(value: object, argument: str, example: str) -> Mapping[str, object]
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
         raise InputError(f"A model's {argument} must be a dict such as {example}, not {value!r}.")
     return value
+
+
+def _variants(value: object) -> dict[str, Path | str]:
+    variants: dict[str, Path | str] = {}
+    for key, path in _by_name(value, "variants", "{'int8': 'model.int8.onnx'}").items():
+        precision = key.strip().lower()
+        if precision not in PRECISIONS:
+            raise InputError(
+                f"A model's variants has {key!r}, which is no precision. {suggest(key, PRECISIONS)}"
+            )
+        if precision in variants:
+            raise InputError(f"A model's variants has {precision} twice. Keep one.")
+        variants[precision] = _source(path, f"The {precision} variant")
+    return variants
 
 
 def _batches(value: object) -> tuple[int, ...]:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pytest_infer.assets import hub
 from pytest_infer.assets.onnx_outline import read_outline
+from pytest_infer.assets.text import LFS_POINTER
 from pytest_infer.errors import InputError
 
-_LFS_POINTER = b"version https://git-lfs."
 _CHUNK_BYTES = 1 << 20
 _COARSEST_TIMESTAMP_NS = 2_000_000_000
 _NOT_CONTENT = {"__pycache__", ".git"}
@@ -62,14 +62,14 @@ def sha256_of(path: Path) -> str:
 def _check_file(path: Path, subject: str) -> None:
     try:
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            start = file.read(len(LFS_POINTER))
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{subject} does not exist. {_near_names(path)}") from None
     except OSError as error:
         raise InputError(f"{subject} cannot be read: {error.strerror}.") from error
     if not start:
         raise InputError(f"{subject} is empty. Export or download it again.")
-    if start == _LFS_POINTER:
+    if start == LFS_POINTER:
         raise InputError(f"{subject} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
 
 

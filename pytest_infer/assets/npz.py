@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +22,7 @@ from pytest_infer.errors import InputError
 _BLOCK_BYTES = 256 << 10
 # A zip member's header ends with the lengths of the two fields that come before its data.
 _MEMBER_HEADER = struct.Struct("<26xHH")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, tokenize.TokenError)
+_MAX_HELD_BYTES = 4 * 10**9
 
 
 def open_npz(path: Path) -> ArraySource:
@@ -32,7 +30,7 @@ def open_npz(path: Path) -> ArraySource:
         columns = {
             member.filename.removesuffix(".npy"): _column(path, archive, member)
             for member in archive.infolist()
-            if member.filename.endswith(".npy")
+            if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
         }
     labels = next((columns.pop(key) for key in list(columns) if fold(key) == "labels"), None)
     return ArraySource(path.name, columns, labels, named=len(columns) > 1)
@@ -50,8 +48,15 @@ def _column(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Co
             )
         if not shape:
             raise InputError(f"{where} is a single value. Save only arrays with one row a sample.")
+        if min(shape) < 0 or not (row_bytes := math.prod(shape[1:]) * dtype.itemsize):
+            raise InputError(f"{where} has the shape {shape}, so its rows hold nothing. Leave it out.")
+        if row_bytes * (shape[0] if column_major else 1) > _MAX_HELD_BYTES:
+            raise InputError(
+                f"{where} would have to be read {_MAX_HELD_BYTES / 1e9:g} GB or more at a time. Give it one "
+                "row a sample, and save it in C order, with numpy.ascontiguousarray."
+            )
         header_bytes = file.tell()
-        if member.file_size - header_bytes < math.prod(shape) * dtype.itemsize:
+        if member.file_size - header_bytes < shape[0] * row_bytes:
             raise EOFError(f"{member.filename} is cut short")
         if column_major:  # Each row is spread over the whole member, so it cannot stream.
             return MemoryColumn(np.frombuffer(file.read(), dtype).reshape(shape, order="F"))
@@ -65,7 +70,7 @@ class _StreamedColumn:
         self._path, self._member, self._header_bytes = path, member, header_bytes
         self._shape, self._dtype = shape, dtype
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        self._block_rows = max(1, _BLOCK_BYTES // max(1, self._row_bytes))
+        self._block_rows = max(1, _BLOCK_BYTES // self._row_bytes)
         self._inflated = Rewinder(self._inflate, str(path))
         self._held: tuple[int, NDArray[Any]] | None = None
 
@@ -111,9 +116,12 @@ class _StreamedColumn:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise unreadable(path, error) from None
-    except (*_DAMAGE, struct.error) as error:
+    except InputError:
+        raise
+    except Exception as error:  # zipfile, its codecs and numpy's header parser raise a dozen kinds.
+        # A damaged offset or bzip2 stream is an OSError too, but names no file.
+        if isinstance(error, OSError) and error.filename:
+            raise unreadable(path, error) from None
         raise InputError(
             f"{path} is not a sound .npz file ({error}). Write it again with numpy.savez, "
             "or run `git lfs pull` if it is kept in Git LFS."

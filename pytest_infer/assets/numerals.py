@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}(?:\.0{1,2})?")
 _MARKLESS = re.compile(r"[+-]?(?:[0-9]+(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
+_FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+(?:[eE][+-]?[0-9]+)?")
 _SPACES = " \u00a0\u202f'\u2019"
 _GROUPS = {".": "," + _SPACES, ",": "." + _SPACES}
 _NUMBERS = {
@@ -22,6 +24,13 @@ _TO_PLAIN = {mark: str.maketrans(mark + "\u2212", ".-", groups) for mark, groups
 def whole_or_text(cell: str) -> int | str:
     """An int for `3` or `3.0`, and otherwise the cell itself."""
     return int(cell.partition(".")[0]) if _WHOLE.fullmatch(cell) else cell
+
+
+def number_or_text(cell: str) -> int | float | str:
+    """As `whole_or_text`, but `2.5` is a float."""
+    if not _FRACTION.fullmatch(cell) or not math.isfinite(number := float(cell)):
+        return whole_or_text(cell)
+    return int(number) if number.is_integer() else number
 
 
 def plain(cell: str, mark: str) -> str:

@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.assets import json_text
 from pytest_infer.assets.kept_models import SHA256
+from pytest_infer.assets.text import LFS_POINTER, lfs_pointer
 from pytest_infer.errors import InputError
 from pytest_infer.results import SCHEMA, Result
 
 _CURE = "Restore it from version control, or delete it and save again."
+_MAX_BYTES = 10**9
 
 _Rule = Callable[[Any], bool]
 
@@ -33,16 +36,20 @@ def render(results: Sequence[Result], machine: Mapping[str, str], *, sort_keys: 
 
 def read(path: Path) -> list[Result]:
     try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is over 1 GB, too large for a results file. Check the path.")
         return parse(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def parse(content: bytes | str, path: Path) -> list[Result]:
+    if isinstance(content, bytes) and content.startswith(LFS_POINTER):
+        raise lfs_pointer(path)
     try:
         # From bytes, json finds a BOM and UTF-16 by itself.
-        document = json.loads(content, parse_constant=_finite, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
+        document = json_text.loads(content, parse_constant=_finite, parse_float=_finite)
+    except ValueError as error:
         raise InputError(f"{path} is damaged: it is not JSON ({error}). {_CURE}") from None
     schema = document.get("schema") if isinstance(document, dict) else None
     if type(schema) is not int or schema < 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from array import array
 from collections.abc import Generator
@@ -11,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from pytest_infer.assets import json_text
 from pytest_infer.assets.delimited import Record, Row, find_layout, records
-from pytest_infer.assets.numerals import Notation, plain, whole_or_text
+from pytest_infer.assets.numerals import Notation, number_or_text, plain, whole_or_text
 from pytest_infer.assets.source import Raw, Rewinder, Source
+from pytest_infer.assets.spellings import Spellings
 from pytest_infer.assets.text import fold, read_lines
 from pytest_infer.errors import InputError, suggest
 
@@ -76,7 +77,14 @@ class TableSource(Source):
                 values += np.asarray(cell, float).ravel().tolist() if type(cell) is list else [float(cell)]
             except (TypeError, ValueError, OverflowError):
                 raise _not_a_number(self._path, self._table.lines[index], name, cell) from None
-        return np.array(values, np.float32)
+        try:
+            with np.errstate(over="raise"):
+                return np.array(values).astype(np.float32)
+        except FloatingPointError:
+            raise InputError(
+                f"{self._path}, {self.id(index)}: a number is too large for float32. "
+                "Mend the cell, or handle it in preprocess=."
+            ) from None
 
     def close(self) -> None:
         self._rows.close()
@@ -89,25 +97,34 @@ class _Delimited:
         # A column with no name is a spreadsheet's margin, or the index that pandas writes.
         self._columns = {name: at for at, name in enumerate(header) if name}
         self.names = list(self._columns)
+        self._width = max(self._columns.values(), default=0) + 1
         self._check_header()
+        label = next((name for name in self.names if label is not None and fold(name) == fold(label)), None)
         self.lines = array("q")
         self._notations = {name: Notation() for name in self.names}
+        spellings = Spellings()
         for line, cells in self.rows():
             self._check_row(line, cells)
             self.lines.append(line)
             for name, at in self._columns.items():
                 self._notations[name].see(line, cells[at])
+            if label is not None:
+                spellings.see(line, cells[self._columns[label]])
         numeric = {name: notation for name, notation in self._notations.items() if notation.numeric}
-        for name in [name for name in self.names if label is not None and fold(name) == fold(label)]:
-            if stray := self._notations[name].stray:
+        if label is None and numeric and not any(isinstance(number_or_text(name), str) for name in numeric):
+            raise self._headless()
+        if label is not None:
+            if stray := self._notations[label].stray:
                 raise InputError(
                     f"{path}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
                     "Mend the row, or use JSON Lines if the labels really are mixed."
                 )
             # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
             commas = {other for other, notation in numeric.items() if "," in notation.proofs}
-            if commas == {name} and self._layout.delimiter != ";":
-                del numeric[name]
+            if commas == {label} and self._layout.delimiter != ";":
+                del numeric[label]
+            if label not in numeric:
+                spellings.require_one_each(path, "use JSON Lines if they really differ")
         file_marks = {mark for notation in numeric.values() for mark in notation.proofs}
         self._marks = {name: self._mark(name, file_marks) for name in numeric}
 
@@ -137,15 +154,20 @@ class _Delimited:
         for name in filter(None, self._layout.names):
             notation.see(0, name)
         if notation.numeric:
-            raise InputError(f"{where}: these are numbers, not names. Add a header row above them.")
+            raise self._headless()
         for name in filter(None, self._layout.names):
             if fold(name) in seen:
                 raise InputError(f"{where}: two columns are called {name!r}. Rename one.")
             seen.add(fold(name))
 
+    def _headless(self) -> InputError:
+        return InputError(
+            f"{self._path}, line {self._layout.header_line}: these are numbers, not names. "
+            "Give the file a header row, with a word for each column."
+        )
+
     def _check_row(self, line: int, cells: list[str]) -> None:
-        header = self._layout.names
-        width = max(self._columns.values()) + 1
+        header, width = self._layout.names, self._width
         if len(cells) < width or any(cells[width:]):
             raise InputError(
                 f"{self._path}, line {line}: {len(cells)} cells, but the header on line "
@@ -179,9 +201,15 @@ class _JsonLines:
         self._path = path
         self.lines = array("q")
         self._holds_numbers: dict[str, bool] = {}
+        first_spellings: dict[str, str] = {}
         for record in self.rows():
             self.lines.append(record[0])
-            for name, value in self.parse(record).items():
+            row = self.parse(record)
+            for name, value in row.items():
+                if name not in self._holds_numbers:
+                    # A key in another letter case is the same column, unless one row has both.
+                    first = first_spellings.setdefault(fold(name), name)
+                    name = name if first in row.keys() else first  # noqa: SIM118 (Row's own test folds)
                 while isinstance(value, list) and value:
                     value = value[0]
                 self._holds_numbers[name] = self._holds_numbers.get(name) or isinstance(value, int | float)
@@ -192,8 +220,8 @@ class _JsonLines:
 
     def parse(self, record: tuple[int, str]) -> Row:
         try:
-            value = json.loads(record[1])
-        except (ValueError, RecursionError) as error:
+            value = json_text.loads(record[1])
+        except ValueError as error:
             problem = f"not valid JSON ({getattr(error, 'msg', error)})"
         else:
             if isinstance(value, dict):

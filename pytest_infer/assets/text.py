@@ -21,7 +21,10 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
+# Western text never has such a run. Cyrillic, Greek or Chinese in a code page of their own does.
+_OTHER_CODE_PAGE = re.compile(rb"[\xa1-\xff]{5}")
 _CURE = "Save it as UTF-8 text."
+LFS_POINTER = b"version https://git-lfs."
 
 
 def read_lines(path: Path, *, lenient: bool = False) -> Generator[tuple[int, str], None, None]:
@@ -32,7 +35,10 @@ def read_lines(path: Path, *, lenient: bool = False) -> Generator[tuple[int, str
     number = 0
     try:
         with path.open("rb") as file:
-            encoding = _encoding(file.peek(1024)[:1024])
+            start = file.peek(1024)[:1024]
+            if start.startswith(LFS_POINTER):
+                raise lfs_pointer(path)
+            encoding = _encoding(start)
             errors = "surrogateescape" if encoding == "utf-8" else "replace" if lenient else "strict"
             with io.TextIOWrapper(file, encoding, errors) as text:
                 while line := text.readline(MAX_LINE_CHARS + 1):
@@ -46,14 +52,13 @@ def read_lines(path: Path, *, lenient: bool = False) -> Generator[tuple[int, str
                         raise InputError(f"{path}, line {number}: this is binary data. {_CURE}")
                     if not line.isascii() and _NOT_UTF8.search(line):
                         raw = line.encode("utf-8", "surrogateescape")
-                        try:
-                            line = raw.decode("cp1252", "replace" if lenient else "strict")
-                        except UnicodeError:
+                        line = raw.decode("cp1252", "replace")
+                        if not lenient and ("\ufffd" in line or _OTHER_CODE_PAGE.search(raw)):
                             raise InputError(
                                 f"{path}, line {number}: neither UTF-8 nor Windows-1252. {_CURE}"
-                            ) from None
-                    # Files joined with `cat` have marks in the middle too.
-                    yield number, line.removesuffix("\n").lstrip("\ufeff")
+                            )
+                    # Joining files leaves marks in the middle, and Windows' `copy` adds Ctrl-Z.
+                    yield number, line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
     except UnicodeError:
         raise InputError(f"{path}: broken {encoding.upper()} after line {number}. {_CURE}") from None
     except OSError as error:
@@ -66,6 +71,10 @@ def unreadable(path: Path, error: OSError) -> InputError:
         f"Cannot read {path}: {error.strerror or error}. "
         "Check the path; a relative one starts at the test file's folder."
     )
+
+
+def lfs_pointer(path: Path) -> InputError:
+    return InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
 
 
 def fold(name: str) -> str:

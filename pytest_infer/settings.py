@@ -43,6 +43,7 @@ class Settings:
     strict: bool = False
     in_process: bool = False
     cache: Path | None = None
+    cache_size_bytes: int = 10 * 10**9
     lease_dir: Path | None = None
 
     @property
@@ -124,6 +125,16 @@ def _share(value: object) -> float:
 def _absolute(value: object) -> float:
     text = str(value).strip()
     return _share(text) if text.endswith("%") else _number(text, "a number such as 0.005")
+
+
+def _size_bytes(value: object) -> int:
+    example = "a size with its unit, such as 500MB or 10GiB"
+    match = re.fullmatch(r"([0-9.,]{1,20})\s*(b|([kmgt])(i?)b?)?", str(value).strip().lower())
+    if not match or (_number(match[1], example) and not match[2]):
+        raise ValueError(f"give {example}")
+    power = "kmgt".index(match[3]) + 1 if match[3] else 0
+    scale: int = (1024 if match[4] else 1000) ** power
+    return round(_number(match[1], example) * scale)
 
 
 def switch(value: object) -> bool:
@@ -269,6 +280,8 @@ SETTINGS = (
     Setting("strict", "", switch, "fail an inconclusive or unjudged check", form="switch"),
     Setting("in_process", "", switch, "run engines inside pytest, for a debugger", form="switch"),
     Setting("cache", "DIR", _path, "folder for derived models (default: ~/.cache/pytest-infer)"),
+    Setting("cache_size", "SIZE", _size_bytes, "most that the cache keeps between runs (default: 10GB)",
+            "cache_size_bytes"),
     Setting("lease_dir", "DIR", _path, "folder of the device locks that runs on one host share"),
 )
 # fmt: on

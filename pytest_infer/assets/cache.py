@@ -1,7 +1,8 @@
 """Slow builds, kept on disk by content and shared between processes and runs.
 
 An entry is `<digest of its key>/`, with `entry.json` and the folder `files/`. It is made under another
-name and renamed when whole, so reading needs no lock and works in a read-only cache.
+name and renamed when whole, so reading needs no lock and works in a read-only cache. The time stamp of
+`entry.json` is the entry's last use.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_infer.errors import InputError
 
+RECORD = "entry.json"
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -42,15 +45,24 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, folder: Path, setting: str = "--infer-cache=DIR") -> None:
+    """`claim` is told an entry's name before it is read or made, to keep it from being evicted."""
+
+    def __init__(
+        self, folder: Path, setting: str = "--infer-cache=DIR", claim: Callable[[str], object] | None = None
+    ) -> None:
         self.folder = Path(folder).absolute()
         self._setting = setting
+        self._claim = claim
 
     def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
         """The entry for a JSON-able key. If there is none, `make` fills an empty folder, which then moves."""
         key_json = json.dumps(dict(key), sort_keys=True)
         home = self.folder / hashlib.sha256(key_json.encode()).hexdigest()[:32]
+        if self._claim:
+            self._claim(home.name)
         if found := _read(home):
+            with suppress(OSError):
+                os.utime(home / RECORD)
             return found
 
         from filelock import FileLock
@@ -79,7 +91,7 @@ class Cache:
             make(files)
             build_ms, in_make = (time.perf_counter() - started_s) * 1000, False
             record = {"key": json.loads(key_json), "build_ms": build_ms, "sizes": _sizes(files)}
-            (draft / "entry.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+            (draft / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
             draft.rename(home)
         except OSError as error:
             if in_make and error.errno not in _OUT_OF_SPACE:
@@ -110,7 +122,7 @@ def _read(home: Path) -> Entry | None:
     """None also where files have gone or shrunk, as after a clean-up by age or a power cut."""
     files = home / "files"
     try:
-        record = json.loads((home / "entry.json").read_text(encoding="utf-8"))
+        record = json.loads((home / RECORD).read_text(encoding="utf-8"))
         whole = files.is_dir() and record["sizes"].items() <= _sizes(files).items()
         return Entry(files, float(record["build_ms"]), reused=True) if whole else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

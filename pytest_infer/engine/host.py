@@ -1,7 +1,7 @@
 """The engine's side of the protocol: it builds, loads, runs and times on request.
 
 A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
-Before it answers a build, the host may send `{"ask": ...}` for calibration data.
+Before it answers a build, the host may send `{"ask": ...}` for calibration data, or to claim a cache entry.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class _Job:
         from pytest_infer.assets.cache import Cache
 
         start_ns = perf_counter_ns()
-        entry = Cache(self.cache).entry(key, make)
+        entry = Cache(self.cache, claim=lambda name: self.ask({"claim": name})).entry(key, make)
         # A build costs what it cost when it was made, whoever made it and however long we waited.
         self.earlier_ms += entry.build_ms - _ms_since(start_ns)
         return entry.folder

@@ -118,10 +118,16 @@ class Rig:
             HostKind(self.seat.stand_in(subject.backend), self.settings.threads, "build"), timeout_s
         )
         try:
-            built = request(link, job, f"building {subject}", timeout_s, lambda q: self._calibrate(q, notes))
+            built = request(link, job, f"building {subject}", timeout_s, lambda q: self._answer(q, notes))
         finally:
             self.workbench.pool.give_back(link)
         return Build(subject, Path(built["path"]), built["build_ms"], notes)
+
+    def _answer(self, question: Message, notes: list[str]) -> Message:
+        if "claim" in question:
+            self.workbench.claim(question["claim"])
+            return {}
+        return self._calibrate(question, notes)
 
     def _calibrate(self, question: Message, notes: list[str]) -> Message:
         dataset, count = self._calibration, None

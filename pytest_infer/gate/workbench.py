@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from pytest_infer.assets import cache, frames
 from pytest_infer.assets.dataset import Dataset
+from pytest_infer.assets.eviction import Evictor
 from pytest_infer.assets.samples import Samples, SampleStore
 from pytest_infer.assets.scratch import Scratch
 from pytest_infer.backends import registry
@@ -44,6 +45,8 @@ class Workbench:
         self.cores = usable_cores()
         self._settings = settings
         self._run_id = run_id
+        self._evictor = Evictor(self.cache_folder, settings.cache_size_bytes)
+        self._claimed: set[str] = set()
         self._backends: dict[str, Backend] = {}
         self._devices: dict[str, dict[str, str] | Unavailable] = {}
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
@@ -60,6 +63,13 @@ class Workbench:
     @cached_property
     def _store(self) -> SampleStore:
         return SampleStore(self.scratch_folder)
+
+    def claim(self, entry: str) -> None:
+        """Keeps a cache entry until the run ends, and evicts others to make room."""
+        if entry not in self._claimed:
+            self._scratch.claim(entry)
+            self._claimed.add(entry)
+            self._evictor.trim()
 
     def stand_in(self, name: str, threads: int = 1) -> str:
         """The backend that does the work: this one, or its emulator if it is absent and may be emulated."""
@@ -139,3 +149,5 @@ class Workbench:
             self._store.close()
         if "_scratch" in vars(self):
             self._scratch.close()
+        if self._claimed:
+            self._evictor.trim()

@@ -1,0 +1,61 @@
+# Save as .github/workflows/models-on-device.yml. Set the runner's labels, BACKEND and TARGET.
+name: models on device
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+  workflow_dispatch:
+    inputs:
+      accept:
+        description: Accept today's state as the baseline
+        type: boolean
+        default: false
+
+permissions:
+  contents: read
+
+concurrency:
+  group: models-on-device-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  measure:
+    # A pull request runs its code on your device, so those from forks are left out.
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: [self-hosted, linux, arm64]
+    timeout-minutes: 120
+    env:
+      BACKEND: dla
+      TARGET: orin
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+      - name: Install beside the system's SDK
+        run: |
+          python3 -m venv --clear --system-site-packages .venv
+          .venv/bin/pip install -r requirements.txt
+          # The baseline and the cache of engines stay on the device, outside the checkout.
+          echo "BASELINE=$HOME/infer-baselines/$GITHUB_REPOSITORY" >> "$GITHUB_ENV"
+          options="-n auto --infer-backend=$BACKEND --infer-target=$TARGET --infer-strict"
+          reports="--infer-report=reports/results.json --infer-report=reports/report.html"
+          echo "PYTEST_ADDOPTS=$options $reports" >> "$GITHUB_ENV"
+      - run: .venv/bin/pytest-infer doctor "$BACKEND"
+
+      - name: Hold the change against the baseline
+        if: github.ref != 'refs/heads/main'
+        run: .venv/bin/pytest --infer-baseline="$BASELINE"
+      - name: Hold main against the baseline, and take in what is new or better
+        if: github.ref == 'refs/heads/main' && !inputs.accept
+        run: .venv/bin/pytest --infer-baseline="$BASELINE" --infer-save-baseline="$BASELINE"
+      - name: Accept today's state
+        if: github.ref == 'refs/heads/main' && inputs.accept
+        run: .venv/bin/pytest -o infer_baseline= --infer-save-baseline="$BASELINE"
+
+      - name: Keep the reports
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: reports-${{ env.TARGET }}
+          path: reports

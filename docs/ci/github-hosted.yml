@@ -1,0 +1,73 @@
+# Save as .github/workflows/models.yml.
+name: models
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+  schedule:
+    # GitHub drops a cache that goes unused for a week.
+    - cron: "17 4 * * 1,4"
+  workflow_dispatch:
+    inputs:
+      accept:
+        description: Accept today's state as the baseline
+        type: boolean
+        default: false
+
+permissions:
+  contents: read
+
+concurrency:
+  group: models-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  measure:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      PYTEST_ADDOPTS: >-
+        --infer-target=github-hosted
+        --infer-report=reports/results.json
+        --infer-report=reports/report.html
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: pip install -r requirements.txt
+      - run: pytest-infer doctor cpu
+
+      - name: Fetch the newest baseline
+        uses: actions/cache/restore@v4
+        with:
+          path: baseline
+          key: infer-baseline-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: infer-baseline-
+
+      - name: Hold the change against the baseline
+        if: github.ref != 'refs/heads/main'
+        run: pytest --infer-baseline=baseline
+      - name: Hold main against the baseline, and take in what is new or better
+        if: github.ref == 'refs/heads/main' && !inputs.accept
+        run: pytest --infer-baseline=baseline --infer-save-baseline=baseline
+      - name: Accept today's state
+        if: github.ref == 'refs/heads/main' && inputs.accept
+        run: pytest -o infer_baseline= --infer-save-baseline=baseline
+
+      - name: Keep the baseline
+        if: github.ref == 'refs/heads/main' && !cancelled()
+        uses: actions/cache/save@v4
+        with:
+          path: baseline
+          key: infer-baseline-${{ github.run_id }}-${{ github.run_attempt }}
+      - name: Keep the reports
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: reports
+          path: reports

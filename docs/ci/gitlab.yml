@@ -1,0 +1,59 @@
+# Copy into .gitlab-ci.yml, with either job or both.
+.models:
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+      variables:
+        MODE: check
+        CACHE_POLICY: pull
+    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH && $ACCEPT == "true"
+      variables:
+        MODE: accept
+        CACHE_POLICY: pull-push
+    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+      variables:
+        MODE: advance
+        CACHE_POLICY: pull-push
+  before_script:
+    - python3 -m venv --clear --system-site-packages .venv
+    - .venv/bin/pip install -r requirements.txt
+  script:
+    - .venv/bin/pytest-infer doctor "$BACKEND"
+    - |
+      case "$MODE" in
+        check) set -- --infer-baseline="$BASELINE" ;;
+        advance) set -- --infer-baseline="$BASELINE" --infer-save-baseline="$BASELINE" ;;
+        accept) set -- -o infer_baseline= --infer-save-baseline="$BASELINE" ;;
+      esac
+      .venv/bin/pytest "$@" --infer-backend="$BACKEND" --infer-target="$TARGET" \
+        --infer-report=reports/results.json --infer-report=reports/report.html --junitxml=reports/junit.xml
+  artifacts:
+    when: always
+    paths: [reports/]
+    reports:
+      junit: reports/junit.xml
+
+models:
+  extends: .models
+  image: python:3.12
+  variables:
+    BACKEND: cpu
+    TARGET: gitlab-hosted
+    BASELINE: baseline
+  cache:
+    key: infer-baseline
+    paths: [baseline/]
+    policy: $CACHE_POLICY
+    when: always
+    # Otherwise a merge request cannot read the cache of a protected branch.
+    unprotect: true
+
+# For a shell runner on the device. Set its tag, BACKEND and TARGET.
+models on device:
+  extends: .models
+  tags: [orin]
+  variables:
+    BACKEND: dla
+    TARGET: orin
+    # On the device, outside the checkout. The runner's user must be able to write there.
+    BASELINE: /var/lib/infer-baselines/$CI_PROJECT_PATH
+    PYTEST_ADDOPTS: -n auto --infer-strict

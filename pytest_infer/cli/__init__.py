@@ -1,0 +1,1 @@
+"""The `pytest-infer` command, one file a subcommand. It does not import pytest."""

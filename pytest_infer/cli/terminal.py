@@ -1,0 +1,43 @@
+"""Prints text that may come from users' files, so that it fits the terminal and cannot drive it."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from pytest_infer.reports import changes, footnotes, layers, table
+from pytest_infer.results import FAILING, Result
+
+_MIN_WIDTH = 40
+
+
+def width() -> int:
+    return max(_MIN_WIDTH, shutil.get_terminal_size().columns)
+
+
+def say(text: str, lead: str = "") -> None:
+    """Prints paragraphs, the first after `lead` and all in line with it. Paths stay whole."""
+    indent = " " * len(lead)
+    for paragraph in text.split("\n"):
+        wrapper = textwrap.TextWrapper(width(), lead, indent, break_long_words=False, break_on_hyphens=False)
+        print(wrapper.fill(table.printable(paragraph)) or lead.rstrip())
+        lead = indent
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"
+
+
+def show_results(results: Sequence[Result], *, with_layers: bool = True) -> None:
+    """The table as pytest prints it, then what pytest would have said of each failure."""
+    room = width()
+    for line in table.render(results, room) + changes.render(results, room):
+        print(line)
+    for line in (layers.render(results, room) if with_layers else []) + footnotes.render(results, (), room):
+        print(line)
+    for name, result in zip(table.case_names(results), results, strict=True):
+        if result.outcome == "failed":
+            reasons = [check.message for check in result.checks if check.verdict in FAILING and check.message]
+            print(f"\nFAILED {name}")
+            say(result.message or "\n".join(reasons), "  ")

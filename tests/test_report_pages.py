@@ -70,7 +70,7 @@ def pdf_of(results, tmp_path):
 def test_a_browser_shows_verdicts_first_then_the_plots(opened):
     page = opened(zoo(6, failing_every=5))
     assert page.inner_text("h1") == "1 of 6 cases failed"
-    assert page.locator("h2").all_inner_texts() == SECTIONS
+    assert page.locator("h2").all_inner_texts() == ["Verdicts", "Failures", *SECTIONS[2:]]
     first = page.locator("#verdicts tbody tr").first.inner_text().split()
     assert first[:3] == ["REGRESSED", "test_model[net0-cpu-int8-b4]", "0.7540"]
     assert page.locator("figcaption b").all_inner_texts() == [
@@ -84,7 +84,7 @@ def test_a_browser_shows_verdicts_first_then_the_plots(opened):
     ]
     layers = [row.split() for row in page.locator("#layers tbody tr").all_inner_texts()]
     assert layers[1][:7] == ["conv15", "Conv", "1.500", "10.0%", "75.0M", "50.00", "cpu"]
-    assert ["Conv", "15", "12.00", "80.0%", "600.0M", "50.00"] in layers
+    assert ["Conv", "15", "12.000", "80.0%", "600.0M", "50.00"] in layers
     assert "Sample CPU" in page.inner_text("#machine")
 
 

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from report_samples import AWKWARD, MACHINE, paired, regressed, saying, sparse, timed, unmeasured, zoo
 
+from pytest_infer.errors import InputError
 from pytest_infer.reports import files, markdown, step_summary
 from pytest_infer.reports.table import printable
+from pytest_infer.results import Check
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -86,7 +88,7 @@ def test_a_large_run_fits_a_comment_and_keeps_its_failures(report):
 def test_the_step_summary_stays_within_its_limit(tmp_path):
     path, earlier = tmp_path / "summary", b"x" * 1_015_000
     path.write_bytes(earlier)
-    reasons = [step_summary.append(path, zoo(300, failing_every=100), MACHINE) for _ in range(8)]
+    reasons = [step_summary.append(path, zoo(300, failing_every=100), MACHINE, 1) for _ in range(8)]
     assert reasons[0] is None
     assert reasons[-1] == "it is full"
     assert path.stat().st_size <= 1024 * 1024
@@ -193,6 +195,17 @@ def test_what_was_not_measured_says_so_beside_every_figure(report):
 )
 def test_only_a_measured_and_settled_run_is_green(report, rows, sign, headline):
     assert report(".md", rows).startswith(f"## {sign} pytest-infer: {headline}\n")
+
+
+def test_a_figure_that_overflows_is_explained(report):
+    with pytest.raises(InputError, match="cannot show these figures"):
+        report(".bencher.json", [timed(metrics={"mean_ms": 1e308})])
+
+
+def test_a_change_too_small_to_show_is_left_out_unless_it_failed(report):
+    check = Check(metric="top1", kind="stored", verdict="ok", value=0.759996, baseline=0.76, change=-4e-06)
+    assert "4e-06" not in report(".md", [timed(checks=[check])])
+    assert "4e-06" in report(".md", [timed(checks=[replace(check, verdict="regressed")], outcome="failed")])
 
 
 def test_rows_may_lack_anything(report):

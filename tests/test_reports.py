@@ -105,6 +105,14 @@ def test_one_run_writes_every_format_and_the_step_summary(suite, monkeypatch):
     assert summary.read_bytes() == b"earlier\n\n" + written["r.md"]
 
 
+def test_the_step_summary_of_a_red_run_says_so_though_its_cases_passed(suite, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(suite.path / "summary"))
+    suite.test("def test_it(infer): infer.record('size', 1)\ndef test_other(): raise KeyboardInterrupt")
+    suite.run()
+    text = (suite.path / "summary").read_text("utf-8")
+    assert text.index("pytest ended with status 2") < text.index("1 case passed")
+
+
 def test_a_step_summary_that_cannot_be_written_fails_nothing(suite, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(suite.path / "gone/summary"))
     suite.test("def test_it(infer): infer.record('size', 1)")

@@ -82,13 +82,13 @@ def test_a_row_with_neither_mean_nor_p99_shows_the_percentiles_that_it_has():
 
 def test_the_slowest_layers_are_shown_with_totals_by_type():
     lines = layers.render([profiled(result("t")), result("plain")], 80)
-    assert lines[1] == "t: the slowest 5 of 16 layers, 15.00 ms in all"
+    assert lines[1] == "t: the slowest 5 of 16 layers, 15.000 ms in all"
     assert words(lines)[1:4] == [
         ["layer", "type", "ms", "share", "MACs", "GMAC/s", "device"],
         ["relu", "Relu", "3.000", "20.0%"],
         ["conv15", "Conv", "1.500", "10.0%", "75.0M", "50.00", "cpu"],
     ]
-    assert lines[-2] == "by type: Conv 12.00 ms (80%), Relu 3.000 ms (20%)"
+    assert lines[-2] == "by type: Conv 80%, Relu 20%"
     assert layers.render([result("plain")], 80) == []
 
 
@@ -98,7 +98,7 @@ def test_layers_of_a_large_run_stay_short_and_lead_with_a_failure():
     lines = layers.render(rows, 80)
     assert len(lines) < 40
     assert all(line.isprintable() and len(line) <= 80 for line in lines)
-    assert lines[1].startswith("t[499] (emulated): the slowest 5 of 16 layers, 15.00 ms in all on this CPU")
+    assert lines[1].startswith("t[499] (emulated): the slowest 5 of 16 layers, 15.000 ms in all on this CPU")
     assert "497 more cases" in lines[-2]
 
 

@@ -78,17 +78,17 @@ class Controller:
             with self._failing(session):
                 self._written += self._baselines.conclude(results)
         if results and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
-            self._summarise(Path(summary), results)
+            self._summarise(Path(summary), results, int(session.exitstatus))
         if results:
             self._config.hook.pytest_infer_results(
                 config=self._config, results=[r.to_json() for r in results]
             )
 
-    def _summarise(self, path: Path, results: list[Result]) -> None:
+    def _summarise(self, path: Path, results: list[Result], exit_status: int) -> None:
         from pytest_infer.engine.machine import fingerprint
         from pytest_infer.reports import step_summary
 
-        if reason := step_summary.append(path, results, fingerprint()):
+        if reason := step_summary.append(path, results, fingerprint(), exit_status):
             self._written.append(f"nothing added to GitHub's step summary: {reason}")
 
     @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_infer.reports.table import Column, case_names, printable, tabulated
-from pytest_infer.results import FAILING, Check, Result
+from pytest_infer.results import FAILING, Check, Result, figure
 
 _HEADERS = {"metric": "left", "check": "left", "change": "right", "interval": "right", "verdict": "left"}
 
@@ -31,15 +31,17 @@ def deciding(result: Result, metric: str) -> Check | None:
 
 
 def telling(result: Result) -> list[Check]:
-    return [check for check in result.checks if _tells(check, result)]
+    return [check for check in result.checks if tells(check, result)]
 
 
-def _tells(check: Check, result: Result) -> bool:
-    """Of what passed, leaves out equal scores, the mean, and a stored check beside a paired one."""
+def tells(check: Check, result: Result) -> bool:
+    """Of what passed, leaves out scores that look equal, the mean, and a stored check beside a paired one."""
     if check.change is None or check.verdict != "ok":
         return check.change is not None
     if check.metric in result.better:
-        return check.change != 0
+        if check.value is None or check.baseline is None:
+            return check.change != 0
+        return figure(check.value) != figure(check.baseline)
     paired = any(other.pairs and other.metric == check.metric for other in result.checks)
     return not check.metric.endswith("mean_ms") and (check.kind == "paired" or not paired)
 

@@ -142,7 +142,7 @@ def _by_batch(what: str, subject: str, y_label: str, series: list[Series], note:
     series = [each for each in series if each.points]
     if len({batch for each in series for batch, _ in each.points}) < 2:
         return None
-    key = "Lines are the mean, and bands reach up to p99. " if any(each.tops for each in series) else ""
+    key = "Solid lines are the mean, and dashed ones p99. " if any(each.tops for each in series) else ""
     return Curves(
         title=f"{what} against batch size",
         subject=subject,
@@ -238,7 +238,9 @@ def _shift(change: Change) -> Shift:
     elif check.tolerance is not None and check.tolerance >= 0 and check.kind == "paired":
         # A stored check weighs more than this one figure, so its tolerance is no line on this axis.
         allowed = 1 / (1 + check.tolerance) - 1 if check.metric.endswith("qps") else check.tolerance
-    label = _short(change.case.name + f" {check.metric}" * (check.metric != "qps"))
+    metric = "" if check.metric == "qps" else check.metric
+    kind = "" if change.is_score or check.kind == "paired" else check.kind
+    label = _short(" ".join(filter(None, [change.case.name.removeprefix("test_"), metric, kind])))
     return Shift(
         sourced(label, result),
         tone_of(check.verdict),

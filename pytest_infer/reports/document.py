@@ -79,6 +79,7 @@ class Tile:
     value: str
     detail: str
     tone: Tone
+    case: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ class Series:
     colour: int
     points: list[Point]
     tops: list[Point] = field(default_factory=list)
-    """The upper edge of a band over the points."""
+    """A dashed line over the points."""
     tag: str = ""
     """Written at the last point."""
 

@@ -38,7 +38,14 @@ def require_writable(path: Path) -> None:
 
 
 def write(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> None:
-    content = _renderer(path)(results, machine)
+    render = _renderer(path)
+    try:
+        content = render(results, machine)
+    except (ValueError, OverflowError) as error:
+        # Figures near the largest float overflow an axis or a change of unit.
+        raise InputError(
+            f"The report {path} cannot show these figures ({error}). A .json or .csv report takes any."
+        ) from None
     with _explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):

@@ -8,7 +8,7 @@ from importlib import resources
 
 import jinja2
 
-from pytest_infer.reports import outline, plots
+from pytest_infer.reports import outline, overview, plots
 from pytest_infer.reports.document import COLOURS, TINTS, Chart
 from pytest_infer.reports.table import printable
 from pytest_infer.results import Result
@@ -23,8 +23,11 @@ def render(results: Sequence[Result], machine: Mapping[str, str]) -> str:
         lstrip_blocks=True,
     )
     source = resources.files("pytest_infer.reports").joinpath("page.html.jinja").read_text("utf-8")
+    document = outline.build(results, machine)
+    # Here a long table scrolls in its box, so it can lead without burying the failures' messages.
+    document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
     return environment.from_string(source).render(
-        document=outline.build(results, machine), picture=_picture, colours=COLOURS, tints=TINTS
+        document=document, picture=_picture, colours=COLOURS, tints=TINTS
     )
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from pytest_infer.reports.cases import Case, cases_of, counted, shortened
 from pytest_infer.reports.footnotes import wrapped
 from pytest_infer.reports.table import Column, printable, tabulated
-from pytest_infer.results import Layer, Result, figure
+from pytest_infer.results import Layer, Result, by_type, figure
 
 FIGURES = ("ms", "share", "MACs", "GMAC/s")
 _SHOWN_CASES = 3
@@ -36,11 +35,8 @@ def _profile(case: Case, width: int) -> list[str]:
     columns = [column for column in columns if any(column.cells)]
     room = width - sum(max(map(len, [column.header, *column.cells])) + 2 for column in columns)
     names = [shortened(printable(layer.name), max(room, _MIN_NAME_WIDTH)) for layer in layers]
-    types = by_type(case.result.layers)
-    totals = [
-        f"{_word(each.type)} {figure(each.ms)} ms ({share(each, total):.0%})"
-        for each in types[:_SHOWN_LAYERS]
-    ]
+    types = slowest(by_type(case.result.layers))
+    totals = [f"{_word(each.name)} {share(each, total):.0%}" for each in types[:_SHOWN_LAYERS]]
     more = f" and {len(types) - len(totals)} more" if len(types) > len(totals) else ""
     return [
         *wrapped(f"{case.label}: {summary(case.result, len(layers))}", width),
@@ -57,7 +53,8 @@ def summary(result: Result, shown: int) -> str:
     count = counted(len(result.layers), "layer")
     which = f"the slowest {shown} of {count}" if shown < len(result.layers) else count
     whose = " on this CPU, not on the device" if result.source == "emulated" else ""
-    return f"{which}, {figure(total_ms(result))} ms in all{whose}"
+    total = total_ms(result)
+    return f"{which}, {_ms(total, total)} ms in all{whose}"
 
 
 def total_ms(result: Result) -> float:
@@ -68,27 +65,18 @@ def slowest(layers: Sequence[Layer]) -> list[Layer]:
     return sorted(layers, key=lambda layer: -layer.ms)
 
 
-def by_type(layers: Sequence[Layer]) -> list[Layer]:
-    """A layer for each type, slowest first. Its name is the count of those that it sums."""
-    groups: defaultdict[str, list[Layer]] = defaultdict(list)
-    for layer in layers:
-        groups[layer.type].append(layer)
-    totals = []
-    for kind, group in groups.items():
-        known = [layer.macs for layer in group if layer.macs is not None]
-        # A part of the MACs over the whole of the time would understate the rate.
-        macs = sum(known) if len(known) == len(group) else None
-        totals.append(Layer(name=str(len(group)), type=kind, ms=sum(each.ms for each in group), macs=macs))
-    return slowest(totals)
-
-
 def share(layer: Layer, whole_ms: float) -> float:
     return layer.ms / whole_ms if whole_ms > 0 else 0
 
 
 def figures(layer: Layer, whole_ms: float) -> list[str]:
-    rate = figure(layer.macs / layer.ms / 1e6) if layer.macs and layer.ms > 0 else ""
-    return [figure(layer.ms), f"{share(layer, whole_ms):.1%}", _scaled(layer.macs or 0), rate]
+    rate = figure(layer.gmac_per_s) if layer.gmac_per_s else ""
+    return [_ms(layer.ms, whole_ms), f"{share(layer, whole_ms):.1%}", _scaled(layer.macs or 0), rate]
+
+
+def _ms(ms: float, whole_ms: float) -> str:
+    """With the same decimals down a column."""
+    return f"{ms:.{3 if whole_ms >= 1 else 4}f}" if abs(ms) < 1e6 else figure(ms)
 
 
 def _scaled(count: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports import outline
 from pytest_infer.reports.cases import counted
-from pytest_infer.reports.document import Cell, Document, Failure, Kind, Section, Table
+from pytest_infer.reports.document import Cell, Document, Failure, Kind, Section, Table, Tile
 from pytest_infer.reports.table import printable
 from pytest_infer.results import Result
 
@@ -37,14 +37,17 @@ def _entries(section: Section) -> int:
 def _page(document: Document, max_entries: int) -> str:
     blocks = [f"## {_SIGNS[document.tone]} pytest-infer: {_prose(document.headline)}", _prose(document.tally)]
     blocks += [f"> **Not measured.** {_prose(caution)}" for caution in document.cautions]
-    blocks.append(
-        "\n".join(f"- {tile.title}: **{tile.value}** ({_prose(tile.detail)})" for tile in document.tiles)
-    )
+    blocks.append("\n".join(map(_tile, document.tiles)))
     for section in document.sections:
         if _entries(section):
             body = _body(section, max_entries)
             blocks += _folded(section.title, body) if section.is_detail else [f"### {section.title}", *body]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _tile(tile: Tile) -> str:
+    case = f": {_code(tile.case)}" if tile.case else ""
+    return f"- {tile.title}: **{tile.value}** ({_prose(tile.detail)}{case})"
 
 
 def _body(section: Section, room: int) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pytest_infer.reports import changes, charts, footnotes, layers, overview
 from pytest_infer.reports.cases import Case, Change, cases_of, changes_of, counted
 from pytest_infer.reports.document import Cell, Document, Kind, Section, Table, tone_of
-from pytest_infer.results import Layer, Result, figure
+from pytest_infer.results import Layer, Result, by_type, figure
 
 _MAX_ROWS = 100
 _MAX_PROFILES = 6
@@ -91,7 +91,8 @@ def _layers(cases: Sequence[Case]) -> Section:
     tables = []
     for case in profiled[:_MAX_PROFILES]:
         result, total_ms = case.result, layers.total_ms(case.result)
-        slowest, types = layers.slowest(result.layers)[:_MAX_LAYERS], layers.by_type(result.layers)
+        slowest, types = layers.slowest(result.layers)[:_MAX_LAYERS], layers.slowest(by_type(result.layers))
+        counts = Counter(layer.type for layer in result.layers)
         rows = [
             [
                 *map(Cell, (layer.name, layer.type)),
@@ -101,7 +102,7 @@ def _layers(cases: Sequence[Case]) -> Section:
             for layer in slowest
         ]
         totals = [
-            [Cell(each.type), Cell(each.name), *_layer_figures(each, total_ms, result)]
+            [Cell(each.name), Cell(str(counts[each.type])), *_layer_figures(each, total_ms, result)]
             for each in types[:_MAX_LAYERS]
         ]
         part = f", the slowest {len(totals)} of {len(types)}" if len(totals) < len(types) else ""

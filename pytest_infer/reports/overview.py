@@ -10,6 +10,7 @@ from pytest_infer.reports.cases import Case, Change, by_subject, counted, failur
 from pytest_infer.reports.document import Cell, Failure, Kind, Section, Table, Tile, Tone, tone_of
 from pytest_infer.results import FAILING, UNSETTLED, Result
 
+VERDICTS = "Verdicts"
 _MAX_FAILURES = 100
 _MAX_LINES = 24
 _MAX_LINE_LENGTH = 600
@@ -67,12 +68,8 @@ def tiles(results: Sequence[Result], found: Sequence[Change]) -> list[Tile]:
     held = f"{verdicts['ok'] + verdicts['improved']} of {verdicts.total()}"
     shown = [Tile("Checks that held", held, _tallied(verdicts), tone)] if verdicts else []
     for subject, (first, *_) in by_subject(found).items():
-        detail = f"{first.check.metric} {first.check.verdict}: {first.case.label}"
-        shown.append(
-            Tile(
-                f"{subject} against the baseline", first.amount, detail, tone_of(first.check.verdict, "plain")
-            )
-        )
+        detail, tone = f"{first.check.metric} {first.check.verdict}", tone_of(first.check.verdict, "plain")
+        shown.append(Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label))
     return shown
 
 
@@ -109,21 +106,24 @@ def verdicts(cases: Sequence[Case]) -> Section:
     by_test: defaultdict[str, list[Case]] = defaultdict(list)
     for case in cases:
         by_test[case.test].append(case)
+    with_model = len({case.result.model for case in cases} - {None}) > 1
     by_metrics: defaultdict[tuple[str, ...], list[Case]] = defaultdict(list)
     for group in by_test.values():
         by_metrics[tuple(table.shown_metrics([case.result for case in group]))] += group
     tables = [
-        each for metrics, group in by_metrics.items() for each in _tables(failures_first(group), metrics)
+        each
+        for metrics, group in by_metrics.items()
+        for each in _tables(failures_first(group), metrics, with_model)
     ]
     cells = [cell for each in tables for row in each.rows for cell in row]
     marks = {mark for cell in cells for mark in cell.mark}
     legend = [f"{mark} {meaning}" for mark, meaning in table.LEGEND.items() if mark in marks]
     if any(cell.change for cell in cells):
         legend.append("a signed figure is the change from the baseline")
-    return Section("Verdicts", tables=tables, note=f"Key: {'; '.join(legend)}." if legend else "")
+    return Section(VERDICTS, tables=tables, note=f"Key: {'; '.join(legend)}." if legend else "")
 
 
-def _tables(cases: Sequence[Case], metrics: Sequence[str]) -> list[Table]:
+def _tables(cases: Sequence[Case], metrics: Sequence[str], with_model: bool) -> list[Table]:
     """Metrics that do not fit across go on in further tables, which list only the cases that have them."""
     parts = [metrics[i : i + _METRICS_ACROSS] for i in range(0, len(metrics) or 1, _METRICS_ACROSS)]
     part_of = {metric: index for index, part in enumerate(parts) for metric in part}
@@ -132,7 +132,7 @@ def _tables(cases: Sequence[Case], metrics: Sequence[str]) -> list[Table]:
     for case in cases:
         result = case.result
         own = [*result.metrics, *(check.metric for check in result.checks)]
-        head = [_verdict(result), Cell(case.name), Cell(_setup(case, several_places), "muted")]
+        head = [_verdict(result), Cell(case.name), Cell(_setup(case, with_model, several_places), "muted")]
         for index in {0, *(part_of.get(metric, 0) for metric in own)}:
             rows[index].append(head + [_figure(result, metric) for metric in parts[index]])
     columns: list[tuple[str, Kind]] = [("verdict", "verdict"), ("case", "name"), ("setup", "text")]
@@ -151,10 +151,11 @@ def _verdict(result: Result) -> Cell:
     return Cell(verdict, tone_of(verdict, "good" if verdict == "ok" else "muted"))
 
 
-def _setup(case: Case, with_place: bool) -> str:
-    """What the case's name does not say."""
+def _setup(case: Case, with_model: bool, with_place: bool) -> str:
+    """What neither the case's name nor the head of the report says."""
     result = case.result
-    facts = [result.model, result.backend, result.precision, f"b{result.batch}" if result.batch else None]
+    model = result.model if with_model else None
+    facts = [model, result.backend, result.precision, f"b{result.batch}" if result.batch else None]
     facts = [fact for fact in facts if fact and fact not in case.name]
     if with_place and result.device:
         facts.append(f"device {result.device}")
@@ -164,5 +165,7 @@ def _setup(case: Case, with_place: bool) -> str:
 def _figure(result: Result, metric: str) -> Cell:
     text, mark = table.marked(result, metric)
     check = changes.deciding(result, metric)
-    change = Cell(changes.amount(check, result), tone_of(check.verdict)) if check and check.change else None
+    change = None
+    if check and check.change and changes.tells(check, result):
+        change = Cell(changes.amount(check, result), tone_of(check.verdict))
     return Cell(text, _MARK_TONES.get(mark[-1:], "plain"), mark, change)

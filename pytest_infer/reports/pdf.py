@@ -105,7 +105,7 @@ def _head(document: Document) -> Iterator[Any]:
         [
             _text(tile.title, tone="muted"),
             _text(tile.value, BOLD, 15, tile.tone),
-            _text(tile.detail, size_pt=7, tone="muted"),
+            *(_text(line, size_pt=7, tone="muted") for line in (tile.detail, tile.case)),
         ]
         for tile in document.tiles
     ]
@@ -182,15 +182,17 @@ def _widths(table: Table) -> list[float]:
     for place, i in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         widths[i] = min(wanted[i], room / (len(wanted) - place))
         room -= widths[i]
-    return [width * _WIDTH_PT / sum(widths) for width in widths]
+    # The first column keeps its width, so that the second starts near it in a table with few others.
+    first, *rest = widths
+    return [first, *(width * (_WIDTH_PT - first) / sum(rest) for width in rest)]
 
 
 def _length(cell: Cell) -> int:
-    return len(cell.text) + len(cell.mark) + (len(cell.change.text) + 1 if cell.change else 0)
+    return len(cell.text) + 2 * len(cell.mark) + (len(cell.change.text) + 1 if cell.change else 0)
 
 
 def _cell(cell: Cell, kind: Kind, width_pt: float) -> Any:
-    text = cell.text + cell.mark
+    text = f"{cell.text} {cell.mark}" if cell.mark else cell.text
     if kind == "number" and cell.tone == "plain" and not cell.change:
         # Our own digits need no paragraph, which costs ten times as much.
         return text

@@ -15,6 +15,7 @@ from reportlab.pdfbase.ttfonts import TTFont
 from pytest_infer.reports.table import printable
 
 SANS, BOLD, MONO = "DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono"
+_MAX_INDENT = 16
 # PDF viewers bring these, so they are not embedded. Each has the characters of its encoding.
 _VIEWER_FONTS = {"STSong-Light": "gbk", "HYSMyeongJo-Medium": "euc_kr"}
 
@@ -37,7 +38,11 @@ def markup(text: str, font: str, max_length: int) -> str:
     runs = [
         (name, escape("".join(chars))) for name, chars in groupby(text, lambda char: _font_of(char, font))
     ]
-    return "".join(run if name == font else f'<font name="{name}">{run}</font>' for name, run in runs)
+    indent = "&nbsp;" * min(len(text) - len(text.lstrip()), _MAX_INDENT)
+    return (
+        indent
+        + "".join(run if name == font else f'<font name="{name}">{run}</font>' for name, run in runs).lstrip()
+    )
 
 
 def for_plots(text: str) -> str:

@@ -18,6 +18,7 @@ from pytest_infer.reports.table import printable
 WIDTH_IN = 5.2
 _HEIGHT_IN = 2.6
 _ROW_IN = 0.18
+_FRAME_IN = 0.95
 _MAX_BATCH_TICKS = 10
 _LINEAR_SPAN = 20
 # Each series has a shape too, for print and for those who cannot tell the colours apart.
@@ -78,7 +79,9 @@ def draw(chart: Chart, form: Literal["svg", "png"], text: _Text = printable) -> 
 
 def height_in(chart: Chart) -> float:
     if isinstance(chart, Spreads | Shifts):
-        return 0.95 + _ROW_IN * max(len(chart.rows), 2)
+        # Rows spread out to the height of the chart beside them, unless they are few.
+        rows_in = _ROW_IN * max(len(chart.rows), 2)
+        return min(max(_FRAME_IN + rows_in, _HEIGHT_IN), _FRAME_IN + 2 * rows_in)
     return _HEIGHT_IN
 
 
@@ -88,9 +91,9 @@ def _curves(axes: Axes, chart: Curves, text: _Text) -> None:
         line = "-" if chart.by_batch else ""
         axes.plot(xs, ys, color=colour, marker=_MARKERS[series.colour], linestyle=line, label="series")
         if series.tops:
-            tops = dict(series.tops)
-            upper = [tops.get(x, y) for x, y in series.points]
-            axes.fill_between(xs, ys, upper, color=colour, alpha=0.12, linewidth=0)
+            axes.plot(
+                *zip(*series.tops, strict=True), color=colour, marker="_", linestyle="--", linewidth=0.8
+            )
         if series.tag:
             place = (5, -9 if series.colour % 2 else 4)
             axes.annotate(series.tag, series.points[-1], place, textcoords="offset points", color=colour)

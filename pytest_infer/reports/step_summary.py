@@ -14,14 +14,17 @@ _MAX_BYTES = 1024 * 1024
 _SPARE_BYTES = 24 * 1024
 
 
-def append(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> str | None:
+def append(path: Path, results: Sequence[Result], machine: Mapping[str, str], exit_status: int) -> str | None:
     """Says why, if it could not. Nobody asked for this report, so that is no reason to fail the run."""
+    lead = "\n\n"
+    if exit_status and all(result.outcome != "failed" for result in results):
+        lead += f"> **pytest ended with status {exit_status}**, though no case below failed. See its log.\n\n"
     try:
         with path.open("ab") as file:
             text = markdown.render(results, machine, _MAX_BYTES - _SPARE_BYTES - path.stat().st_size)
             if not text:
                 return "it is full"
-            file.write(f"\n\n{text}".encode())
+            file.write((lead + text).encode())
     except OSError as error:
         return f"{path}: {error.strerror}"
     return None

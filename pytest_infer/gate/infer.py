@@ -238,7 +238,8 @@ class Infer:
             return self._variant(model, "python", "fp32", {})
         declared = getattr(self._rig.workbench.backend(own.backend), "reference", None)
         if declared and not is_onnx(model_files.locate(model.path)):
-            return self._variant(model, *declared)
+            backend, precision, options = declared
+            return Subject(model, backend, precision, own.batch, {**own.options, **options})
         # With the case's options, an option that changes the answers would be held against itself.
         return Subject(model, "cpu", "fp32", own.batch)
 

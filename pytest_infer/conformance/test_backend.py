@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
-from pytest_infer.conformance import models
+from pytest_infer.backends.litert import LiteRtBackend
+from pytest_infer.backends.tensorflow import SavedModelBackend
+from pytest_infer.conformance import models, to_litert, to_tensorflow
 from pytest_infer.fixtures.state import LEDGER, workbench_of
 
 # Signal to noise against fp32 on the CPU, in dB. Above the range, the precision was not really lowered.
 _SQNR_DB = {"fp32": (80, 200), "bf16": (25, 70), "fp16": (45, 90), "int8": (15, 60)}
 # More than the 16 engines that a DLA core can hold.
 _LOADS = 20
+_TRANSLATORS = {SavedModelBackend: to_tensorflow.convert, LiteRtBackend: to_litert.convert}
 _AS_CODE = """
 import onnxruntime
 
@@ -50,10 +53,11 @@ def source(request: pytest.FixtureRequest, tmp_path: Path) -> Path:
 def convert(request: pytest.FixtureRequest, infer_backend: str, infer_precision: str) -> Convert:
     """Turns an ONNX file into what the backend takes."""
     backend = workbench_of(request.config).backend(infer_backend)
+    translate = next((each for kind, each in _TRANSLATORS.items() if isinstance(backend, kind)), Path)
 
     def converted(path: Path) -> Model:
         if infer_backend != "python":
-            return Model(getattr(backend, "from_onnx", Path)(path))
+            return Model(getattr(backend, "from_onnx", translate)(path))
         if infer_precision != "fp32":
             pytest.skip("on backend python, the precision is up to the model's own code")
         path.with_suffix(".py").write_text(_AS_CODE.format(path=str(path)))

@@ -1,0 +1,153 @@
+"""Reads a LiteRT model's inputs, outputs and precision from its file."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import struct
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.errors import InputError, Unavailable, suggest
+
+IDENTIFIER = b"TFL3"
+_DEFAULT_SIGNATURE = "serving_default"
+_FLOATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_QUANTISED = {"int8": "int8", "uint8": "int8", "int16": "int16", "int4": "int4", "uint4": "int4"}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    index: int
+    dtype: str
+    shape: Sequence[int | None] | None
+    scale: float
+    """0 unless it is quantised."""
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One signature of a model. Its ports are in the order of the subgraph's own."""
+
+    signature: str | None
+    subgraph: int
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    precision: str
+    widened: bool
+    """True if the weights are turned into fp32 before they are used."""
+    float_activations: bool
+    stateful: bool
+
+
+def import_part(name: str) -> Any:
+    try:
+        return import_module(f"ai_edge_litert.{name}")
+    except ImportError as error:
+        raise Unavailable(
+            f"LiteRT cannot be imported ({error}). Install the extra `litert` of pytest-infer."
+        ) from None
+
+
+def import_schema() -> Any:
+    return import_part("schema_py_generated")
+
+
+def items(table: Any, field: str) -> Iterator[Any]:
+    """The elements of a vector in a flatbuffer."""
+    return map(getattr(table, field), range(getattr(table, field + "Length")()))
+
+
+def read(path: Path, signature: str | None) -> Outline:
+    content = None
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if content is None or content[4:8] != IDENTIFIER:
+        cure = {
+            ".tflite": "Export or download it again.",
+            ".onnx": "Run it on backend cpu.",
+            ".py": "Run it on backend python.",
+        }.get(path.suffix.lower(), "Convert it to .tflite; a SavedModel runs on backend tensorflow.")
+        raise InputError(f"{path} is not a LiteRT model, which this backend needs. {cure}")
+    try:
+        return _outline(import_schema().Model.GetRootAs(content, 0), signature, path)
+    except (struct.error, TypeError, ValueError, LookupError, AttributeError):
+        raise InputError(f"{path} is cut short or damaged. Export or download it again.") from None
+
+
+def _outline(model: Any, wanted: str | None, path: Path) -> Outline:
+    signatures = {each.SignatureKey().decode(): each for each in items(model, "SignatureDefs")}
+    key = wanted
+    if key is None and signatures:
+        key = _DEFAULT_SIGNATURE if len(signatures) > 1 else next(iter(signatures))
+    if key is not None and key not in signatures:
+        cure = f"Name one with the option signature. {suggest(key, signatures)}"
+        raise InputError(f"{path} has no signature {key!r}. {cure if signatures else 'Drop the option.'}")
+    signature = None if key is None else signatures[key]
+    index = signature.SubgraphIndex() if signature else 0
+    graphs = list(items(model, "Subgraphs"))
+    tensors = list(items(graphs[index], "Tensors"))
+    types = {n: name.lower() for name, n in vars(import_schema().TensorType).items() if name.isupper()}
+
+    def ports(side: str) -> list[Port]:
+        order = list(items(graphs[index], side))
+        named = (
+            [(each.Name(), each.TensorIndex()) for each in items(signature, side)]
+            if signature
+            else [(tensors[at].Name() or b"%d" % at, at) for at in order]
+        )
+        named.sort(key=lambda pair: order.index(pair[1]))
+        return [_port(name.decode(), at, tensors[at], types[tensors[at].Type()]) for name, at in named]
+
+    return Outline(
+        key,
+        index,
+        ports("Inputs"),
+        ports("Outputs"),
+        *_precision(model, graphs, types),
+        stateful=any(tensor.IsVariable() for tensor in tensors),
+    )
+
+
+def _port(name: str, index: int, tensor: Any, dtype: str) -> Port:
+    sizes = list(items(tensor, "ShapeSignature")) or list(items(tensor, "Shape"))
+    scale, zero_point = 0.0, 0
+    if dtype in _QUANTISED and _is_scaled(tensor):
+        scale = tensor.Quantization().Scale(0)
+        zero_point = next(items(tensor.Quantization(), "ZeroPoint"), 0)
+    shape = [size if size >= 0 else None for size in sizes]
+    return Port(name, index, "object" if dtype == "string" else dtype, shape or None, scale, zero_point)
+
+
+def _is_scaled(tensor: Any) -> bool:
+    return bool(tensor.Quantization() and tensor.Quantization().ScaleLength())
+
+
+def _precision(model: Any, graphs: Sequence[Any], types: dict[int, str]) -> tuple[str, bool, bool]:
+    """That of most weights. A model that is compiled into one operator has only its activations to show."""
+    dequantise = import_schema().BuiltinOperator.DEQUANTIZE
+    codes = [max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) for code in items(model, "OperatorCodes")]
+    filled = [buffer.DataLength() > 0 or buffer.Offset() > 1 for buffer in items(model, "Buffers")]
+    weights: Counter[tuple[str, bool]] = Counter()
+    activations: Counter[str] = Counter()
+    for graph in graphs:
+        widened = {op.Inputs(0) for op in items(graph, "Operators") if codes[op.OpcodeIndex()] == dequantise}
+        for index, tensor in enumerate(items(graph, "Tensors")):
+            dtype = types.get(tensor.Type(), "")
+            if precision := _FLOATS.get(dtype) or (_is_scaled(tensor) and _QUANTISED.get(dtype)):
+                if filled[tensor.Buffer()]:
+                    weights[precision, index in widened] += math.prod(items(tensor, "Shape"))
+                else:
+                    activations[precision] += 1
+    usual = max(activations, key=lambda name: (activations[name], name != "fp32"), default="fp32")
+    stored, is_widened = max(weights, key=lambda kind: weights[kind], default=(usual, False))
+    return "int16" if usual == "int16" else stored, is_widened, activations.keys() <= {"fp32"}

@@ -1,0 +1,26 @@
+"""Holds the precision that a model is stored in against the one that its case asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_infer.backends.protocol import BuildJob
+from pytest_infer.errors import EngineError, InputError
+
+
+def must_derive(job: BuildJob, stored: str, offered: Sequence[str]) -> bool:
+    """True for an fp32 model that is to run in less. Any other difference is an error."""
+    asked = job.case.precision
+    if stored == asked:
+        return False
+    if job.is_variant and asked != "fp32":
+        raise EngineError(
+            f"{job.model} is given as the {asked} variant, but it is stored in {stored}. "
+            "Give the right model, or drop the variant to have one derived."
+        )
+    if stored != "fp32":
+        cure = f'Set precisions=["{stored}"], or give' if stored in offered else "Give"
+        raise InputError(
+            f"{job.model} is stored in {stored}, so it cannot be measured as {asked}. {cure} the fp32 model."
+        )
+    return True

@@ -61,6 +61,12 @@ def test_quantised_ports_and_mistakes(suite):
             assert values.dtype == np.uint8
             assert values.tolist() == [[10, 10, 11, 165]]
 
+        def test_scaled_twice(infer):
+            infer.run(np.array([[0, 0, 128, 255]], np.uint8))
+
+        def test_no_reference(infer):
+            infer.agreement()
+
         def test_nan(infer):
             infer.run(np.full((1, 4), np.nan))
 
@@ -91,9 +97,11 @@ def test_quantised_ports_and_mistakes(suite):
                     pass
     """)
     run = suite.run()
-    run.assert_outcomes(passed=3, skipped=2, failed=6)
+    run.assert_outcomes(passed=3, skipped=2, failed=8)
     for name, text in {
         "test_real_numbers[litert-int8-b2]": "batch size fixed at 1",
+        "test_scaled_twice[litert-int8-b1]": "is uint8, but the model expects 't0': float32",
+        "test_no_reference[litert-int8-b1]": "as its reference=",
         "test_nan[litert-int8-b1]": "which uint8 cannot hold",
         "test_wrong[relu-litert-fp32-b1]": 'Set precisions=["int8"]',
         "test_wrong[net-litert-fp32-b1]": "Run it on backend cpu",

@@ -6,6 +6,7 @@ from pytest_infer.backends.tensorflow import TensorFlowGpuBackend
 
 KIT = ("--pyargs", "pytest_infer.conformance")
 MODELS = """
+import shutil
 import numpy as np
 import pytest
 from pytest_infer.backends.tf_session import import_runtime
@@ -31,6 +32,7 @@ def save(folder, dtype=tf.float32):
 def pytest_sessionstart():
     save("dense/1")
     save("half", tf.float16)
+    shutil.copytree("dense/1", "bare", ignore=shutil.ignore_patterns("variables"))
     open("net.keras", "w").write("zip")
     rows = np.random.default_rng(1).standard_normal((20, 64)).astype(np.float32)
     np.savez("data.npz", rows=rows, labels=(rows @ WEIGHTS).argmax(1))
@@ -74,6 +76,10 @@ def test_a_users_saved_models(laptop, monkeypatch):
         def test_emulated(infer, infer_precision):
             assert (45 < infer.agreement().sqnr_db < 90) == (infer_precision == "fp16")
 
+        @pytest.mark.infer(backends=["tftrt"], options={"signature": "negate"})
+        def test_the_reference_runs_the_same_signature(infer):
+            assert infer.agreement().max_abs_diff == 0
+
         @pytest.mark.infer(options={"signature": "negat"})
         def test_mistyped_signature(infer):
             infer.benchmark()
@@ -86,7 +92,7 @@ def test_a_users_saved_models(laptop, monkeypatch):
         def test_false_variant(infer):
             infer.benchmark()
 
-        @pytest.mark.infer(models=["dense", "dense/1/saved_model.pb", "net.keras", "half"])
+        @pytest.mark.infer(models=["dense", "dense/1/saved_model.pb", "net.keras", "half", "bare"])
         def test_wrong(infer):
             infer.benchmark()
 
@@ -117,6 +123,7 @@ def test_a_users_saved_models(laptop, monkeypatch):
         "test_wrong[dense-tensorflow-fp32-b1]": "dense/1?",
         "test_wrong[saved_model-tensorflow-fp32-b1]": "Name its folder",
         "test_wrong[net-tensorflow-fp32-b1]": "model.export(folder)",
+        "test_wrong[bare-tensorflow-fp32-b1]": "Copy the whole SavedModel again",
         "test_wrong[half-tensorflow-fp32-b1]": 'Set precisions=["fp16"]',
     }
     assert run.parseoutcomes()["failed"] == len(advice)

@@ -21,6 +21,7 @@ def must_derive(job: BuildJob, stored: str, offered: Sequence[str]) -> bool:
     if stored != "fp32":
         cure = f'Set precisions=["{stored}"], or give' if stored in offered else "Give"
         raise InputError(
-            f"{job.model} is stored in {stored}, so it cannot be measured as {asked}. {cure} the fp32 model."
+            f"{job.model} is stored in {stored}, so it cannot be measured as {asked}. {cure} the fp32 model. "
+            "agreement() needs that one in any case, as the model or as its reference=."
         )
     return True

@@ -7,6 +7,7 @@ operator ran, and frees the model when it closes. An eager function does none of
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +42,11 @@ _UNSET = (
     "DNNL_DEFAULT_FPMATH_MODE",
     "TF_ENABLE_AUTO_MIXED_PRECISION",
 )
+_LOAD_CURES = {
+    "Op type not registered": "If a library provides that operator, import it in a .py model.",
+    "checkpoint|RestoreV2": "Its folder variables is missing or damaged. Copy the whole SavedModel again; "
+    "if it is kept in Git LFS, run `git lfs pull`.",
+}
 _TRIAL_SIZES = (64, 224, 1)
 _CALLERS_THREAD = -1
 
@@ -107,10 +113,10 @@ class TfEngine:
                 )
         except Exception as error:  # Its exceptions share no other base.
             self._session.close()
-            custom = "Op type not registered" in str(error)
+            cause = _cause(error)
+            cure = next((cure for sign, cure in _LOAD_CURES.items() if re.search(sign, cause)), "")
             raise EngineError(
-                f"TensorFlow {tf.__version__} cannot load {model.folder}: {_cause(error)}"
-                + "\nIf a library provides that operator, import it in a .py model." * custom
+                f"TensorFlow {tf.__version__} cannot load {model.folder}: {cause}\n{cure}".strip()
             ) from error
 
     def trial(self, batch: int) -> Sequence[tf_graph.Operator]:

@@ -208,6 +208,12 @@ def test_a_change_too_small_to_show_is_left_out_unless_it_failed(report):
     assert "4e-06" in report(".md", [timed(checks=[replace(check, verdict="regressed")], outcome="failed")])
 
 
+def test_the_head_shows_the_worst_paired_change_and_not_stored_noise(report):
+    noise = Check(metric="qps", kind="stored", verdict="ok", change=-0.2)
+    rows = [timed(checks=[check]) for check in (noise, paired("ok", 0.04), paired("ok", -0.01))]
+    assert "Throughput against the baseline: **-1.0%**" in report(".md", rows)
+
+
 def test_rows_may_lack_anything(report):
     assert "4.250" in report(".md", sparse())
     assert len(report(".csv", sparse())) == len(sparse())

@@ -58,12 +58,22 @@ def failures_first(cases: Iterable[Case]) -> list[Case]:
 
 
 def changes_of(cases: Iterable[Case]) -> list[Change]:
-    """Regressions first, and the largest first within each verdict."""
     found = [Change(case, check) for case in cases for check in changes.telling(case.result)]
     return sorted(
         (change for change in found if change.case.result.outcome != "rerun"),
-        key=lambda change: (_URGENCY.get(change.check.verdict, 3), -abs(change.check.change or 0)),
+        key=_rank,
     )
+
+
+def _rank(change: Change) -> tuple[int, float]:
+    """Regressions lead. Of those that held, the worst paired one does, since stored timings are noisy."""
+    check, amount = change.check, change.check.change or 0
+    if check.verdict in _URGENCY:
+        return _URGENCY[check.verdict], -abs(amount)
+    better = change.case.result.better.get(
+        check.metric, "higher" if check.metric.endswith("qps") else "lower"
+    )
+    return len(_URGENCY) + (check.kind != "paired"), amount if better == "higher" else -amount
 
 
 def by_subject(found: Sequence[Change]) -> dict[str, list[Change]]:

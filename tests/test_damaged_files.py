@@ -165,6 +165,7 @@ def test_results_read_the_same_however_they_were_saved(encoding):
     [
         (b'{"schema": 1, "results": [], "results": []}', "'results' comes twice"),
         (b'{"schema": 1, "results": ' + b"[" * 32 + b"]" * 32 + b"}", "more than 32 deep"),
+        (b'{"schema": 1, "results": [{"id": "a", "outcome": "Passed"}]}', "wrong 'outcome'"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )

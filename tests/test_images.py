@@ -90,6 +90,7 @@ def test_no_file_is_dropped_in_silence(store, tmp_path, name, message):
         '\ufeffMy images;\nLabel ; File\n3 ; a.png\n;\n0;"sub/café 1.png"\n',
         "a.png,3\n# old.png,4\nsub/café 1.png,0\n\x1a",
         "file.name;label\na.png;3,0\nsub/café 1.png;0,0\n",
+        "a.png,3E+00\nsub/café 1.png,0E+00\n",
         "a.png 3.000000e+00\nsub/café 1.png 0.000000e+00\n",
     ],
 )

@@ -82,6 +82,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         pytest.param("a.jsonl", "[" * 200_000, "line 1: .*more than 32 deep", id="deep"),
         ("a.csv", "\n", "is empty"),
         ("a.jsonl", '{"x": 1}\n\n{"x": \n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"x": [1, null], "label": 0}\n', "line 1: 'x' holds numbers"),
         ("a.jsonl", "[1]\n", "line 1: not a JSON object"),
         ("a.jsonl", '{"x": 1, "label": 0}\n{"label": 0}\n', "line 2: 'x' holds numbers"),
     ],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}(?:\.0{1,2})?")
 _MARKLESS = re.compile(r"[+-]?(?:[0-9]+(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
-_FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+(?:[eE][+-]?[0-9]+)?")
+_FRACTION = re.compile(r"[+-]?(?:[0-9]*\.[0-9]+(?:[eE][+-]?[0-9]+)?|[0-9][eE][+-][0-9]+)")
 _SPACES = " \u00a0\u202f'\u2019"
 _GROUPS = {".": "," + _SPACES, ",": "." + _SPACES}
 _NUMBERS = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -96,6 +97,10 @@ def _text(value: object) -> bool:
     return isinstance(value, str)
 
 
+def _keyword(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch("[a-z]+", value))
+
+
 def _number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
@@ -137,7 +142,9 @@ _LAYER = {
     "macs": _optional(_number),
 }
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("id", "outcome", "source"), _text),
+    "id": _text,
+    # Otherwise "Passed" would drop out of a baseline in silence.
+    **dict.fromkeys(("outcome", "source"), _keyword),
     **dict.fromkeys(("test", "model", "backend", "device", "precision", "target"), _optional(_text)),
     **dict.fromkeys(("host", "worker", "computed_in", "message"), _optional(_text)),
     **dict.fromkeys(("batch", "threads", "attempt"), _optional(_count)),

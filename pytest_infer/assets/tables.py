@@ -74,7 +74,8 @@ class TableSource(Source):
         for name in self._features:
             cell = sample.get(name)
             try:
-                values += np.asarray(cell, float).ravel().tolist() if type(cell) is list else [float(cell)]
+                # One at a time, because numpy would take a null for NaN.
+                values += map(float, np.asarray(cell, object).ravel() if type(cell) is list else [cell])
             except (TypeError, ValueError, OverflowError):
                 raise _not_a_number(self._path, self._table.lines[index], name, cell) from None
         try:

@@ -43,8 +43,8 @@ NOT_LINUX = """
 
 @pytest.fixture
 def suite(suite, monkeypatch):
-    # A parent that measures coverage must not reach into these runs.
-    for name in [name for name in os.environ if name.startswith(("COV_CORE_", "COVERAGE_"))]:
+    # A parent that measures coverage, or is an xdist worker, must not reach into these runs.
+    for name in [name for name in os.environ if name.startswith(("COV_CORE_", "COVERAGE_", "PYTEST_XDIST_"))]:
         monkeypatch.delenv(name)
     onnx_models.mlp(suite.path / "mlp.onnx")
     return suite

@@ -50,6 +50,19 @@ def test_in_a_users_repo_an_absent_device_is_an_error(laptop):
     assert [(row["source"], "coverage" in row["metrics"]) for row in run.results] == [("emulated", False)] * 2
 
 
+def test_a_limit_on_coverage_is_unjudged_where_placement_is_not_emulated(laptop):
+    models.stack(laptop.path / "model.onnx")
+    laptop.test("""
+        @pytest.mark.infer(model="model.onnx")
+        @pytest.mark.infer_limits(min_coverage=1)
+        def test_it(infer):
+            infer.agreement()
+    """)
+    run = laptop.run("--infer-backend=cuda", "--infer-missing=emulate")
+    run.assert_outcomes(passed=1)
+    assert [check["verdict"] for check in run.results[0]["checks"]] == ["unjudged"]
+
+
 def test_on_xavier_only_googlenets_softmax_falls_back(laptop):
     laptop.test(f"""
         @pytest.mark.infer(model={str(GOOGLENET)!r}, options={{"gpu_fallback": True}})

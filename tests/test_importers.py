@@ -173,8 +173,14 @@ def test_maces_tuning_is_no_run_and_a_restart_is_one(saved):
     [
         (samples.KNERON_OLD, {"qps": 62.5, "mean_ms": 16}, ["Softmax", "KneronResize"], None),
         (samples.KNERON_NEW, {"qps": 125.25, "mean_ms": 7.98403}, ["grow"], "kl720"),
+        (
+            samples.KNERON_NEW.partition("kdp720/cpu_node")[0] + "kdp720/ip_eval/cpu_node: grow\n",
+            {"qps": 125.25, "mean_ms": 7.98403},
+            ["grow"],
+            "kl720",
+        ),
     ],
-    ids=["old", "new"],
+    ids=["old", "new", "newer"],
 )
 def test_kneron_is_an_estimate(log, metrics, on_cpu, device):
     (run,) = logs.parse(log, "kneron")

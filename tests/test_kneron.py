@@ -48,13 +48,9 @@ def kneron(suite, workspace):
 
 
 def test_the_conformance_kit(suite, workspace):
-    quantised = suite.run(*KIT, "-k", "b1 and outputs or b3 or several or falls_back")
-    quantised.assert_outcomes(passed=6, skipped=4)
-    assert {row["source"] for row in quantised.results} == {"estimated"}
-    # These have no samples to quantise with.
-    suite.run(*KIT, "--infer-precisions=fp32", "-k", "wrong_input or damaged or closing").assert_outcomes(
-        passed=3
-    )
+    run = suite.run(*KIT, "-k", "not (outputs_are_right and b8)")
+    run.assert_outcomes(passed=10, skipped=5)
+    assert {row["source"] for row in run.results} == {"estimated"}
 
 
 def test_stages_and_their_estimates(kneron):

@@ -109,8 +109,8 @@ def is_running(pid):
 
 
 def test_the_conformance_kit(suite, phones):
-    run = suite.run(*KIT, "-k", "not (outputs_are_right and (b1 or b3)) and not waits_for and not figures")
-    run.assert_outcomes(passed=8, skipped=1)
+    run = suite.run(*KIT, "-k", "not (outputs_are_right and (b1 or b3)) and not waits_for")
+    run.assert_outcomes(passed=9, skipped=1)
     assert {row["source"] for row in run.results} == {"measured"}
     assert not list(phones.glob("*/tmp/pytest-infer/*"))
 

@@ -172,7 +172,7 @@ def _make(case: Case, source: Path, graph: Graph, calibration: Calibration | Non
 
 
 def _estimate(report: str, operators: int) -> dict[str, Any]:
-    result = logs.parse(report.replace("/ip_eval/cpu_node", "/cpu_node"), "kneron")[-1]
+    result = logs.parse(report, "kneron")[-1]
     # The evaluator can fail and still return, with a report that has no figures.
     if result.outcome == "failed" or not {"qps", "mean_ms"} <= result.metrics.keys():
         raise EngineError(

@@ -122,7 +122,11 @@ def test_a_layer_that_falls_back_is_named(
 
 @_model(partial(models.stack, width=256, depth=8, image=models.LARGE_IMAGE))
 @pytest.mark.infer(batches=[1], max_duration=1)
-def test_timing_waits_for_the_device(infer: Infer, convert: Convert, tmp_path: Path) -> None:
+def test_timing_waits_for_the_device(
+    request: pytest.FixtureRequest, infer: Infer, convert: Convert, tmp_path: Path
+) -> None:
+    if request.node.stash[LEDGER].result.source == "estimated":
+        pytest.skip("an estimate has no device to wait for")
     # As many layers and as much data, so that only waiting for the arithmetic tells the two apart.
     light = convert(models.stack(tmp_path / "light.onnx", width=8, depth=8, image=models.LARGE_IMAGE))
     assert infer.compare(light).speedup < 0.67, "a thousand times the arithmetic took hardly longer"
@@ -132,12 +136,14 @@ def test_timing_waits_for_the_device(infer: Infer, convert: Convert, tmp_path: P
 @pytest.mark.infer(dataset=_samples("x"), batches=[1], duration=0.1)
 def test_a_benchmark_gives_consistent_figures(infer: Infer) -> None:
     timed = infer.benchmark()
-    assert 0 < timed.min_ms <= timed.mean_ms <= timed.max_ms
-    assert timed.get("compute_ms", 0) <= timed.max_ms, "the device computed for longer than a call took"
+    # A tool that gives only a summary may have no extremes.
+    min_ms, max_ms = (timed.get(name, timed.mean_ms) for name in ("min_ms", "max_ms"))
+    assert 0 < min_ms <= timed.mean_ms <= max_ms
+    assert timed.get("compute_ms", 0) <= max_ms, "the device computed for longer than a call took"
 
 
 @_model(models.stack)
-@pytest.mark.infer(batches=[1])
+@pytest.mark.infer(calibration=_samples("x"), batches=[1])
 def test_a_wrong_input_is_explained_and_the_next_call_works(infer: Infer) -> None:
     with pytest.raises((InputError, EngineError)) as caught:
         infer.run({"x": np.zeros((1, 5, 7), np.float32)})
@@ -146,7 +152,7 @@ def test_a_wrong_input_is_explained_and_the_next_call_works(infer: Infer) -> Non
 
 
 @_model(models.stack)
-@pytest.mark.infer(batches=[1])
+@pytest.mark.infer(calibration=_samples("x"), batches=[1])
 def test_a_damaged_model_is_an_error_and_no_crash(infer: Infer, infer_model: Model) -> None:
     path = Path(infer_model.path)
     for file in [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]:
@@ -157,7 +163,7 @@ def test_a_damaged_model_is_an_error_and_no_crash(infer: Infer, infer_model: Mod
 
 
 @_model(models.stack)
-@pytest.mark.infer(batches=[1])
+@pytest.mark.infer(calibration=_samples("x"), batches=[1])
 def test_closing_an_engine_releases_what_it_held(infer: Infer) -> None:
     inputs = {"x": np.ones((1, *models.IMAGE), np.float32)}
     first = infer.run(inputs)["y"]

@@ -85,6 +85,8 @@ class Ledger:
                 checks.append(self._judged[limit])
             elif limit.metric in metrics:
                 checks.append(limits.judge(limit, metrics[limit.metric]))
+            elif completed and limit.metric == "coverage" and self.result.source == "emulated":
+                checks.append(limit.check("unjudged", None, "limits on coverage need the real device"))
             elif completed:
                 checks.append(limits.unmeasured(limit, metrics))
         self.result.checks[:0] = checks

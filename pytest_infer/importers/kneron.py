@@ -18,7 +18,7 @@ _STAGES = (
     re.compile(r"kdp\d+/datapath bitwidth: (?P<precision>int\d+)(?!\S)"),
     re.compile(rf"(?:estimate FPS float =|kdp\d+/ip_eval/fps:) (?P<qps>{NUMBER})(?!\S)"),
     re.compile(rf"(?:total time =|kdp\d+/ip_eval/ITC\(ms\):) (?P<mean_ms>{NUMBER}) ms"),
-    re.compile(r"kdp\d+/cpu_node: (?P<cpu_node>[^\x03]{1,300})$"),
+    re.compile(r"kdp\d+/(?:ip_eval/)?cpu_node: (?P<cpu_node>[^\x03]{1,300})$"),
     re.compile(r"node origin, type(?P<table>)"),
 )
 _PLATFORM = re.compile(r"kdp(\d{3})(?!\d)")

@@ -1,5 +1,6 @@
 import ast
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,7 @@ def test_refusals_write_nothing(suite):
         (["absent.json"], "absent.json: No such file"),
     ]:
         assert words in refusal("init", *arguments)
+    assert "Relative paths" not in refusal("init", "nowhere")
     assert sorted(suite.path.iterdir()) == before
     assert Path("test_m.py").read_text() == "mine"
 
@@ -139,6 +141,14 @@ def test_workloads(suite):
 def test_a_workload_whose_model_is_not_at_hand(shared):
     assert "run init with --model" in init(shared / "logs" / "bytemlperf-workload-resnet50-tf.json")
     assert "batches=[4, 8, 16, 32, 64]" in Path("test_resnet50_tf_fp32.py").read_text()
+
+
+def test_tflite(suite, shared):
+    pytest.importorskip("ai_edge_litert")
+    for model in (shared / "data" / "tflite").glob("*.tflite"):
+        assert "needs an edit" not in init(shutil.copy(model, "."))
+    cases = {(row["backend"], row["precision"]) for row in passing(suite).values()}
+    assert cases == {("litert", "fp32"), ("litert", "int8")}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

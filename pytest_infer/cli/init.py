@@ -19,6 +19,7 @@ from pytest_infer.reports.table import printable
 _BATCHES = (1, 4)
 _BACKENDS = {".tflite": "litert", ".xml": "openvino", ".py": "python"}
 _SAVED_MODEL = "saved_model.pb"
+_TRUE_OF_TESTS_ONLY = " Relative paths start at the test file's folder."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         fit = trial.fit(model, backend, work.batches if work else _BATCHES, work.shapes if work else {})
     except InferError as error:
+        problem = str(error).removesuffix(_TRUE_OF_TESTS_ONLY)
         # A workload is worth converting before its model is at hand.
         if work is None or arguments.model:
-            raise
-        fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
+            raise InputError(problem) from None
+        fit = Fit(
+            batches=work.batches, problem=f"{problem}\nSet MODEL in the test, or run init with --model."
+        )
     listed = None if backend == usual and usual in ("cpu", "python") else backend
     source = first_test.render(_path_from(target.parent, model.path), name, listed, fit, work)
     target.parent.mkdir(parents=True, exist_ok=True)

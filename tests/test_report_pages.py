@@ -154,9 +154,20 @@ def test_plots_never_mix_sources_or_show_an_emulated_timing():
     ]
 
 
+def test_a_logs_runs_make_one_line_across_batch_sizes():
+    rows = [
+        timed(id=f"{chip} net b{n}", batch=n, source="imported") for chip in ("DCU", "IPU") for n in (4, 16)
+    ]
+    assert [(each.label, each.points) for each in charts_of(rows)[0].series] == [
+        (f"{chip} net cpu-fp32", [(4, 2000), (16, 8000)]) for chip in ("DCU", "IPU")
+    ]
+
+
 def test_the_machine_that_read_a_log_is_not_said_to_have_run_it():
-    machine = outline.build([Result(id="a.log", source="imported")], MACHINE).sections[-1]
-    assert [table.title for table in machine.tables] == ["Wrote this report, and measured none of it"]
+    rows = [Result(id="a.log", source="imported", machine=facts) for facts in ({}, {"device": "Orin"})]
+    (table,) = outline.build(rows, MACHINE).sections[-1].tables
+    assert table.title == "Stated for 1 imported case"
+    assert [[cell.text for cell in row] for row in table.rows] == [["device", "Orin"]]
 
 
 def test_only_the_verdicts_grow_with_the_run():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,11 @@ class Case:
 
     @property
     def test(self) -> str:
-        return self.result.id.partition("[")[0]
+        return self.unbatched(self.result.id.partition("[")[0])
+
+    def unbatched(self, text: str) -> str:
+        """Without the batch size, which a test's id has after a hyphen and a log's run after a space."""
+        return re.sub(rf"(^|[- ])b{self.result.batch}\b", "", text)
 
     @property
     def label(self) -> str:

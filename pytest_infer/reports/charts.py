@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -114,8 +113,9 @@ def _variant(run: _Run, with_test: bool) -> str:
     result = run.case.result
     test, _, parameters = run.case.name.partition("[")
     parameters = "".join(parameters.rsplit("]", 1)).removeprefix(f"{result.model}-")
-    parameters = re.sub(rf"(^|-)b{result.batch}\b", "", parameters)
-    own = parameters or "-".join(filter(None, [result.backend, result.precision]))
+    test, parameters = run.case.unbatched(test), run.case.unbatched(parameters)
+    facts = [fact for fact in (result.backend, result.precision) if fact and not (with_test and fact in test)]
+    own = parameters or "-".join(facts)
     parts = [test if with_test or not own else "", own, run.prefix.rstrip("_"), result.target]
     return " ".join(filter(None, parts))
 

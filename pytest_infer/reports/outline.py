@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports import changes, charts, footnotes, layers, overview
@@ -173,24 +173,20 @@ def _notes(results: Sequence[Result]) -> Section:
 
 def _machines(results: Sequence[Result], machine: Mapping[str, str]) -> Section:
     """The machine that read a log is not the one that the log's figures are from."""
-    ran = [result for result in results if result.source in ("measured", "emulated")]
-    kinds = [tuple((result.machine or machine).items()) for result in ran]
-    runtimes: dict[tuple[tuple[str, str], ...], dict[tuple[str, str], None]] = {}
-    for kind, result in zip(kinds, ran, strict=True):
-        runtimes.setdefault(kind, {}).update(dict.fromkeys(result.runtime.items()))
-    titles = {kind: f"Ran {counted(count, 'case')}" for kind, count in Counter(kinds).most_common()}
-    titles = titles or {tuple(machine.items()): "Wrote this report, and measured none of it"}
-    tables = [
-        Table(
-            [("fact", "text"), ("value", "text")],
-            [
-                [Cell(key.replace("_", " "), "muted"), Cell(value)]
-                for key, value in [*kind, *runtimes.get(kind, ())][:_MAX_ROWS]
-                if value
-            ],
-            title,
+    groups: defaultdict[tuple[str, tuple[tuple[str, str], ...]], list[Result]] = defaultdict(list)
+    for result in results:
+        ran = result.source in ("measured", "emulated")
+        facts = result.machine or (machine if ran else {})
+        groups["" if ran else result.source, tuple(facts.items())].append(result)
+    tables = []
+    for (source, kind), group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_MAX_MACHINES]:
+        pairs = dict.fromkeys([*kind, *(pair for result in group for pair in result.runtime.items())])
+        rows = [[Cell(key.replace("_", " "), "muted"), Cell(value)] for key, value in pairs if value]
+        title = (
+            f"Stated for {counted(len(group), f'{source} case')}"
+            if source
+            else f"Ran {counted(len(group), 'case')}"
         )
-        for kind, title in list(titles.items())[:_MAX_MACHINES]
-    ]
-    note = _left_out(len(titles) - _MAX_MACHINES, "machine")
-    return Section("Machine", tables=[each for each in tables if each.rows], note=note, is_detail=True)
+        tables += [Table([("fact", "text"), ("value", "text")], rows[:_MAX_ROWS], title)] if rows else []
+    note = _left_out(len(groups) - _MAX_MACHINES, "machine")
+    return Section("Machine", tables=tables, note=note, is_detail=True)

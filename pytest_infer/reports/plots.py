@@ -71,8 +71,7 @@ def draw(chart: Chart, form: Literal["svg", "png"], text: _Text = printable) -> 
             # Not given to plot(), since matplotlib would drop one that starts with an underscore.
             labels = [text(series.label) for series in chart.series]
         if labels:
-            across = max(1, min(4, 76 // (max(map(len, labels)) + 7)))
-            figure.legend(handles, labels, loc="outside upper left", ncols=across, handlelength=1.6)
+            figure.legend(handles, labels, loc="outside upper left", ncols=_across(labels), handlelength=1.6)
         figure.savefig(picture, format=form, dpi=200, metadata={"Date": None} if form == "svg" else None)
     return picture.getvalue()
 
@@ -82,7 +81,15 @@ def height_in(chart: Chart) -> float:
         # Rows spread out to the height of the chart beside them, unless they are few.
         rows_in = _ROW_IN * max(len(chart.rows), 2)
         return min(max(_FRAME_IN + rows_in, _HEIGHT_IN), _FRAME_IN + 2 * rows_in)
+    if isinstance(chart, Curves):
+        labels = [series.label for series in chart.series]
+        return _HEIGHT_IN + _ROW_IN * ((len(labels) - 1) // _across(labels))
     return _HEIGHT_IN
+
+
+def _across(labels: Sequence[str]) -> int:
+    """How many columns of a legend fit."""
+    return max(1, min(4, 76 // (max(map(len, labels)) + 7)))
 
 
 def _curves(axes: Axes, chart: Curves, text: _Text) -> None:

@@ -4,7 +4,8 @@ from importlib.metadata import version
 import pytest
 from command import command, refusal
 
-from pytest_infer.cli import disturbances, doctor, probes
+from pytest_infer.backends import registry
+from pytest_infer.cli import disturbances, probes
 
 BACKENDS = """
     import os, time
@@ -33,7 +34,7 @@ def boards(suite, monkeypatch):
 
 
 def test_only_the_default_backend_decides_the_status(boards, monkeypatch):
-    monkeypatch.setattr(doctor, "_all_backends", lambda: boards("Works", "Absent", "Crashes"))
+    monkeypatch.setattr(registry, "names", lambda: boards("Works", "Absent", "Crashes"))
     said = command("doctor")
     assert said.status == 0
     assert re.search(rf"cpu ok onnxruntime {version('onnxruntime')}; cores \d.*; fp32 fp16 int8", said.text)
@@ -54,7 +55,7 @@ def test_named_backends_are_required_and_a_hang_ends(boards, monkeypatch):
 def test_a_default_backend_that_does_not_import(suite, monkeypatch):
     suite.write("absent/onnxruntime.py", "raise ImportError('libc is too old')")
     monkeypatch.setenv("PYTHONPATH", str(suite.path / "absent"))
-    monkeypatch.setattr(doctor, "_all_backends", list)
+    monkeypatch.setattr(registry, "names", list)
     said = command("doctor")
     assert said.status == 1
     assert "libc is too old" in said.text

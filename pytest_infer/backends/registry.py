@@ -31,6 +31,10 @@ DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 
+def names() -> list[str]:
+    return list({**_BUILT_IN, **_registered()})
+
+
 def address_of(name: str) -> str:
     """The `module:Class` that a name stands for."""
     if ":" in name:
@@ -39,7 +43,7 @@ def address_of(name: str) -> str:
         return _BUILT_IN[name]
     registered = _registered()
     if name not in registered:
-        raise InputError(f"There is no backend {name!r}. {suggest(name, [*_BUILT_IN, *registered])}")
+        raise InputError(f"There is no backend {name!r}. {suggest(name, names())}")
     return registered[name]
 
 

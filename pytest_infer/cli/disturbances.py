@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_infer.engine.cores import _quota_cores, allowed_cpus
+from pytest_infer.engine.cores import allowed_cpus, quota_cores
 
 _SAMPLE_S = 0.3
 _BUSY_SHARE = 0.2
@@ -62,7 +62,7 @@ def _sharing(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
         )
     if _read(root / _CPUS / "smt/active") == "1":
         yield "Hyperthreading is on, so other programs can share a leased core. Keep them off the machine."
-    if (quota := _quota_cores(root)) < len(cpus):
+    if (quota := quota_cores(root)) < len(cpus):
         yield (
             f"A CPU quota allows {quota:g} of {len(cpus)} CPUs, and pauses an engine when it is spent. Give "
             "the container whole cores instead, as --cpuset-cpus does."

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Before the probes, which would count as load.
     troubles = disturbances.find()
     print("\nbackends", flush=True)
-    names = named or list(dict.fromkeys([_DEFAULT, *_all_backends()]))
+    names = named or list(dict.fromkeys([_DEFAULT, *registry.names()]))
     room = max(map(len, names)) + 2
     lacking = []
     for name, finding in zip(names, probes.each(names), strict=True):
@@ -52,10 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
         f"Not ready: {', '.join(lacking)}." if lacking else f"Ready: {', '.join(named or [_DEFAULT])}."
     )
     return 1 if lacking else 0
-
-
-def _all_backends() -> list[str]:
-    return [*registry._BUILT_IN, *registry._registered()]
 
 
 def _describe_machine() -> None:

@@ -25,7 +25,7 @@ def usable_cores(root: Path = Path("/")) -> dict[str, int]:
     for cpu in allowed_cpus():
         siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.replace("-", ",").split(",")[0] or str(cpu), cpu)
-    quota = _quota_cores(root)
+    quota = quota_cores(root)
     if quota >= len(cores):
         return cores
     # Containers that share a host should not all crowd on its first cores.
@@ -35,7 +35,7 @@ def usable_cores(root: Path = Path("/")) -> dict[str, int]:
     return {name: cpu for name, cpu in cores.items() if name in chosen}
 
 
-def _quota_cores(root: Path) -> float:
+def quota_cores(root: Path) -> float:
     """The tightest CPU quota of this process's cgroup and those above it, in version 1 or 2."""
     quota = math.inf
     for line in _read(root / "proc/self/cgroup").splitlines():

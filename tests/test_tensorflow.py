@@ -139,6 +139,7 @@ def test_a_users_saved_models(laptop, monkeypatch):
 
 def test_the_gpu_backends_against_doubles(doubles):
     doubles.test("""
+        from pytest_infer.backends import registry
         from pytest_infer.conformance import models, to_tensorflow
 
         GPU, TRT = "fake_tensorflow:Gpu", "fake_tensorflow:TfTrt"
@@ -168,6 +169,12 @@ def test_the_gpu_backends_against_doubles(doubles):
             with pytest.raises(EngineError, match="made no TensorRT engine"):
                 infer.benchmark()
 
+        @pytest.mark.infer(backends=[TRT])
+        def test_no_library(infer_backend, monkeypatch):
+            monkeypatch.setenv("FAKE_TF_FAULT", "library")
+            with pytest.raises(Unavailable, match="Install TensorRT 8.6.1"):
+                registry.create(infer_backend).devices()
+
         @pytest.mark.infer(backends=[TRT], batches=[2])
         def test_no_engine_is_built_during_a_call(infer):
             with pytest.raises(InputError, match=r"expects 'x': float32 .2, 3, 16, 16"):
@@ -184,7 +191,7 @@ def test_the_gpu_backends_against_doubles(doubles):
     """)
     backends = "--infer-backend=fake_tensorflow:Gpu,fake_tensorflow:TfTrt"
     run = doubles.run(*KIT, "test_model.py", backends, "--infer-in-process", "--infer-devices=1")
-    run.assert_outcomes(passed=13 + 16 + 8, skipped=6 + 3)
+    run.assert_outcomes(passed=13 + 16 + 9, skipped=6 + 3)
     placed = [row for name, row in run.rows.items() if name.startswith("test_placed")]
     assert [list(row["fallbacks"]) for row in placed] == [["rare"], ["rare"]]
     assert [row["machine"]["device"] for row in placed] == ["Double 1", "Double 1"]

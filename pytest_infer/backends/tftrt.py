@@ -29,10 +29,11 @@ class TfTrtBackend(TensorFlowGpuBackend):
                 "2.17: install `tensorflow[and-cuda]==2.17.*` on Linux, and the TensorRT that it is built "
                 "for. Or export the model to ONNX, and use backend tensorrt."
             )
-        if not import_module(_BINDINGS).is_tensorrt_enabled():
+        if not (bindings := import_module(_BINDINGS)).is_tensorrt_enabled():
+            linked = ".".join(map(str, bindings.get_linked_tensorrt_version()))
             raise Unavailable(
-                f"TensorFlow {tf.__version__} cannot load TensorRT. Install the release that it is built "
-                "for, and put the folder of libnvinfer on LD_LIBRARY_PATH."
+                f"TensorFlow {tf.__version__} cannot load TensorRT. Install TensorRT {linked}, which it is "
+                "built for, and put the folder of libnvinfer on LD_LIBRARY_PATH."
             )
         return super().devices()
 
@@ -85,8 +86,7 @@ def _version() -> dict[str, str]:
 
 
 def _precision_of(model: tf_graph.SavedModel) -> str:
-    # Saving leaves out an attribute that has its default value.
-    modes = {n.attr["precision_mode"].s if "precision_mode" in n.attr else b"FP32" for n in model.engines}
+    modes = {engine.attr["precision_mode"].s for engine in model.engines}
     return " and ".join(sorted(mode.decode().lower() for mode in modes))
 
 

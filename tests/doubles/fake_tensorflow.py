@@ -1,7 +1,8 @@
 """The real TensorFlow, with strict doubles of what a CPU build lacks: two GPUs and TF-TRT's converter.
 
 They compute on the CPU, with the device's rounding, and take flat graphs only. Neither supports Erf.
-FAKE_TF_FAULT is `cpu` for a GPU that takes nothing, or `fp32` for one that ignores a lower precision.
+FAKE_TF_FAULT is `cpu` for a GPU that takes nothing, `fp32` for one that ignores a lower precision, or
+`library` for a machine without TensorRT.
 """
 
 import functools
@@ -148,8 +149,7 @@ class Converter:
             engine = graph.node.add(name=f"TRTEngineOp_{index:03}", op="TRTEngineOp", input=sources)
             function = graph.library.function.add(node_def=run)
             function.signature.name = engine.attr["segment_func"].func.name = engine.name + "_native_segment"
-            if self._mode != "FP32" and _fault() != "fp32":
-                engine.attr["precision_mode"].s = self._mode.encode()
+            engine.attr["precision_mode"].s = b"FP32" if _fault() == "fp32" else self._mode.encode()
             for output, name in enumerate(inside):
                 graph.node.add(name=name, op="Identity", input=[f"{engine.name}:{output}"])
 
@@ -166,8 +166,8 @@ def _install():
     tf.config.list_physical_devices = {"GPU": GPUS}.__getitem__
     tf.config.experimental.get_device_details = lambda gpu: {"device_name": f"Double {GPUS.index(gpu)}"}
     tf.sysconfig.get_build_info = lambda: {"is_cuda_build": True, "is_tensorrt_build": True}
-    bindings.is_tensorrt_enabled = lambda: True
-    bindings.get_loaded_tensorrt_version = lambda: (8, 6, 1)
+    bindings.is_tensorrt_enabled = lambda: _fault() != "library"
+    bindings.get_loaded_tensorrt_version = bindings.get_linked_tensorrt_version = lambda: (8, 6, 1)
 
 
 class _Doubled:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -27,13 +28,18 @@ def run_pytest(folder, *arguments, plugins=("infer", "harness")):
     """The seconds that it took."""
     paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "ORT_DISABLE_TELEMETRY": "1",
         "PYTHONPATH": paths,
         "XDG_CACHE_HOME": str(folder / "cache"),
     }
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    command = [sys.executable, "-m", "pytest", "-q", *(f"-p{name}" for name in plugins), *arguments]
+    for name in "PYTHONDONTWRITEBYTECODE", "PYTEST_DISABLE_PLUGIN_AUTOLOAD":
+        environment.pop(name, None)
+    # Plugins load by themselves, as a user's do: each `-p NAME` would search all packages again.
+    installed = {entry.name for entry in entry_points(group="pytest11")}
+    flags = [
+        f"-pno:{name}" if name in installed else f"-p{name}" for name in sorted(installed ^ set(plugins))
+    ]
+    command = [sys.executable, "-m", "pytest", "-q", *flags, *arguments]
     start_s = time.perf_counter()
     run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if run.returncode:

@@ -22,6 +22,7 @@ SIDE = 32
 
 def growth(run, size, rounds):
     """The figures at `size`, and the mean of those at a tenth of it on either side."""
+    run(size // 10)  # A first run compiles and fills caches, which would flatter the growth.
     small, large = [run(size // 10)], []
     for _ in range(rounds):
         large.append(run(size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -160,7 +161,8 @@ def _text(value: object) -> str:
 
 
 def _path(value: object) -> Path:
-    return Path(_text(value)).expanduser()
+    # Path.expanduser raises on a name such as `~old`, which a shell leaves as it is.
+    return Path(os.path.expanduser(_text(value)))  # noqa: PTH111
 
 
 def _program(value: object) -> Path:

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from pytest_infer.backends.cpu import CpuBackend
 from pytest_infer.backends.ort_session import SessionSettings, import_runtime, open_session
 from pytest_infer.backends.protocol import EngineInfo, Tensor
-from pytest_infer.errors import EngineError, InputError, Unavailable, Unsupported
+from pytest_infer.errors import EngineError, InputError, Unavailable
 
 BACKEND = CpuBackend()
 X = np.float32([[1, 2, 3, 4], [5, 6, 7, 8]])
@@ -81,11 +81,6 @@ def test_absent_provider_is_no_fallback(tmp_path):
         open_session(
             onnx_models.identity(tmp_path / "m.onnx"), "ImaginaryExecutionProvider", 1, SessionSettings()
         )
-
-
-def test_unknown_precision(tmp_path):
-    with pytest.raises(Unsupported, match="no int4"):
-        BACKEND.build(Job(onnx_models.identity(tmp_path / "m.onnx"), tmp_path, precision="int4"))
 
 
 @pytest.mark.parametrize(

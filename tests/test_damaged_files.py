@@ -25,7 +25,7 @@ from pytest_infer.verdicts import updates
 fuzz = settings(derandomize=True, deadline=None, max_examples=int(os.environ.get("FUZZ_EXAMPLES", "60")))
 
 WORDS = [
-    *',;|\t"\n\r #.-e/\\[]{}:%=\0\xa0\ufeff\u2212\u0663\xb2\x85',
+    *',;|\t"\n\r #.-e/\\[]{}:%~=\0\xa0\ufeff\u2212\u0663\xb2\x85',
     *("", "label", "LABEL", "a.png", "..", "1,234", "1e999", "9" * 400, "nan", "null", "true", "sep=;\n"),
 ]
 PIECES = st.sampled_from([word.encode() for word in WORDS]) | st.binary(min_size=1, max_size=4)

@@ -22,6 +22,7 @@ def read(name, value):
         ("backend", "CPU,my.module:Class", ("cpu", "my.module:Class")),
         ("duration", "2.5s", 2.5),
         ("strict", "No", False),
+        ("baseline", "~no such user", Path("/base/~no such user")),
         ("option", ["a=1", "b=true", "c=x=y", "d=007"], {"a": 1, "b": True, "c": "x=y", "d": "007"}),
         ("report", ["a.json", "/b.json"], (Path("/base/a.json"), Path("/b.json"))),
     ],
@@ -114,3 +115,12 @@ def test_a_wrong_native_value_names_its_key(suite, line):
     suite.write("pyproject.toml", f"[tool.pytest]\n{line}\n")
     with pytest.raises(InputError, match=f"^{line.split()[0]} cannot be"):
         read_sources(suite.pytester.parseconfig("-p", "infer"))
+
+
+def test_quotes_in_an_ini_file_are_no_part_of_a_value(suite):
+    suite.write(
+        "pytest.ini", "[pytest]\ninfer_target = 'ci'\ninfer_duration = \"0.5\"\ninfer_report = 'a.json'"
+    )
+    settings = read_sources(suite.pytester.parseconfig("-p", "infer")).resolve()
+    assert (settings.target, settings.duration_s) == ("ci", 0.5)
+    assert settings.reports == (suite.path / "a.json",)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -53,9 +54,17 @@ def read_sources(config: pytest.Config) -> Sources:
                 continue
             if setting.form == "repeated":
                 lines = map(str, value) if isinstance(value, list) else str(value).splitlines()
-                value = [line for line in lines if line.strip()]
+                value = [_unquoted(line) for line in lines if line.strip()]
+            elif isinstance(value, str):
+                value = _unquoted(value)
             ini[setting.key] = setting.read(value, key, ini_folder)
     return Sources(flags, ini)
+
+
+def _unquoted(text: str) -> str:
+    """An ini file keeps the quotes that people write from habit."""
+    match = re.fullmatch(r"""(["'])([^"']*)\1""", text.strip())
+    return match[2] if match else text
 
 
 def _ini_value(config: pytest.Config, key: str) -> Any:

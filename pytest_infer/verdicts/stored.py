@@ -63,6 +63,8 @@ def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> 
     elif max(raw, mean) > tolerance:
         verdict = "inconclusive"
         doubt = _busy(today) if mean <= tolerance else f"{call} takes only {fastest:+.0%}"
+        if passing > tolerance:
+            doubt = f"{call} takes {fastest:+.0%}: the baseline may have been saved on a busy machine"
         message = f"{prefix}qps is not settled: {facts}, but {doubt}"
     elif 1 + max(fastest, mean, raw) < 1 / (1 + tolerance):
         verdict = "improved"

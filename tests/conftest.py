@@ -51,6 +51,7 @@ class Suite:
 def suite(pytester, monkeypatch, tmp_path_factory):
     """Runs with a cache and device locks of its own, and only the plugins under test."""
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     leases = tmp_path_factory.mktemp("leases")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,16 +50,7 @@ def write(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> 
         if isinstance(content, str):
             atomic.write_text(path, content)
         else:
-            _write_bytes(path.resolve(), content)
-
-
-def _write_bytes(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}{atomic.PARTIAL_SUFFIX}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            atomic.write_bytes(path, content)
 
 
 def _renderer(path: Path) -> _Render:

@@ -41,7 +41,8 @@ def test_saving_again_changes_nothing_and_other_cases_stay(clocked):
     clocked.models(b=1)
     clocked.save("-n2")
     for entry in (*first.values(), *(second := clocked.entries()).values()):
-        entry["metrics"].pop("peak_rss_mb", None)
+        for name in ("peak_rss_mb", "first_ms", "load_ms"):  # The fake clock does not govern these.
+            entry["metrics"].pop(name, None)
     assert second == first
 
 

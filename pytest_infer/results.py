@@ -196,3 +196,7 @@ def figure(value: float) -> str:
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:.0f}" if abs(value) < 1e12 else f"{value:.4g}"
     return f"{value:#.4g}" if value else "0"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"

@@ -16,6 +16,7 @@ from pytest_infer.assets.eviction import Stored
 from pytest_infer.cli import terminal
 from pytest_infer.errors import InputError
 from pytest_infer.reports.table import printable
+from pytest_infer.results import counted
 
 _DIGEST_CHARS = 8
 _OTHER_COLUMNS_CHARS = 40
@@ -113,7 +114,7 @@ def _described(stored: Stored) -> str:
 
 def _total(entries: Sequence[Stored]) -> str:
     size = _size(sum(stored.size_bytes for stored in entries))
-    return f"{terminal.counted(len(entries), 'entry', 'entries')}, {size}"
+    return f"{counted(len(entries), 'entry', 'entries')}, {size}"
 
 
 def _size(size_bytes: int) -> str:

@@ -15,7 +15,7 @@ from pytest_infer.cli import inputs, outputs, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.importers import selection
 from pytest_infer.reports import footnotes, table
-from pytest_infer.results import FAILING, UNSETTLED, Check, Result
+from pytest_infer.results import FAILING, UNSETTLED, Check, Result, counted
 from pytest_infer.verdicts import layers, saved
 
 _NOT_COMPARED = ("new", "unjudged")
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     print()
     if absent:
         terminal.say(f"not measured in {arguments.new}: {footnotes.listed(absent)}")
-    print(f"{terminal.counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing")
+    print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing")
     outputs.announce(arguments.output)
     return 1 if failed or (arguments.strict and absent) else 0
 

@@ -14,6 +14,7 @@ from pytest_infer import settings
 from pytest_infer.backends import drivers, registry
 from pytest_infer.cli import disturbances, probes, terminal
 from pytest_infer.engine import cores, machine
+from pytest_infer.results import counted
 
 _DEFAULT = "cpu"
 
@@ -59,4 +60,4 @@ def _describe_machine() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("pytest-infer", "pytest"))
     terminal.say(f"{packages}, Python {platform.python_version()}, {facts['system']} {facts['architecture']}")
     power = f", power mode {mode}" if (mode := drivers.power_mode()) else ""
-    terminal.say(f"{facts['cpu']}, {terminal.counted(len(cores.usable_cores()), 'usable core')}{power}")
+    terminal.say(f"{facts['cpu']}, {counted(len(cores.usable_cores()), 'usable core')}{power}")

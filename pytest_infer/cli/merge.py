@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pytest_infer.cli import inputs, outputs, terminal
+from pytest_infer.cli import inputs, outputs
 from pytest_infer.errors import InputError
-from pytest_infer.results import Result
+from pytest_infer.results import Result, counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     outputs.require_writable(arguments.output, keep=logs)
     outputs.write(arguments.output, results)
     failed = sum(result.outcome == "failed" for result in results)
-    files = terminal.counted(len(arguments.results), "file")
-    print(f"{terminal.counted(len(results), 'result')} from {files}, {failed} failed")
+    files = counted(len(arguments.results), "file")
+    print(f"{counted(len(results), 'result')} from {files}, {failed} failed")
     outputs.announce(arguments.output)
     return 0
 

@@ -25,10 +25,6 @@ def say(text: str, lead: str = "") -> None:
         lead = indent
 
 
-def counted(count: int, one: str, several: str = "") -> str:
-    return f"{count} {one if count == 1 else several or one + 's'}"
-
-
 def show_results(results: Sequence[Result], *, with_layers: bool = True) -> None:
     """The table as pytest prints it, then what pytest would have said of each failure."""
     room = width()

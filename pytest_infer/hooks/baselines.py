@@ -16,7 +16,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
 from pytest_infer.fixtures.state import SOURCES
 from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
-from pytest_infer.results import Result
+from pytest_infer.results import Result, counted
 from pytest_infer.verdicts import baseline
 
 
@@ -65,7 +65,7 @@ class Baselines:
         changed = baseline.save(folder, passed, self._config.stash[STAGING], self._against)
         left_out = sum(result.outcome == "failed" for result in results)
         failures = f"; {left_out} failed and left out" if left_out else ""
-        return [f"baseline saved to {folder}: {changed} entries written{failures}"]
+        return [f"baseline saved to {folder}: {counted(changed, 'entry', 'entries')} written{failures}"]
 
     def _require_a_match(self, results: Sequence[Result]) -> None:
         settings, against = self._settings, self._against

@@ -92,10 +92,6 @@ def by_subject(found: Sequence[Change]) -> dict[str, list[Change]]:
     return {subject: group for subject, group in groups.items() if group}
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def shortened(text: str, length: int) -> str:
     """Keeps the end, which is where the names of cases and layers differ."""
     return text if len(text) <= length else "..." + text[3 - length :]

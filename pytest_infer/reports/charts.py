@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from pytest_infer.reports.cases import Case, Change, by_subject, counted, shortened, sourced
+from pytest_infer.reports.cases import Case, Change, by_subject, shortened, sourced
 from pytest_infer.reports.document import (
     Bars,
     Chart,
@@ -20,7 +20,7 @@ from pytest_infer.reports.document import (
     Spreads,
     tone_of,
 )
-from pytest_infer.results import Result, percentile_of
+from pytest_infer.results import Result, counted, percentile_of
 
 _MAX_MODELS = 4
 _MAX_SERIES = 8

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_infer.reports.cases import Case, cases_of, counted, shortened
+from pytest_infer.reports.cases import Case, cases_of, shortened
 from pytest_infer.reports.footnotes import wrapped
 from pytest_infer.reports.table import Column, printable, tabulated
-from pytest_infer.results import Layer, Result, by_type, figure
+from pytest_infer.results import Layer, Result, by_type, counted, figure
 
 FIGURES = ("ms", "share", "MACs", "GMAC/s")
 _SHOWN_CASES = 3
 _SHOWN_LAYERS = 5
 _MIN_NAME_WIDTH = 12
-_MAX_WORD_WIDTH = 16
+_MAX_WORD_WIDTH = 18
 
 
 def render(results: Sequence[Result], width: int) -> list[str]:

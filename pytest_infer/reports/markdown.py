@@ -6,10 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports import outline
-from pytest_infer.reports.cases import counted
 from pytest_infer.reports.document import Cell, Document, Failure, Kind, Section, Table, Tile
 from pytest_infer.reports.table import printable
-from pytest_infer.results import Result
+from pytest_infer.results import Result, counted
 
 # A comment on a pull request takes 65,536 characters.
 _COMMENT_BYTES = 65_000

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports import changes, charts, footnotes, layers, overview
-from pytest_infer.reports.cases import Case, Change, cases_of, changes_of, counted
+from pytest_infer.reports.cases import Case, Change, cases_of, changes_of
 from pytest_infer.reports.document import Cell, Document, Kind, Section, Table, tone_of
-from pytest_infer.results import Layer, Result, by_type, figure
+from pytest_infer.results import Layer, Result, by_type, counted, figure
 
 _MAX_ROWS = 100
 _MAX_PROFILES = 6

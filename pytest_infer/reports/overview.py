@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports import changes, footnotes, table
-from pytest_infer.reports.cases import Case, Change, by_subject, counted, failures_first
+from pytest_infer.reports.cases import Case, Change, by_subject, failures_first
 from pytest_infer.reports.document import Cell, Failure, Kind, Section, Table, Tile, Tone, tone_of
-from pytest_infer.results import FAILING, UNSETTLED, Result
+from pytest_infer.results import FAILING, UNSETTLED, Result, counted
 
 VERDICTS = "Verdicts"
 _MAX_FAILURES = 100

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from tabulate import tabulate
 
-from pytest_infer.results import FAILING, UNSETTLED, Result, figure, percentile_of
+from pytest_infer.results import FAILING, UNSETTLED, Check, Result, figure, percentile_of
 from pytest_infer.verdicts.percentiles import calls_needed
 
 _GAP = 2
@@ -159,9 +159,14 @@ def shown_metrics(results: Sequence[Result]) -> list[str]:
     """Accuracy, then speed, then other scores and whatever has a limit."""
     scores = {name: None for result in results for name in result.better}
     timings = {name: None for result in results for name in _shown_timings(result)}
-    limited = {check.metric: None for result in results for check in result.checks if check.bound}
+    limited = {check.metric: None for result in results for check in result.checks if _worth_a_column(check)}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
     return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
+
+
+def _worth_a_column(check: Check) -> bool:
+    """Full coverage is the usual case, and 80 columns have no room for it."""
+    return bool(check.bound) and (check.metric, check.value, check.verdict) != ("coverage", 1, "ok")
 
 
 def _shown_timings(result: Result) -> list[str]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import pytest
 
 from pytest_infer.errors import InputError
+from pytest_infer.fixtures import axes, infer
 from pytest_infer.fixtures.state import SOURCES, WORKBENCH
 from pytest_infer.hooks import options, sharding, specs
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
 from pytest_infer.hooks.outcomes import Outcomes
 
-pytest_plugins = ["pytest_infer.fixtures.axes", "pytest_infer.fixtures.infer"]
-
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(specs)
+    # Not in `pytest_plugins`, for each of whose names pytest searches every installed package.
+    for fixtures in (axes, infer):
+        pluginmanager.register(fixtures)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

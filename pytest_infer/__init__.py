@@ -28,9 +28,10 @@ if TYPE_CHECKING:
         Unsupported,
     )
     from pytest_infer.gate.infer import Infer
-    from pytest_infer.gate.metrics import Metrics
-    from pytest_infer.gate.profile import Profile
+    from pytest_infer.gate.metrics import Comparison, Metrics
+    from pytest_infer.gate.profile import Profile, ProfiledLayer
     from pytest_infer.results import Layer
+    from pytest_infer.verdicts.layers import LayerChange
 
 # Imported on first use, so that a run which does not use the plugin does not import numpy.
 _HOMES = {
@@ -40,9 +41,10 @@ _HOMES = {
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
-    "gate.metrics": ["Metrics"],
-    "gate.profile": ["Profile"],
+    "gate.metrics": ["Comparison", "Metrics"],
+    "gate.profile": ["Profile", "ProfiledLayer"],
     "results": ["Layer"],
+    "verdicts.layers": ["LayerChange"],
 }
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "BuildJob",
     "Calibration",
     "Case",
+    "Comparison",
     "Dataset",
     "Engine",
     "EngineError",
@@ -57,10 +60,12 @@ __all__ = [
     "Infer",
     "InputError",
     "Layer",
+    "LayerChange",
     "LimitBreached",
     "Metrics",
     "Model",
     "Profile",
+    "ProfiledLayer",
     "Regressed",
     "Tensor",
     "Unavailable",

@@ -37,12 +37,12 @@ class BreachedAndRegressed(LimitBreached, Regressed):
     """Both at once."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence with the nearest valid spelling, or with every choice if none is near."""
     import difflib
 
     by_lower_case = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     if near:
         return f"Did you mean {by_lower_case[near[0]]!r}?"
     return f"Choose from: {', '.join(sorted(by_lower_case.values())) or 'nothing'}."

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_infer.results import Result
 from pytest_infer.verdicts import scores
 
 SUITE = """
@@ -116,3 +117,14 @@ def test_the_derived_int8_model_is_kept_with_its_external_data(suite):
 @given(st.lists(st.booleans(), min_size=1))
 def test_the_record_of_right_samples_round_trips(right):
     assert scores.unpack(scores.pack(right), len(right)) == right
+
+
+@pytest.mark.parametrize(
+    ("metric", "verdict"), [("top1", "ok"), ("cosine", "regressed"), ("map", "regressed")]
+)
+def test_one_sample_is_forgiven_only_in_a_share_of_the_samples(metric, verdict):
+    today, saved = (
+        Result(id="", metrics={metric: value}, better={metric: "higher"}, scored_on={metric: {"samples": 8}})
+        for value in (0.875, 1.0)
+    )
+    assert scores.check(metric, today, saved, None, tuple).verdict == verdict

@@ -214,3 +214,18 @@ def test_any_damage_is_refused_or_harmless(tmp_path, key, value):
         assert json.loads(results_file.render([updates.advanced(entry, timed(tmp_path, "a", b"x"))], {}))[
             "results"
         ]
+
+
+def test_saving_spares_the_users_files_and_is_not_undone_by_a_report(suite):
+    suite.test("""
+        def test_it(infer):
+            infer.record("score", 1)
+    """)
+    theirs = [suite.path / "base/.notes.partial", suite.path / "base/models/download.partial"]
+    for path in theirs:
+        suite.write(str(path.relative_to(suite.path)), "mine")
+    suite.run("--infer-save-baseline=base").assert_outcomes(passed=1)
+    assert all(path.exists() for path in theirs)
+    run = suite.run("--infer-save-baseline=base", "--infer-report=base/results.json")
+    assert run.ret == 4
+    assert "would overwrite the baseline" in run.text

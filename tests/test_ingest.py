@@ -125,6 +125,28 @@ def test_stored_checks(suite, workers):
     run.assert_outcomes(passed=3, failed=4)
 
 
+def test_a_log_of_another_model_is_still_held_against_the_tests_entry(suite):
+    suite.test("""
+        def test_log(infer):
+            infer.ingest("run.log")
+    """)
+    suite.write("run.log", samples.mace_run())
+    model = suite.run("--infer-save-baseline=base").results[0]["model"]
+    suite.write("run.log", samples.mace_run(ms=100).replace(model, "renamed"))
+    (row,) = suite.run("--infer-baseline=base").results
+    assert (row["model"], row["checks"][0]["verdict"]) == ("renamed", "regressed")
+
+
+def test_a_percentile_of_few_calls_does_not_settle_a_limit(suite):
+    suite.write("times.json", samples.trtexec_times())
+    suite.test("""
+        @pytest.mark.infer_limits(max_p99_ms=1000)
+        def test_log(infer):
+            infer.ingest("times.json", format="trtexec", batch=1)
+    """)
+    assert "it takes at least 662 calls" in suite.run("--infer-strict").results[0]["message"]
+
+
 def recipe(suite):
     page = (Path(__file__).parents[1] / "docs/logs.md").read_text(encoding="utf-8")
     suite.write("test_recipe.py", re.search(r"## Your own timings.*?```python\n(.*?)```", page, re.S)[1])
@@ -138,6 +160,7 @@ def test_the_recipe_for_own_timings(suite):
     prints([0.010, 0.012, 0.011])
     run = suite.run("--infer-save-baseline=base")
     assert run.results[0]["metrics"] == {"first_ms": 4500, "p50_ms": 11}
+    assert run.results[0]["source"] == "imported"
     prints([0.012])
     suite.run("--infer-baseline=base").assert_outcomes(passed=1)
     prints([0.014])

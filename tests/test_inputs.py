@@ -120,3 +120,31 @@ def test_samples_are_preprocessed_once_and_calibration_on_them_is_noted(suite, w
     assert (suite.path / "calls.txt").read_text() == "x" * 10
     noted = {name for name, row in run.rows.items() if "calibrated on 10 samples" in str(row.get("notes"))}
     assert noted == {"test_it[cpu-int8-b1]", "test_it[cpu-int8-b4]"}
+
+
+def test_slips_in_a_methods_arguments_are_explained(suite):
+    suite.write("echo.py", "def load(case):\n    return lambda inputs: {'y': inputs['x']}")
+    suite.test("""
+        from pytest_infer import Dataset
+        pytestmark = pytest.mark.infer(
+            model="echo.py", dataset=Dataset.from_arrays({"x": np.eye(3, dtype="f4")}, [0, 1, 2])
+        )
+
+        def test_output(infer):
+            infer.accuracy(output=0)
+
+        def test_precision(infer):
+            infer.compare(precision=["fp16"])
+
+        def test_nan(infer):
+            infer.accuracy(postprocess=lambda outputs, meta: outputs["y"] * np.nan)
+
+        @pytest.mark.infer_limits(min_qps=1)
+        def test_profile_first(infer):
+            infer.profile()
+            infer.benchmark()
+    """)
+    advice = ["has no output 0", "give one name", "scores hold NaN", "would leave min_qps=1 unchecked"]
+    for row, words in zip(suite.run().results, advice, strict=True):
+        assert row["outcome"] == "failed"
+        assert words in row["message"]

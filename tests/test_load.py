@@ -10,7 +10,8 @@ from pytest_infer import InputError
 from pytest_infer.engine import loadgen
 from pytest_infer.engine.streams import Stream
 from pytest_infer.engine.traffic import Traffic
-from pytest_infer.measure.timing import percentile
+from pytest_infer.measure.timing import keeps_rising, percentile
+from pytest_infer.verdicts import stored
 
 SLEEPER = """
 import itertools, threading, time
@@ -56,6 +57,49 @@ def test_a_server_fails_above_its_capacity_and_passes_well_below(sleeper):
     assert below["metrics"]["calls"] >= 662
 
 
+def test_a_short_run_does_not_let_an_overloaded_server_pass(sleeper):
+    sleeper.test("""
+        @pytest.mark.infer(model="sleeper.py", options={"ms": 2}, duration=0.3, max_duration=2)
+        @pytest.mark.infer_limits(max_p90_ms=60_000)
+        def test_it(infer):
+            infer.benchmark(scenario="server", queries_per_s=1000)
+    """)
+    (check,) = sleeper.run().results[0]["checks"]
+    assert check["verdict"] == "inconclusive"
+    assert "faster than they are answered" in check["message"]
+
+
+@pytest.mark.parametrize(("utilisation", "grows"), [(0.3, False), (0.6, False), (1.2, True), (3, True)])
+def test_a_growing_queue_is_told_from_a_steady_one(utilisation, grows):
+    for seed in range(20):
+        waits = [0.0]
+        for gap in np.random.default_rng(seed).exponential(1 / utilisation, 2000):
+            waits.append(max(0, waits[-1] + 1 - gap))
+        assert keeps_rising(((np.array(waits) + 1) * 1e6).astype(np.int64)) == grows
+
+
+def test_a_servers_baseline_judges_latency_since_its_qps_is_fixed(sleeper):
+    source = """
+        @pytest.mark.infer(model="sleeper.py", options={{"ms": {ms}}}, duration=0.5)
+        def test_it(infer):
+            infer.benchmark(scenario="server", queries_per_s=20)
+    """
+    sleeper.test(source.format(ms=1))
+    sleeper.run("--infer-save-baseline=base").assert_outcomes(passed=1)
+    sleeper.test(source.format(ms=25))
+    assert "p50_ms regressed" in sleeper.run("--infer-baseline=base").text
+
+
+def test_a_slow_median_alone_does_not_fail_a_server():
+    saved = {"p50_ms": 2, "min_ms": 1}
+    assert stored.check_server("", {"p50_ms": 20, "min_ms": 1.1}, saved, 0.5).verdict == "inconclusive"
+    assert stored.check_server("", saved, saved, 0.5).verdict == "ok"
+
+
+def test_the_wording_that_baselines_store_stays():
+    assert str(Traffic(2, "server", 200.0)) == "scenario server, 200 queries a second, 2 streams"
+
+
 def test_every_kind_of_load_goes_into_a_baseline_and_leaves_no_files(sleeper, workers):
     sleeper.write("audit.config", "*.*.min_query_count = 1000000")
     source = """
@@ -66,7 +110,9 @@ def test_every_kind_of_load_goes_into_a_baseline_and_leaves_no_files(sleeper, wo
             assert infer.benchmark(scenario="SingleStream", label="single").min_ms >= 2
             assert infer.benchmark(scenario="multi-stream", label="multi").min_ms >= 4 * 2
             offline = infer.benchmark(scenario="offline", concurrency=2, label="offline")
-            assert set(offline) == {{"qps", "calls"}}
+            assert set(offline) == {{"qps", "calls", "cpu_wait"}}
+            assert offline.calls > 2 and offline.qps > 20, "each call counts, not the one query"
+            assert "cpu_wait" in streams
     """
     sleeper.test(source.format(streams=4))
     sleeper.run(workers, "--infer-save-baseline=base").assert_outcomes(passed=1)
@@ -100,9 +146,9 @@ def test_latencies_are_those_of_loadgens_own_summary(monkeypatch, traffic):
 
     summaries, read_trace = [], loadgen._read_trace
 
-    def reading_both(path):
+    def reading_both(path, **arguments):
         summaries.append(path.with_name("mlperf_log_summary.txt").read_text())
-        return read_trace(path)
+        return read_trace(path, **arguments)
 
     monkeypatch.setattr(loadgen, "_read_trace", reading_both)
     streams = [Stream() for _ in range(traffic.streams)]

@@ -15,11 +15,10 @@ from onnx import helper, numpy_helper
 
 from pytest_infer.assets import model_files
 from pytest_infer.assets.hub import HubFile
-from pytest_infer.assets.model import Model, as_model
+from pytest_infer.assets.model import PRECISIONS, Model, as_model
 from pytest_infer.assets.model_files import files_of, locate, sha256_of
 from pytest_infer.assets.onnx_outline import read_outline
 from pytest_infer.backends.cpu import CpuBackend
-from pytest_infer.backends.protocol import PRECISIONS
 from pytest_infer.errors import InputError
 
 

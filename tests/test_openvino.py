@@ -71,3 +71,14 @@ def test_a_baseline_keeps_the_model_and_pairs_with_it(suite, suffix):
     run = suite.run("--infer-baseline=base")
     run.assert_outcomes(passed=1)
     assert any(check.get("pairs") for check in run.results[0]["checks"])
+
+
+def test_an_ir_file_with_compressed_weights_is_fp32(suite):
+    onnx_models.mlp(suite.path / "mlp.onnx")
+    openvino.save_model(openvino.Core().read_model(suite.path / "mlp.onnx"), suite.path / "mlp.xml")
+    suite.test("""
+        @pytest.mark.infer(model="mlp.xml", backends=["openvino"])
+        def test_it(infer):
+            infer.benchmark()
+    """)
+    suite.run().assert_outcomes(passed=1)

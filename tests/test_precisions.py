@@ -119,7 +119,7 @@ def test_a_model_without_weights_converts_to_fp16(tmp_path, job):
 @pytest.mark.parametrize(("precision", "other"), [("fp16", "int8"), ("int8", "fp16")])
 def test_a_file_is_measured_only_as_what_it_holds(tmp_path, job, precision, other):
     source = onnx_models.mlp(tmp_path / "m.onnx")
-    with pytest.raises(EngineError, match=f"holds no {precision} operators or weights"):
+    with pytest.raises(EngineError, match=f"given as the {precision} variant, but it is stored in"):
         BACKEND.build(job(source, precision, is_variant=True))
     assert BACKEND.load(source, case(precision)).info.precision == "fp32"
 

@@ -13,12 +13,20 @@ import pytest_infer
 from pytest_infer import settings
 from pytest_infer.assets import results_file
 from pytest_infer.backends import registry
-from pytest_infer.verdicts.layers import LayerChange
 
 RELEASED = Path(__file__).parent / "released"
 EXPORTED = {name: getattr(pytest_infer, name) for name in pytest_infer.__all__}
 # Users are handed these, and never make one.
-PRIVATE_CONSTRUCTORS = ("Dataset", "Infer", "Metrics", "Profile", "Backend", "BuildJob", "Engine")
+PRIVATE_CONSTRUCTORS = (
+    "Comparison",
+    "Dataset",
+    "Infer",
+    "Metrics",
+    "Profile",
+    "Backend",
+    "BuildJob",
+    "Engine",
+)
 
 
 def arguments(function):
@@ -28,7 +36,7 @@ def arguments(function):
 
 
 def python_names():
-    for name, value in {**EXPORTED, "LayerChange": LayerChange}.items():
+    for name, value in EXPORTED.items():
         failure = inspect.isclass(value) and issubclass(value, BaseException)
         yield name if failure or name in PRIVATE_CONSTRUCTORS else name + arguments(value)
         own = vars(value).keys() if inspect.isclass(value) else ()

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 import uuid
 from pathlib import Path
 
-PARTIAL_SUFFIX = ".partial"
+
+def partial_in(folder: Path) -> Path:
+    """A new name for what is not whole yet."""
+    return folder / f".{uuid.uuid4().hex}.partial"
+
+
+def is_partial(path: Path) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", path.name))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -16,7 +24,7 @@ def write_text(path: Path, text: str) -> None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     path = path.resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = partial_in(path.parent)
     try:
         with partial.open("wb") as file:
             file.write(content)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Mapping, Set
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def keep(folder: Path, model: Path, sha256: str) -> None:
     if find(folder, sha256):
         return
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{uuid.uuid4().hex}{atomic.PARTIAL_SUFFIX}"
+    partial = atomic.partial_in(folder)
     files = model_files.files_of(model)
     root = model if model.is_dir() else model.parent
     try:
@@ -91,11 +90,11 @@ def unpack(folder: Path, parcel: Mapping[str, bytes]) -> None:
 def prune(folder: Path, needed: Set[str]) -> None:
     """Removes the models that are not needed, and what a killed copy left. Other files stay."""
     for path in list(folder.iterdir()) if folder.is_dir() else []:
-        if path.name.endswith(atomic.PARTIAL_SUFFIX):
+        if atomic.is_partial(path):
             _remove(path)
         elif SHA256.fullmatch(path.name) and path.name not in needed:
             # Renamed first, so that a kill cannot leave half a folder under a model's name.
-            _remove(path.rename(folder / f".{uuid.uuid4().hex}{atomic.PARTIAL_SUFFIX}"))
+            _remove(path.rename(atomic.partial_in(folder)))
 
 
 def _copy(source: Path, target: Path) -> None:

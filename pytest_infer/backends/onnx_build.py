@@ -8,7 +8,8 @@ from pytest_infer.assets import onnx_precision
 from pytest_infer.assets.onnx_outline import Outline, read_outline
 from pytest_infer.backends.ort_session import CPU_PROVIDER, SessionSettings, inputs_of, open_session
 from pytest_infer.backends.protocol import BuildJob, Calibration
-from pytest_infer.errors import EngineError, InputError
+from pytest_infer.backends.stored_precision import must_derive
+from pytest_infer.errors import InputError
 
 
 def outline_of(path: Path) -> Outline:
@@ -26,22 +27,8 @@ def outline_of(path: Path) -> Outline:
 
 def is_stored_as_asked(job: BuildJob) -> bool:
     """False for an fp32 model from which the precision is to be derived. Anything else is an error."""
-    precision, outline = job.case.precision, outline_of(job.model)
-    if precision in outline.precisions:
-        return True
-    stored = outline.precisions[0]
-    if job.is_variant and precision != "fp32":
-        raise EngineError(
-            f"{job.model} is given as the {precision} variant, but it holds no {precision} operators or "
-            f"weights: it is {stored}. Give the right file, or drop the variant to have one derived."
-        )
-    if stored != "fp32":
-        cure = f'Set precisions=["{stored}"], or give' if stored in ("fp16", "int8") else "Give"
-        raise InputError(
-            f"{job.model} is stored in {stored}, so it cannot be measured as {precision}. "
-            f"{cure} the fp32 model."
-        )
-    return False
+    held = outline_of(job.model).precisions
+    return job.case.precision in held or not must_derive(job, held[0], ("fp16", "int8"))
 
 
 def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:

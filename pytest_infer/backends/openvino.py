@@ -57,6 +57,7 @@ class OpenVinoBackend:
         if precision == "int8":
             # OpenVINO would run a dynamically quantised model in float.
             return onnx_build.model_for(job, symmetric="Conv" not in outline.operators)
+        onnx_build.is_stored_as_asked(job)
         return job.model
 
     def load(self, built: Path, case: Case) -> OpenVinoEngine:
@@ -119,7 +120,7 @@ def _compiled(path: Path, properties: Mapping[str, str]) -> Any:
 
 
 def _kernels(compiled: Any) -> list[tuple[Any, dict[str, str]]]:
-    wanted = ("layerType", "runtimePrecision", "originalLayersNames")
+    wanted = ("layerType", "originalLayersNames")
     return [
         (node, {key: str(node.get_rt_info()[key].astype(str)) for key in wanted})
         for node in compiled.get_runtime_model().get_ordered_ops()
@@ -128,8 +129,11 @@ def _kernels(compiled: Any) -> list[tuple[Any, dict[str, str]]]:
 
 def _precision_of(compiled: Any, asked: str) -> str:
     """From the kernels that it chose. A model with no convolution or product has only the hint to go by."""
+    # A kernel's runtimePrecision can be that of its weights, which an IR file holds in fp16 by default.
     types = {
-        facts["runtimePrecision"] for _, facts in _kernels(compiled) if facts["layerType"] in _ARITHMETIC
+        node.input(0).get_element_type().get_type_name()
+        for node, facts in _kernels(compiled)
+        if facts["layerType"] in _ARITHMETIC
     }
     types = types or {compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()}
     narrow = [name for kind, name in _NARROW_TYPES.items() if kind in types]

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 Arrays = dict[str, "NDArray[Any]"]
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Case:

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends.protocol import PRECISIONS, Arrays, BuildJob, Case, EngineInfo
+from pytest_infer.assets.model import PRECISIONS
+from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "onnxruntime", "openvino", "numpy")

@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     pairs = _pairs(olds, news, chosen=arguments.select_old is not None or arguments.select_new is not None)
     results = [_judged(new, old, arguments.strict, **tolerances) for new, old in pairs]
     compared = sum(map(_was_compared, results))
-    # A case that had figures and now crashes has none to compare, and has regressed all the same.
-    if not compared and not any(old and new.outcome == "failed" for new, old in pairs):
+    # A case that crashes has no figures to compare, and has failed all the same.
+    if not compared and not any(new.outcome == "failed" for new in news):
         raise InputError(_why_not(arguments, olds, pairs, results))
 
     outputs.write(arguments.output, results)

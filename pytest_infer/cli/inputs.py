@@ -49,9 +49,12 @@ def read(path: Path, format: str | None = None, batch: int | None = None) -> lis
     if not path.exists():
         raise InputError(f"{path} does not exist. Give {KINDS}.")
     if holds_results(path):
-        return [
-            result for result in results_file.read(path) if batch is None or result.batch in (batch, None)
-        ]
+        try:
+            results = results_file.read(path)
+        except InputError as error:
+            advice = "" if path.is_file() else " A pipe is read as results, so save a log to a file first."
+            raise InputError(f"{error}{advice}") from None
+        return [result for result in results if batch is None or result.batch in (batch, None)]
     return read_log(path, format, batch)
 
 

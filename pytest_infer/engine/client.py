@@ -113,6 +113,10 @@ class LoadedEngine:
         latencies_ns, wall_s = self._request("time_traffic", "timing", self._timeout_s + seconds, **arguments)
         return np.asarray(latencies_ns), wall_s
 
+    def traffic_usage(self) -> dict[str, float]:
+        """The one figure of the host's that describes the streams, and not the idle engine beside them."""
+        return {name: value for name, value in self.usage().items() if name == "cpu_wait"}
+
     def close_streams(self) -> None:
         self._request("close_streams", "closing the streams of")
 

@@ -12,6 +12,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -155,9 +156,12 @@ class Host:
             stream.start(
                 partial(stream.load, partial(self._backend.load, self._built, case), self._batches)
             ).result()
-        if load.scenario:
-            return list(loadgen.run_scenario(self._streams, load, case.batch, seconds, seed))
-        return list(run_flat_out(self._streams, seconds))
+        assert isinstance(self._stopwatch, Stopwatch)
+        # A server idles between queries, so a share of its wall clock says little.
+        with nullcontext() if load.scenario == "server" else self._stopwatch.counting_waits():
+            if load.scenario:
+                return list(loadgen.run_scenario(self._streams, load, case.batch, seconds, seed))
+            return list(run_flat_out(self._streams, seconds))
 
     def op_close_streams(self) -> None:
         while self._streams:

@@ -81,7 +81,8 @@ def run_scenario(streams: Sequence[Stream], traffic: Traffic, batch: int, second
                     each.result()
         if server.errors:
             raise server.errors[0]
-        return _read_trace(Path(name, "mlperf_log_trace.json"))
+        # Offline, all the samples are one query.
+        return _read_trace(Path(name, "mlperf_log_trace.json"), by_query=traffic.scenario != "offline")
 
 
 def _settings(
@@ -120,12 +121,13 @@ def _test(loadgen: Any, settings: Any, batches: int, folder: Path, issue: Any) -
         loadgen.DestroySUT(system)
 
 
-def _read_trace(path: Path) -> Timed:
-    latencies_ns: dict[str, int] = {}
+def _read_trace(path: Path, *, by_query: bool) -> Timed:
+    latencies_ns: dict[int, int] = {}
     first_ns, last_ns = math.inf, 0.0
     with path.open(encoding="utf-8", errors="replace") as lines:
         for match in filter(None, (_SAMPLE.search(line.replace(" ", "")) for line in lines)):
-            scheduled_ns, query, latency_ns = float(match[1]) * 1e3, match[2], max(1, int(match[3]))
+            scheduled_ns, latency_ns = float(match[1]) * 1e3, max(1, int(match[3]))
+            query = int(match[2]) if by_query else len(latencies_ns)
             latencies_ns[query] = max(latency_ns, latencies_ns.get(query, 0))
             first_ns, last_ns = min(first_ns, scheduled_ns), max(last_ns, scheduled_ns + latency_ns)
     if not latencies_ns:

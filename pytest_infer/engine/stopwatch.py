@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle, islice
 from time import perf_counter_ns, process_time_ns
 
@@ -65,6 +66,13 @@ class Stopwatch:
         if beside_ns:
             self._relative_times.append(int(latencies_ns[-max(_REPEATS, len(calls)) :].min()) / beside_ns)
         return latencies_ns
+
+    @contextmanager
+    def counting_waits(self) -> Iterator[None]:
+        """For calls that something else times."""
+        waits_ns, used_ns, start_ns = system.cpu_waits_ns(), process_time_ns(), perf_counter_ns()
+        yield
+        self._count_waits(waits_ns, perf_counter_ns() - start_ns, process_time_ns() - used_ns)
 
     def _count_waits(self, before_ns: dict[str, int], block_ns: int, used_ns: int) -> None:
         """A call is held up while any of its threads waits. Their waits are taken as independent."""

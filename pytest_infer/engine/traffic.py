@@ -42,6 +42,7 @@ class Traffic:
         return math.ceil(_MULTI_STREAM_SAMPLES / batch) if self.scenario == "multi-stream" else 1
 
     def __str__(self) -> str:
+        """Baselines store this text and match on it, so its wording is fixed."""
         parts = [f"scenario {self.scenario}"] if self.scenario else []
         parts += [f"{self.queries_per_s:g} queries a second"] if self.queries_per_s else []
         return ", ".join(parts + [f"{self.streams} streams"] * (self.streams > 1))

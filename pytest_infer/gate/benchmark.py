@@ -83,9 +83,10 @@ class Benchmark:
             self._judge_summary(reading, _summary(engine, self.settings.duration_s))
         elif self.traffic and self.traffic.scenario == "offline":
             # Everything arrives at once, so a latency is only a place in the queue.
-            timed = self._timing(engine)
+            timed = self._under_load(engine, self.traffic)
             timed.extend(self.settings.duration_s)
-            self._judge_summary(reading, {name: timed.metrics()[name] for name in ("qps", "calls")})
+            figures = {"qps": engine.batch * timed.calls / timed.wall_s, "calls": timed.calls}
+            self._judge_summary(reading, figures | engine.traffic_usage())
         else:
             self._time_until_settled(reading, engine)
         if self.traffic:
@@ -93,21 +94,22 @@ class Benchmark:
         engine.run(self.batches[0])
         return reading
 
-    def _timing(self, engine: LoadedEngine) -> Timing:
-        if self.traffic is None:
-            return Timing(engine, engine.batch, self.progress, one_block=engine.self_timed)
-        samples = engine.batch * self.traffic.calls_per_query(engine.batch)
-        return TrafficTiming(engine, samples, self.progress, partial(engine.time_traffic, self.traffic))
+    def _under_load(self, engine: LoadedEngine, traffic: Traffic) -> TrafficTiming:
+        samples = engine.batch * traffic.calls_per_query(engine.batch)
+        return TrafficTiming(engine, samples, self.progress, partial(engine.time_traffic, traffic))
 
     def _time_until_settled(self, reading: Reading, engine: LoadedEngine) -> None:
         least_s, max_s = self.settings.duration_s, self.settings.max_duration_s
-        timed = reading.timing = self._timing(engine)
+        timed = reading.timing = (
+            self._under_load(engine, self.traffic)
+            if self.traffic
+            else Timing(engine, engine.batch, self.progress, one_block=engine.self_timed)
+        )
         timed.extend(least_s)
         timed.drop_cold_start()
         while timed.seconds < least_s or (timed.calls < _MIN_CALLS and timed.seconds < max_s):
             timed.extend(least_s - timed.seconds)
-        # The host's own figures would describe the idle engine beside the streams.
-        usage = dict if self.traffic else engine.usage
+        usage = engine.traffic_usage if self.traffic else engine.usage
         while (more_s := min(self._judge(reading, timed, usage()), max_s - timed.seconds)) > 0:
             timed.extend(more_s)
 
@@ -135,6 +137,9 @@ class Benchmark:
                 check = limits.judge_percentile(
                     limit, percent, reading.metrics[name], timed.calls, slow_calls
                 )
+                if check.verdict == "ok" and timed.queue_grows:
+                    doubt = "queries arrive faster than they are answered, so a longer run would breach it"
+                    check = replace(check, verdict="inconclusive", message=f"{limit} is not settled: {doubt}")
                 reading.checks[limit] = check
                 if check.verdict == "inconclusive":
                     # Each look is a chance of a false verdict, so looks are few: the calls double.

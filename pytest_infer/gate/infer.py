@@ -14,11 +14,11 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
 from pytest_infer.engine.binding import bind
 from pytest_infer.engine.traffic import Traffic
-from pytest_infer.errors import InputError, suggest
+from pytest_infer.errors import InputError, Unsupported, suggest
 from pytest_infer.gate import diagnosis, ingest, profiling, scoring
 from pytest_infer.gate.case_engine import CaseEngine
 from pytest_infer.gate.ledger import Ledger, prefix_of
-from pytest_infer.gate.metrics import Metrics
+from pytest_infer.gate.metrics import Comparison, Metrics
 from pytest_infer.gate.profile import Profile
 from pytest_infer.gate.rig import Rig, Subject, comparable, is_onnx
 from pytest_infer.gate.timer import Timer
@@ -154,7 +154,7 @@ class Infer:
         inputs: object = None,
         layers: bool = False,
         label: str | None = None,
-    ) -> Metrics:
+    ) -> Comparison:
         """Times this case against a variant that differs in the arguments given, on fresh pairs of loads.
 
         `speedup` is above 1 if this case is the faster. `speedup_low` and `speedup_high` are its interval.
@@ -163,6 +163,9 @@ class Infer:
         prefix, subject = prefix_of(label), self._own.subject
         if all(argument is None for argument in (model, precision, backend, options)):
             raise InputError("compare() needs a variant: give it model=, precision=, backend= or options=.")
+        for name, value in (("precision", precision), ("backend", backend)):
+            if not isinstance(value, str | None):
+                raise InputError(f"compare({name}=) cannot be {value!r}: give one name, as text.")
         other = subject.model if model is None else as_model(model, self._folder)
         if backend is None and is_code(other.path) != is_code(subject.model.path):
             backend = "python" if is_code(other.path) else "cpu"
@@ -192,7 +195,17 @@ class Infer:
         own = self._own
         batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
         own.unload()
-        self._result.layers = profiling.profile(self._rig, own.build, batches[0])
+        try:
+            self._result.layers = profiling.profile(self._rig, own.build, batches[0])
+        except Unsupported as error:
+            if unmeasured := [
+                each for each in self._ledger.limits if each.metric not in self._result.metrics
+            ]:
+                raise InputError(
+                    f"{error} Skipping here would leave {unmeasured[0]} unchecked. Call profile() after "
+                    "measuring, or in a test of its own."
+                ) from None
+            raise
         return Profile(self._result.layers)
 
     def ingest(
@@ -210,8 +223,16 @@ class Infer:
         self._own.replaced_by_log = True
         return Metrics(values)
 
-    def record(self, name: str, value: SupportsFloat, better: Better = "higher") -> None:
-        """Adds a metric of your own. A baseline holds it like accuracy, unless `better` is "neither"."""
+    def record(
+        self, name: str, value: SupportsFloat, better: Better = "higher", *, imported: bool = False
+    ) -> None:
+        """Adds a metric of your own. A baseline holds it like accuracy, unless `better` is "neither".
+
+        `imported` marks the row as read from elsewhere, as `ingest()` does.
+        """
+        if imported and not self._ledger.ingested:
+            ingest.become(self._ledger, Result(id="", source="imported"), "record(imported=True)")
+            self._own.replaced_by_log = True
         self._ledger.enter({name: value}, better={name: better})
         self._check_scores([name], counted=False)
 

@@ -11,20 +11,26 @@ from pytest_infer.results import Result, listed_fallbacks
 _IDENTITY = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
+def become(ledger: Ledger, run: Result, method: str) -> None:
+    """Makes the row one about `run`."""
+    result = ledger.result
+    if result.metrics:
+        raise InputError(
+            f"{method} must come first in a test: a row is either measured here or read from a log. "
+            f"Measure in a test of its own, and call record() after {method}."
+        )
+    for name in _IDENTITY:
+        setattr(result, name, getattr(run, name))
+    result.host, result.options = None, {}
+    result.machine, result.runtime = dict(run.machine), dict(run.runtime)
+    ledger.ingested = True
+
+
 def adopt(ledger: Ledger, run: Result, log: Path, prefix: str) -> dict[str, float]:
     """The first log says what the row is about. Later ones add figures."""
     result = ledger.result
     if not ledger.ingested:
-        if result.metrics:
-            raise InputError(
-                "ingest() must come first in a test: a row is either measured here or read from a log. "
-                "Measure in a test of its own, and call record() after ingest()."
-            )
-        for name in _IDENTITY:
-            setattr(result, name, getattr(run, name))
-        result.host, result.options = None, {}
-        result.machine, result.runtime = dict(run.machine), dict(run.runtime)
-        ledger.ingested = True
+        become(ledger, run, "ingest()")
     elif run.source != result.source:
         raise InputError(f"{log} is {run.source}, and this row is {result.source}. Give it its own test.")
     values = ledger.enter(run.metrics, prefix, run.better)

@@ -84,7 +84,7 @@ class Ledger:
             elif limit in self._judged:
                 checks.append(self._judged[limit])
             elif limit.metric in metrics:
-                checks.append(limits.judge(limit, metrics[limit.metric]))
+                checks.append(limits.judge_reported(limit, metrics))
             elif completed and limit.metric == "coverage" and self.result.source == "emulated":
                 checks.append(limit.check("unjudged", None, "limits on coverage need the real device"))
             elif completed:

@@ -47,9 +47,9 @@ class Metrics(Mapping[str, float]):
 
 
 class Comparison(Metrics):
-    """A speed-up, and in `layers` how each layer differs from the variant's, largest slowdown first."""
+    """A speed-up, and in `layers` if asked for, how each layer differs, largest slowdown first."""
 
-    def __init__(self, values: Mapping[str, float], layers: Sequence[LayerChange]) -> None:
+    def __init__(self, values: Mapping[str, float], layers: Sequence[LayerChange] = ()) -> None:
         super().__init__(values)
         self.layers = list(layers)
 
@@ -60,3 +60,7 @@ class HostMetrics(Metrics):
     def __getitem__(self, name: str) -> float:
         super().__getitem__(name)
         raise Unsupported(f"The test reads {name}, and under emulation there is no timing of the device.")
+
+
+class HostComparison(HostMetrics, Comparison):
+    """An emulated case's speed-up."""

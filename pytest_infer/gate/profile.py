@@ -12,7 +12,7 @@ from pytest_infer.verdicts import layers
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Row(Layer):
+class ProfiledLayer(Layer):
     share: float
     """Of the whole profile's time."""
 
@@ -25,7 +25,7 @@ class Profile:
         self.ms = sum(layer.ms for layer in found)
         self.macs = sum(layer.macs or 0 for layer in found)
         self._rows = [
-            _Row(**vars(layer), share=layer.ms / self.ms if self.ms else 0.0)
+            ProfiledLayer(**vars(layer), share=layer.ms / self.ms if self.ms else 0.0)
             for layer in sorted(merged(found), key=lambda layer: -layer.ms)
         ]
 
@@ -37,7 +37,7 @@ class Profile:
         """How each layer, or each type, differs from `old`. The largest slowdown comes first."""
         return layers.changes(self._found, old._found, by)
 
-    def __iter__(self) -> Iterator[_Row]:
+    def __iter__(self) -> Iterator[ProfiledLayer]:
         return iter(self._rows)
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Profile:
     def __contains__(self, name: object) -> bool:
         return any(row.name == name for row in self._rows)
 
-    def __getitem__(self, key: int | str) -> _Row:
+    def __getitem__(self, key: int | str) -> ProfiledLayer:
         __tracebackhide__ = True
         if not isinstance(key, str):
             return self._rows[key]

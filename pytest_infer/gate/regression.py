@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -38,7 +38,7 @@ class Regression:
     @property
     def _entry(self) -> Result | None:
         """Looked up late, since a log can change what the case is."""
-        return self._baseline.entries.get(self._result.key)
+        return self._baseline.entry_for(self._result)
 
     def leave_unjudged(self, metric: str, reason: str) -> None:
         self._result.checks.append(Check(metric=metric, kind="stored", verdict="unjudged", message=reason))
@@ -47,7 +47,10 @@ class Regression:
         """Marks a metric unjudged if the baseline has this case only from another source."""
         unlike = self._entry is None and self._baseline.knows(self._result)
         if unlike:
-            self.leave_unjudged(metric, f"this row is {self._result.source}, and the baseline's is not")
+            reason = f"this row is {self._result.source}, and the baseline's is not"
+            if self._baseline.namesakes(self._result):
+                reason = "the baseline has this test for other models, precisions or batch sizes only"
+            self.leave_unjudged(metric, reason)
         return unlike
 
     def check_scores(self, metrics: Sequence[str], sample_ids: Callable[[], Sequence[str]] = tuple) -> None:
@@ -77,8 +80,7 @@ class Regression:
         tolerance = self._settings.stored_tolerance
         if tolerance is None:
             tolerance = stored.default_tolerance(entry.history.get(name, ()))
-        before = entry.timings(prefix)
-        loads = [_stored_checks(prefix, reading, before, tolerance)]
+        loads = [_stored_checks(prefix, reading, entry, tolerance)]
         decided = any(check.kind == "paired" and check.verdict == "regressed" for check in result.checks)
         while True:
             checks = [stored.overall(each) for each in zip(*loads, strict=True)]
@@ -88,7 +90,7 @@ class Regression:
                 # The case has failed already, so a suspicion is not worth the time that confirming takes.
                 checks = [check for check in checks if check.verdict != "regressed"]
                 break
-            loads.append(_stored_checks(prefix, measure_again(), before, tolerance))
+            loads.append(_stored_checks(prefix, measure_again(), entry, tolerance))
         self._add_stored(checks)
 
     def _add_stored(self, checks: Sequence[Check]) -> None:
@@ -204,9 +206,10 @@ class Regression:
             result.checks.append(Check(metric="runtime", kind="stored", verdict="regressed", message=message))
 
 
-def _stored_checks(
-    prefix: str, reading: Reading, before: Mapping[str, float], tolerance: float
-) -> list[Check]:
+def _stored_checks(prefix: str, reading: Reading, entry: Result, tolerance: float) -> list[Check]:
+    before = entry.timings(prefix)
+    if stored.is_server(entry.timed_on[prefix], reading.metrics, before):
+        return [stored.check_server(prefix, reading.metrics, before, tolerance)]
     checks = [stored.check_qps(prefix, reading.metrics, before, tolerance)]
     if "p99_ms" in before and reading.timing:
         checks.append(

@@ -15,7 +15,7 @@ from pytest_infer.gate.benchmark import Benchmark, Reading
 from pytest_infer.gate.case_engine import CaseEngine
 from pytest_infer.gate.duel import Duel
 from pytest_infer.gate.ledger import Ledger
-from pytest_infer.gate.metrics import Comparison, HostMetrics, Metrics
+from pytest_infer.gate.metrics import Comparison, HostComparison, HostMetrics, Metrics
 from pytest_infer.gate.rig import Rig, Subject, comparable
 from pytest_infer.measure import timing
 from pytest_infer.verdicts import layers, paired
@@ -70,7 +70,7 @@ class Timer:
             regression.check_paired(prefix, own, batches, reading)
             regression.check_stored(prefix, reading, lambda: again.read(own.reload()))
 
-    def compare(self, variant: Subject, inputs: object, prefix: str, *, by_layer: bool) -> Metrics:
+    def compare(self, variant: Subject, inputs: object, prefix: str, *, by_layer: bool) -> Comparison:
         own, source = self._own, self._result.source
         self._ledger.require_new([prefix + "speedup"])
         batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
@@ -100,6 +100,4 @@ class Timer:
         doubtful = [limit for limit in limits if limit.metric == names[0] and paired.straddles(limit, seen)]
         self._ledger.settle({limit: paired.unsettled_speedup(limit, seen) for limit in doubtful})
         values = self._ledger.enter(paired.speedups(seen), prefix)
-        if emulated:
-            return HostMetrics(values)
-        return Comparison(values, changes) if by_layer else Metrics(values)
+        return HostComparison(values) if emulated else Comparison(values, changes)

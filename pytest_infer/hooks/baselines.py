@@ -37,7 +37,7 @@ class Baselines:
                 "then pass as new. Give --infer-report another path."
             )
         if settings.save_baseline:
-            baseline.require_savable(settings.save_baseline)
+            baseline.require_savable(settings.save_baseline, settings.reports)
             # Tests copy their models here, since a model that a fixture made may not outlast its test.
             scratch = Scratch(settings.cache or cache.default_folder(), uuid.uuid4().hex)
             config.add_cleanup(scratch.close)

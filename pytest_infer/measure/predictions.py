@@ -32,6 +32,8 @@ def as_scores(prediction: Any) -> NDArray[Any] | None:
         and prediction.dtype.kind in "fiu"
         and 1 < prediction.size == max(prediction.shape)
     )
+    if is_scores and np.isnan(prediction).any():
+        raise InputError("A prediction's scores hold NaN. Check what postprocess= computes.")
     return prediction if is_scores else None
 
 

@@ -16,6 +16,7 @@ _BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01
 _SETTLED_SHARE = 0.9
 _COLD_FACTOR = 2
+_QUEUED_FACTOR = 10
 
 Latencies = NDArray[np.int64]
 _Run = tuple[Latencies, float]
@@ -47,6 +48,8 @@ def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
 
 class Timing:
     """The latencies of one load. It can be extended."""
+
+    queue_grows = False
 
     def __init__(
         self, engine: Timed, batch: int, progress: Callable[[str], None], *, one_block: bool = False
@@ -111,11 +114,11 @@ class TrafficTiming(Timing):
     ) -> None:
         super().__init__(engine, samples, progress)
         self._run = run
-        self._wall_s = self._asked_s = 0.0
+        self.wall_s = self._asked_s = 0.0
 
     @property
     def seconds(self) -> float:
-        return max(self._wall_s, self._asked_s)
+        return max(self.wall_s, self._asked_s)
 
     def extend(self, seconds: float) -> None:
         """In one run, since a queue that grows slowly shows only in a long one."""
@@ -123,11 +126,20 @@ class TrafficTiming(Timing):
         self._progress(f"under load for {seconds:.3g} s")
         latencies_ns, wall_s = self._run(seconds)
         self.latencies_ns = np.concatenate([self.latencies_ns, latencies_ns])
-        self._wall_s += wall_s
+        self.queue_grows = keeps_rising(latencies_ns)
+        self.wall_s += wall_s
         self._asked_s += seconds
 
     def drop_cold_start(self) -> None:
         """Slow opening queries are a queue's, and count."""
+
+
+def keeps_rising(latencies_ns: Latencies) -> bool:
+    """True if each third of a run waited longer than the one before, as in a queue past its capacity."""
+    if len(latencies_ns) < 3:
+        return False
+    early, middle, late = (float(np.median(part)) for part in np.array_split(latencies_ns, 3))
+    return early < middle < late and late > max(2 * early, _QUEUED_FACTOR * int(latencies_ns.min()))
 
 
 def percentile(values: Latencies, percent: float) -> int:

@@ -51,7 +51,23 @@ class Baseline:
 
     def knows(self, result: Result) -> bool:
         """True if it has this case, from any source."""
-        return result.key[:-1] in self._cases
+        return result.key[:-1] in self._cases or bool(self.namesakes(result))
+
+    @cached_property
+    def _by_test(self) -> dict[tuple[object, ...], list[Result]]:
+        found: dict[tuple[object, ...], list[Result]] = {}
+        for entry in self.entries.values():
+            if entry.source in ("imported", "estimated"):
+                found.setdefault((entry.test or entry.id, entry.target, entry.source), []).append(entry)
+        return found
+
+    def namesakes(self, result: Result) -> list[Result]:
+        """The entries of a test that reads a log, whose id stays when the log names another model."""
+        return self._by_test.get((result.test or result.id, result.target, result.source), [])
+
+    def entry_for(self, result: Result) -> Result | None:
+        namesakes = self.namesakes(result)
+        return self.entries.get(result.key) or (namesakes[0] if len(namesakes) == 1 else None)
 
     def to_text(self) -> str:
         return results_file.render(list(self.entries.values()), {})
@@ -73,8 +89,12 @@ class Baseline:
         return path
 
 
-def require_savable(folder: Path) -> None:
-    """Finds out before the run what would stop the save after it."""
+def require_savable(folder: Path, reports: Iterable[Path] = ()) -> None:
+    """Finds out before the run what would stop the save after it, or undo it."""
+    if (folder / _RESULTS).resolve() in [path.resolve() for path in reports]:
+        raise InputError(
+            f"The report would overwrite the baseline {folder / _RESULTS}. Give --infer-report another path."
+        )
     if folder.is_file() or folder.suffix.lower() == ".json":
         raise InputError(
             f"--infer-save-baseline takes a folder, not the file {folder}. For a file, use --infer-report."
@@ -132,7 +152,7 @@ def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path
     machine = ordered[0].machine if ordered else {}
     atomic.write_text(baseline.file, results_file.render(ordered, machine, sort_keys=True))
     kept_models.prune(baseline.models, needed)
-    for leftover in baseline.file.parent.glob(f".*{atomic.PARTIAL_SUFFIX}"):
+    for leftover in filter(atomic.is_partial, list(baseline.file.parent.iterdir())):
         leftover.unlink(missing_ok=True)
 
 

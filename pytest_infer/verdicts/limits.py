@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.results import Check, Verdict, figure
+from pytest_infer.results import Check, Verdict, figure, percentile_of
 from pytest_infer.verdicts import percentiles
 
 _SELECTORS = ("backend", "precision", "batch", "model", "target")
@@ -93,6 +93,17 @@ def judge(limit: Limit, value: float) -> Check:
     if value >= limit.value if limit.bound == "min" else value <= limit.value:
         return limit.check("ok", value)
     return limit.check("breached", value, _breach(limit, value))
+
+
+def judge_reported(limit: Limit, metrics: Mapping[str, float]) -> Check:
+    """A figure that cannot be taken again. A percentile of too few calls cannot show a limit to hold."""
+    check = judge(limit, metrics[limit.metric])
+    if (parts := percentile_of(limit.metric)) and limit.bound == "max" and check.verdict == "ok":
+        needed = percentiles.calls_needed(parts[1])
+        if (calls := metrics.get(parts[0] + "calls", needed)) < needed:
+            doubt = f"it takes at least {needed} calls, and the log has {calls:g}; run its tool for longer"
+            return limit.check("inconclusive", check.value, f"{limit} is not settled: {doubt}")
+    return check
 
 
 def judge_percentile(limit: Limit, percent: float, value: float, calls: int, slow_calls: int) -> Check:

@@ -46,6 +46,8 @@ def timings(prefix: str, today: Result, saved: Result, tolerance: float | None) 
         exact = today.source == "estimated"
         tolerance = Settings.tolerance if exact else stored.default_tolerance(saved.history.get(name, ()))
     now, before = today.timings(prefix), saved.timings(prefix)
+    if stored.is_server(today.timed_on.get(prefix, ""), now, before):
+        return [stored.check_server(prefix, now, before, tolerance)]
     if "qps" in now:
         found = [stored.check_qps(prefix, now, before, tolerance)]
     else:

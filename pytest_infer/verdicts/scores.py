@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,8 @@ _DEFAULT_TOLERANCE = 0.001
 _NAMED_SAMPLES = 10
 _MAX_SAMPLES = 10**7
 _ROUNDING = 1e-9
+# These are no share of the samples, so one sample in ten would excuse far too much.
+_CONTINUOUS = re.compile(r"(\w+_)?(cosine|box_iou|miou|auc|ma[pr](\d+|_\w+)?)")
 
 
 def pack(right: Sequence[bool]) -> str:
@@ -54,7 +57,8 @@ def check(
         return Check(metric=metric, kind="stored", verdict="unjudged", message=message)
     if tolerance is None:
         is_fraction = today.better[metric] == "higher" and 0 <= before <= 1 and "samples" in ours
-        tolerance = max(_DEFAULT_TOLERANCE, 1 / ours["samples"] if is_fraction else 0)
+        is_share = is_fraction and not _CONTINUOUS.fullmatch(metric)
+        tolerance = max(_DEFAULT_TOLERANCE, 1 / ours["samples"] if is_share else 0)
     loss = before - value if today.better[metric] == "higher" else value - before
     verdict: Verdict = "regressed" if loss > tolerance + _ROUNDING else "ok"
     if verdict == "regressed":

@@ -71,6 +71,33 @@ def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> 
     return checked(prefix, "qps", verdict, today, saved, tolerance, message)
 
 
+def is_server(timed_on: str, *sides: Figures) -> bool:
+    has_latencies = all(side.get(name, 0) > 0 for side in sides for name in ("p50_ms", "min_ms"))
+    return "scenario server" in timed_on and has_latencies
+
+
+def check_server(prefix: str, today: Figures, saved: Figures, tolerance: float) -> Check:
+    """A server's QPS is only the rate at which queries came, and its queue magnifies any noise.
+
+    So the median decides, if the fastest query bears it out.
+    """
+    median, fastest = (today[name] / saved[name] - 1 for name in ("p50_ms", "min_ms"))
+    facts = f"{figure(today['p50_ms'])} against the stored {figure(saved['p50_ms'])}"
+    verdict: Verdict = "improved" if 1 + max(median, fastest) < 1 / (1 + tolerance) else "ok"
+    message = None
+    if (passing := min(median, fastest)) > tolerance:
+        verdict = "regressed"
+        message = (
+            f"{prefix}p50_ms regressed: {facts}; the fastest query takes {fastest:+.0%}; "
+            f"{tolerance * 100:g}% is allowed. "
+            f"--infer-stored-tolerance={math.ceil(passing * 100)}% would pass."
+        )
+    elif median > tolerance:
+        verdict = "inconclusive"
+        message = f"{prefix}p50_ms is not settled: {facts}, but the fastest query takes only {fastest:+.0%}"
+    return checked(prefix, "p50_ms", verdict, today, saved, tolerance, message)
+
+
 def check_tail(
     prefix: str, today: Figures, saved: Figures, tolerance: float, calls_slower_than: Callable[[float], int]
 ) -> Check:

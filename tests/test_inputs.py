@@ -144,7 +144,7 @@ def test_slips_in_a_methods_arguments_are_explained(suite):
             infer.profile()
             infer.benchmark()
     """)
-    advice = ["has no output 0", "give one name", "scores hold NaN", "would leave min_qps=1 unchecked"]
+    advice = ["scores hold NaN", "has no output 0", "give one name", "would leave min_qps=1 unchecked"]
     for row, words in zip(suite.run().results, advice, strict=True):
         assert row["outcome"] == "failed"
         assert words in row["message"]

@@ -49,7 +49,10 @@ def test_report_17_fp32_is_never_computed_in_less(suite):
     if HAS_BF16 or rows["test_overridden"]["outcome"] != "passed":
         assert "asked for precision fp32 and got bf16" in rows["test_overridden"]["message"]
     assert "Did you mean 'NUM_STREAMS'?" in rows["test_mistyped"]["message"]
-    assert "asked for precision fp32 and got int8" in rows["TestQuantisedFileAsFloat::test_it"]["message"]
+    assert (
+        "stored in int8, so it cannot be measured as fp32"
+        in rows["TestQuantisedFileAsFloat::test_it"]["message"]
+    )
 
 
 @pytest.mark.parametrize("suffix", [".xml", ".onnx"])

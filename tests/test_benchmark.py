@@ -12,7 +12,7 @@ class FakeEngine:
     """Its calls take the given times, in ms."""
 
     batch = 1
-    self_timed = False
+    self_timed = summarises = False
 
     def __init__(self, times_ms):
         self._times_ms = repeat(times_ms) if np.isscalar(times_ms) else times_ms

@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from pytest_infer.assets.onnx_layers import Node, Shape
 
 _PREFIX = re.compile(r"^(fused |InsertedPrecisionFreeCast_)")
-_SUFFIX = re.compile(r"(_token_\d+|_nchwc|_bn|_mul|_activation|/\w*Fusion/?|/WithoutBiases)$")
+_SUFFIX = re.compile(
+    r"(_token_\d+|_nchwc|_bn|_mul|_activation|/\w*Fusion/?|/WithoutBiases|/Dequantization\w+)$"
+)
 # TensorRT joins the names of fused layers, and names a region after its first and last.
 _JOINTS = re.compile(r" \+ | \|\| |PWN\(|[()]|, ")
 _REGION = re.compile(r"\[(.+)\.\.\.(.+)\]")
+_LONE_REGION = re.compile(r"^\{ForeignNode\[(.+)\]\}$")
 _MULTIPLIES = re.compile(r"Conv|Gemm|MatMul|FullyConnected")
 # They prepare data for other layers, and their names change with every edit of the model.
 _PLUMBING = re.compile(r"Reorder\w*|Reformat\w*|Memcpy\w*|Convert|\w*uantizeLinear")
@@ -79,7 +82,7 @@ class _Index:
         return found
 
     def _find(self, kernel: str) -> Node | None:
-        name = _PREFIX.sub("", kernel)
+        name = _LONE_REGION.sub(r"\1", _PREFIX.sub("", kernel))
         tables = (self._by_output, self._by_name) if "_nchwc" in name else (self._by_name, self._by_output)
         while not (node := tables[0].get(name) or tables[1].get(name)) and _SUFFIX.search(name):
             name = _SUFFIX.sub("", name)

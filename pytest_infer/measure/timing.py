@@ -70,10 +70,10 @@ class Timing:
 
     def extend(self, seconds: float) -> None:
         blocks = [self.latencies_ns]
-        calls = 0
-        while seconds > 0 or not calls:
-            blocks.append(self._engine.time(min(max(seconds, 0), self._block_s)))
-            seconds -= int(blocks[-1].sum()) / 1e9
+        calls, left_ns = 0, round(seconds * 1e9)
+        while left_ns > 0 or not calls:
+            blocks.append(self._engine.time(min(max(left_ns, 0) / 1e9, self._block_s)))
+            left_ns -= int(blocks[-1].sum())
             calls += len(blocks[-1])
             self._progress(f"timed {self.calls + calls} calls")
         self.latencies_ns = np.concatenate(blocks)
@@ -98,7 +98,7 @@ class Timing:
     def metrics(self) -> dict[str, float]:
         return {
             "qps": self._batch * self.calls / self.seconds,
-            "mean_ms": int(self.latencies_ns.sum()) / 1e6 / self.calls,
+            "mean_ms": int(self.latencies_ns.sum()) / self.calls / 1e6,
             "min_ms": int(self.latencies_ns.min()) / 1e6,
             "max_ms": int(self.latencies_ns.max()) / 1e6,
             **{f"p{percent}_ms": self.percentile_ms(percent) for percent in (50, 90, 95, 99)},

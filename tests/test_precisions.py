@@ -52,6 +52,26 @@ def test_a_copy_of_a_derived_model_is_near_its_source(
     assert 0 < relative_error(moved, precision, source, x) < most_error
 
 
+def product(path, weights):
+    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])]
+    shape = np.matmul(ROWS, weights).shape
+    ends = [onnx_models.tensor("x", ROWS.shape)], [onnx_models.tensor("y", shape)]
+    return onnx_models.save(path, nodes, *ends, {"w": weights})
+
+
+def test_one_large_channel_does_not_wipe_out_the_others(tmp_path, job):
+    weights = ROWS * np.float32([1000] + [1] * 15)
+    built = BACKEND.build(job(product(tmp_path / "m.onnx", weights), "int8"))
+    found = BACKEND.load(built, case("int8")).run({"x": ROWS})["y"]
+    assert np.abs(found - ROWS @ weights)[:, 1:].max() < 0.5
+
+
+@pytest.mark.parametrize("shape", [(16,), (2, 16, 8)])
+def test_weights_that_are_no_matrix(tmp_path, job, shape):
+    source = product(tmp_path / "m.onnx", np.resize(ROWS, shape))
+    assert relative_error(BACKEND.build(job(source, "int8")), "int8", source, ROWS) < 0.05
+
+
 @pytest.mark.parametrize("opset", [9, 12])
 def test_old_opsets(tmp_path, job, opset):
     source = onnx_models.small_cnn(tmp_path / "m.onnx", opset=opset)

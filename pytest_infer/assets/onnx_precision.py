@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,12 @@ from pytest_infer.assets.onnx_outline import Outline, read_outline
 from pytest_infer.errors import EngineError, InferError, Unavailable
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import GraphProto, ModelProto
 
 DERIVED_FILE = "model.onnx"
 NOTE_KEY = "pytest_infer.note"
 
-_REVISION = 2  # Raise it when a recipe changes, so that cached models are derived again.
+_REVISION = 3  # Raise it when a recipe changes, so that cached models are derived again.
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PER_CHANNEL_OPSET = 13
 _PER_CHANNEL_IR_VERSION = 7
@@ -131,6 +131,21 @@ def _prepare_for_int8(path: Path, is_large: bool) -> Path:
     return prepared
 
 
+def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from _graphs(attribute.g)
+
+
+def _multiplies_by_matrices_only(path: Path) -> bool:
+    """ONNX Runtime writes scales per channel for weights of any rank, but runs them for a matrix alone."""
+    import onnx
+
+    graphs = list(_graphs(onnx.load(path, format="protobuf", load_external_data=False).graph))
+    others = {tensor.name for graph in graphs for tensor in graph.initializer if len(tensor.dims) != 2}
+    return not any(node.op_type == "MatMul" and node.input[1] in others for g in graphs for node in g.node)
+
+
 def _quantise_dynamically(path: Path, result: Path, is_large: bool) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -138,6 +153,7 @@ def _quantise_dynamically(path: Path, result: Path, is_large: bool) -> None:
         _prepare_for_int8(path, is_large),
         result,
         weight_type=QuantType.QInt8,
+        per_channel=_multiplies_by_matrices_only(path),
         use_external_data_format=is_large,
         extra_options={"EnableSubgraph": True},
     )

@@ -121,6 +121,16 @@ class Result:
             self.source,
         )
 
+    @property
+    def gated_scores(self) -> list[str]:
+        """The scores that have a direction, which a baseline holds."""
+        return [name for name, better in self.better.items() if better != "neither"]
+
+    @property
+    def failure_text(self) -> str:
+        reasons = (check.message for check in self.checks if check.verdict in FAILING and check.message)
+        return self.message or "\n".join(reasons)
+
     def is_hosts_own(self, metric: str) -> bool:
         """True for an emulated row's timings and costs, which say nothing of the device."""
         return self.source == "emulated" and metric not in self.better and not _ANY_DEVICE.fullmatch(metric)
@@ -157,6 +167,11 @@ def percentile_of(metric: str) -> tuple[str, float] | None:
     match = re.fullmatch(r"(\w+_)?p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms", metric)
     percent = float(f"{match[2]}.{match[3] or 0}") if match else 0
     return (match[1] or "", percent) if match and percent else None
+
+
+def quantile_ranks(calls: int) -> list[int]:
+    """Where each of `Result.quantiles_ms` stands among this many sorted latencies."""
+    return [max(1, -(-percent * calls // 100)) - 1 for percent in range(101)]
 
 
 def merged(layers: Iterable[Layer]) -> list[Layer]:

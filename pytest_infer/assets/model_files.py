@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_infer.assets import hub
 from pytest_infer.assets.onnx_outline import read_outline
-from pytest_infer.assets.text import LFS_POINTER
+from pytest_infer.assets.text import LFS_POINTER, lfs_pointer
 from pytest_infer.errors import InputError
 
 _CHUNK_BYTES = 1 << 20
@@ -70,7 +70,7 @@ def _check_file(path: Path, subject: str) -> None:
     if not start:
         raise InputError(f"{subject} is empty. Export or download it again.")
     if start == LFS_POINTER:
-        raise InputError(f"{subject} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
+        raise lfs_pointer(subject)
 
 
 def _near_names(path: Path) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,13 @@ def activations(model: ModelProto) -> set[str]:
         if node.op_type not in ("Shape", "Size") and (nested or live.intersection(node.input)):
             live.update(filter(None, node.output))
     return live
+
+
+def has_dynamic_batch(path: Path, inputs: Set[str]) -> bool:
+    """True if the model has all of these inputs, and leaves the first axis of each open."""
+    declared = onnx.load(path, format="protobuf", load_external_data=False).graph.input
+    axes = [value.type.tensor_type.shape.dim[:1] for value in declared if value.name in inputs]
+    return len(axes) == len(inputs) and all(dims and dims[0].dim_value <= 0 for dims in axes)
 
 
 def make_static(source: Path, target: Path, batch: int, shapes: Mapping[str, Sequence[int]]) -> Graph:

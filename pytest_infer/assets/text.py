@@ -73,8 +73,8 @@ def unreadable(path: Path, error: OSError) -> InputError:
     )
 
 
-def lfs_pointer(path: Path) -> InputError:
-    return InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
+def lfs_pointer(subject: Path | str) -> InputError:
+    return InputError(f"{subject} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
 
 
 def fold(name: str) -> str:

@@ -123,18 +123,13 @@ class KneronBackend:
 
 def _for_one_sample(job: BuildJob, target: Path) -> tuple[Graph, bool]:
     """Writes the model at batch 1. Also says whether the user's model takes other batch sizes."""
-    import onnx
-
     from pytest_infer.assets import onnx_graph
 
     try:
         graph = onnx_graph.make_static(job.model, target, 1, job.shapes)
     except Unsupported as error:
         raise Unsupported(f"{error} Kneron's NPU takes one sample at a time: export it at batch 1.") from None
-    declared = onnx.load(job.model, format="protobuf", load_external_data=False).graph.input
-    names = {value.name for value in graph.inputs}
-    axes = [value.type.tensor_type.shape.dim[:1] for value in declared if value.name in names]
-    return graph, all(dims and dims[0].dim_value <= 0 for dims in axes)
+    return graph, onnx_graph.has_dynamic_batch(job.model, {value.name for value in graph.inputs})
 
 
 def _make(case: Case, source: Path, graph: Graph, calibration: Calibration | None, folder: Path) -> None:

@@ -79,13 +79,10 @@ def _has_dynamic_batch(deployment: Deployment) -> bool:
     source = deployment.files[_SOURCE]
     if str(deployment.rest["platform"]).lower() != "onnx" or isinstance(source, str):
         return False
-    import onnx
+    from pytest_infer.assets import onnx_graph
 
     onnx_build.outline_of(source)
-    names = {port.name for port in deployment.inputs}
-    declared = onnx.load(source, format="protobuf").graph.input
-    axes = [value.type.tensor_type.shape.dim[:1] for value in declared if value.name in names]
-    return len(axes) == len(names) and all(dims and dims[0].dim_value <= 0 for dims in axes)
+    return onnx_graph.has_dynamic_batch(source, {port.name for port in deployment.inputs})
 
 
 def _at_batch(deployment: Deployment, batch: int) -> Deployment:

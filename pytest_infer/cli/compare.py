@@ -147,8 +147,8 @@ def _speeds(result: Result) -> list[str]:
 
 
 def _dropped(new: Result, old: Result) -> list[Check]:
-    """What is no longer measured must not pass in silence."""
-    scores = [name for name, better in old.better.items() if better != "neither" and name not in new.metrics]
+    """A figure that only the old result has must not pass in silence."""
+    scores = [name for name in old.gated_scores if name not in new.metrics]
     prefixes = {name: name.removesuffix("qps").removesuffix("mean_ms") for name in _speeds(old)}
     speeds = [name for name, each in prefixes.items() if not {"qps", "mean_ms"} & new.timings(each).keys()]
     return [

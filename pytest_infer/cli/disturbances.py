@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_infer.engine.cores import allowed_cpus, quota_cores
+from pytest_infer.engine.cores import allowed_cpus, quota_cores, read_kernel_file
 
 _SAMPLE_S = 0.3
 _BUSY_SHARE = 0.2
@@ -35,32 +35,32 @@ def _load(root: Path, cpus: tuple[int, ...], wait: Callable[[float], None]) -> I
 
 def _ticks(root: Path, cpus: tuple[int, ...]) -> list[int]:
     names = {f"cpu{cpu}" for cpu in cpus}
-    lines = (line.split() for line in _read(root / "proc/stat").splitlines())
+    lines = (line.split() for line in read_kernel_file(root / "proc/stat").splitlines())
     rows = [map(int, words[1:9]) for words in lines if words and words[0] in names]
     return [sum(column) for column in zip(*rows, strict=False)]
 
 
 def _clocks(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
-    governors = {_read(root / _CPUS / f"cpu{cpu}/cpufreq/scaling_governor") for cpu in cpus}
+    governors = {read_kernel_file(root / _CPUS / f"cpu{cpu}/cpufreq/scaling_governor") for cpu in cpus}
     if scaling := sorted(governors - {"", "performance", "userspace"}):
         yield (
             f"The CPU governor is {' and '.join(scaling)}, so clocks follow the load. Run `cpupower "
             "frequency-set -g performance`, or `jetson_clocks` on a Jetson."
         )
     for switch, on, off in (("intel_pstate/no_turbo", "0", "1"), ("cpufreq/boost", "1", "0")):
-        if _read(root / _CPUS / switch) == on:
+        if read_kernel_file(root / _CPUS / switch) == on:
             yield f"Turbo boost is on, so clocks follow the heat. Write {off} to /{_CPUS}/{switch}."
-    if len({_read(root / _CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cpus} - {""}) > 1:
+    if len({read_kernel_file(root / _CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cpus} - {""}) > 1:
         yield "The cores are of different kinds. Name those of one kind with --infer-devices."
 
 
 def _sharing(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
-    if "hypervisor" in _read(root / "proc/cpuinfo").split():
+    if "hypervisor" in read_kernel_file(root / "proc/cpuinfo").split():
         yield (
             "This is a virtual machine, whose speed varies with its neighbours. Rely on a baseline's paired "
             "check, and keep limits on timings wide."
         )
-    if _read(root / _CPUS / "smt/active") == "1":
+    if read_kernel_file(root / _CPUS / "smt/active") == "1":
         yield "Hyperthreading is on, so other programs can share a leased core. Keep them off the machine."
     if (quota := quota_cores(root)) < len(cpus):
         yield (
@@ -70,15 +70,9 @@ def _sharing(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
 
 
 def _supplies(root: Path) -> Iterator[str]:
-    memory = {words[0]: words[1] for words in map(str.split, _read(root / "proc/meminfo").splitlines())}
+    lines = read_kernel_file(root / "proc/meminfo").splitlines()
+    memory = {words[0]: words[1] for words in map(str.split, lines)}
     if "MemAvailable:" in memory and (free_mb := int(memory["MemAvailable:"]) * 1024 / 1e6) < _LOW_MEMORY_MB:
         yield f"Only {free_mb:.0f} MB of memory is free, and a paired check loads two engines. Free some."
-    if any(_read(status) == "Discharging" for status in root.glob("sys/class/power_supply/BAT*/status")):
+    if "Discharging" in map(read_kernel_file, root.glob("sys/class/power_supply/BAT*/status")):
         yield "The machine is on its battery, which lowers clocks. Plug it in."
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

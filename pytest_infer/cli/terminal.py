@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from pytest_infer.reports import changes, footnotes, layers, table
-from pytest_infer.results import FAILING, Result
+from pytest_infer.results import Result
 
 _MIN_WIDTH = 40
 
@@ -34,6 +34,5 @@ def show_results(results: Sequence[Result], *, with_layers: bool = True) -> None
         print(line)
     for name, result in zip(table.case_names(results), results, strict=True):
         if result.outcome == "failed":
-            reasons = [check.message for check in result.checks if check.verdict in FAILING and check.message]
             print(f"\nFAILED {name}")
-            say(result.message or "\n".join(reasons), "  ")
+            say(result.failure_text, "  ")

@@ -23,7 +23,7 @@ def usable_cores(root: Path = Path("/")) -> dict[str, int]:
     """
     cores: dict[str, int] = {}
     for cpu in allowed_cpus():
-        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read_kernel_file(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.replace("-", ",").split(",")[0] or str(cpu), cpu)
     quota = quota_cores(root)
     if quota >= len(cores):
@@ -38,7 +38,7 @@ def usable_cores(root: Path = Path("/")) -> dict[str, int]:
 def quota_cores(root: Path) -> float:
     """The tightest CPU quota of this process's cgroup and those above it, in version 1 or 2."""
     quota = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_kernel_file(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -47,12 +47,14 @@ def quota_cores(root: Path) -> float:
             folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
             files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
             with suppress(ValueError):
-                quota_us, period_us = map(int, " ".join(_read(folder / name) for name in files).split())
+                quota_us, period_us = map(
+                    int, " ".join(read_kernel_file(folder / name) for name in files).split()
+                )
                 quota = min(quota, quota_us / period_us) if quota_us > 0 else quota
     return quota
 
 
-def _read(path: Path) -> str:
+def read_kernel_file(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

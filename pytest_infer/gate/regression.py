@@ -181,8 +181,7 @@ class Regression:
         if entry is None:
             return
         self._fail_unseen_runtime(result, entry)
-        held = [name for name, better in entry.better.items() if better != "neither"]
-        for name in held + [prefix + "qps" for prefix in entry.timed_on]:
+        for name in entry.gated_scores + [prefix + "qps" for prefix in entry.timed_on]:
             if name not in result.metrics:
                 self.leave_unjudged(name, f"the baseline has {name}, and the test did not measure it")
 

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_infer.importers import trtexec
 from pytest_infer.importers.runs import CALLS_PER_S, json_number, json_records, new_run
 from pytest_infer.importers.trtexec_layers import ON_GPU, layer
-from pytest_infer.results import Result
+from pytest_infer.results import Result, quantile_ranks
 
 MARK = re.compile(r'"(?:startComputeMs|startEnqMs|averageMs|Layers)"')
 
@@ -47,7 +47,7 @@ def _times(calls: list[dict[str, Any]]) -> Result:
     if times.wall_ms <= 0:
         raise ValueError("its last call ends before its first starts")
     ordered, count = sorted(times.latencies_ms), len(times.latencies_ms)
-    quantiles_ms = [ordered[max(1, -(-percent * count // 100)) - 1] for percent in range(101)]
+    quantiles_ms = [ordered[rank] for rank in quantile_ranks(count)]
     run = new_run("trtexec", "times", quantiles_ms={"": quantiles_ms})
     run.metrics = {
         CALLS_PER_S: count / max(times.wall_ms, 1e-9) * 1e3,

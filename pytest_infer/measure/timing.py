@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.results import quantile_ranks
 
 _BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01
@@ -89,7 +90,7 @@ class Timing:
 
     def quantiles_ms(self) -> list[float]:
         """The fastest call, then percentiles 1 to 100."""
-        ranks = [max(1, -(-percent * self.calls // 100)) - 1 for percent in range(101)]
+        ranks = quantile_ranks(self.calls)
         return [float(f"{each_ns / 1e6:.5g}") for each_ns in np.sort(self.latencies_ns)[ranks]]
 
     def calls_slower_than(self, limit_ms: float) -> int:

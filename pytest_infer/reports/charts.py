@@ -162,8 +162,7 @@ def _trade_off(
         result = run.case.result
         if not result.better and result.model:
             result = next(iter(scored.get(_configuration(result), ())), result)
-        judged = [name for name, better in result.better.items() if better != "neither"]
-        return {name: result.metrics[name] for name in judged if name in result.metrics}
+        return {name: result.metrics[name] for name in result.gated_scores if name in result.metrics}
 
     names = [name for runs in variants.values() for run in runs for name in scores(run)]
     metric = "top1" if "top1" in names else next(iter(names), "")

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pytest_infer.reports import changes, footnotes, table
 from pytest_infer.reports.cases import Case, Change, by_subject, failures_first
 from pytest_infer.reports.document import Cell, Failure, Kind, Section, Table, Tile, Tone, tone_of
-from pytest_infer.results import FAILING, UNSETTLED, Result, counted
+from pytest_infer.results import UNSETTLED, Result, counted
 
 VERDICTS = "Verdicts"
 _MAX_FAILURES = 100
@@ -78,8 +78,7 @@ def failures(cases: Sequence[Case]) -> Section:
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for case in cases:
         if case.failed:
-            reasons = [check.message or "" for check in case.result.checks if check.verdict in FAILING]
-            groups[table.verdict_of(case.result), case.result.message or "\n".join(reasons)].append(case.name)
+            groups[table.verdict_of(case.result), case.result.failure_text].append(case.name)
     entries = list(groups.items())
     more = sum(len(names) for _, names in entries[_MAX_FAILURES:])
     return Section(

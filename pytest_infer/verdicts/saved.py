@@ -21,7 +21,7 @@ def checks(
     today: Result, saved: Result, *, tolerance: float | None = None, accuracy_tolerance: float | None = None
 ) -> list[Check]:
     """The stored checks of every score and benchmark in `today`."""
-    directed = [name for name, better in today.better.items() if better != "neither"]
+    directed = today.gated_scores
     speeds = [_SPEED.fullmatch(name) for name in today.metrics if name not in today.better]
     prefixes = list(dict.fromkeys(match[1] or "" for match in speeds if match))
     if today.source != saved.source:

@@ -163,3 +163,12 @@ def laptop(suite, monkeypatch):
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         monkeypatch.setenv(variable, "")
     return suite
+
+
+@pytest.fixture
+def saved_log(tmp_path):
+    def save(content):
+        (tmp_path / "run.log").write_text(content, encoding="utf-8")
+        return tmp_path / "run.log"
+
+    return save

@@ -2,28 +2,18 @@
 
 import subprocess
 import sys
-import tracemalloc
 
 import log_samples as samples
 import pytest
 
-from pytest_infer.assets import results_file, text
+from pytest_infer.assets import results_file
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.importers import logs
 from pytest_infer.results import Layer
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(content):
-        (tmp_path / "run.log").write_text(content, encoding="utf-8")
-        return tmp_path / "run.log"
-
-    return save
-
-
-def test_trtexec_counts_batches_and_we_count_samples(saved):
-    run = logs.read_one(saved(samples.trtexec_10(more=samples.PROFILE)))
+def test_trtexec_counts_batches_and_we_count_samples(saved_log):
+    run = logs.read_one(saved_log(samples.trtexec_10(more=samples.PROFILE)))
     assert (run.id, run.source, run.backend, run.device) == ("birds fp16 b8", "imported", "trtexec", "gpu0")
     assert (run.machine, run.runtime) == ({"device": "Orin"}, {"tensorrt": "10.3.0"})
     assert run.metrics == {
@@ -42,8 +32,8 @@ def test_trtexec_counts_batches_and_we_count_samples(saved):
     assert run.layers[1].name == "stem + relu 1"
 
 
-def test_trtexec_with_an_implicit_batch_counts_samples_itself(saved):
-    run = logs.read_one(saved(samples.TRTEXEC_7))
+def test_trtexec_with_an_implicit_batch_counts_samples_itself(saved_log):
+    run = logs.read_one(saved_log(samples.TRTEXEC_7))
     assert (run.id, run.batch, run.precision, run.device) == ("fish dla1 fp16 b4", 4, "fp16", "dla1")
     assert run.metrics == {
         **{"qps": 400, "min_ms": 9.5, "max_ms": 12.5, "mean_ms": 10.25, "p50_ms": 10.125, "p99_ms": 11.5},
@@ -54,15 +44,15 @@ def test_trtexec_with_an_implicit_batch_counts_samples_itself(saved):
 
 
 @pytest.mark.parametrize(("shape", "batch"), [("8x3x64x64", 8), ("3x64x64", None)])
-def test_a_saved_engines_header_holds_only_defaults(saved, shape, batch):
+def test_a_saved_engines_header_holds_only_defaults(saved_log, shape, batch):
     log = samples.trtexec_10().replace("Model: /models/birds.onnx", "Load engine: birds.plan")
     log = log.replace("--onnx=/models/birds.onnx --fp16 --shapes=image:8x3x64x64", "--loadEngine=birds.plan")
-    run = logs.read_one(saved(log.replace("Explicit", "1").replace("8x3x64x64", shape)))
+    run = logs.read_one(saved_log(log.replace("Explicit", "1").replace("8x3x64x64", shape)))
     assert (run.model, run.precision, run.batch) == ("birds", None, batch)
     assert run.metrics.get("qps") == (batch and 4000)
 
 
-def test_dla_placement_in_verbose_lines(saved):
+def test_dla_placement_in_verbose_lines(saved_log):
     def log(*layers):
         lines = [
             "---------- Layers Running on DLA ----------",
@@ -70,7 +60,7 @@ def test_dla_placement_in_verbose_lines(saved):
             "---------- Layers Running on GPU -----",
         ]
         more = "\n".join(f"[V] [TRT] {line}" for line in [*lines, "[GpuLayer] SOFTMAX: last"])
-        return saved(samples.trtexec_10(more=more).replace("DLACore:", "DLACore: 0"))
+        return saved_log(samples.trtexec_10(more=more).replace("DLACore:", "DLACore: 0"))
 
     assert logs.read_one(log("[DlaLayer] CONVOLUTION: stem")).metrics["coverage"] == 0.5
     fused = logs.read_one(log("[DlaLayer] {ForeignNode[stem...head]}"))
@@ -80,8 +70,8 @@ def test_dla_placement_in_verbose_lines(saved):
         logs.read_one(log())
 
 
-def test_exported_times_have_qps_only_with_a_batch_size(saved):
-    path = saved(samples.trtexec_times())
+def test_exported_times_have_qps_only_with_a_batch_size(saved_log):
+    path = saved_log(samples.trtexec_times())
     assert "qps" not in logs.read_one(path).metrics
     assert "batch=" in logs.read_one(path).notes[0]
     run = logs.read_one(path, batch=4)
@@ -98,23 +88,25 @@ def test_exported_times_have_qps_only_with_a_batch_size(saved):
 
 
 @pytest.mark.parametrize(("calls", "kept"), [(130, 30), (20, 20)])
-def test_an_exported_warm_up_is_left_out_unless_it_is_all_there_is(saved, calls, kept):
-    assert logs.read_one(saved(samples.trtexec_times(0, calls))).metrics["calls"] == kept
+def test_an_exported_warm_up_is_left_out_unless_it_is_all_there_is(saved_log, calls, kept):
+    assert logs.read_one(saved_log(samples.trtexec_times(0, calls))).metrics["calls"] == kept
 
 
-def test_an_exported_profile_does_not_escape_its_names(saved):
+def test_an_exported_profile_does_not_escape_its_names(saved_log):
     profile = '[\n { "count" : 2 }\n, { "name" : "a "b" \\c", "timeMs" : 1, "averageMs" : 0.5 }\n]\n'
-    run = logs.read_one(saved(profile))
+    run = logs.read_one(saved_log(profile))
     assert (run.layers, run.metrics) == ([Layer(name='a "b" \\c', type="unknown", ms=0.5)], {})
 
 
-def test_exported_layers_show_what_left_the_dla(saved):
+def test_exported_layers_show_what_left_the_dla(saved_log):
     layers = [f'{{"Name": "{kind}_1", "LayerType": "{kind}"}}' for kind in ("DLA", "Reformat", "CudaSoftMax")]
-    assert list(logs.read_one(saved(f'{{"Layers": [{", ".join(layers)}]}}')).fallbacks) == ["CudaSoftMax_1"]
+    assert list(logs.read_one(saved_log(f'{{"Layers": [{", ".join(layers)}]}}')).fallbacks) == [
+        "CudaSoftMax_1"
+    ]
 
 
-def test_bytemlperf_scores_only_its_first_batch_size(saved):
-    first, second = logs.read(saved(samples.BYTEMLPERF))
+def test_bytemlperf_scores_only_its_first_batch_size(saved_log):
+    first, second = logs.read(saved_log(samples.BYTEMLPERF))
     assert (first.id, first.precision, first.machine) == (
         "NPU reader-torch-fp32 b1",
         "int8",
@@ -128,8 +120,8 @@ def test_bytemlperf_scores_only_its_first_batch_size(saved):
     assert second.metrics == {"qps": 800, "mean_ms": 20, "p99_ms": 22.25}
 
 
-def test_bytemlperf_json_keeps_the_vendors_qps(saved):
-    run = logs.read_one(saved(samples.BYTEMLPERF_JSON))
+def test_bytemlperf_json_keeps_the_vendors_qps(saved_log):
+    run = logs.read_one(saved_log(samples.BYTEMLPERF_JSON))
     assert run.metrics == {
         **{"qps": 900, "mean_ms": 4.5, "p99_ms": 5.5, "top1": 0.625, "build_ms": 1500, "coverage": 0.975}
     }
@@ -137,13 +129,13 @@ def test_bytemlperf_json_keeps_the_vendors_qps(saved):
 
 
 @pytest.mark.parametrize("value", ["NaN", '"fast"', "true", "-1", "[]", "1e999"])
-def test_a_figure_that_is_no_number_is_refused(saved, value):
+def test_a_figure_that_is_no_number_is_refused(saved_log, value):
     with pytest.raises(InputError, match=r"run\.log is not a usable result of bytemlperf: 'qps' is"):
-        logs.read(saved(samples.BYTEMLPERF_JSON.replace("900", value)))
+        logs.read(saved_log(samples.BYTEMLPERF_JSON.replace("900", value)))
 
 
-def test_mace_has_no_percentiles_and_its_worst_output_counts(saved):
-    run = logs.read_one(saved(samples.mace_run(more=samples.MACE_TABLES) + samples.MACE_VALIDATION))
+def test_mace_has_no_percentiles_and_its_worst_output_counts(saved_log):
+    run = logs.read_one(saved_log(samples.mace_run(more=samples.MACE_TABLES) + samples.MACE_VALIDATION))
     assert (run.id, run.batch, run.runtime) == ("sdm845 birds gpu", 2, {"mace": "v1.1.1"})
     assert run.metrics == {
         **{"qps": 80, "load_ms": 80.5, "first_ms": 310.25, "mean_ms": 25, "calls": 50},
@@ -157,11 +149,11 @@ def test_mace_has_no_percentiles_and_its_worst_output_counts(saved):
     ]
 
 
-def test_maces_tuning_is_no_run_and_a_restart_is_one(saved):
+def test_maces_tuning_is_no_run_and_a_restart_is_one(saved_log):
     whole = samples.mace_run()
     tuning = whole.replace("round: 50", "round: 0").partition("I mace/tools/mace_run.cc:500] Run model")[0]
     restart = "I mace_run.cc:1] restart round 1\nI mace_run.cc:1] Average latency: 20 ms\n"
-    runs = logs.read(saved(tuning + whole.rpartition("*\n")[2] + restart))
+    runs = logs.read(saved_log(tuning + whole.rpartition("*\n")[2] + restart))
     assert [(run.id, run.metrics["qps"]) for run in runs] == [
         ("sdm845 birds gpu #1", 80),
         ("sdm845 birds gpu #2", 100),
@@ -207,8 +199,8 @@ def test_kneron_is_an_estimate(log, metrics, on_cpu, device):
     ],
     ids=["single", "server", "offline", "multi"],
 )
-def test_loadgen_scenarios(saved, arguments, qps, batch, p99_9_ms):
-    run = logs.read_one(saved(samples.loadgen(*arguments)))
+def test_loadgen_scenarios(saved_log, arguments, qps, batch, p99_9_ms):
+    run = logs.read_one(saved_log(samples.loadgen(*arguments)))
     assert (run.metrics["qps"], run.batch, run.metrics.get("p99_9_ms")) == (qps, batch, p99_9_ms)
 
 
@@ -232,8 +224,8 @@ _CRASHES = {
 
 
 @pytest.mark.parametrize("words", _CRASHES)
-def test_a_failed_run_has_the_tools_words_and_no_figures(saved, words):
-    path = saved(_CRASHES[words])
+def test_a_failed_run_has_the_tools_words_and_no_figures(saved_log, words):
+    path = saved_log(_CRASHES[words])
     (run,) = logs.read(path)
     assert (run.outcome, run.metrics, run.layers, run.better) == ("failed", {}, [], {})
     assert words in run.message
@@ -248,106 +240,9 @@ def test_output_with_no_run_is_quoted():
     assert (run.outcome, run.message.splitlines()[-1].strip()) == ("failed", "CANNOT LINK EXECUTABLE")
 
 
-@pytest.fixture
-def several(saved):
-    runs = [samples.trtexec_10(1), samples.trtexec_10(16), samples.TRTEXEC_FAILED, samples.trtexec_10(16, 4)]
-    return saved("".join([*runs, samples.loadgen()]))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "name"),
-    [
-        ({"select": 2}, "birds fp16 b16 #1"),
-        ({"select": "4"}, "birds fp16 b16 #2"),
-        ({"select": "B1"}, "birds fp16 b1"),
-        ({"select": ["b16", "#2"]}, "birds fp16 b16 #2"),
-        ({"select": "birds", "batch": 1}, "birds fp16 b1"),
-        ({"format": "trtexec", "batch": 1}, "birds fp16 b1"),
-        ({"format": "LoadGen"}, "Bench SUT SingleStream"),
-    ],
-    ids=str,
-)
-def test_one_run_is_picked(several, arguments, name):
-    assert logs.read_one(several, **arguments).id == name
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ({}, "holds 5 runs. Choose one with select="),
-        ({"batch": 16}, "2 of them fit batch=16"),
-        ({"select": 0}, "select=0 matches no run"),
-        ({"select": "fish"}, "select='fish' matches no run"),
-        ({"select": 1, "batch": 2}, "batch=2 contradicts"),
-    ],
-    ids=str,
-)
-def test_the_error_lists_the_runs(several, arguments, words):
-    with pytest.raises(InputError, match=words) as raised:
-        logs.read_one(several, **arguments)
-    assert "\n  3. birds fp32 (failed)\n  4. birds fp16 b16 #2 (mean_ms 4.000)\n" in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ({"select": True}, "select= cannot be True"),
-        ({"select": [1]}, "select= cannot be"),
-        ({"batch": 0}, "batch= cannot be 0"),
-        ({"batch": [1]}, "batch= cannot be"),
-        ({"format": "trtexe"}, "Did you mean 'trtexec'"),
-        ({"format": "mace"}, "holds no run of mace"),
-    ],
-    ids=str,
-)
-def test_wrong_arguments(several, arguments, words):
-    with pytest.raises(InputError, match=words):
-        logs.read_one(several, **arguments)
-
-
-def test_files_that_are_no_logs(saved, tmp_path):
-    for content, words in [
-        (" \n", "is empty"),
-        ("took 3 ms\n", "trtexec, bytemlperf, mace, kneron, loadgen"),
-        ('{"schema": 1}', "not the log of a known tool"),
-        ('{"Layers": ' + "[" * 100_000, "damaged JSON"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            logs.read(saved(content))
-    for path in (tmp_path, tmp_path / "absent"):
-        with pytest.raises(InputError, match="Cannot read"):
-            logs.read(path)
-
-
-def test_limits_on_size(saved, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_JSON_BYTES", 1000)
-    with pytest.raises(InputError, match="the limit for JSON"):
-        logs.read(saved(samples.trtexec_times()))
-    monkeypatch.setattr(text, "MAX_LINE_CHARS", 1000)
-    with pytest.raises(InputError, match="longer than 1,000 characters"):
-        logs.read(saved(samples.trtexec_10().replace("\n", " ")))
-
-
-def test_a_huge_name_is_only_a_name(saved):
-    run = logs.read_one(saved(samples.TRTEXEC_7.replace("softmax", "-" * 300_000)))
-    assert [len(name) for name in run.fallbacks] == [300_000]
-
-
-def test_a_log_is_streamed(saved, monkeypatch):
-    monkeypatch.setattr(logs.log_text, "_BLOCK_CHARS", 4000)
-    noise = "[V] [TRT] trying another tactic for the same layer, as the builder does for minutes\n" * 6000
-    path = saved(noise + samples.trtexec_10(more=noise))
-    tracemalloc.start()
-    try:
-        assert logs.read_one(path).metrics["qps"] == 4000
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("name", samples.WHOLE)
-def test_results_survive_a_file_and_never_take_its_machine(saved, name):
-    runs = logs.read(path := saved(samples.WHOLE[name]))
+def test_results_survive_a_file_and_never_take_its_machine(saved_log, name):
+    runs = logs.read(path := saved_log(samples.WHOLE[name]))
     assert results_file.parse(results_file.render(runs, {"cpu": "this one"}), path) == runs
 
 

@@ -3,11 +3,14 @@
 import dataclasses
 import inspect
 import json
+import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
+from command import command
 
 import pytest_infer
 from pytest_infer import settings
@@ -56,14 +59,161 @@ def pytest_names(suite):
     yield from (f"backend {name}" for name in sorted(registry._BUILT_IN))
 
 
+def pinned(pattern):
+    return {line for file in RELEASED.glob(pattern) for line in file.read_text().splitlines() if line}
+
+
+def holds(line, today):
+    """Whether today's line is the pinned one, or its signature with more optional arguments at the end."""
+    if line == today:
+        return True
+    start = line[:-1] if line.endswith("()") else line[:-1] + ", "
+    if not (line.endswith(")") and today.startswith(start)):
+        return False
+    added = today[len(start) : -1]
+    # The commas inside a default do not part arguments.
+    while (plainer := re.sub(r"""'[^']*'|"[^"]*"|\([^()]*\)|\[[^][]*]|{[^{}]*}""", "", added)) != added:
+        added = plainer
+    return all("=" in each or each.startswith("*") for each in added.split(", "))
+
+
+@pytest.mark.parametrize(
+    ("line", "today", "expected"),
+    [
+        ("f()", "f(a=1)", True),
+        ("f(a)", "f(a, *, b=(1, 2), c='x, y')", True),
+        ("f(a)", "f(a, b)", False),
+        ("f(a)", "f(a, *, b=1, c)", False),
+        ("f(a)", "f(ab=1)", False),
+        ("f(a=1)", "f(a=12)", False),
+        ("f(a, b=1)", "f(a, c=1, b=1)", False),
+        ("backend cpu", "backend cpu2", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_arguments_at_its_end(line, today, expected):
+    assert holds(line, today) == expected
+
+
 def test_the_public_names_are_the_released_ones(suite):
-    """A line may be added, or gain an optional argument at its end. None may go."""
-    assert [*python_names(), *pytest_names(suite)] == (RELEASED / "names.txt").read_text().splitlines()
+    """names.txt never changes. New names go in a new file beside it, such as names_2.txt."""
+    lines, today = pinned("names*.txt"), {*python_names(), *pytest_names(suite)}
+    broken = sorted(line for line in lines if not any(holds(line, each) for each in today))
+    assert not broken, "These were promised, and no longer hold."
+    unpinned = sorted(each for each in today if not any(holds(line, each) for line in lines))
+    assert not unpinned, "Add these to a new names file, such as tests/released/names_2.txt."
 
 
-@pytest.mark.parametrize("name", ["report.json", "baseline/results.json"])
+def command_names():
+    """Each command, with its flags and with its positional arguments by their place."""
+    commands = re.findall(r"^ {4}([a-z][\w-]*)", command("--help").out, re.M)
+    for words in [[], *([name] for name in commands)]:
+        name, said = " ".join(["pytest-infer", *words]), command(*words, "--help")
+        assert said.status == 0, said.text
+        usage, _, listing = said.out.partition("\n\n")
+        yield name
+        for entry in re.findall(r"^  (-.*?)(?:  |$)", listing, re.M):
+            value = " VALUE" * (not entry.split()[-1].startswith("-"))
+            for flag in re.findall(r"(?:^|, )(--?[\w-]+)", entry):
+                yield f"{name} {flag}{value}"
+                for choices in re.findall(r"{(.*?)}", entry):
+                    yield from (f"{name} {flag} {choice}" for choice in choices.split(","))
+        # A flag outside brackets is required, so the same call would break if a new one came.
+        required = re.findall(r" (--?[\w-]+)", re.sub(r"\[.*?]", "", usage))
+        yield f"{name} requires {' '.join(required) or 'no flag'}"
+        section = listing.partition("positional arguments:\n")[2].partition("\n\n")[0]
+        for place, entry in enumerate(re.findall(r"^  (\S+)", section, re.M), 1):
+            needed = entry in re.sub(r"\[.*?]|--?[\w-]+ \S+", "", usage).split()
+            kind = ("required" if needed else "optional") + ", repeatable" * (f"[{entry} ...]" in usage)
+            for each in entry.strip("{}").split(","):
+                yield f"{name} argument {place}: {each} ({kind})"
+
+
+def test_the_command_keeps_its_released_arguments(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    monkeypatch.setenv("PYTHON_COLORS", "0")
+    assert sorted(pinned("command*.txt") - set(command_names())) == []
+
+
+@pytest.fixture
+def ducks(suite, monkeypatch):
+    shutil.copy(RELEASED / "duck_backends.py", suite.path)
+    monkeypatch.setenv("PYTHONPATH", str(suite.path), prepend=os.pathsep)
+    return suite
+
+
+def test_the_ducks_have_each_optional_member():
+    """The next two tests show that a member is honoured only if a duck has it."""
+    classes = runpy.run_path(str(RELEASED / "duck_backends.py"))
+    found = set()
+    for name, value in classes.items():
+        if inspect.isclass(value) and value.__module__ == classes["__name__"]:
+            owner = "Engine" if name.endswith("Engine") else "Backend"
+            for member, each in vars(value).items():
+                signature = re.sub(r"self(, )?", "", arguments(each)) if inspect.isfunction(each) else ""
+                found.add(f"{owner}.{member}{signature}")
+    assert pinned("optional_members.txt") <= found
+
+
+def test_the_optional_members_of_a_duck_typed_backend_are_honoured(ducks, monkeypatch):
+    monkeypatch.setenv("VISIBLE_PONDS", "5")
+    ducks.write("model.duck", "quack")
+    ducks.test("""
+        def on(name, **more):
+            data = Dataset.from_arrays({"x": np.ones((2, 3), "float32")})
+            backends = [f"duck_backends:{name}"]
+            return pytest.mark.infer(model="model.duck", dataset=data, backends=backends, **more)
+
+        @on("Binding")
+        def test_bind_and_totals_ms(infer):
+            assert infer.benchmark().compute_ms >= 7
+
+        @on("Binding")
+        def test_profile(infer):
+            assert [(layer.name, layer.ms) for layer in infer.profile()] == [("quack", 3)]
+
+        @on("Timing")
+        def test_time(infer):
+            timed = infer.benchmark()
+            assert (timed.p50_ms, timed.qps) == pytest.approx((5, 200))
+
+        @on("Estimating")
+        def test_figures_and_source(infer):
+            assert infer.benchmark().qps == pytest.approx(250)
+
+        @on("Referring")
+        def test_reference(infer):
+            assert infer.agreement().max_abs_diff == 2
+
+        @on("Absent")
+        def test_emulator(infer):
+            assert infer.run({"x": np.ones((1, 3), "float32")})["y"].sum() == 3
+
+        @on("Sharing", options={"river": 3})
+        def test_shared_resource_and_visibility_variables(infer):
+            from filelock import FileLock, Timeout
+
+            infer.run({"x": np.ones((1, 3), "float32")})
+            # Other runs on the host, of any release, find a held device by these names.
+            for name in ("river-3", "pond-5"):
+                with pytest.raises(Timeout):
+                    FileLock(f"leases/{name}.lock").acquire(blocking=False)
+    """)
+    run = ducks.run("--infer-missing=emulate", f"--infer-lease-dir={ducks.path / 'leases'}")
+    run.assert_outcomes(passed=7)
+    sources = {name.partition("[")[0]: row["source"] for name, row in run.rows.items()}
+    assert (sources["test_figures_and_source"], sources["test_emulator"]) == ("estimated", "emulated")
+
+
+def test_the_kit_converts_its_models_with_a_ducks_from_onnx(ducks):
+    run = ducks.run("--pyargs", "pytest_infer.conformance", "--infer-backend=duck_backends:Converting", "-x")
+    assert "The build was given model.duck." in run.text
+
+
+@pytest.mark.parametrize(
+    "name", ["schema_1/report.json", "schema_1/baseline/results.json", "schema_1_kinds/baseline/results.json"]
+)
 def test_files_of_schema_1_open_whole(name):
-    file = RELEASED / "schema_1" / name
+    file = RELEASED / name
     stored = json.loads(file.read_text())
     opened = results_file.read(file)
     assert [result.to_json() for result in opened] == [
@@ -81,3 +231,57 @@ def test_a_baseline_of_schema_1_still_judges(suite):
         checks = {(check["metric"], check["kind"]): check for check in row["checks"]}
         assert checks["top1", "stored"]["verdict"] == "ok"
         assert checks["qps", "paired"]["pairs"] >= 3
+
+
+@pytest.fixture(scope="module")
+def here():
+    """This machine and its runtime as a report gives them, kept so that one run serves every test."""
+    return {}
+
+
+@pytest.fixture
+def kinds(suite, here):
+    """A copy of schema_1_kinds whose timings seem to come from this machine, so that they are judged."""
+    shutil.copytree(RELEASED / "schema_1_kinds", suite.path, dirs_exist_ok=True)
+    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+    if not here:
+        run = suite.run("-k", "test_labelled")
+        run.assert_outcomes(passed=1)
+        machine = json.loads((suite.path / "last-report.json").read_text())["machine"]
+        here.update(machine=machine, runtime=run.results[0]["runtime"])
+    file = suite.path / "baseline" / "results.json"
+    stored = json.loads(file.read_text())
+    stored["machine"] = here["machine"]
+    for row in stored["results"]:
+        if row["source"] == "measured":
+            row["runtime"] = here["runtime"]
+    file.write_text(json.dumps(stored))
+    return suite
+
+
+def assert_judged(suite, metrics):
+    """A changed fingerprint gives `unjudged` or `new`, which pass, so the outcome alone shows nothing."""
+    stored = json.loads((suite.path / "baseline" / "results.json").read_text())
+    entries = {row["test"]: row for row in stored["results"]}
+    run = suite.run("--infer-baseline=baseline", *(f"test_model.py::{name}" for name in metrics))
+    run.assert_outcomes(passed=len(metrics))
+    rows = {name.partition("[")[0]: row for name, row in run.rows.items()}
+    for name, metric in metrics.items():
+        row = rows[name]
+        entry = entries[row["test"]]
+        verdicts = {check["metric"]: check["verdict"] for check in row["checks"] if check["kind"] == "stored"}
+        assert verdicts.get(metric) == "ok", (name, row["checks"])
+        assert row.get("timed_on") == entry.get("timed_on"), name
+        for score, data in entry.get("scored_on", {}).items():
+            assert data["dataset"] in row["scored_on"][score].values(), name
+
+
+def test_each_kind_of_released_baseline_is_judged(kinds):
+    datasets = ["test_csv", "test_json_lines", "test_images", "test_pairs", "test_mappings"]
+    timings = {"test_labelled": "cold_qps", "test_imported": "qps"}
+    assert_judged(kinds, dict.fromkeys(datasets, "top1") | timings)
+
+
+def test_a_released_baseline_of_a_server_is_judged(kinds):
+    pytest.importorskip("mlperf_loadgen")
+    assert_judged(kinds, {"test_server": "p50_ms"})

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from pytest_infer.assets import results_file
 from pytest_infer.reports import files
-from pytest_infer.results import Result
+from pytest_infer.results import results_file
+from pytest_infer.results.schema import Result
 
 SUFFIXES = (".json", ".md", ".csv", ".html", ".pdf", ".bencher.json", ".gab-bigger.json")
 

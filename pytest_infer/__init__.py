@@ -7,9 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_infer.assets.dataset import Dataset
-    from pytest_infer.assets.images import imagenet_preprocess
-    from pytest_infer.assets.model import Model
     from pytest_infer.backends.protocol import (
         Backend,
         BuildJob,
@@ -19,6 +16,8 @@ if TYPE_CHECKING:
         EngineInfo,
         Tensor,
     )
+    from pytest_infer.datasets.dataset import Dataset
+    from pytest_infer.datasets.imagenet import imagenet_preprocess
     from pytest_infer.errors import (
         EngineError,
         InputError,
@@ -30,21 +29,22 @@ if TYPE_CHECKING:
     from pytest_infer.gate.infer import Infer
     from pytest_infer.gate.metrics import Comparison, Metrics
     from pytest_infer.gate.profile import Profile, ProfiledLayer
-    from pytest_infer.results import Layer
-    from pytest_infer.verdicts.layers import LayerChange
+    from pytest_infer.models.model import Model
+    from pytest_infer.results.layer_changes import LayerChange
+    from pytest_infer.results.layers import Layer
 
 # Imported on first use, so that a run which does not use the plugin does not import numpy.
 _HOMES = {
-    "assets.dataset": ["Dataset"],
-    "assets.images": ["imagenet_preprocess"],
-    "assets.model": ["Model"],
+    "datasets.dataset": ["Dataset"],
+    "datasets.imagenet": ["imagenet_preprocess"],
+    "models.model": ["Model"],
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
     "gate.metrics": ["Comparison", "Metrics"],
     "gate.profile": ["Profile", "ProfiledLayer"],
-    "results": ["Layer"],
-    "verdicts.layers": ["LayerChange"],
+    "results.layers": ["Layer"],
+    "results.layer_changes": ["LayerChange"],
 }
 
 __all__ = [

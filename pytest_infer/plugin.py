@@ -6,8 +6,8 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures import axes, infer
-from pytest_infer.fixtures.state import SOURCES, WORKBENCH
-from pytest_infer.hooks import options, sharding, specs
+from pytest_infer.fixtures.stash import SOURCES, WORKBENCH
+from pytest_infer.hooks import options, specs, xdist
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
 from pytest_infer.hooks.outcomes import Outcomes
@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    return sharding.worker_count(config)
+    return xdist.worker_count(config)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -2,9 +2,9 @@
 
 import hashlib
 
-from pytest_infer.assets.cache import Cache
-from pytest_infer.assets.model_files import sha256_of
 from pytest_infer.backends.protocol import Calibration, Case
+from pytest_infer.models.model_files import sha256_of
+from pytest_infer.storage.cache import Cache
 
 
 def case(precision="fp32", batch=1, threads=1, options=None):

@@ -8,12 +8,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from locations import DOUBLES, SHARED
 
 # Some tests import the runtimes themselves.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-
-SHARED = Path(__file__).parents[2] / "shared"
-DOUBLES = Path(__file__).parent / "doubles"
 
 
 class Suite:

@@ -4,7 +4,8 @@ import random
 from dataclasses import replace
 from itertools import count, islice, product
 
-from pytest_infer.results import Check, Layer, Result
+from pytest_infer.results.layers import Layer
+from pytest_infer.results.schema import Check, Result
 
 MACHINE = {"system": "Linux", "cpu": "Sample CPU"}
 AWKWARD = [

@@ -14,8 +14,8 @@ from command import command
 
 import pytest_infer
 from pytest_infer import settings
-from pytest_infer.assets import results_file
 from pytest_infer.backends import registry
+from pytest_infer.results import results_file
 
 RELEASED = Path(__file__).parent / "released"
 EXPORTED = {name: getattr(pytest_infer, name) for name in pytest_infer.__all__}

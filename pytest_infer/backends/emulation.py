@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import dla_rules, onnx_build
-from pytest_infer.backends.ort_session import (
+from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     OrtEngine,
     SessionSettings,
@@ -18,7 +18,8 @@ from pytest_infer.backends.ort_session import (
     open_session,
 )
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
-from pytest_infer.backends.trt_options import TrtOptions
+from pytest_infer.backends.tensorrt import dla_rules
+from pytest_infer.backends.tensorrt.options import TrtOptions
 from pytest_infer.errors import EngineError, Unsupported
 
 _REVISION = 1  # Raise it when the rounding or the rules change.
@@ -72,7 +73,7 @@ class Emulator:
 
 class DlaEmulator(Emulator):
     def _placement(self, job: BuildJob) -> dict[str, Any]:
-        from pytest_infer.assets import onnx_graph
+        from pytest_infer.models.onnx import graph as onnx_graph
 
         options, case = TrtOptions.parse(job.case.options), job.case
         with tempfile.TemporaryDirectory() as scratch:
@@ -91,7 +92,7 @@ class DlaEmulator(Emulator):
 def _rounded(job: BuildJob) -> dict[str, Any]:
     import onnx
 
-    from pytest_infer.assets import onnx_probes
+    from pytest_infer.models.onnx import probes as onnx_probes
 
     def make(folder: Path) -> None:
         probes = onnx_probes.write_probed(job.model, folder / "model.onnx", round_to_fp16=True)

@@ -9,12 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.assets import model_files
-from pytest_infer.assets.onnx_outline import read_outline
-from pytest_infer.backends import onnx_build
+from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo, Tensor
 from pytest_infer.errors import EngineError, InputError, Unavailable, Unsupported, suggest
-from pytest_infer.results import Layer
+from pytest_infer.models import model_files
+from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.results.layers import Layer
 
 _DEVICE = "CPU"
 _IR_FILE = "model.xml"

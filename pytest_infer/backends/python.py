@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.assets.model import PRECISIONS
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError
+from pytest_infer.models.model import PRECISIONS
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "onnxruntime", "openvino", "numpy")
 _CONTRACT = "It needs `def load(case)`, returning a callable from a dict of inputs to a dict of outputs."

@@ -11,12 +11,11 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from pytest_infer.assets import cache, eviction, scratch
-from pytest_infer.assets.eviction import Stored
 from pytest_infer.cli import terminal
 from pytest_infer.errors import InputError
-from pytest_infer.reports.table import printable
-from pytest_infer.results import counted
+from pytest_infer.storage import cache, eviction, run_folder
+from pytest_infer.storage.eviction import Stored
+from pytest_infer.wording import counted, printable
 
 _DIGEST_CHARS = 8
 _OTHER_COLUMNS_CHARS = 40
@@ -53,7 +52,7 @@ def _in_use(folder: Path, entries: Sequence[Stored]) -> set[Stored]:
     # A read-only cache does not tell.
     with suppress(OSError):
         if entries:
-            with scratch.claims(folder) as is_claimed:
+            with run_folder.claims(folder) as is_claimed:
                 return {stored for stored in entries if is_claimed(stored.home.name)}
     return set()
 

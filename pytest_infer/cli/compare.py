@@ -14,9 +14,11 @@ from pytest_infer import settings
 from pytest_infer.cli import inputs, outputs, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.importers import selection
-from pytest_infer.reports import footnotes, table
-from pytest_infer.results import FAILING, UNSETTLED, Check, Result, counted
-from pytest_infer.verdicts import layers, saved
+from pytest_infer.reports.terminal import footnotes, table
+from pytest_infer.results import layer_changes
+from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
+from pytest_infer.verdicts import saved
+from pytest_infer.wording import counted
 
 _NOT_COMPARED = ("new", "unjudged")
 
@@ -163,7 +165,7 @@ def _was_compared(result: Result) -> bool:
 
 def _show_layers(name: str, new: Result, old: Result) -> None:
     for by in ("type", "name"):
-        if lines := layers.describe(layers.changes(new.layers, old.layers, by=by)):
+        if lines := layer_changes.describe(layer_changes.changes(new.layers, old.layers, by=by)):
             print(f"\nlayers of {name}, by {by}:")
             for line in lines:
                 terminal.say(line, "  ")

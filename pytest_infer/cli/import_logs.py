@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_infer.cli import inputs, outputs, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.importers import logs, selection
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_infer import settings
-from pytest_infer.assets import results_file
 from pytest_infer.errors import InputError
 from pytest_infer.importers import logs
-from pytest_infer.results import Key, Result
+from pytest_infer.results import results_file
+from pytest_infer.results.schema import Key, Result
 
 KINDS = "a results file, a baseline's folder or a vendor log"
 _HEAD_BYTES = 1 << 16

@@ -22,6 +22,7 @@ _COMMANDS = {
     "compare": "hold new results or logs against old ones; exits 1 on a regression",
     "cache": "list or clear the cache of builds",
 }
+_MODULES = {"doctor": "doctor.command", "init": "init.command", "import": "import_logs"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +63,7 @@ def _run(argv: Sequence[str]) -> int:
         subparser = subparsers.add_parser(name, help=summary, allow_abbrev=False)
         # Only the chosen one is imported, so that reading a file does not wait for numpy.
         if name == chosen:
-            module = import_module(f"{__package__}.{'import_logs' if name == 'import' else name}")
+            module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
             subparser.description = module.__doc__
             module.configure(subparser)
     arguments = parser.parse_args(argv)
@@ -78,7 +79,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _refuse(message: str) -> int:
-    from pytest_infer.reports.table import printable
+    from pytest_infer.wording import printable
 
     print("pytest-infer: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     return _ERROR

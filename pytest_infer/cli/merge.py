@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pytest_infer.cli import inputs, outputs
 from pytest_infer.errors import InputError
-from pytest_infer.results import Result, counted
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

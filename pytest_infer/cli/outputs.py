@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pytest_infer.errors import InputError
 from pytest_infer.reports import files
-from pytest_infer.reports.table import printable
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import printable
 
 
 def add_option(parser: argparse.ArgumentParser, *, required: bool = False, default: str = "") -> None:

@@ -6,8 +6,9 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from pytest_infer.reports import changes, footnotes, layers, table
-from pytest_infer.results import Result
+from pytest_infer.reports.terminal import changes, footnotes, layers, table
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import printable
 
 _MIN_WIDTH = 40
 
@@ -21,7 +22,7 @@ def say(text: str, lead: str = "") -> None:
     indent = " " * len(lead)
     for paragraph in text.split("\n"):
         wrapper = textwrap.TextWrapper(width(), lead, indent, break_long_words=False, break_on_hyphens=False)
-        print(wrapper.fill(table.printable(paragraph)) or lead.rstrip())
+        print(wrapper.fill(printable(paragraph)) or lead.rstrip())
         lead = indent
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
-from pytest_infer.backends.litert import LiteRtBackend
-from pytest_infer.backends.tensorflow import SavedModelBackend
+from pytest_infer.backends.litert.backend import LiteRtBackend
+from pytest_infer.backends.tensorflow.backend import SavedModelBackend
 from pytest_infer.conformance import models, to_litert, to_tensorflow
-from pytest_infer.fixtures.state import LEDGER, workbench_of
+from pytest_infer.fixtures.stash import LEDGER, workbench_of
 
 # Signal to noise against fp32 on the CPU, in dB. Above the range, the precision was not really lowered.
 _SQNR_DB = {"fp32": (80, 200), "bf16": (25, 70), "fp16": (45, 90), "int8": (15, 60)}

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pytest_infer.backends import litert_model, litert_precision
+from pytest_infer.backends.litert import build
+from pytest_infer.backends.litert import model as litert_model
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erf.
@@ -98,7 +99,7 @@ class _Writer:
             buffers=self._buffers,
             signatureDefs=[_table("SignatureDef", signatureKey="serving_default", **named)],
         )
-        return litert_precision.packed(model)
+        return build.packed(model)
 
     def _tensor(self, **fields: object) -> int:
         self._tensors.append(_table("Tensor", name=f"t{len(self._tensors)}", **fields))

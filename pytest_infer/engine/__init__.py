@@ -1,1 +1,1 @@
-"""The child process that hosts a runtime, its client, and device leases."""
+"""pytest's side of an engine: launching its process, pooling it, and calling it."""

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
-from pytest_infer.engine.link import request
+from pytest_infer.child.traffic import Traffic
+from pytest_infer.engine.launchers import request
 from pytest_infer.engine.pool import HostKind, HostPool
-from pytest_infer.engine.traffic import Traffic
 from pytest_infer.errors import EngineError, InferError, Unsupported
-from pytest_infer.results import Layer
+from pytest_infer.results.layers import Layer
 
 _T = TypeVar("_T")
 

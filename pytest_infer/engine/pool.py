@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from pytest_infer.backends import registry
-from pytest_infer.engine.host import PROTOCOL
-from pytest_infer.engine.link import ChildLink, InProcessLink, Link, request
+from pytest_infer.child.server import PROTOCOL
+from pytest_infer.engine.launchers import ChildLink, InProcessLink, Link, request
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.errors import EngineError, InferError, InputError
 

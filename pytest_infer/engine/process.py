@@ -17,9 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from pytest_infer.assets import frames
-from pytest_infer.engine.host import Message
+from pytest_infer.child.server import Message
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.storage import frames
 
 _POLL_S = 0.2
 _TAIL_BYTES = 8192
@@ -49,7 +49,7 @@ class ChildProcess:
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - closed in close()
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_POLL_S)
-        boot = str(Path(__file__).with_name("boot.py"))
+        boot = str(Path(__file__).parents[1] / "child" / "boot.py")
         start = partial(
             subprocess.Popen,
             [python, "-u", boot, str(theirs.fileno()), str(os.getpid())],

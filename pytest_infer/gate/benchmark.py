@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.traffic import Traffic
 from pytest_infer.errors import EngineError
 from pytest_infer.measure import timing
 from pytest_infer.measure.timing import Timing, TrafficTiming
-from pytest_infer.results import Check, percentile_of
+from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.schema import Check
 from pytest_infer.settings import Settings
 from pytest_infer.verdicts import limits, percentiles
 from pytest_infer.verdicts.limits import Limit

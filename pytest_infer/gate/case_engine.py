@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property, partial
 
-from pytest_infer.assets import model_files
 from pytest_infer.backends.python import is_code
-from pytest_infer.engine import machine
+from pytest_infer.devices import machine
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.runner import Build, Rig, Subject
 from pytest_infer.errors import InputError
 from pytest_infer.gate import diagnosis
-from pytest_infer.gate.rig import Build, Rig, Subject
-from pytest_infer.results import Result, listed_fallbacks
+from pytest_infer.models import model_files
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.schema import Result
 
 
 class CaseEngine:

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_infer.assets.model import Model
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.runner import Build, Rig
 from pytest_infer.errors import InferError, Unsupported
-from pytest_infer.gate.rig import Build, Rig
 from pytest_infer.measure import divergence
+from pytest_infer.models.model import Model
 
 if TYPE_CHECKING:
-    from pytest_infer.assets.onnx_taps import Tapped
+    from pytest_infer.models.onnx.taps import Tapped
 
 _NAMED = 3
 
@@ -42,7 +42,7 @@ def _exposed(rig: Rig, build: Build, batch: int | None = None) -> Iterator[_Expo
     source = build.onnx_file()
     if source is None or rig.seat.source(build.subject.backend) == "estimated":
         raise Unsupported(f"the layers of {build} are not accessible")
-    from pytest_infer.assets.onnx_taps import write_tapped
+    from pytest_infer.models.onnx.taps import write_tapped
 
     rig.progress(f"looking into the layers of {build}")
     with tempfile.TemporaryDirectory(dir=rig.workbench.scratch_folder) as folder:

@@ -8,23 +8,23 @@ from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from pytest_infer import settings
-from pytest_infer.assets import model_files
-from pytest_infer.assets.model import Model, as_model
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
+from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.binding import bind
-from pytest_infer.engine.traffic import Traffic
+from pytest_infer.engine.runner import Rig, Subject, comparable, is_onnx
 from pytest_infer.errors import InputError, Unsupported, suggest
 from pytest_infer.gate import diagnosis, ingest, profiling, scoring
 from pytest_infer.gate.case_engine import CaseEngine
-from pytest_infer.gate.ledger import Ledger, prefix_of
 from pytest_infer.gate.metrics import Comparison, Metrics
 from pytest_infer.gate.profile import Profile
-from pytest_infer.gate.rig import Rig, Subject, comparable, is_onnx
+from pytest_infer.gate.recorder import Ledger, prefix_of
 from pytest_infer.gate.timer import Timer
-from pytest_infer.measure import agreement
-from pytest_infer.measure.accuracy import Metric, Postprocess, Scorer
-from pytest_infer.results import Result
+from pytest_infer.measure.scores import agreement
+from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
+from pytest_infer.models import model_files
+from pytest_infer.models.model import Model, as_model
+from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import scores
 
 Better = Literal["higher", "lower", "neither"]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from pytest_infer.errors import InputError
-from pytest_infer.gate.ledger import Ledger
-from pytest_infer.results import Result, listed_fallbacks
+from pytest_infer.gate.recorder import Ledger
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.schema import Result
 
 _IDENTITY = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pytest_infer.errors import Unsupported, suggest
-from pytest_infer.results import figure, percentile_of
-from pytest_infer.verdicts.layers import LayerChange
+from pytest_infer.results.layer_changes import LayerChange
+from pytest_infer.results.metrics import percentile_of
+from pytest_infer.wording import figure
 
 
 class Metrics(Mapping[str, float]):

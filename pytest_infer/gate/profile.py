@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_infer.errors import suggest
-from pytest_infer.results import Layer, by_type, figure, merged
-from pytest_infer.verdicts import layers
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import Layer, by_type, merged
+from pytest_infer.wording import figure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,9 @@ class Profile:
         """One row for each type of operator, under the type's name."""
         return Profile(by_type(self._found))
 
-    def changes(self, old: Profile, by: Literal["name", "type"] = "name") -> list[layers.LayerChange]:
+    def changes(self, old: Profile, by: Literal["name", "type"] = "name") -> list[layer_changes.LayerChange]:
         """How each layer, or each type, differs from `old`. The largest slowdown comes first."""
-        return layers.changes(self._found, old._found, by)
+        return layer_changes.changes(self._found, old._found, by)
 
     def __iter__(self) -> Iterator[ProfiledLayer]:
         return iter(self._rows)

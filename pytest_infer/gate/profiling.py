@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.gate.rig import Build, Rig
+from pytest_infer.engine.runner import Build, Rig
 from pytest_infer.measure.profile import attributed
-from pytest_infer.results import Layer, merged
-from pytest_infer.verdicts import layers
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import Layer, merged
 
 _SECONDS = 0.5
 # The sides take turns, so that a busy moment cannot pass for a slow layer.
@@ -23,7 +23,7 @@ def profile(rig: Rig, build: Build, inputs: Arrays) -> list[Layer]:
     return _named(kernels, build.onnx_file(), inputs)
 
 
-def changes(rig: Rig, today: Build, other: Build, inputs: Arrays) -> list[layers.LayerChange]:
+def changes(rig: Rig, today: Build, other: Build, inputs: Arrays) -> list[layer_changes.LayerChange]:
     rounds = [
         [_kernels(rig, build, inputs, _SECONDS / _ROUNDS) for build in (today, other)] for _ in range(_ROUNDS)
     ]
@@ -31,7 +31,7 @@ def changes(rig: Rig, today: Build, other: Build, inputs: Arrays) -> list[layers
         _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
         for build, side in zip((today, other), zip(*rounds, strict=True), strict=True)
     )
-    return layers.changes(new, old)
+    return layer_changes.changes(new, old)
 
 
 def _kernels(rig: Rig, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
@@ -55,6 +55,6 @@ def _fastest(profiles: Sequence[Sequence[Layer]]) -> list[Layer]:
 def _named(kernels: Sequence[Layer], graph: Path | None, inputs: Arrays) -> list[Layer]:
     if graph is None:
         return merged(kernels)
-    from pytest_infer.assets.onnx_layers import read_nodes
+    from pytest_infer.models.onnx.layers import read_nodes
 
     return attributed(kernels, read_nodes(graph, {name: values.shape for name, values in inputs.items()}))

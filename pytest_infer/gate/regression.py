@@ -8,20 +8,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_infer.assets import kept_models
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.python import is_code
+from pytest_infer.baseline import kept_models
+from pytest_infer.baseline.store import Baseline
+from pytest_infer.engine.runner import Build, Rig
 from pytest_infer.errors import InferError, InputError, Unsupported
 from pytest_infer.gate import profiling
 from pytest_infer.gate.benchmark import Reading
 from pytest_infer.gate.case_engine import CaseEngine
-from pytest_infer.gate.duel import Duel
-from pytest_infer.gate.rig import Build, Rig
+from pytest_infer.gate.compare import Duel
 from pytest_infer.measure.pairing import stall_spacing
-from pytest_infer.results import UNSETTLED, Check, Result, listed_fallbacks
-from pytest_infer.verdicts import intervals, layers, paired, saved, scores, stored
-from pytest_infer.verdicts.baseline import Baseline
-from pytest_infer.verdicts.fingerprints import differences
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.schema import UNSETTLED, Check, Result
+from pytest_infer.verdicts import intervals, paired, saved, scores, stored
+from pytest_infer.verdicts.differences import differences
 
 _STORED_LOADS = 3
 _STALE_GAIN = 0.25
@@ -131,7 +133,7 @@ class Regression:
         """Lines on the layers behind a slowdown. Whatever goes wrong here must not hide the slowdown."""
         lines = []
         with suppress(InferError):
-            lines = layers.describe(profiling.changes(self._rig, today, other, inputs))
+            lines = layer_changes.describe(profiling.changes(self._rig, today, other, inputs))
         if moved := {
             name: why for name, why in self._result.fallbacks.items() if name not in entry.fallbacks
         }:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pytest_infer.assets.model import Model
-from pytest_infer.assets.samples import Batch, Samples
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.datasets.samples import Batch, Samples
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.gate.rig import Rig
-from pytest_infer.measure import passes
-from pytest_infer.measure.accuracy import Postprocess, Scorer
-from pytest_infer.measure.agreement import Agreement
-from pytest_infer.measure.tally import Scores
+from pytest_infer.engine.runner import Rig
+from pytest_infer.measure import dataset_pass
+from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
+from pytest_infer.measure.scores.agreement import Agreement
+from pytest_infer.measure.scores.base import Scores
+from pytest_infer.models.model import Model
 
 
 def _outputs(
     rig: Rig, engine: LoadedEngine, samples: Samples, indices: Sequence[int]
 ) -> Iterator[tuple[Batch, Arrays]]:
     done = 0
-    for batch, outputs in passes.run_batches(engine, samples.batches(indices, engine.batch)):
+    for batch, outputs in dataset_pass.run_batches(engine, samples.batches(indices, engine.batch)):
         yield batch, outputs
         done += batch.count
         rig.progress(f"ran {done} of {len(indices)} samples")
@@ -35,7 +35,7 @@ def score(
     output: str | None,
 ) -> Scores:
     for batch, outputs in _outputs(rig, engine, samples, indices):
-        scorer.add(batch, passes.by_sample(passes.select(outputs, output), batch, engine.batch))
+        scorer.add(batch, dataset_pass.by_sample(dataset_pass.select(outputs, output), batch, engine.batch))
     return scorer.finish()
 
 
@@ -54,15 +54,17 @@ def agree(
         shapes = [values.shape for values in inputs.values()]
         expected = reference.run(inputs)
         if output in expected:
-            expected = passes.select(expected, output)
-        sides = (passes.select(outputs, output), expected)
+            expected = dataset_pass.select(expected, output)
+        sides = (dataset_pass.select(outputs, output), expected)
         if postprocess is None:
-            ours, theirs = (passes.unpadded(side, batch.count, engine.batch) for side in sides)
+            ours, theirs = (dataset_pass.unpadded(side, batch.count, engine.batch) for side in sides)
             agreement.add(ours, theirs, shapes)
             return
-        ours, theirs = (passes.by_sample(side, batch, engine.batch) for side in sides)
+        ours, theirs = (dataset_pass.by_sample(side, batch, engine.batch) for side in sides)
         for row, meta in enumerate(batch.metas):
-            agreement.add_sample(passes.row(ours, row), passes.row(theirs, row), postprocess, meta, shapes)
+            agreement.add_sample(
+                dataset_pass.row(ours, row), dataset_pass.row(theirs, row), postprocess, meta, shapes
+            )
 
     if (samples := rig.samples()) is None:
         (inputs,) = rig.timing_inputs(engine, model)

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_infer.assets import kept_models
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.traffic import Traffic
+from pytest_infer.baseline import kept_models
+from pytest_infer.child.traffic import Traffic
+from pytest_infer.engine.runner import Rig, Subject, comparable
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.gate import profiling
 from pytest_infer.gate.benchmark import Benchmark, Reading
 from pytest_infer.gate.case_engine import CaseEngine
-from pytest_infer.gate.duel import Duel
-from pytest_infer.gate.ledger import Ledger
+from pytest_infer.gate.compare import Duel
 from pytest_infer.gate.metrics import Comparison, HostComparison, HostMetrics, Metrics
-from pytest_infer.gate.rig import Rig, Subject, comparable
+from pytest_infer.gate.recorder import Ledger
 from pytest_infer.measure import timing
-from pytest_infer.verdicts import layers, paired
+from pytest_infer.results import layer_changes
+from pytest_infer.verdicts import paired
 
 
 class Timer:
@@ -87,7 +88,7 @@ class Timer:
         own.unload()
         names = [] if emulated else [prefix + name for name in ("speedup", "speedup_low", "speedup_high")]
         limits = [limit for limit in self._ledger.limits if limit.metric in names]
-        changes: list[layers.LayerChange] = []
+        changes: list[layer_changes.LayerChange] = []
         with comparable(variant):
             other = self._rig.build(variant)
             duel = Duel(self._rig, own.build, other, batches)
@@ -95,7 +96,7 @@ class Timer:
             if by_layer and not emulated:
                 changes = profiling.changes(self._rig, own.build, other, batches[0])
         self._result.note(*duel.notes)
-        if lines := layers.describe(changes):
+        if lines := layer_changes.describe(changes):
             self._result.note(f"against {variant}: {'; '.join(lines)}")
         doubtful = [limit for limit in limits if limit.metric == names[0] and paired.straddles(limit, seen)]
         self._ledger.settle({limit: paired.unsettled_speedup(limit, seen) for limit in doubtful})

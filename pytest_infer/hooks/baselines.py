@@ -10,14 +10,15 @@ from typing import Any
 
 import pytest
 
-from pytest_infer.assets import cache, kept_models
-from pytest_infer.assets.scratch import Scratch
+from pytest_infer.baseline import kept_models, store
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
-from pytest_infer.fixtures.state import SOURCES
+from pytest_infer.fixtures.stash import SOURCES
 from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
-from pytest_infer.results import Result, counted
-from pytest_infer.verdicts import baseline
+from pytest_infer.results.schema import Result
+from pytest_infer.storage import cache
+from pytest_infer.storage.run_folder import Scratch
+from pytest_infer.wording import counted
 
 
 class Baselines:
@@ -37,7 +38,7 @@ class Baselines:
                 "then pass as new. Give --infer-report another path."
             )
         if settings.save_baseline:
-            baseline.require_savable(settings.save_baseline, settings.reports)
+            store.require_savable(settings.save_baseline, settings.reports)
             # Tests copy their models here, since a model that a fixture made may not outlast its test.
             scratch = Scratch(settings.cache or cache.default_folder(), uuid.uuid4().hex)
             config.add_cleanup(scratch.close)
@@ -62,7 +63,7 @@ class Baselines:
         passed = [result for result in results if result.outcome == "passed" and result.metrics]
         if not passed:
             return [f"baseline not saved to {folder}: no case measured anything and passed"]
-        changed = baseline.save(folder, passed, self._config.stash[STAGING], self._against)
+        changed = store.save(folder, passed, self._config.stash[STAGING], self._against)
         left_out = sum(result.outcome == "failed" for result in results)
         failures = f"; {left_out} failed and left out" if left_out else ""
         return [f"baseline saved to {folder}: {counted(changed, 'entry', 'entries')} written{failures}"]

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_infer.errors import InputError
-from pytest_infer.fixtures.state import (
+from pytest_infer.fixtures.stash import (
     LIMITS,
     NOT_OVERRIDDEN_FIXTURE,
     PLAN_FIXTURE,
@@ -137,7 +137,7 @@ class Collection:
             plan: Plan | None = _params(item).get(PLAN_FIXTURE)
             for role in ("dataset", "calibration"):
                 if (value := getattr(plan, role, None)) is not None:
-                    from pytest_infer.assets.dataset import as_dataset
+                    from pytest_infer.datasets.dataset import as_dataset
 
                     workbench_of(self._config).share(
                         as_dataset(value, item.path.parent), f"{item.nodeid} {role}"
@@ -165,7 +165,7 @@ def _read_item(item: pytest.Item) -> None:
     if plan := _params(item).get(PLAN_FIXTURE):
         for value in (plan.dataset, plan.calibration):
             if value is not None:
-                from pytest_infer.assets.dataset import as_dataset
+                from pytest_infer.datasets.dataset import as_dataset
 
                 as_dataset(value, item.path.parent)
     if "infer" in getattr(item, "fixturenames", ()):

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_infer.errors import InputError
-from pytest_infer.fixtures.state import SOURCES
+from pytest_infer.fixtures.stash import SOURCES
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 
 if TYPE_CHECKING:
     from pytest_infer.hooks.rows import Rows
-    from pytest_infer.results import Result
+    from pytest_infer.results.schema import Result
 
 
 class Controller:
@@ -68,7 +68,7 @@ class Controller:
             return
         results = self._results()
         for path in self._settings.reports:
-            from pytest_infer.engine.machine import fingerprint
+            from pytest_infer.devices.machine import fingerprint
             from pytest_infer.reports import files
 
             with self._failing(session):
@@ -85,8 +85,8 @@ class Controller:
             )
 
     def _summarise(self, path: Path, results: list[Result], exit_status: int) -> None:
-        from pytest_infer.engine.machine import fingerprint
-        from pytest_infer.reports import step_summary
+        from pytest_infer.devices.machine import fingerprint
+        from pytest_infer.reports.pages import step_summary
 
         if reason := step_summary.append(path, results, fingerprint(), exit_status):
             self._written.append(f"nothing added to GitHub's step summary: {reason}")

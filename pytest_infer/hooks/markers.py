@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from pytest_infer import settings
-from pytest_infer.assets.model import Model, as_model
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.model import Model, as_model
 from pytest_infer.verdicts.limits import LimitSet
 
 _SETTINGS = {setting.name: setting for setting in settings.SETTINGS if setting.marker}

@@ -13,7 +13,7 @@ import pytest
 
 from pytest_infer.errors import InferError, Unavailable, Unsupported
 from pytest_infer.fixtures.baselines import parcel_for_controller
-from pytest_infer.fixtures.state import LEDGER, LIMITS, SOURCES, WORKBENCH
+from pytest_infer.fixtures.stash import LEDGER, LIMITS, SOURCES, WORKBENCH
 
 REPORT_ATTRIBUTE = "infer"
 MODEL_ATTRIBUTE = "infer_model_files"

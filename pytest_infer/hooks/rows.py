@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 _CRASH_PHASE = "???"
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cache
 from typing import Any
 
-from pytest_infer.assets.model import PRECISIONS, Model
 from pytest_infer.backends import registry
 from pytest_infer.backends.python import is_code
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.fixtures.state import Plan
+from pytest_infer.fixtures.stash import Plan
+from pytest_infer.models.model import PRECISIONS, Model
 from pytest_infer.settings import Settings, Sources
 from pytest_infer.settings import name as backend_name
 

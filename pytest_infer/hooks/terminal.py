@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pytest_infer.reports import changes, footnotes, layers, table
-from pytest_infer.results import Result
+from pytest_infer.reports.terminal import changes, footnotes, layers, table
+from pytest_infer.results.schema import Result
 
 
 def write_table(reporter: Any, results: Sequence[Result], idle_limits: Sequence[str]) -> None:

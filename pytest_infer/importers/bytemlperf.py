@@ -21,7 +21,7 @@ from pytest_infer.importers.runs import (
     new_run,
     scaled,
 )
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 JSON_MARK = re.compile(r'"(?:Graph Compile|Host Info|Performance|Data Percent|test_perf)"')
 

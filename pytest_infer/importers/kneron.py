@@ -6,7 +6,7 @@ import re
 
 from pytest_infer.importers.log_text import NUMBER, OPEN_END
 from pytest_infer.importers.runs import PYTHON_LINE_STARTS, LastWords, Reader, damaged, failed, known, new_run
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 # In the order of printing, so that going back in the list starts another evaluation.
 _STAGES = (

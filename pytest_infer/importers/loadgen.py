@@ -16,7 +16,7 @@ from pytest_infer.importers.runs import (
     percentile_name,
     scaled,
 )
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 _TITLE = "MLPerf Results Summary"
 _QPS_LABELS = {

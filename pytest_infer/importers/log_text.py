@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_infer.assets.text import read_lines, unreadable
+from pytest_infer.storage.text import read_lines, unreadable
 
 OPEN_END = "\x03"
 """Follows a last line that has no line break, so that a number there, which may be cut, matches nothing."""

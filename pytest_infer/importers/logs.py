@@ -12,18 +12,13 @@ from os import PathLike
 from pathlib import Path
 
 from pytest_infer.errors import EngineError, InputError, suggest
-from pytest_infer.importers import (
-    bytemlperf,
-    kneron,
-    loadgen,
-    log_text,
-    mace,
-    selection,
-    trtexec_json,
-    trtexec_log,
-)
+from pytest_infer.importers import bytemlperf, kneron, loadgen, log_text, selection
+from pytest_infer.importers.mace import log
 from pytest_infer.importers.runs import CALLS_PER_S, LastWords, Reader, damaged, failed, new_run, scaled
-from pytest_infer.results import Result, percentile_of
+from pytest_infer.importers.trtexec import exports
+from pytest_infer.importers.trtexec import log as trtexec_log
+from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.schema import Result
 
 FORMATS = ("trtexec", "bytemlperf", "mace", "kneron", "loadgen")
 MAX_JSON_BYTES = 128_000_000
@@ -31,12 +26,12 @@ MAX_JSON_BYTES = 128_000_000
 _READERS: dict[str, type[Reader]] = {
     "trtexec": trtexec_log.TrtexecReader,
     "bytemlperf": bytemlperf.ByteMlperfReader,
-    "mace": mace.MaceReader,
+    "mace": log.MaceReader,
     "kneron": kneron.KneronReader,
     "loadgen": loadgen.LoadgenReader,
 }
 _JSON_READERS: dict[str, tuple[re.Pattern[str], Callable[[str], list[Result]]]] = {
-    "trtexec": (trtexec_json.MARK, trtexec_json.read),
+    "trtexec": (exports.MARK, exports.read),
     "bytemlperf": (bytemlperf.JSON_MARK, bytemlperf.read_json),
 }
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_infer.importers.log_text import OPEN_END
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
 
 CALLS_PER_S = "calls_per_s"
 """A reader's metric that becomes `qps` once the batch size is known."""

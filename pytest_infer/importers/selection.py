@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_infer.errors import InputError
-from pytest_infer.results import Result, figure
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import figure
 
 Select = int | str | Sequence[str] | None
 

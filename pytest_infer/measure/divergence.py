@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pytest_infer.backends.protocol import Arrays
 
 if TYPE_CHECKING:
-    from pytest_infer.assets.onnx_taps import Tap
+    from pytest_infer.models.onnx.taps import Tap
 
 _EXACT_DB = 200.0
 # Errors this far below the worst one do not matter, however much they grow.

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pytest_infer.results import Layer, merged, shapes_text
+from pytest_infer.results.layers import Layer, merged, shapes_text
 
 if TYPE_CHECKING:
-    from pytest_infer.assets.onnx_layers import Node, Shape
+    from pytest_infer.models.onnx.layers import Node, Shape
 
 _PREFIX = re.compile(r"^(fused |InsertedPrecisionFreeCast_)")
 _SUFFIX = re.compile(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.results import quantile_ranks
+from pytest_infer.results.schema import quantile_ranks
 
 _BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01

@@ -7,9 +7,10 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
-from pytest_infer.reports import changes
-from pytest_infer.reports.table import printable, verdict_of
-from pytest_infer.results import Result
+from pytest_infer.reports.terminal import changes
+from pytest_infer.reports.terminal.table import verdict_of
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import printable
 
 _FACTS = (
     "model",

@@ -8,9 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_infer.reports.cases import sourced
-from pytest_infer.reports.table import printable
-from pytest_infer.results import Result
+from pytest_infer.reports.pages.rows import sourced
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import printable
 
 _MAX_BENCHMARK_BYTES = 1024
 _MAX_MEASURE_BYTES = 64

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_infer.assets import atomic
 from pytest_infer.errors import InputError
-from pytest_infer.results import Result
+from pytest_infer.results.schema import Result
+from pytest_infer.storage import atomic
 
 _Render = Callable[[Sequence[Result], Mapping[str, str]], str | bytes]
 
@@ -19,11 +19,11 @@ _FORMATS = {
     ".bencher.json": "reports.dashboards:bencher",
     ".gab-bigger.json": "reports.dashboards:bigger_is_better",
     ".gab-smaller.json": "reports.dashboards:smaller_is_better",
-    ".json": "assets.results_file:render",
-    ".md": "reports.markdown:render",
+    ".json": "results.results_file:render",
+    ".md": "reports.pages.markdown:render",
     ".csv": "reports.csv:render",
-    ".html": "reports.html:render",
-    ".pdf": "reports.pdf:render",
+    ".html": "reports.pages.html:render",
+    ".pdf": "reports.pages.pdf:render",
 }
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from pytest_infer.results import Verdict
+from pytest_infer.results.schema import Verdict
 
 CONFIDENCE = 0.98
 MIN_PAIRS = 3

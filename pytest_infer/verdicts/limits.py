@@ -10,8 +10,10 @@ from typing import Any, Literal
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.results import Check, Verdict, figure, percentile_of
+from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
+from pytest_infer.wording import figure
 
 _SELECTORS = ("backend", "precision", "batch", "model", "target")
 _COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_cosine")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pytest_infer.results import Check
+from pytest_infer.results.schema import Check
 from pytest_infer.settings import Settings
 from pytest_infer.verdicts.intervals import CONFIDENCE, Finding, Interval
 from pytest_infer.verdicts.limits import Limit

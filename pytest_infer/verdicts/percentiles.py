@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from pytest_infer.results import Verdict
+from pytest_infer.results.schema import Verdict
 
 _RISK = 0.01
 

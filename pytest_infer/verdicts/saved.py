@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from pytest_infer.results import Check, Result, Verdict, figure
+from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.settings import Settings
 from pytest_infer.verdicts import percentiles, scores, stored
-from pytest_infer.verdicts.fingerprints import differences
+from pytest_infer.verdicts.differences import differences
+from pytest_infer.wording import figure
 
 _SPEED = re.compile(r"(\w+_)?(qps|mean_ms)")
 _BUSY_CPU_WAIT = 0.01

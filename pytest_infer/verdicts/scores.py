@@ -9,8 +9,9 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from pytest_infer.errors import InputError
-from pytest_infer.results import Check, Result, Verdict, figure
-from pytest_infer.verdicts.fingerprints import differences
+from pytest_infer.results.schema import Check, Result, Verdict
+from pytest_infer.verdicts.differences import differences
+from pytest_infer.wording import figure
 
 _DEFAULT_TOLERANCE = 0.001
 _NAMED_SAMPLES = 10

@@ -7,8 +7,9 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_infer.results import Check, Verdict, figure
+from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
+from pytest_infer.wording import figure
 
 _FIRST_TOLERANCE = 0.5
 # The floor covers machines of one kind that differ. The cap keeps a doubling from ever passing.

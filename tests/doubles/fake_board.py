@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pytest_infer.backends.trtexec import TrtexecDlaBackend
+from pytest_infer.backends.tensorrt.trtexec import TrtexecDlaBackend
 
 
 class Board(TrtexecDlaBackend):

@@ -11,9 +11,9 @@ import os
 import shutil
 from pathlib import Path
 
-from pytest_infer.backends.tensorflow import TensorFlowGpuBackend
-from pytest_infer.backends.tf_session import import_runtime
-from pytest_infer.backends.tftrt import TfTrtBackend
+from pytest_infer.backends.tensorflow.backend import TensorFlowGpuBackend
+from pytest_infer.backends.tensorflow.engine import import_runtime
+from pytest_infer.backends.tensorflow.tftrt import TfTrtBackend
 
 tf = import_runtime()
 v1 = tf.compat.v1

@@ -1,1 +1,0 @@
-"""Models, precisions, datasets and the cache."""

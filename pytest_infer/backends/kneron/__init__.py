@@ -1,0 +1,1 @@
+"""Backend `kneron`, which compiles and simulates with Kneron's toolchain."""

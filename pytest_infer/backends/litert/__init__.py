@@ -1,0 +1,1 @@
+"""Backend `litert`, for `.tflite` models."""

@@ -1,0 +1,110 @@
+"""Backend `litert`: `.tflite` models on LiteRT's interpreter, with a delegate if one is named."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.backends import stored_precision
+from pytest_infer.backends.litert import build as litert_precision
+from pytest_infer.backends.litert import model
+from pytest_infer.backends.litert.engine import LiteRtEngine, LiteRtOptions
+from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo, Tensor
+from pytest_infer.errors import EngineError, InputError, Unsupported
+
+_REVISION = 1  # Raise it when a derived model would change.
+_DERIVED_FILE = "model.tflite"
+
+
+class LiteRtBackend:
+    precisions: Sequence[str] = ("fp32", "fp16", "int8", "int16", "int4")
+    device_kind = "cpu"
+    reference: tuple[str, str, Mapping[str, Any]] = ("litert", "fp32", {"delegate": "none"})
+
+    def devices(self) -> Sequence[str]:
+        model.import_part("interpreter")
+        model.import_schema()
+        return ()
+
+    def shared_resource(self, options: Mapping[str, Any]) -> str | None:
+        return "litert-delegate" if LiteRtOptions.parse(options).library else None
+
+    def build(self, job: BuildJob) -> Path:
+        precision = job.case.precision
+        outline = model.read(job.model, LiteRtOptions.parse(job.case.options).signature)
+        if not stored_precision.must_derive(job, outline.precision, self.precisions):
+            return job.model
+        if precision not in ("fp16", "int8"):
+            raise Unsupported(
+                f"Backend litert does not derive {precision}. Give a converted file with "
+                f'Model(variants={{"{precision}": ...}}).'
+            )
+        key: dict[str, object] = {"litert": _version(), "revision": _REVISION}
+        key |= {"model": job.model_sha256, "precision": precision}
+        calibration = None
+        if precision == "int8":
+            inputs = [Tensor(port.name, port.dtype, port.shape) for port in outline.inputs]
+            # Never the case's batch size, so that one derived model serves them all.
+            batch = next((port.shape[0] for port in outline.inputs if port.shape), None) or 1
+            calibration = job.calibration(inputs, batch)
+            key |= {"calibration": calibration.sha256, "signature": outline.signature}
+
+        def make(folder: Path) -> None:
+            content = job.model.read_bytes()
+            (folder / _DERIVED_FILE).write_bytes(
+                litert_precision.to_int8(content, outline, calibration.batches())
+                if calibration
+                else litert_precision.to_fp16(content)
+            )
+
+        return job.cached(key, make) / _DERIVED_FILE
+
+    def load(self, built: Path, case: Case) -> LiteRtEngine:
+        options = LiteRtOptions.parse(case.options)
+        outline = model.read(built, options.signature)
+        if options.library and outline.subgraph:
+            raise InputError(
+                "LiteRT tells what a delegate has taken only of a model's first signature. "
+                f"Convert {outline.signature!r} to a model of its own."
+            )
+        engine = LiteRtEngine(built, outline, options, case)
+        weights_only = outline.precision.startswith("int") and outline.float_activations
+        engine.info = EngineInfo(
+            device=case.device,
+            precision=outline.precision,
+            inputs=[
+                Tensor(port.name, "float32" if engine.scales(port) else port.dtype, port.shape)
+                for port in outline.inputs
+            ],
+            computed_in="fp32" if outline.widened and not options.library else None,
+            coverage=1.0,
+            runtime={"litert": _version()},
+            notes=[f"the weights are {outline.precision}, and the values between layers float"]
+            * (weights_only and not outline.widened),
+        )
+        if options.library:
+            engine.info = _delegated(engine, Path(options.library).name)
+        return engine
+
+
+def _delegated(engine: LiteRtEngine, delegate: str) -> EngineInfo:
+    coverage, fallbacks = engine.placement()
+    if not coverage:
+        engine.close()
+        raise EngineError(
+            f"The delegate {delegate} took no operator, so the whole model would run on the CPU. Check "
+            "which operators, precisions and shapes it supports, and whether the model must be compiled "
+            "for it."
+        )
+    info = engine.info
+    unread = f"{info.precision} is the model's precision; the delegate does not say what it computes in"
+    return replace(
+        info, device_name=delegate, coverage=coverage, fallbacks=fallbacks, notes=[*info.notes, unread]
+    )
+
+
+def _version() -> str:
+    return str(import_module("ai_edge_litert").__version__)

@@ -1,0 +1,87 @@
+"""Derives fp16 and int8 from an fp32 LiteRT model. Inputs and outputs stay float."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+from pytest_infer.backends.litert import model as litert_model
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.errors import EngineError
+
+_LARGEST_FP16 = 65504
+_FP16_DEQUANTISE_VERSION = 3
+
+
+def packed(model: Any) -> bytes:
+    builder = import_module("flatbuffers").Builder(1024)
+    builder.Finish(model.Pack(builder), file_identifier=litert_model.IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def to_fp16(content: bytes) -> bytes:
+    """As LiteRT's converter does it: each weight is stored in fp16, behind an operator that widens it."""
+    import numpy as np
+
+    schema = litert_model.import_schema()
+    model = schema.ModelT.InitFromObj(schema.Model.GetRootAs(content, 0))
+    for buffer in model.buffers:
+        # Some converters put the weights after the flatbuffer, where packing would lose them.
+        if buffer.offset > 1:
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
+    code = schema.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.DEQUANTIZE
+    code.version = _FP16_DEQUANTISE_VERSION
+    model.operatorCodes.append(code)
+    halved: dict[int, int] = {}
+    for graph in model.subgraphs:
+        widening = []
+        for index, tensor in enumerate(list(graph.tensors)):
+            data = model.buffers[tensor.buffer].data
+            if tensor.type != schema.TensorType.FLOAT32 or tensor.sparsity or data is None or not len(data):
+                continue
+            values = np.frombuffer(data, np.float32)
+            if np.abs(values).max() > _LARGEST_FP16:  # Such as the fill of an attention mask.
+                continue
+            if tensor.buffer not in halved:
+                halved[tensor.buffer] = len(model.buffers)
+                model.buffers.append(schema.BufferT())
+                model.buffers[-1].data = values.astype(np.float16).view(np.uint8)
+            narrow = copy.copy(tensor)
+            narrow.type, narrow.buffer, tensor.buffer = schema.TensorType.FLOAT16, halved[tensor.buffer], 0
+            operator = schema.OperatorT()
+            operator.opcodeIndex = len(model.operatorCodes) - 1
+            operator.inputs, operator.outputs = [len(graph.tensors)], [index]
+            graph.tensors.append(narrow)
+            widening.append(operator)
+        graph.operators = widening + (graph.operators or [])
+    for unused in halved.keys() - {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}:
+        model.buffers[unused].data = None
+    return packed(model)
+
+
+def to_int8(content: bytes, outline: litert_model.Outline, batches: Iterable[Arrays]) -> bytes:
+    """With LiteRT's own calibrator. An operator that has no int8 kernel stays float."""
+    import numpy as np
+
+    signature = [outline.signature] if outline.signature else []
+    float32, int8, int32 = (np.dtype(name).num for name in ("float32", "int8", "int32"))
+    try:
+        tools = import_module("ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper")
+        # Kept in a variable, since the calibrator reads it in place.
+        content = tools.AddIntermediateTensors(content)
+        calibrator = tools.CalibrationWrapper(content, [], [])
+        for batch in batches:
+            arrays = [batch[port.name] for port in outline.inputs]
+            calibrator.Prepare([list(values.shape) for values in arrays], *signature)
+            calibrator.FeedTensor(arrays, *signature)
+        # The last two would turn off the scales for each channel.
+        return bytes(calibrator.QuantizeModel(float32, float32, True, int8, int32, False, False))
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise EngineError(
+            f"LiteRT cannot quantise the model: {error}\nQuantise it when you convert it, and give that "
+            'file with Model(variants={"int8": ...}).'
+        ) from error

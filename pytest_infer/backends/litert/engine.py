@@ -1,0 +1,206 @@
+"""A LiteRT interpreter on one model, with its delegate and the scaling of quantised inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_infer import settings
+from pytest_infer.backends.litert.model import Outline, Port, import_part
+from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
+from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PREFIX = "delegate."
+_NAMES = ("delegate", "raw_io", "signature")
+_BUILT_IN = ("xnnpack", "none")
+_DELEGATED = "DELEGATE"
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class LiteRtOptions:
+    delegate: str = "xnnpack"
+    delegate_options: Mapping[str, str] = field(default_factory=dict)
+    raw_io: bool = False
+    signature: str | None = None
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> LiteRtOptions:
+        passed = {
+            key.removeprefix(_PREFIX): str(value).lower() if isinstance(value, bool) else str(value)
+            for key, value in options.items()
+            if key.startswith(_PREFIX)
+        }
+        for key in options:
+            if key not in _NAMES and not key.startswith(_PREFIX):
+                cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, _NAMES)
+                raise InputError(f"Backend litert has no option {key!r}. {cure}")
+        delegate = str(options.get("delegate", cls.delegate)).strip() or "none"
+        delegate = delegate.lower() if delegate.lower() in _BUILT_IN else delegate
+        if passed and delegate == "xnnpack":
+            raise InputError(
+                f"The option {_PREFIX}{next(iter(passed))} is for a delegate's library. "
+                "Name one with the option delegate."
+            )
+        raw_io = settings.checked(settings.switch, options.get("raw_io", False), "The option raw_io")
+        return cls(delegate, passed, raw_io, str(options["signature"]) if "signature" in options else None)
+
+    @property
+    def library(self) -> str | None:
+        return None if self.delegate in _BUILT_IN else self.delegate
+
+
+class LiteRtEngine:
+    info: EngineInfo
+
+    def __init__(self, path: Path, outline: Outline, options: LiteRtOptions, case: Case) -> None:
+        runtime = import_part("interpreter")
+        self._outline, self._options = outline, options
+        delegates = [_opened(runtime, options)] if options.library else []
+        # Beside another delegate, XNNPACK's share of the graph could not be told from that one's.
+        kernels = "AUTO" if options.delegate == "xnnpack" else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        try:
+            self._interpreter = runtime.Interpreter(
+                model_path=str(path),
+                experimental_delegates=delegates,
+                num_threads=case.threads,
+                experimental_op_resolver_type=runtime.OpResolverType[kernels],
+            )
+        except (RuntimeError, ValueError) as error:
+            raise EngineError(f"LiteRT cannot load {path}: {error}") from error
+        self._shapes: Shapes | None = None
+        self._checked: set[Shapes] = set()
+        declared = [port.shape for port in outline.inputs]
+        if all(shape and None not in shape[1:] for shape in declared):
+            self._resize(tuple(tuple(size or case.batch for size in shape or ()) for shape in declared))
+
+    def placement(self) -> tuple[float, dict[str, str]]:
+        """The share of the operators that the delegate has taken, and the others by name."""
+        nodes = self._interpreter._get_ops_details()
+        operators = [node for node in nodes if node["op_name"] != _DELEGATED]
+        makers = {int(tensor): node for node in operators for tensor in node["outputs"]}
+        # An operator stays in the list when a delegate takes it, so walk each delegated part from its ends.
+        taken = set()
+        for part in (node for node in nodes if node["op_name"] == _DELEGATED):
+            given, waiting = set(map(int, part["inputs"])), list(map(int, part["outputs"]))
+            while waiting:
+                maker = None if (tensor := waiting.pop()) in given else makers.get(tensor)
+                if maker and maker["index"] not in taken:
+                    taken.add(maker["index"])
+                    waiting += map(int, maker["inputs"])
+        computed = makers.keys() | {port.index for port in self._outline.inputs}
+        own = [node for node in operators if node["op_name"] != "DEQUANTIZE" or node["inputs"][0] in computed]
+        fallbacks = {
+            f"{node['op_name']}_{node['index']}": f"{node['op_name']} runs on the CPU"
+            for node in own
+            if node["index"] not in taken
+        }
+        return 1 - len(fallbacks) / max(1, len(own)), fallbacks
+
+    def bind(self, inputs: Arrays) -> Callable[[], object]:
+        return partial(self._invoke, *self._fed(inputs))
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            outputs = self._invoke(*self._fed(inputs))
+        except (RuntimeError, ValueError) as error:
+            raise EngineError(f"LiteRT failed: {error}") from error
+        return {
+            port.name: dequantised(values, port) if self.scales(port) else values
+            for port, values in zip(self._outline.outputs, outputs, strict=True)
+        }
+
+    def scales(self, port: Port) -> bool:
+        """True if the user sees real numbers where the model has integers."""
+        return bool(port.scale) and not self._options.raw_io
+
+    def close(self) -> None:
+        self._interpreter = None
+
+    def _fed(self, inputs: Arrays) -> tuple[list[NDArray[Any]], Shapes]:
+        arrays = [
+            quantised(inputs[port.name], port) if self.scales(port) else inputs[port.name]
+            for port in self._outline.inputs
+        ]
+        return arrays, tuple(values.shape for values in arrays)
+
+    def _invoke(self, arrays: Sequence[NDArray[Any]], shapes: Shapes) -> list[NDArray[Any]]:
+        # The public calls reach only the first subgraph, or plan the memory again on every call.
+        core, outline = self._interpreter._interpreter, self._outline
+        if shapes != self._shapes:
+            self._resize(shapes)
+            self._require_same_placement(shapes)
+        if outline.stateful:  # An LSTM would carry one sample's state into the next.
+            core.ResetVariableTensors()
+        for port, values in zip(outline.inputs, arrays, strict=True):
+            core.SetTensor(port.index, values, outline.subgraph)
+        core.Invoke(outline.subgraph)
+        return [core.GetTensor(port.index, outline.subgraph) for port in outline.outputs]
+
+    def _resize(self, shapes: Shapes) -> None:
+        import numpy as np
+
+        core, subgraph = self._interpreter._interpreter, self._outline.subgraph
+        self._shapes = None
+        try:
+            for port, shape in zip(self._outline.inputs, shapes, strict=True):
+                core.ResizeInputTensor(port.index, np.array(shape, np.int32), False, subgraph)
+            core.AllocateTensors(subgraph)
+        except (RuntimeError, ValueError) as error:
+            cure = (
+                "Name the delegate that provides it, with the option delegate."
+                if "custom op" in str(error).lower()
+                else "If the export fixed a size inside the model, export it again with that axis dynamic."
+            )
+            raise EngineError(
+                f"LiteRT cannot prepare the model for shapes {[list(s) for s in shapes]}: {error}\n{cure}"
+            ) from error
+        self._shapes = shapes
+
+    def _require_same_placement(self, shapes: Shapes) -> None:
+        if self._options.library and shapes not in self._checked:
+            if lost := self.placement()[1].keys() - self.info.fallbacks.keys():
+                raise EngineError(
+                    f"With shapes {[list(shape) for shape in shapes]}, the delegate leaves "
+                    f"{', '.join(sorted(lost))} to the CPU. Export the model with fixed shapes."
+                )
+            self._checked.add(shapes)
+
+
+def quantised(values: NDArray[Any], port: Port) -> NDArray[Any]:
+    import numpy as np
+
+    if not np.isfinite(values).all():
+        raise InputError(f"Input {port.name!r} has NaN or infinity, which {port.dtype} cannot hold.")
+    limits = np.iinfo(np.dtype(port.dtype).name)
+    steps = np.rint(values.astype(np.float64) / port.scale) + port.zero_point
+    return np.asarray(np.clip(steps, limits.min, limits.max), port.dtype)
+
+
+def dequantised(values: NDArray[Any], port: Port) -> NDArray[Any]:
+    import numpy as np
+
+    return np.asarray((values.astype(np.float32) - port.zero_point) * port.scale, np.float32)
+
+
+def _opened(runtime: Any, options: LiteRtOptions) -> Any:
+    try:
+        return runtime.load_delegate(options.library, dict(options.delegate_options))
+    except OSError as error:
+        raise Unavailable(
+            f"The delegate {options.library} cannot be loaded: {error}. Give the option delegate the path "
+            "of its library, or xnnpack, or none."
+        ) from None
+    except AttributeError:
+        raise InputError(
+            f"{options.library} is not a LiteRT delegate: it lacks tflite_plugin_create_delegate."
+        ) from None
+    except ValueError as error:
+        raise EngineError(f"{error}\nCheck that its device is present, and its options.") from None

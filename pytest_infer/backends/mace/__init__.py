@@ -1,0 +1,1 @@
+"""Backend `mace`, which runs models on Android phones."""

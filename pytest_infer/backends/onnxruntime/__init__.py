@@ -1,0 +1,1 @@
+"""ONNX Runtime's backends: `cpu`, `cuda`, `dcu` and `onnxruntime`."""

@@ -1,0 +1,54 @@
+"""Gets the ONNX file for a case's precision: the user's own, or one derived from it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, inputs_of, open_session
+from pytest_infer.backends.protocol import BuildJob, Calibration
+from pytest_infer.backends.stored_precision import must_derive
+from pytest_infer.errors import InputError
+from pytest_infer.models.onnx import precision
+from pytest_infer.models.onnx.outline import Outline, read_outline
+
+
+def outline_of(path: Path) -> Outline:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and this backend needs an ONNX file. Name the file itself.")
+    outline = read_outline(path)
+    if outline is None:
+        cure = {
+            ".onnx": "It may be cut short: export or download it again.",
+            ".py": "Run it on backend python.",
+        }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
+        raise InputError(f"{path} is not an ONNX model, which this backend needs. {cure}")
+    return outline
+
+
+def is_stored_as_asked(job: BuildJob) -> bool:
+    """False for an fp32 model from which the precision is to be derived. Anything else is an error."""
+    held = outline_of(job.model).precisions
+    return job.case.precision in held or not must_derive(job, held[0], ("fp16", "int8"))
+
+
+def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
+    """`symmetric` gives int8 as accelerators compute it, with no zero points."""
+    if is_stored_as_asked(job):
+        return job.model
+    recipe = precision.recipe_for(job.case.precision, outline_of(job.model), symmetric=symmetric)
+    key = {"model": job.model_sha256, **recipe.cache_key()}
+    batches: precision.Batches = tuple
+    if recipe.calibrated:
+        calibration = calibration_for(job)
+        key["calibration"], batches = calibration.sha256, calibration.batches
+    folder = job.cached(key, lambda folder: precision.derive(job.model, recipe, folder, batches))
+    return folder / precision.DERIVED_FILE
+
+
+def calibration_for(job: BuildJob) -> Calibration:
+    """Its batch size is never the case's, so that one derived model serves them all."""
+    inputs = inputs_of(
+        open_session(job.model, CPU_PROVIDER, 1, SessionSettings(graph_optimization="disable"))
+    )
+    leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
+    return job.calibration(inputs, leading if isinstance(leading, int) and leading > 0 else 1)

@@ -1,0 +1,91 @@
+"""Backend `cpu`: ONNX models on ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.engine import (
+    CPU_PROVIDER,
+    OrtEngine,
+    ProfilingOrtEngine,
+    SessionSettings,
+    import_runtime,
+    inputs_of,
+    open_session,
+)
+from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
+from pytest_infer.errors import EngineError
+from pytest_infer.models.onnx import precision as onnx_precision
+from pytest_infer.models.onnx.outline import Outline
+
+_MACHINES_WITH_FP16 = ("aarch64", "arm64")
+# On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
+# machine. A user's own file runs without this, as it would in production.
+_EXACT_INT8 = {"session.x64quantprecision": "1"}
+
+
+class CpuBackend:
+    precisions: Sequence[str] = ("fp32", "fp16", "int8")
+    device_kind = "cpu"
+
+    def devices(self) -> Sequence[str]:
+        import_runtime()
+        return ["0"]
+
+    def build(self, job: BuildJob) -> Path:
+        SessionSettings.from_options(job.case.options)  # A mistyped option should not wait for a build.
+        return onnx_build.model_for(job)
+
+    def load(self, built: Path, case: Case) -> OrtEngine:
+        settings = SessionSettings.from_options(case.options)
+        outline = onnx_build.outline_of(built)
+        note = outline.metadata.get(onnx_precision.NOTE_KEY)
+        notes = [note] if note else []
+        session = None
+        if note is not None and "int8" in outline.precisions and _int8_can_saturate():
+            guarded = SessionSettings.from_options({**_EXACT_INT8, **case.options})
+            try:
+                session = open_session(built, CPU_PROVIDER, case.threads, guarded)
+                settings = guarded
+            except EngineError:  # The guard fails where layers share a weight.
+                notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
+        session = session or open_session(built, CPU_PROVIDER, case.threads, settings)
+        precision = case.precision if case.precision in outline.precisions else outline.precisions[0]
+        info = EngineInfo(
+            device=case.device,
+            precision=precision,
+            inputs=inputs_of(session),
+            computed_in="fp32" if _computes_in_fp32(precision, outline, settings) else None,
+            coverage=1.0,
+            runtime={"onnxruntime": import_runtime().__version__},
+            notes=notes,
+        )
+        reopen = functools.partial(open_session, built, CPU_PROVIDER, case.threads, settings)
+        return ProfilingOrtEngine(session, info, reopen)
+
+
+@functools.cache
+def _int8_can_saturate() -> bool:
+    """The guard is slower, so it is left off where the CPU is known not to need it."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+            return "_vnni" not in next((line for line in lines if line.startswith("flags")), "")
+    except OSError:
+        return True
+
+
+def _computes_in_fp32(precision: str, outline: Outline, settings: SessionSettings) -> bool:
+    if precision == "fp16":
+        return platform.machine().lower() not in _MACHINES_WITH_FP16
+    if precision != "int8" or outline.has_int8_operators:
+        return False
+    # Float operators become integer ones only by fusing with the quantise nodes around them.
+    fuses = settings.graph_optimization in ("extended", "all")
+    fuses = fuses and settings.config_entries.get("session.disable_quant_qdq") != "1"
+    return not (fuses and "QuantizeLinear" in outline.operators)

@@ -1,0 +1,189 @@
+"""An ONNX Runtime session on one execution provider, and the Engine around it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_infer.backends.onnxruntime import profile as ort_profile
+from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
+from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+from pytest_infer.results.layers import Layer
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_LEVELS = {
+    "disable": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_SWITCHES = ("spinning", "memory_arena", "memory_pattern")
+_CONFIG_PREFIXES = ("session.", "optimization.", "mlas.")
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    graph_optimization: str = "all"
+    spinning: bool = True
+    memory_arena: bool = True
+    memory_pattern: bool = True
+    config_entries: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any], also: Sequence[str] = ()) -> SessionSettings:
+        """Reads a case's options, whose values may be strings. `also` are the caller's own, for advice."""
+        known: dict[str, Any] = {}
+        entries = {}
+        for key, value in options.items():
+            word = str(value).lower()
+            if key.startswith(_CONFIG_PREFIXES):
+                # ONNX Runtime takes anything but "1" for off, without a word.
+                entries[key] = {"true": "1", "false": "0"}.get(word, str(value))
+            elif key == "graph_optimization":
+                if word not in _LEVELS:
+                    raise InputError(f"The option {key} cannot be {value!r}. {suggest(word, _LEVELS)}")
+                known[key] = word
+            elif key in _SWITCHES:
+                if word not in _TRUTH:
+                    raise InputError(f"The option {key} must be true or false, not {value!r}.")
+                known[key] = _TRUTH[word]
+            else:
+                choices = [
+                    "graph_optimization",
+                    *also,
+                    *_SWITCHES,
+                    *(f"{prefix}*" for prefix in _CONFIG_PREFIXES),
+                ]
+                cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, choices)
+                raise InputError(f"ONNX Runtime has no option {key!r} here. {cure}")
+        return cls(**known, config_entries=entries)
+
+
+def import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Unavailable(f"ONNX Runtime cannot be imported ({error}): pip install onnxruntime") from error
+    return onnxruntime
+
+
+def open_session(
+    path: Path,
+    provider: str,
+    threads: int,
+    settings: SessionSettings,
+    provider_options: Mapping[str, str] = {},
+    *,
+    trace: Path | None = None,
+) -> Any:
+    """A session that is on `provider`, and that will not move to another."""
+    ort = import_runtime()
+    if provider not in (available := ort.get_available_providers()):
+        raise Unavailable(f"This build of ONNX Runtime lacks {provider}. It has {', '.join(available)}.")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.graph_optimization_level = getattr(
+        ort.GraphOptimizationLevel, _LEVELS[settings.graph_optimization]
+    )
+    options.enable_cpu_mem_arena = settings.memory_arena
+    options.enable_mem_pattern = settings.memory_pattern
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
+    entries = {"session.intra_op.allow_spinning": str(int(settings.spinning)), **settings.config_entries}
+    try:
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        session = ort.InferenceSession(
+            str(path), options, providers=[(provider, dict(provider_options))], enable_fallback=0
+        )
+    except Exception as error:  # Its exceptions share no other base.
+        raise EngineError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
+    session.disable_fallback()
+    if (active := session.get_providers()[0]) != provider:
+        raise EngineError(
+            f"ONNX Runtime fell back from {provider} to {active} for {path}. A library that the provider "
+            "needs may be missing, or of another version."
+        )
+    return session
+
+
+def inputs_of(session: Any) -> list[Tensor]:
+    """The inputs to feed. The graph's own list would include the weights of an old model."""
+    inputs = []
+    for value in session.get_inputs():
+        if not value.type.startswith("tensor("):
+            raise InputError(
+                f"The model's input {value.name!r} is a {value.type}. Export it with tensors for inputs, "
+                "or wrap it in a .py model."
+            )
+        element = value.type.removeprefix("tensor(").removesuffix(")")
+        # ONNX Runtime gives [] both for a scalar and for an unknown rank.
+        inputs.append(Tensor(value.name, _NUMPY_NAMES.get(element, element), tuple(value.shape) or None))
+    return inputs
+
+
+class OrtEngine:
+    def __init__(self, session: Any, info: EngineInfo) -> None:
+        self.info = info
+        self._session = session
+        self._output_names = [value.name for value in session.get_outputs()]
+
+    def bind(self, inputs: Arrays) -> Callable[[], Any]:
+        return functools.partial(self._session.run, self._output_names, inputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            outputs = self._session.run(self._output_names, inputs)
+        except Exception as error:
+            message = f"ONNX Runtime failed: {str(error).strip()}"
+            if "Reshape" in message:
+                message += (
+                    "\nIf the export fixed the batch size inside the model, export it again with a dynamic "
+                    "batch axis, or list the size that works, as in Model(..., batches=[1])."
+                )
+            raise EngineError(message) from error
+        return {name: _as_array(name, value) for name, value in zip(self._output_names, outputs, strict=True)}
+
+    def close(self) -> None:
+        self._session = None
+
+
+class ProfilingOrtEngine(OrtEngine):
+    """`reopen(trace=)` gives the same session with profiling on, which cannot be switched on later."""
+
+    def __init__(self, session: Any, info: EngineInfo, reopen: Callable[..., Any]) -> None:
+        super().__init__(session, info)
+        self._reopen = reopen
+
+    def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._reopen(trace=Path(folder, "trace"))
+            for _ in range(calls + 1):
+                session.run(None, inputs)
+            return ort_profile.layers_of(Path(session.end_profiling()))
+
+
+def _as_array(name: str, value: object) -> NDArray[Any]:
+    import numpy as np
+
+    if isinstance(value, np.ndarray):
+        return value
+    # ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample.
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return np.array([[item[label] for label in sorted(item)] for item in value], np.float32)
+    raise EngineError(
+        f"The model's output {name!r} is not a tensor, so it cannot be split into samples. "
+        "Export the model with tensors for outputs, or wrap it in a .py model."
+    )

@@ -1,0 +1,186 @@
+"""Backends `cuda`, `dcu` and `onnxruntime`: ONNX Runtime on a provider other than the CPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pytest_infer import settings
+from pytest_infer.backends import drivers
+from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.engine import (
+    CPU_PROVIDER,
+    OrtEngine,
+    ProfilingOrtEngine,
+    SessionSettings,
+    import_runtime,
+    inputs_of,
+    open_session,
+)
+from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
+from pytest_infer.errors import InputError, Unavailable, suggest
+
+_PROVIDER_PREFIX = "provider."
+_KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu"}
+_GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino", "qnn")
+
+
+class ProviderBackend:
+    """Any provider, named by the option `provider`."""
+
+    precisions: Sequence[str] = ("fp32", "fp16", "int8")
+    device_kind = "provider"
+
+    def devices(self) -> Sequence[str]:
+        import_runtime()
+        return ["0"]
+
+    def shared_resource(self, options: Mapping[str, Any]) -> str | None:
+        """The GPU that other backends lease too, where the provider runs on one."""
+        kind = _KINDS.get(str(options.get("provider", "")).lower().removesuffix("executionprovider"))
+        return f"{kind}:{options.get('provider.device_id', 0)}" if kind and self.device_kind != kind else None
+
+    def build(self, job: BuildJob) -> Path:
+        _session_settings(job.case.options)
+        self._provider(job.case)
+        return onnx_build.model_for(job)
+
+    def load(self, built: Path, case: Case) -> OrtEngine:
+        provider, own = self._provider(case)
+        own |= {
+            key.removeprefix(_PROVIDER_PREFIX): str(int(value) if isinstance(value, bool) else value)
+            for key, value in case.options.items()
+            if key.startswith(_PROVIDER_PREFIX)
+        }
+        reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
+        session = reopen()
+        stored = onnx_build.outline_of(built).precisions
+        info = EngineInfo(
+            device=case.device,
+            device_name=provider,
+            precision=case.precision if case.precision in stored else stored[0],
+            inputs=inputs_of(session),
+            runtime={"onnxruntime": import_runtime().__version__},
+        )
+        return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
+
+    def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
+        ort, name = import_runtime(), str(case.options.get("provider", ""))
+        if not name:
+            raise InputError(
+                "Backend onnxruntime needs a provider: --infer-option=provider=QNNExecutionProvider."
+            )
+        known = {*ort.get_all_providers(), *ort.get_available_providers()}
+        wanted = name.lower().removesuffix("executionprovider") + "executionprovider"
+        if not (matches := [provider for provider in known if provider.lower() == wanted]):
+            raise InputError(f"ONNX Runtime has no provider {name!r}. {suggest(wanted, known)}")
+        return _installed(matches, "the build of ONNX Runtime that has it"), {}
+
+    def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
+        unread = f"{info.precision} is the model's precision; the provider does not say what it computes in"
+        return replace(info, notes=[*info.notes, unread])
+
+
+class _GpuBackend(ProviderBackend):
+    # These providers run a quantised model's layers in float, or on the CPU.
+    precisions = ("fp32", "fp16")
+    _driver: drivers.Driver
+    _providers: Sequence[str]
+    _package: str
+
+    def devices(self) -> Sequence[str]:
+        found = self._driver.devices()
+        _installed(self._providers, self._package)
+        return found
+
+    def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
+        if "provider" in case.options:
+            raise InputError("This backend has its own provider. For another, use backend onnxruntime.")
+        return _installed(self._providers, self._package), {"device_id": case.device}
+
+    def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
+        return replace(
+            info,
+            device_name=f"{self._driver.name(int(case.device))} ({info.device_name})",
+            power_mode=drivers.power_mode(),
+            runtime={**info.runtime, **self._driver.version()},
+        )
+
+
+class CudaBackend(_GpuBackend):
+    device_kind = "gpu"
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    _driver = drivers.CUDA
+    _providers = ("CUDAExecutionProvider",)
+    _package = "onnxruntime-gpu"
+
+    def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
+        provider, options = super()._provider(case)
+        # By default it computes fp32 convolutions with a 10-bit mantissa.
+        return provider, {**options, "use_tf32": "0"}
+
+
+class DcuBackend(_GpuBackend):
+    device_kind = "dcu"
+    visibility_variables = ("HIP_VISIBLE_DEVICES|CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    _driver = drivers.HIP
+    _providers = ("MIGraphXExecutionProvider", "ROCMExecutionProvider")
+    _package = "onnxruntime-migraphx, or Hygon's build for a DCU"
+
+
+def _installed(providers: Sequence[str], package: str) -> str:
+    available = import_runtime().get_available_providers()
+    if found := [provider for provider in providers if provider in available]:
+        return found[0]
+    from importlib.metadata import distributions
+
+    names = {str(each.metadata["Name"]).lower().replace("_", "-") for each in distributions()}
+    builds = sorted(names & {"onnxruntime", *(f"onnxruntime-{build}" for build in _GPU_BUILDS)})
+    clash = (
+        f"{' and '.join(builds)} are installed in the same folder, and one has overwritten the other"
+        if len(builds) > 1
+        else "Its builds install into the same folder and break each other, so keep only one"
+    )
+    raise Unavailable(
+        f"This ONNX Runtime lacks {' and '.join(providers)}; it has {', '.join(available)}. {clash}: "
+        f"run `pip uninstall {' '.join(builds) or 'onnxruntime'}`, then install {package}."
+    )
+
+
+def _session_settings(options: Mapping[str, Any]) -> SessionSettings:
+    ours = ("provider", "cpu_fallback")
+    rest = {
+        key: value
+        for key, value in options.items()
+        if key not in ours and not key.startswith(_PROVIDER_PREFIX)
+    }
+    allowed = settings.checked(settings.switch, options.get("cpu_fallback", True), "The option cpu_fallback")
+    entries = {
+        "session.record_ep_graph_assignment_info": "1",
+        "session.disable_cpu_ep_fallback": str(int(not allowed)),
+    }
+    return SessionSettings.from_options(entries | rest, also=ours)
+
+
+def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        unknown = (
+            "this ONNX Runtime does not tell where layers run; the option cpu_fallback=false forbids the CPU"
+        )
+        return replace(info, notes=[unknown])
+    nodes = [
+        (part.ep_name, node)
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+    ]
+    fallbacks = {
+        node.name
+        or f"{node.op_type}_{index}": f"{node.op_type} runs on {'the CPU' if name == CPU_PROVIDER else name}"
+        for index, (name, node) in enumerate(nodes)
+        if name != provider
+    }
+    coverage = sum(name == provider for name, _ in nodes) / len(nodes) if nodes else 1.0
+    return replace(info, device=info.device if coverage else "cpu", coverage=coverage, fallbacks=fallbacks)

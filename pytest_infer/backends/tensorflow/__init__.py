@@ -1,0 +1,1 @@
+"""TensorFlow's backends: `tensorflow`, `tensorflow-gpu` and `tftrt`."""

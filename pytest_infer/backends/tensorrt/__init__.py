@@ -1,0 +1,1 @@
+"""NVIDIA's backends: `tensorrt`, `dla`, `trtexec` and `trtexec-dla`."""

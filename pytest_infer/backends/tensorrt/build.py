@@ -1,0 +1,115 @@
+"""The steps of building a TensorRT engine that do not depend on how TensorRT is driven."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.protocol import BuildJob, Calibration
+from pytest_infer.backends.tensorrt import dla_rules, placement
+from pytest_infer.backends.tensorrt.options import TrtOptions
+from pytest_infer.backends.tensorrt.placement import Facts, Layer
+from pytest_infer.errors import InputError
+from pytest_infer.models import model_files
+
+if TYPE_CHECKING:
+    from pytest_infer.models.onnx.graph import Graph
+
+_FIRST_STRONGLY_TYPED = 11
+
+
+@dataclass(frozen=True)
+class Order:
+    """One engine to compile."""
+
+    model: Path
+    """An ONNX file with fixed shapes, in a scratch folder."""
+    graph: Graph
+    plan: Path
+    precision: str
+    typed: bool
+    """True if the file's types decide the precision, and builder flags do not."""
+    calibration: Calibration | None
+    options: TrtOptions
+
+
+@dataclass(frozen=True)
+class Compiled:
+    layers: Sequence[Layer]
+    on_dla: Sequence[str]
+    on_gpu: Sequence[str]
+
+
+def build(
+    job: BuildJob,
+    compile_engine: Callable[[Order], Compiled],
+    calibrate: Callable[[], Calibration],
+    *,
+    tool: str,
+    version: str,
+    device: str,
+    dla: bool,
+) -> Path:
+    """A folder with one static engine and its facts. It does not depend on which of like devices built it."""
+    from pytest_infer.models.onnx import graph as onnx_graph
+
+    options, case = TrtOptions.parse(job.case.options), job.case
+    typed = int(version.partition(".")[0]) >= _FIRST_STRONGLY_TYPED
+    source = onnx_build.model_for(job, symmetric=True) if typed else job.model
+    quantised = onnx_build.is_stored_as_asked(job) and case.precision == "int8"
+    if dla and quantised and not typed:
+        raise InputError(
+            f"The DLA cannot run a model with quantise nodes under TensorRT {version}. "
+            "Give the fp32 model and calibration=, and TensorRT calibrates it."
+        )
+    calibration = calibrate() if case.precision == "int8" and not (typed or quantised) else None
+
+    def make(folder: Path) -> None:
+        target = folder / "engine"
+        target.mkdir()
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            model = Path(scratch, "model.onnx")
+            graph = onnx_graph.make_static(source, model, case.batch, job.shapes)
+            plan = target / placement.PLAN_FILE
+            order = Order(model, graph, plan, case.precision, typed, calibration, options)
+            _facts(order, compile_engine(order), dla=dla).save(target)
+
+    key = {
+        tool: version,
+        "device": device,
+        "dla": dla,
+        "model": job.model_sha256 if source == job.model else model_files.sha256_of(source),
+        "shapes": {name: list(shape) for name, shape in job.shapes.items()},
+        "batch": case.batch,
+        "precision": case.precision,
+        "calibration": calibration.sha256 if calibration else None,
+        "workspace_mb": options.workspace_mb,
+    }
+    folder = job.cached(key, make) / "engine"
+    options.require_allowed(Facts.read(folder).fallbacks)
+    return folder
+
+
+def _facts(order: Order, compiled: Compiled, *, dla: bool) -> Facts:
+    graph = order.graph
+    precision, notes = placement.precision_of(compiled.layers, order.precision)
+    tensors = {
+        role: [[value.name, value.dtype, value.shape] for value in values]
+        for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
+    }
+    layer_types = {layer["Name"]: str(layer.get("LayerType", "")) for layer in compiled.layers}
+    facts = Facts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
+    if not dla:
+        return facts
+    # TensorRT gives no reasons. Xavier's rules are the stricter, so they explain what Orin's do not.
+    reasons = {
+        name: reason
+        for chip in reversed(dla_rules.CHIPS)
+        for name, reason in dla_rules.fallbacks(graph.operators, chip, order.precision).items()
+    }
+    coverage, fallbacks = placement.placement([op.name for op in graph.operators], compiled.on_gpu, reasons)
+    return replace(facts, on_device=bool(compiled.on_dla), coverage=coverage, fallbacks=fallbacks)

@@ -1,0 +1,149 @@
+"""A deserialised TensorRT engine, and the calls on it."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
+from pytest_infer.backends.tensorrt.cuda import Stream
+from pytest_infer.backends.tensorrt.placement import Facts
+from pytest_infer.errors import EngineError, InputError, Unavailable
+from pytest_infer.results.layers import Layer
+
+_OLDEST = (8, 5)
+# trt.nptype uses names that numpy has dropped.
+_NUMPY_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+@cache
+def import_tensorrt() -> tuple[Any, Any]:
+    """The module, and the one logger that a process may have."""
+    try:
+        trt = import_module("tensorrt")
+    except ImportError as error:
+        raise Unavailable(
+            f"TensorRT cannot be imported ({error}). On a Jetson, make the venv with --system-site-packages; "
+            "elsewhere, pip install tensorrt. Backends trtexec and trtexec-dla need no bindings."
+        ) from None
+    if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
+        raise Unavailable(
+            f"TensorRT {trt.__version__} is older than 8.5. Use backend trtexec or trtexec-dla."
+        )
+    logger = trt.Logger(trt.Logger.WARNING)
+    trt.init_libnvinfer_plugins(logger, "")
+    return trt, logger
+
+
+def deserialise(plan: Path, dla_core: int | None) -> tuple[Any, Any]:
+    """The runtime, which must outlive the engine, and the engine."""
+    trt, logger = import_tensorrt()
+    runtime = trt.Runtime(logger)
+    if dla_core is not None:
+        runtime.DLA_core = dla_core
+    engine = runtime.deserialize_cuda_engine(plan.read_bytes())
+    if engine is None:
+        raise InputError(
+            f"TensorRT {trt.__version__} cannot load the engine {plan}. An engine needs the version and the "
+            "kind of device that built it, and free memory there."
+        )
+    return runtime, engine
+
+
+class TrtEngine:
+    def __init__(
+        self, plan: Path, gpu: int, dla_core: int | None, describe: Callable[..., EngineInfo]
+    ) -> None:
+        import numpy as np
+
+        trt, _ = import_tensorrt()
+        self._folder = plan.parent
+        self._stream = Stream(gpu)
+        self._runtime, self._engine = deserialise(plan, dla_core)
+        self._context = self._engine.create_execution_context()
+        if self._context is None:
+            raise EngineError(
+                "TensorRT cannot make a context for the engine. The device may be out of memory."
+            )
+        self._inputs: dict[str, int] = {}
+        self._outputs: dict[str, tuple[int, Any]] = {}
+        tensors = []
+        for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
+            shape, kind = tuple(self._engine.get_tensor_shape(name)), self._engine.get_tensor_dtype(name).name
+            if kind not in _NUMPY_NAMES or min(shape, default=0) < 0:
+                raise InputError(
+                    f"{name!r} is {kind} {list(shape)} in the engine. Export the model with inputs and "
+                    "outputs of numpy's types, whose shapes do not depend on the data."
+                )
+            host = np.empty(shape, _NUMPY_NAMES[kind])
+            address = self._stream.allocate(host.nbytes)
+            self._context.set_tensor_address(name, address)
+            if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+                self._inputs[name] = address
+                tensors.append(Tensor(name, host.dtype.name, shape))
+            else:
+                self._outputs[name] = (address, host)
+        self.info = describe(inputs=tensors)
+        self._compute_ms = self._enqueue_ms = 0.0
+
+    def bind(self, inputs: Arrays) -> Callable[[], None]:
+        uploads = [(inputs[name].copy(order="C"), address) for name, address in self._inputs.items()]
+        return partial(self._call, uploads)
+
+    def _call(self, uploads: list[tuple[Any, int]]) -> None:
+        stream = self._stream
+        for values, address in uploads:
+            stream.upload(values, address)
+        stream.mark(0)
+        start_ns = perf_counter_ns()
+        if not self._context.execute_async_v3(stream.handle):
+            raise EngineError("TensorRT could not start the engine.")
+        self._enqueue_ms += (perf_counter_ns() - start_ns) / 1e6
+        stream.mark(1)
+        for address, host in self._outputs.values():
+            stream.download(address, host)
+        stream.wait()
+        self._compute_ms += stream.marked_ms()
+
+    def run(self, inputs: Arrays) -> Arrays:
+        self.bind(inputs)()
+        return {name: host.copy() for name, (_, host) in self._outputs.items()}
+
+    def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        """The profiler stays attached, so this engine is not fit for timing afterwards."""
+        trt, _ = import_tensorrt()
+        times_ms: defaultdict[str, list[float]] = defaultdict(list)
+
+        class Profiler(trt.IProfiler):  # type: ignore[misc,name-defined]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                times_ms[layer_name].append(ms)
+
+        self._context.profiler = self._profiler = Profiler()
+        call = self.bind(inputs)
+        for _ in range(calls):
+            call()
+        return Facts.read(self._folder).profile(
+            (name, statistics.median(each)) for name, each in times_ms.items()
+        )
+
+    def totals_ms(self) -> dict[str, float]:
+        return {"compute": self._compute_ms, "enqueue": self._enqueue_ms}
+
+    def close(self) -> None:
+        # In this order, and at once: a DLA core holds only 16 loadables.
+        del self._context, self._engine, self._runtime
+        self._stream.close()

@@ -1,0 +1,123 @@
+"""What a built TensorRT engine really does, in the terms of the model's own operators."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.backends.protocol import Case, EngineInfo
+from pytest_infer.results import layers as profiles
+
+PLAN_FILE = "engine.plan"
+_FACTS_FILE = "facts.json"
+_NO_COMPUTE = {"reformat", "noop", "constant", "finishnvmregion", "signal", "wait"}
+_FORMATS = {"fp16": re.compile("fp16|half", re.I), "int8": re.compile("int8", re.I)}
+
+Layer = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Saved beside the engine, so that a load is quick and a baseline's copy is whole."""
+
+    precision: str
+    on_device: bool = True
+    coverage: float = 1.0
+    fallbacks: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    layer_types: Mapping[str, str] = field(default_factory=dict)
+    """By the name of each of the engine's own layers."""
+    tensors: Mapping[str, Any] = field(default_factory=dict)
+    """The inputs and outputs, for a backend that cannot ask the engine."""
+
+    def save(self, folder: Path) -> None:
+        (folder / _FACTS_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Facts:
+        return cls(**json.loads((folder / _FACTS_FILE).read_text(encoding="utf-8")))
+
+    def profile(self, times_ms: Iterable[tuple[str, float]]) -> list[profiles.Layer]:
+        """The profiler gives only names and times."""
+        kinds = self.layer_types
+        return [
+            profiles.Layer(
+                name=name,
+                type=kinds.get(name, ""),
+                ms=ms,
+                device=("dla" if kinds[name].lower() == "dla" else "gpu") if kinds.get(name) else None,
+            )
+            for name, ms in times_ms
+        ]
+
+    def info(self, case: Case, **more: Any) -> EngineInfo:
+        return EngineInfo(
+            device=case.device if self.on_device else "gpu",
+            precision=self.precision,
+            coverage=self.coverage,
+            fallbacks=self.fallbacks,
+            notes=self.notes,
+            **more,
+        )
+
+
+def layers_of(inspection: str) -> list[Layer]:
+    """The layers in the engine inspector's JSON. Without detail, it lists only their names."""
+    layers = json.loads(inspection, strict=False).get("Layers", [])
+    return [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
+
+
+def split_by_device(layers: Sequence[Layer]) -> tuple[list[str], list[str]]:
+    """The names of the layers that compute on the DLA, and on the GPU."""
+    on_dla, on_gpu = [], []
+    for layer in layers:
+        kind = str(layer.get("LayerType", "")).lower()
+        if kind == "dla":
+            on_dla.append(layer["Name"])
+        elif kind not in _NO_COMPUTE:
+            on_gpu.append(f"{layer['Name']} {layer.get('Metadata', '')}".strip())
+    return on_dla, on_gpu
+
+
+def precision_of(layers: Sequence[Layer], asked: str) -> tuple[str, list[str]]:
+    """TensorRT's flags permit a precision and do not force it. Returns the one in use, and notes."""
+    formats = [
+        str(tensor.get("Format/Datatype") or tensor.get("Datatype") or "")
+        for layer in layers
+        for tensor in (*layer.get("Inputs", ()), *layer.get("Outputs", ()))
+    ]
+    found = [name for name, pattern in _FORMATS.items() if any(map(pattern.search, formats))]
+    if asked in found or (asked == "fp32" and any(formats)):
+        return asked, []
+    # A fused region, such as a DLA segment, shows only what crosses its border.
+    if not any(formats) or any(str(layer.get("LayerType")).lower() in ("myelin", "dla") for layer in layers):
+        return asked, [f"TensorRT was asked for {asked}, and does not show what these layers compute in"]
+    return (found or ["fp32"])[0], []
+
+
+def placement(
+    operators: Sequence[str], on_gpu: Iterable[str], reasons: Mapping[str, str]
+) -> tuple[float, dict[str, str]]:
+    """The share of the operators on the DLA, and the others. One GPU layer may fuse many of them."""
+    positions = {name: position for position, name in enumerate(operators)}
+    fallen: set[int] = set()
+    unknown = []
+    for layer in on_gpu:
+        named = {
+            positions[word]
+            for word in re.findall(r"[\w/.-]+", layer.replace("...", " "))
+            if word in positions
+        }
+        # A region is named after its first and last layer.
+        fallen |= set(range(min(named), max(named) + 1)) if named and "..." in layer else named
+        # Shuffles that TensorRT adds around a dense layer move no data.
+        if not named and not re.search("shuffle|squeeze|reshape|reformat|nvm", layer, re.I):
+            unknown.append(layer)
+    names = [operators[position] for position in sorted(fallen)] + unknown
+    total = len(operators) + len(unknown)
+    fallbacks = {name: reasons.get(name, "TensorRT placed it on the GPU") for name in names}
+    return (total - len(names)) / total if total else 1.0, fallbacks

@@ -1,0 +1,1 @@
+"""`pytest-infer doctor`: which backends work here, and what would disturb timing."""

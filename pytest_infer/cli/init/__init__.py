@@ -1,0 +1,1 @@
+"""`pytest-infer init`: tries a model, and writes a first test for it."""

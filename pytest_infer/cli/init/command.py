@@ -1,0 +1,120 @@
+"""Tries a model, and writes a first test for it. It never overwrites a file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+from pathlib import Path
+
+from pytest_infer import settings
+from pytest_infer.backends import registry
+from pytest_infer.cli import terminal
+from pytest_infer.cli.init import bytemlperf, smoke_run, template
+from pytest_infer.cli.init.smoke_run import Fit
+from pytest_infer.errors import InferError, InputError
+from pytest_infer.models.model import Model
+from pytest_infer.wording import printable
+
+_BATCHES = (1, 4)
+_BACKENDS = {".tflite": "litert", ".xml": "openvino", ".py": "python"}
+_SAVED_MODEL = "saved_model.pb"
+_TRUE_OF_TESTS_ONLY = " Relative paths start at the test file's folder."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="MODEL", help="a model's file, folder or hf:// path, or a ByteMLPerf workload file"
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: test_<name>.py")
+    parser.add_argument("--backend", metavar="NAME", help="default: the one for the model's format")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="INPUT=SIZES",
+        help="the shape of one sample, such as pixels=3,224,224, in place of a guess; repeatable",
+    )
+    parser.add_argument("--model", metavar="PATH", help="a workload's model, if it is not in the zoo")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    is_workload = arguments.source.lower().endswith(".json")
+    if arguments.model and not is_workload:
+        raise InputError("--model goes with a ByteMLPerf workload file. Leave it out, or give one.")
+    work = bytemlperf.read(Path(arguments.source)) if is_workload else None
+    shapes = dict(settings.checked(_shape, each, "--shape") for each in arguments.shape)
+    model = _model(arguments.model or (work.model if work else arguments.source), shapes)
+    name = work.name if work else model.name
+    target: Path = arguments.output or Path(f"test_{template.identifier(name)}.py")
+    _require_free(target)
+    usual = _usual_backend(model.path)
+    backend = settings.name(arguments.backend or usual)
+    registry.address_of(backend)
+    try:
+        fit = smoke_run.fit(model, backend, work.batches if work else _BATCHES, work.shapes if work else {})
+    except InferError as error:
+        problem = str(error).removesuffix(_TRUE_OF_TESTS_ONLY)
+        # A workload is worth converting before its model is at hand.
+        if work is None or arguments.model:
+            raise InputError(problem) from None
+        fit = Fit(
+            batches=work.batches, problem=f"{problem}\nSet MODEL in the test, or run init with --model."
+        )
+    listed = None if backend == usual and usual in ("cpu", "python") else backend
+    source = template.render(_path_from(target.parent, model.path), name, listed, fit, work)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("x", encoding="utf-8") as file:
+        file.write(source)
+    _advise(target, fit, work.notes if work else [])
+    return 0
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise ValueError("write an input's name and the shape of one sample, such as pixels=3,224,224")
+    return name, tuple(map(settings.count, re.split(r"[,xX]", sizes.strip("()[], "))))
+
+
+def _model(source: str | Path, shapes: dict[str, tuple[int, ...]]) -> Model:
+    path = Model(source).path
+    if isinstance(path, Path):
+        path = path.parent if path.name == _SAVED_MODEL else path.expanduser()
+    return Model(path, shapes=shapes)
+
+
+def _usual_backend(path: Path | str) -> str:
+    if isinstance(path, Path) and (path / _SAVED_MODEL).exists():
+        return "tensorflow"
+    return _BACKENDS.get(Path(path).suffix.lower(), "cpu")
+
+
+def _require_free(target: Path) -> None:
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists already, and is left as it is. Name a new file with -o.")
+    if target.suffix != ".py" or "." in target.stem:
+        raise InputError(f"pytest cannot run a file named {target.name}. Give -o one such as test_model.py.")
+
+
+def _path_from(folder: Path, model: Path | str) -> str:
+    """Relative where the model may move with the test, since a test's paths start at its own folder."""
+    if isinstance(model, str):
+        return model
+    place = model.absolute().parent.resolve() / model.name
+    if model.is_absolute() and not any(place.is_relative_to(each.resolve()) for each in (Path(), folder)):
+        return model.as_posix()
+    return Path(os.path.relpath(place, folder.resolve())).as_posix()
+
+
+def _advise(target: Path, fit: Fit, notes: list[str]) -> None:
+    print(printable(f"written to {target}"))
+    for note in [*fit.notes, *notes]:
+        terminal.say(note, "note: ")
+    if fit.problem:
+        print("\nThe test needs an edit before it passes:")
+        terminal.say(fit.problem, "  ")
+    command = printable(f"pytest {shlex.quote(str(target))}")
+    print(f"\nMeasure, and keep today's state:\n  {command} --infer-save-baseline=baseline")
+    print(f"From then on, fail on a regression:\n  {command} --infer-baseline=baseline")

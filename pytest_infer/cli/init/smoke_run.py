@@ -1,0 +1,161 @@
+"""Loads a model as a test would, and finds a precision, inputs and batch sizes with which it runs."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pytest_infer.backends.protocol import Case, Tensor
+from pytest_infer.cli.init.dummy_inputs import GUESSES, MadeUp, make_up
+from pytest_infer.engine import binding
+from pytest_infer.engine.allocator import Seat
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.pool import HostKind
+from pytest_infer.engine.runner import Rig, Subject
+from pytest_infer.engine.session import Workbench
+from pytest_infer.errors import EngineError, InputError, Unsupported
+from pytest_infer.models import model_files
+from pytest_infer.models.model import Model
+from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.settings import Settings
+
+_FAILURES = (EngineError, InputError, Unsupported)
+_TRIED_BATCHES = 2
+# The suite may allow a larger cache than the default, so a trial evicts nothing.
+_SETTINGS = Settings(cache_size_bytes=sys.maxsize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """How a model is to be tested."""
+
+    batches: tuple[int, ...]
+    precision: str | None = None
+    """None for the backend's default."""
+    inputs: tuple[MadeUp, ...] = ()
+    notes: list[str] = field(default_factory=list)
+    problem: str | None = None
+    """Why the test will not pass as it is."""
+
+
+class _Waiting:
+    """Progress that speaks only of a wait for a device, and once."""
+
+    _said = False
+
+    def show(self, text: str) -> None:
+        if text.startswith("waiting") and not self._said:
+            print(text, file=sys.stderr)
+            self._said = True
+
+    def tick(self) -> None:
+        """There is no spinner."""
+
+    def clear(self) -> None:
+        """What was said stays."""
+
+
+def fit(model: Model, backend: str, batches: tuple[int, ...], hints: Mapping[str, Sequence[int]]) -> Fit:
+    """Raises if the model does not load. `hints` are shapes to use where they fit an input."""
+    with ExitStack() as stack:
+        workbench = stack.enter_context(closing(Workbench(_SETTINGS, uuid.uuid4().hex, _Waiting())))
+        seat = Seat(workbench, _SETTINGS, backend)
+        stack.callback(seat.leave)
+        rig = stack.enter_context(closing(Rig(workbench, seat, _SETTINGS, None, None)))
+        offered = workbench.backend(backend).precisions
+        subject, tensors = _open(rig, Subject(model, backend, offered[0], 1), offered)
+        found = _find_inputs(rig, subject, tensors, batches, hints)
+        return replace(found, precision=None if subject.precision == offered[0] else subject.precision)
+
+
+def _open(rig: Rig, subject: Subject, offered: Sequence[str]) -> tuple[Subject, Sequence[Tensor]]:
+    """The subject at the precision that the model is stored in, and its inputs."""
+    path = model_files.locate(subject.model.path)
+    if outline := read_outline(path) if path.is_file() else None:
+        offered = offered[:1] if outline.precisions == ["fp32"] else outline.precisions[:1]
+    elif path.suffix.lower() in (".onnx", ".py"):
+        offered = offered[:1]
+    failures = []
+    for precision in offered:
+        stored = replace(subject, precision=precision)
+        try:
+            return stored, _declared_inputs(rig, stored)
+        except _FAILURES as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _declared_inputs(rig: Rig, subject: Subject) -> Sequence[Tensor]:
+    # Not `rig.load`, which refuses a model whose fixed batch size is not the one asked for.
+    built, place = rig.build(subject), rig.seat.place(subject.backend)
+    case = Case(batch=subject.batch, precision=subject.precision, device=place.device, threads=1, options={})
+    engine = LoadedEngine(
+        rig.workbench.pool,
+        HostKind(subject.backend, 1, "build"),
+        built.path,
+        case,
+        title=str(subject),
+        cpus=place.cpus,
+        timeout_s=rig.settings.timeout_s,
+    )
+    with closing(engine):
+        if (tensors := engine.info.inputs) is None:
+            return [Tensor(name, "float32", None) for name in subject.model.shapes]
+    binding.sized(tensors, subject.model.shapes)
+    return tensors
+
+
+def _find_inputs(
+    rig: Rig,
+    subject: Subject,
+    tensors: Sequence[Tensor],
+    batches: tuple[int, ...],
+    hints: Mapping[str, Sequence[int]],
+) -> Fit:
+    given = {t.name: hints[t.name] for t in tensors if _suits(t, hints.get(t.name))} | subject.model.shapes
+    candidates = list(dict.fromkeys(make_up(tensors, given, *guess) for guess in GUESSES))
+    notes = []
+    leading = [each.shape[0] for each in candidates[0] if each.shape]
+    if leading and None not in leading and leading[0] and batches != (leading[0],):
+        batches = (leading[0],)
+        notes.append(f"The model's batch size is fixed at {leading[0]}.")
+    smallest, *larger = sorted(batches)[:_TRIED_BATCHES]
+    problems = []
+    for inputs in candidates:
+        if (problem := _try(rig, replace(subject, batch=smallest), inputs)) is None:
+            break
+        problems.append(problem)
+    else:
+        return Fit(batches=batches, inputs=candidates[0], notes=notes, problem=problems[0])
+    if len(candidates) > 1:
+        sizes = ", ".join(f"{each.name} {each.shape[1:]}" for each in inputs if each.sized)
+        notes.append(f"Sizes that the model leaves open were guessed: {sizes}. Set those of your data.")
+    for batch in larger:
+        if _try(rig, replace(subject, batch=batch), inputs):
+            batches = (smallest,)
+            notes.append(f"The model fails at batch size {batch}, so only {smallest} is tested.")
+    return Fit(batches=batches, inputs=inputs, notes=notes)
+
+
+def _suits(tensor: Tensor, shape: Sequence[int] | None) -> bool:
+    try:
+        return shape is not None and bool(binding.sized([tensor], {tensor.name: shape}))
+    except InputError:
+        return False
+
+
+def _try(rig: Rig, subject: Subject, inputs: Sequence[MadeUp]) -> str | None:
+    """Makes one call, and returns what went wrong."""
+    rng = np.random.default_rng(0)
+    try:
+        with closing(rig.load(rig.build(subject))) as engine:
+            arrays = {each.name: each.array(subject.batch, rng) for each in inputs}
+            engine.run(binding.bind(arrays, engine.info.inputs))
+    except (*_FAILURES, MemoryError) as error:
+        return str(error)
+    return None

@@ -1,0 +1,86 @@
+"""The source of the test that `init` writes. Users' text enters it only as string literals."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from pytest_infer.cli.init.bytemlperf import Workload
+from pytest_infer.cli.init.dummy_inputs import MadeUp
+from pytest_infer.cli.init.smoke_run import Fit
+
+_ADVICE = """\
+# To score it too, give the marker dataset="val.npz" and call infer.accuracy().
+# To set limits, add a marker such as @pytest.mark.infer_limits(min_top1=0.75, max_p99_ms=50).
+"""
+_DATASET = """\
+# ByteMLPerf's datasets do not carry over. Give a path, or a pytest_infer.Dataset.
+DATASET = None
+"""
+_NEEDS_DATASET = '@pytest.mark.skipif(DATASET is None, reason="set DATASET to your samples")\n'
+
+
+def identifier(name: str) -> str:
+    plain = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
+    return "_".join(re.findall(r"[a-z0-9]+", plain.lower()))[:60].rstrip("_") or "model"
+
+
+def render(path: str, name: str, backend: str | None, fit: Fit, workload: Workload | None) -> str:
+    """`backend` is None for the default one, so that --infer-backend can choose any other."""
+    # benchmark() makes up floats by itself, where each has a batch axis.
+    automatic = all(each.fill == "random" for each in fit.inputs)
+    only_loads = workload is not None and not (workload.speed or workload.accuracy or workload.agreement)
+    explicit = only_loads or not automatic
+    shapes = {each.name: each.shape[1:] for each in fit.inputs if each.sized and not explicit}
+    arguments = [_literal(path)]
+    arguments += [f"name={_literal(workload.name)}"] if workload else []
+    if shapes:
+        arguments += [
+            "shapes={" + ", ".join(f"{_literal(key)}: {size}" for key, size in shapes.items()) + "}"
+        ]
+    model = f"Model({', '.join(arguments)})" if len(arguments) > 1 else arguments[0]
+    marker = ["model=MODEL", *(["dataset=DATASET"] if workload else [])]
+    marker += [f"backends=[{_literal(backend)}]"] if backend else []
+    marker += [f"precisions=[{_literal(fit.precision)}]"] if fit.precision else []
+    marker += [f"batches={list(fit.batches)}"]
+
+    head = "import numpy as np\n" * (explicit and bool(fit.inputs)) + "import pytest\n"
+    head += "\nfrom pytest_infer import Model\n" * (len(arguments) > 1)
+    head += f"\nMODEL = {model}\n" + _DATASET * bool(workload)
+    head += f"\npytestmark = pytest.mark.infer({', '.join(marker)})\n"
+    blocks = [head, *([_inputs_function(fit.inputs)] if explicit else [])]
+    fixtures, inputs = ("infer, infer_batch", "make_inputs(infer_batch)") if explicit else ("infer", "")
+    if workload is None:
+        blocks += [f"{_ADVICE}def test_{identifier(name)}({fixtures}):\n    infer.benchmark({inputs})\n"]
+    elif only_loads:
+        blocks += [f"def test_compiles({fixtures}):\n    infer.run({inputs})\n"]
+    else:
+        blocks += _workload_tests(workload, fixtures, inputs)
+    return "\n\n".join(blocks)
+
+
+def _workload_tests(workload: Workload, fixtures: str, inputs: str) -> Iterator[str]:
+    if workload.speed:
+        yield f"def test_speed({fixtures}):\n    infer.benchmark({inputs})\n"
+    if workload.accuracy:
+        yield f"{_NEEDS_DATASET}def test_accuracy(infer):\n    infer.accuracy()\n"
+    if workload.agreement:
+        yield f"{_NEEDS_DATASET * bool(inputs)}def test_agreement(infer):\n    infer.agreement()\n"
+
+
+def _inputs_function(inputs: Sequence[MadeUp]) -> str:
+    lines = [
+        "def make_inputs(batch):",
+        '    """Made-up values. Speed can depend on them, so prefer real ones."""',
+    ]
+    if any(each.fill in ("random", "pixels") for each in inputs):
+        lines += ["    rng = np.random.default_rng(0)"]
+    entries = [f"        {_literal(each.name)}: {each.source()}," for each in inputs]
+    lines += ["    return {", *entries, "    }"] if entries else ["    return {}"]
+    return "\n".join(lines) + "\n"
+
+
+def _literal(text: str) -> str:
+    written = repr(text)
+    return written if '"' in text else f'"{written[1:-1]}"'

@@ -1,0 +1,229 @@
+"""`Dataset`: says where samples are and how to prepare them. Nothing is read until they are needed.
+
+Test files build datasets as they are imported, so the readers, and numpy, are imported late.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from pytest_infer.errors import InputError
+
+if TYPE_CHECKING:
+    from pytest_infer.datasets.samples import Samples, SampleStore
+    from pytest_infer.datasets.sources.base import Source
+
+Preprocess = Callable[[Any], Any]
+Collate = Callable[[list[Any]], Any]
+AnyPath = str | os.PathLike[str]
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+
+
+class Dataset:
+    """Samples and their labels. Make one with a `from_...` method.
+
+    `preprocess(sample)` returns an array or a dict of arrays by input name, with no batch axis, or
+    a pair of that and a dict of extra meta. `collate(values)` joins a list of those into a batch,
+    and by default stacks them. `label_offset` is added to every label.
+    """
+
+    _kind: str
+    _arguments: dict[str, Any]
+    _preprocess: Preprocess | None
+    _collate: Collate | None
+    _label_offset: int
+    # What is derived from a dataset hangs on it, and so lives exactly as long.
+    _by_folder: dict[Path, Dataset]
+    _by_store: WeakKeyDictionary[SampleStore, Samples]
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise InputError(
+            "Make a Dataset with Dataset.from_arrays, .from_npz, .from_images, .from_table or .from_samples."
+        )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        inputs: Any,
+        labels: Any = None,
+        *,
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """An array, or a dict of arrays by input name, whose first axis runs over the samples."""
+        return cls._make("arrays", preprocess, collate, label_offset, inputs=inputs, labels=labels)
+
+    @classmethod
+    def from_npz(
+        cls,
+        path: AnyPath,
+        *,
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """An `.npz` file. The array `labels` holds the labels, and the others are inputs."""
+        return cls._make("npz", preprocess, collate, label_offset, path=_path(path, "path"))
+
+    @classmethod
+    def from_images(
+        cls,
+        path: AnyPath,
+        labels: AnyPath | None = None,
+        *,
+        classes: Sequence[str] | Mapping[str, int] | AnyPath | None = None,
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """A folder of class folders, a folder with the label list `labels`, or such a list alone.
+
+        `classes` gives the class names in the model's order. `preprocess` gets an RGB PIL image.
+        """
+        return cls._make(
+            "images",
+            preprocess,
+            collate,
+            label_offset,
+            path=_path(path, "path"),
+            labels=None if labels is None else _path(labels, "labels"),
+            classes=_path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes,
+        )
+
+    @classmethod
+    def from_table(
+        cls,
+        path: AnyPath,
+        *,
+        label: str | None = "label",
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """A CSV, TSV or JSON Lines file. `preprocess` gets each row as a dict."""
+        return cls._make("table", preprocess, collate, label_offset, path=_path(path, "path"), label=label)
+
+    @classmethod
+    def from_samples(
+        cls,
+        sequence: Any,
+        *,
+        label: str | None = "label",
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """Any sequence of `(sample, label)` pairs or mappings, such as a torch dataset."""
+        return cls._make("samples", preprocess, collate, label_offset, sequence=sequence, label=label)
+
+    def __len__(self) -> int:
+        # A relative path means the test file's folder, once a test has said which that is.
+        located = next(reversed(self._by_folder.values()), self)
+        for samples in located._by_store.values():
+            return len(samples)
+        with contextlib.closing(located._open()) as source:
+            return len(source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        path = self._arguments.get("path")
+        return f"Dataset.from_{self._kind}({'...' if path is None else repr(str(path))})"
+
+    @classmethod
+    def _make(
+        cls,
+        kind: str,
+        preprocess: Preprocess | None,
+        collate: Collate | None,
+        label_offset: int,
+        **arguments: Any,
+    ) -> Dataset:
+        for name, function in (("preprocess", preprocess), ("collate", collate)):
+            if function is not None and not callable(function):
+                raise InputError(f"{name}= is a {type(function).__name__}. Pass a function.")
+        if not hasattr(label_offset, "__index__"):
+            raise InputError(f"label_offset= is {label_offset!r}. Pass a whole number, such as -1.")
+        if not isinstance(arguments.get("label"), str | None):
+            raise InputError(f"label= is {arguments['label']!r}. Pass a column's name, or None.")
+        self = object.__new__(cls)
+        self._kind, self._arguments = kind, arguments
+        self._preprocess, self._collate = preprocess, collate
+        self._label_offset = operator.index(label_offset)
+        self._by_folder, self._by_store = {}, WeakKeyDictionary()
+        return self
+
+    def _at(self, folder: Path) -> Dataset:
+        paths = {
+            name: folder / value
+            for name, value in self._arguments.items()
+            if isinstance(value, Path) and not value.is_absolute()
+        }
+        if not paths:
+            return self
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._make(
+                self._kind, self._preprocess, self._collate, self._label_offset, **self._arguments | paths
+            )
+        return self._by_folder[folder]
+
+    def _open(self) -> Source:
+        from pytest_infer.datasets.sources import arrays, images, npz, table
+        from pytest_infer.datasets.sources import sequence as sequences
+
+        readers: dict[str, Callable[..., Source]] = {
+            "arrays": arrays.open_arrays,
+            "npz": npz.open_npz,
+            "images": images.ImageSource,
+            "table": table.TableSource,
+            "samples": sequences.SequenceSource,
+        }
+        source = readers[self._kind](**self._arguments)
+        if not len(source):
+            source.close()
+            raise InputError(f"{self!r} has no samples. Give it at least one.")
+        return source
+
+
+def as_dataset(value: object, folder: Path) -> Dataset:
+    """The dataset that a marker or fixture means, and the same object each time."""
+    if isinstance(value, Dataset):
+        return value._at(folder.absolute())
+    if isinstance(value, str | os.PathLike):
+        return _dataset_at(folder.absolute() / _path(value, "dataset"))
+    raise InputError(
+        f"A dataset is a path or a Dataset, not a {type(value).__name__}. "
+        "Wrap it in Dataset.from_arrays(...) or Dataset.from_samples(...)."
+    )
+
+
+@functools.cache
+def _dataset_at(path: Path) -> Dataset:
+    suffix = path.suffix.lower()
+    if suffix in ("", ".txt") or path.is_dir():
+        return Dataset.from_images(path)
+    if suffix == ".npz":
+        return Dataset.from_npz(path)
+    if suffix in _TABLE_SUFFIXES:
+        return Dataset.from_table(path)
+    raise InputError(
+        f"Cannot tell what kind of dataset {path} is. Give a folder of images, a .txt list of images, "
+        f"or an .npz, {', '.join(_TABLE_SUFFIXES)} file, or load it into Dataset.from_arrays(...)."
+    )
+
+
+def _path(value: object, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        shown = "empty" if isinstance(value, str) else f"a {type(value).__name__}"
+        raise InputError(f"{name}= is {shown}. Pass the path of a file or folder.")
+    return Path(os.path.expanduser(value))  # noqa: PTH111 (Path's version raises on an unknown user)

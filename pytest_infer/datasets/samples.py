@@ -1,0 +1,220 @@
+"""Serves a dataset as batches, preprocessing each sample at most once a run."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import heapq
+import numbers
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_infer.datasets.collate import Inputs, as_inputs, stack
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.fingerprint import digest
+from pytest_infer.datasets.sample_cache import Spool, pack, unpack
+from pytest_infer.datasets.sources.arrays import ArraySource
+from pytest_infer.datasets.sources.base import Raw, Source
+from pytest_infer.errors import InputError
+
+# A prepared sample, by part: "inputs", "label" and "meta".
+_Parts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    """Always of the full size: a short last batch repeats its last sample."""
+    count: int
+    """How many samples are real, which is the length of `labels` and `metas`."""
+    labels: list[Any]
+    metas: list[dict[str, Any]]
+
+
+class Samples:
+    def __init__(self, dataset: Dataset, spool: Spool) -> None:
+        self._source = source = dataset._open()
+        self.name: str = source.name
+        self.labelled: bool = source.labelled
+        self._preprocess, self._collate = dataset._preprocess, dataset._collate
+        self._label_offset = dataset._label_offset
+        self._spool = spool if self._preprocess is not None or source.slow else None
+        self._unencodable: dict[int, _Parts] = {}
+        self._digests: dict[int, bytes] = {}
+        self._fingerprints: dict[bytes, str] = {}
+        self._release = weakref.finalize(self, _release, source, spool)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def subset(self, count: int | None) -> list[int]:
+        """A fixed, scattered choice of positions. A larger subset contains every smaller one."""
+        if count is None or count >= len(self):
+            return list(range(len(self)))
+        # A hash, unlike a random generator, cannot change with a library's version.
+        return sorted(heapq.nsmallest(count, range(len(self)), key=_rank))
+
+    def ids(self, indices: Sequence[int]) -> list[str]:
+        return [self._source.id(index) for index in indices]
+
+    def batches(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
+        for start in range(0, len(indices), size):
+            chosen = [int(index) for index in indices[start : start + size]]
+            inputs, labels, metas = self._slice(chosen, size) or self._gather(chosen, size)
+            if self._label_offset and self.labelled:
+                labels = [self._shift(label, index) for label, index in zip(labels, chosen, strict=True)]
+            metas = [
+                {"index": index, "id": self._source.id(index), **meta}
+                for index, meta in zip(chosen, metas, strict=True)
+            ]
+            yield Batch(inputs, len(chosen), labels, metas)
+
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        """A hash of the raw samples and their labels, the same on any machine."""
+        key = digest(np.asarray(indices, np.int64))
+        if key not in self._fingerprints:
+            hasher = hashlib.sha256(digest(self._label_offset))
+            if isinstance(self._source, ArraySource):
+                hasher.update(self._source.digest(indices))
+            else:
+                for index in map(int, indices):
+                    known = self._digests.get(index) or (self._spool and self._spool.digest(index))
+                    hasher.update(known or self._digest(self._source.read(index)))
+            self._fingerprints[key] = hasher.hexdigest()
+        return self._fingerprints[key]
+
+    def _slice(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
+        source = self._source
+        if not isinstance(source, ArraySource) or self._preprocess is not None or self._collate is not None:
+            return None
+        inputs = source.take(indices + indices[-1:] * (size - len(indices)))
+        return None if inputs is None else (inputs, source.labels(indices), [{}] * len(indices))
+
+    def _gather(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]]:
+        samples = self._fetch(indices)
+        padding = size - len(indices)
+        values, ids = [sample["inputs"] for sample in samples], self.ids(indices)
+        if self._collate is None:
+            inputs = stack(values + values[-1:] * padding, ids + ids[-1:] * padding)
+        else:
+            # Each repeat is a copy, because collate may pad or pop in place.
+            values += [as_inputs(values[-1], ids[-1]) for _ in range(padding)]
+            where = f"collate, on the batch that starts at sample {ids[0]} of {self.name}"
+            inputs = as_inputs(_call(self._collate, values, where), f"The result of {where},")
+        return inputs, [sample["label"] for sample in samples], [sample["meta"] for sample in samples]
+
+    def _fetch(self, indices: list[int]) -> list[_Parts]:
+        spool = self._spool
+        if spool is None:
+            return [self._prepare(index, self._source.read(index)) for index in indices]
+        found = [self._load(spool, index) for index in indices]
+        with contextlib.nullcontext() if all(found) else spool.writing():
+            # Another worker may have stored a sample while this one waited.
+            return [
+                sample or self._load(spool, index) or self._store(spool, index)
+                for sample, index in zip(found, indices, strict=True)
+            ]
+
+    def _load(self, spool: Spool, index: int) -> _Parts | None:
+        record = spool.get(index)
+        if record is None:
+            return None
+        sample = {part: unpack(packed) for part, packed in record.items()} | self._unencodable.get(index, {})
+        if "inputs" not in sample or "meta" not in sample:
+            return None
+        if "label" not in sample:
+            sample["label"] = self._source.read(index).label
+            self._unencodable.setdefault(index, {})["label"] = sample["label"]
+        return sample
+
+    def _store(self, spool: Spool, index: int) -> _Parts:
+        raw = self._source.read(index)
+        # Hashed first, because preprocess may change the sample in place.
+        raw_digest = b"" if isinstance(self._source, ArraySource) else self._digest(raw)
+        sample = self._prepare(index, raw)
+        record, unencodable = {}, {}
+        for part, value in sample.items():
+            try:
+                record[part] = pack(value)
+            except (TypeError, RecursionError):
+                unencodable[part] = value
+        if "inputs" not in record or not (spool.digest(index) or spool.put(index, record, raw_digest)):
+            self._digests[index] = raw_digest
+        elif unencodable:
+            self._unencodable[index] = unencodable
+        return sample
+
+    def _prepare(self, index: int, raw: Raw) -> _Parts:
+        value, meta = self._source.decode(raw)
+        where = f"sample {self._source.id(index)} of {self.name}"
+        if self._preprocess is None:
+            inputs = as_inputs(self._source.default_input(value, index), f"With no preprocess, {where}")
+        else:
+            value = _call(self._preprocess, value, f"preprocess, on {where}")
+            if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping):
+                value, meta = value[0], {**meta, **value[1]}
+            inputs = as_inputs(value, f"The result of preprocess, on {where},")
+        return {"inputs": inputs, "label": raw.label, "meta": meta}
+
+    def _digest(self, raw: Raw) -> bytes:
+        return digest((self._source.identity(raw), raw.label))
+
+    def _shift(self, label: Any, index: int) -> Any:
+        if isinstance(label, numbers.Real):
+            return (label.item() if isinstance(label, np.generic) else label) + self._label_offset
+        if isinstance(label, np.ndarray) and label.dtype.kind in "iu":
+            return label.astype(np.int64) + self._label_offset
+        raise InputError(
+            f"label_offset= needs numbers, but sample {self._source.id(index)} of {self.name} has the "
+            f"label {label!r}. Number the labels, or leave label_offset= out."
+        )
+
+
+class SampleStore:
+    """The opened datasets of one process. `folder` is this run's scratch folder, made on first use."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._datasets: weakref.WeakSet[Dataset] = weakref.WeakSet()
+        self._samples: weakref.WeakSet[Samples] = weakref.WeakSet()
+
+    def open(self, dataset: Dataset, shared_name: str | None = None) -> Samples:
+        """Processes that give the same `shared_name` share their preprocessed samples."""
+        if self not in dataset._by_store:
+            stem = uuid.uuid4().hex if shared_name is None else digest(shared_name).hex()[:32]
+            spool = Spool(self._folder / f"samples-{stem}", shared=shared_name is not None)
+            dataset._by_store[self] = Samples(dataset, spool)
+            self._datasets.add(dataset)
+            self._samples.add(dataset._by_store[self])
+        return dataset._by_store[self]
+
+    def close(self) -> None:
+        for samples in list(self._samples):
+            samples._release()
+        for dataset in list(self._datasets):
+            dataset._by_store.pop(self, None)
+
+
+def _release(source: Source, spool: Spool) -> None:
+    source.close()
+    spool.close()
+
+
+def _rank(index: int) -> bytes:
+    return hashlib.sha256(b"%d" % index).digest()
+
+
+def _call(function: Callable[[Any], Any], argument: Any, where: str) -> Any:
+    try:
+        return function(argument)
+    except Exception as error:
+        if sys.version_info >= (3, 11):
+            error.add_note(f"Raised in {where}.")
+        raise

@@ -1,0 +1,32 @@
+"""Finds a class whose name is written in two ways, such as `cat` and `Cat`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_infer.errors import InputError
+from pytest_infer.storage.text import fold
+
+_MAX_CLASSES = 1000
+
+
+class Spellings:
+    """Only labels that are few and repeat are classes. In transcripts and single letters, case counts."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[int, str]] = {}
+        self._count = 0
+        self._clash: str | None = None
+
+    def see(self, line: int, label: str) -> None:
+        self._count += 1
+        if len(label) > 1 and len(self._first) <= _MAX_CLASSES:
+            first_line, first = self._first.setdefault(fold(label), (line, label))
+            if label != first and not self._clash:
+                self._clash = (
+                    f"line {line}: the label is {label!a:.60}, but {first!a:.60} on line {first_line}"
+                )
+
+    def require_one_each(self, path: Path, otherwise: str) -> None:
+        if self._clash and len(self._first) <= min(_MAX_CLASSES, self._count / 2):
+            raise InputError(f"{path}, {self._clash}. Spell each class in one way, or {otherwise}.")

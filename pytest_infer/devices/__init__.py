@@ -1,0 +1,1 @@
+"""Finds devices, and leases them to tests."""

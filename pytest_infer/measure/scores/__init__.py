@@ -1,0 +1,1 @@
+"""Accuracy and agreement, with one module for each family of metrics."""

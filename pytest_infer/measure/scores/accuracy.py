@@ -1,0 +1,165 @@
+"""Scores predictions against labels, from totals over all samples."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.datasets.samples import Batch
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.measure import dataset_pass
+from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.classification import ClassCounts, RocArea
+from pytest_infer.measure.scores.coco import CocoBoxes
+from pytest_infer.measure.scores.mae_rmse import Residuals
+from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
+from pytest_infer.measure.scores.segmentation import MeanIou
+from pytest_infer.measure.scores.squad import Answers
+
+Metric = str | Callable[[list[Any], list[Any]], Any]
+Postprocess = Callable[[Arrays, dict[str, Any]], Any]
+
+_TOP_K = re.compile(r"top([1-9][0-9]*)")
+_VERY_LOW_TOP1 = 0.3
+_TALLIES: tuple[type[Tally], ...] = (ClassCounts, RocArea, CocoBoxes, Answers, MeanIou, Residuals)
+_NAMES = [name for kind in _TALLIES for name in kind.offers]
+
+
+class Scorer:
+    """Takes outputs batch by batch. Of raw outputs it keeps only the best classes and running totals."""
+
+    def __init__(self, metrics: Sequence[Metric], postprocess: Postprocess | None) -> None:
+        names = [str(metric) for metric in metrics if not callable(metric)]
+        self._depths = [_depth_of(name) for name in names if name not in _NAMES]
+        kinds = dict.fromkeys(kind for name in names for kind in _TALLIES if name in kind.offers)
+        self._tallies = [kind([name for name in names if name in kind.offers]) for kind in kinds]
+        self._callables = [metric for metric in metrics if callable(metric)]
+        self._by_default = not metrics
+        self._depth = max(self._depths, default=5 if self._by_default else 1)
+        self._postprocess = postprocess
+        self._classes = 0
+        self._labels: list[Any] = []
+        self._predictions: list[Any] = []
+        self._ranked: list[list[Any]] = []
+
+    def add(self, batch: Batch, outputs: Arrays) -> None:
+        """`outputs` have one row for each of the batch's samples."""
+        if self._postprocess is None and len(outputs) != 1:
+            raise InputError(
+                f"The model has the outputs {list(outputs)}. Say which one to score with output=, "
+                "or combine them with postprocess=."
+            )
+        for row, (label, meta) in enumerate(zip(batch.labels, batch.metas, strict=True)):
+            sample = dataset_pass.row(outputs, row)
+            prediction = self._postprocess(sample, meta) if self._postprocess else next(iter(sample.values()))
+            for tally in self._tallies:
+                try:
+                    tally.add(prediction, label)
+                except InputError as error:
+                    raise InputError(f"{tally.names[0]} cannot score sample {meta['id']}. {error}") from None
+            if self._depths or self._by_default or self._callables:
+                self._add_sample(prediction, label)
+
+    def _add_sample(self, prediction: Any, label: Any) -> None:
+        self._labels.append(label)
+        ranked = [prediction]
+        if is_class(label) and (scores := as_scores(prediction)) is not None:
+            self._classes = scores.size
+            # Stable, so that ties go to the first class, as argmax has it.
+            ranked = np.argsort(-scores.ravel().astype(float), kind="stable")[: self._depth].tolist()
+        elif self._depths or self._by_default:
+            _require_comparable(prediction, label, postprocessed=self._postprocess is not None)
+        if self._depths or self._by_default:
+            self._ranked.append(ranked)
+        if self._callables:
+            self._predictions.append(prediction if self._postprocess else plain(ranked[0]))
+
+    def finish(self) -> Scores:
+        scores = Scores()
+        depths = ([1, 5] if self._classes > 5 else [1]) if self._by_default else self._depths
+        for depth in depths:
+            if depth > 1 and not self._classes:
+                raise InputError(f"top{depth} needs a score for each class, and integer labels. Use top1.")
+            right = [
+                any(_same(guess, label) for guess in ranked[:depth])
+                for ranked, label in zip(self._ranked, self._labels, strict=True)
+            ]
+            scores.right[f"top{depth}"] = np.array(right, bool)
+            scores.values[f"top{depth}"] = sum(right) / len(right)
+            scores.better[f"top{depth}"] = "higher"
+        for tally in self._tallies:
+            tally.finish(scores)
+            scores.better.update(dict.fromkeys(tally.names, tally.better))
+        for metric in self._callables:
+            for name, value in _called(metric, self._predictions, self._labels).items():
+                if name in scores.values:
+                    raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
+                scores.values[name] = value
+        if self._ranked and all(map(is_class, self._labels)):
+            scores.notes += self._label_hints()
+        return scores
+
+    def _label_hints(self) -> list[str]:
+        labels = [int(plain(label)) for label in self._labels]
+
+        def top1(shift: int) -> float:
+            pairs = zip(self._ranked, labels, strict=True)
+            return sum(_same(ranked[0], label + shift) for ranked, label in pairs) / len(labels)
+
+        hints = []
+        if (score := top1(0)) < _VERY_LOW_TOP1:
+            hints = [
+                f"top1 would be {shifted:.4g} with every label shifted by {shift:+d}: one side may count "
+                f"a background class. Add {shift} to the dataset's label_offset=."
+                for shift in (1, -1)
+                if (shifted := top1(shift)) > max(_VERY_LOW_TOP1, 3 * score)
+            ]
+        if self._classes and (outside := sum(not 0 <= label < self._classes for label in labels)):
+            hints.append(
+                f"{outside} labels lie outside the model's {self._classes} classes, and count as wrong."
+            )
+        return hints
+
+
+def _depth_of(metric: str) -> int:
+    match = _TOP_K.fullmatch(metric)
+    if match is None:
+        raise InputError(
+            f"There is no metric {metric!r}. {suggest(metric, ['top1', 'top5', *_NAMES])} "
+            "A metric of your own is a callable (predictions, labels)."
+        )
+    return int(match[1])
+
+
+def _called(metric: Callable[..., Any], predictions: list[Any], labels: list[Any]) -> Mapping[str, Any]:
+    value = metric(list(predictions), list(labels))
+    if isinstance(value, Mapping):
+        return value
+    name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
+    if not name.isidentifier():
+        raise InputError("A lambda has no name for its metric. Use def, or return {name: value}.")
+    return {name: value}
+
+
+def _require_comparable(prediction: Any, label: Any, *, postprocessed: bool) -> None:
+    guess, truth = plain(prediction), plain(label)
+    if postprocessed:
+        is_raw_score = is_class(truth) and isinstance(guess, float | list | tuple | np.ndarray)
+    else:
+        is_raw_score = np.asarray(guess).dtype.kind == "f"
+    if (is_raw_score and not is_class(guess)) or isinstance(guess, str) != isinstance(truth, str):
+        raise InputError(
+            f"top1 cannot compare the prediction, {shown(guess)}, with the label {truth!r:.60}. Give labels "
+            "as class numbers, turn each output into a label with postprocess=, or name another metric."
+        )
+
+
+def _same(guess: Any, label: Any) -> bool:
+    guess, label = plain(guess), plain(label)
+    if isinstance(guess, np.ndarray) or isinstance(label, np.ndarray):
+        return bool(np.array_equal(guess, label))
+    return bool(guess == label)

@@ -1,0 +1,82 @@
+"""How closely one detector's boxes follow a reference's, accumulated image by image."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_infer.errors import InputError
+from pytest_infer.measure.scores.classification import ratio
+from pytest_infer.measure.scores.detections import Detections, inversion_notes
+
+_MIN_IOU = 0.5
+_NAMED_SAMPLES = 3
+
+
+class BoxAgreement:
+    def __init__(self) -> None:
+        self._found = self._expected = self._matches = self._inverted = 0
+        self._iou_sum = self._max_score_diff = 0.0
+        self._unmatched: list[tuple[str, int, int]] = []
+        """A sample's id, and how many of its boxes are missing and extra."""
+
+    def add(self, ours: Detections, theirs: Detections, sample_id: str) -> None:
+        matches = list(_matches(ours, theirs))
+        for iou, score_diff in matches:
+            self._iou_sum += iou
+            self._max_score_diff = max(self._max_score_diff, score_diff)
+        self._found += len(ours)
+        self._expected += len(theirs)
+        self._matches += len(matches)
+        self._inverted += ours.inverted + theirs.inverted
+        if len(matches) < max(len(ours), len(theirs)):
+            self._unmatched.append((sample_id, len(theirs) - len(matches), len(ours) - len(matches)))
+
+    def metrics(self) -> dict[str, float]:
+        if not (self._found or self._expected):
+            raise InputError(
+                "Neither the model nor the reference found a box, so there is nothing to compare. "
+                "Give a dataset= with objects in it, or lower the threshold in postprocess."
+            )
+        counts = (self._matches, self._found, self._expected)
+        metrics = {f"box_{name}": ratio(name, *counts) for name in ("f1", "precision", "recall")}
+        if not self._matches:
+            return metrics | {"box_iou": 0.0}
+        return metrics | {"box_iou": self._iou_sum / self._matches, "max_score_diff": self._max_score_diff}
+
+    def notes(self) -> list[str]:
+        worst = heapq.nlargest(_NAMED_SAMPLES, self._unmatched, key=lambda each: each[1] + each[2])
+        named = ", ".join(f"{name} ({missing} missing, {extra} extra)" for name, missing, extra in worst)
+        return ([f"boxes differ most on {named}"] if worst else []) + inversion_notes(self._inverted)
+
+
+def _matches(ours: Detections, theirs: Detections) -> Iterator[tuple[float, float]]:
+    """The IoU and the difference in score of each pair. The closest boxes pair first, each only once."""
+    our_classes, their_classes = np.array(ours.classes, object), np.array(theirs.classes, object)
+    for kind in dict.fromkeys(ours.classes):
+        mine, other = our_classes == kind, their_classes == kind
+        ious = _ious(ours.boxes[mine], theirs.boxes[other])
+        rows, columns = np.nonzero(ious >= _MIN_IOU)
+        overlaps = ious[rows, columns]
+        score_diffs = np.abs(ours.scores[mine][rows] - theirs.scores[other][columns])
+        taken_rows, taken_columns = set(), set()
+        for pair in np.lexsort((score_diffs, -overlaps)):
+            if rows[pair] not in taken_rows and columns[pair] not in taken_columns:
+                taken_rows.add(rows[pair])
+                taken_columns.add(columns[pair])
+                yield float(overlaps[pair]), float(score_diffs[pair])
+
+
+def _ious(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
+    one, two = ours[:, None], theirs[None]
+    starts = np.maximum(one[..., :2], two[..., :2])
+    ends = np.minimum(one[..., :2] + one[..., 2:], two[..., :2] + two[..., 2:])
+    shared = (ends - starts).clip(min=0).prod(axis=-1)
+    union = one[..., 2:].prod(axis=-1) + two[..., 2:].prod(axis=-1) - shared
+    ious = np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+    # Equal boxes match even where clipping to the image has left them no area.
+    return np.where((one == two).all(axis=-1), 1.0, ious.clip(max=1))

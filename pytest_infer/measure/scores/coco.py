@@ -1,0 +1,117 @@
+"""COCO's average precision and recall of boxes, computed by pycocotools."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from pytest_infer.errors import InputError
+from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.detections import Detections, inversion_notes, read_detections
+
+_VERY_LOW = 0.05
+
+
+class _Figure(NamedTuple):
+    table: str
+    size: str = "all"
+    iou: float | None = None
+    most_boxes: int = 100
+
+
+_SIZES = ("small", "medium", "large")
+_FIGURES = {
+    "map": _Figure("precision"),
+    "map50": _Figure("precision", iou=0.5),
+    "map75": _Figure("precision", iou=0.75),
+    **{f"map_{size}": _Figure("precision", size) for size in _SIZES},
+    **{f"mar{most}": _Figure("recall", most_boxes=most) for most in (1, 10, 100)},
+    **{f"mar_{size}": _Figure("recall", size) for size in _SIZES},
+}
+
+
+class CocoBoxes(Tally):
+    offers = tuple(_FIGURES)
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(names)
+        try:
+            self._index = import_module("pycocotools.coco").COCO
+            self._evaluator = import_module("pycocotools.cocoeval").COCOeval
+        except ImportError as error:
+            raise InputError(
+                f"{names[0]} needs pycocotools ({error}). Install the extra `coco` of pytest-infer."
+            ) from None
+        self._images: list[tuple[Detections, Detections]] = []
+
+    def add(self, prediction: Any, label: Any) -> None:
+        self._images.append((read_detections(prediction), read_detections(label, is_label=True)))
+
+    def finish(self, scores: Scores) -> None:
+        # Equal scores are ranked by image, so COCO's own order is needed for its figures to the last digit.
+        found, truths = zip(*sorted(self._images, key=_place), strict=True)
+        evaluation = self._evaluate(found, truths)
+        values = {name: _value(evaluation, name) for name in self.names}
+        scores.values.update(values)
+        scores.notes += inversion_notes(sum(each.inverted for each in found))
+        if max(values.values()) < _VERY_LOW:
+            scores.notes.append(
+                f"{self.names[0]} is near 0: check that postprocess gives boxes in the labels' units, and "
+                "numbers the classes as they do"
+            )
+
+    def _evaluate(self, found: Sequence[Detections], truths: Sequence[Detections]) -> Any:
+        classes = dict.fromkeys(kind for each in truths for kind in each.classes)
+        if not classes:
+            raise InputError(f"{self.names[0]} has nothing to score: no label holds a box. Check the labels.")
+        ids = {kind: number for number, kind in enumerate(classes, 1)}
+        with contextlib.redirect_stdout(io.StringIO()):
+            evaluation = self._evaluator(self._indexed(truths, ids), self._indexed(found, ids), "bbox")
+            # Each size costs a pass over all the boxes.
+            params, sizes = evaluation.params, list(dict.fromkeys(_FIGURES[name].size for name in self.names))
+            params.areaRng = [params.areaRng[params.areaRngLbl.index(size)] for size in sizes]
+            params.areaRngLbl = sizes
+            evaluation.evaluate()
+            evaluation.accumulate()
+        return evaluation
+
+    def _indexed(self, images: Sequence[Detections], ids: Mapping[int | str, int]) -> Any:
+        records: list[dict[str, Any]] = []
+        for image_id, image in enumerate(images):
+            columns = (each.tolist() for each in (image.boxes, image.scores, image.areas, image.crowds))
+            for kind, box, score, area, crowd in zip(image.classes, *columns, strict=True):
+                if kind in ids:
+                    # Ids start at 1, since pycocotools takes 0 for no match.
+                    keys = {"id": len(records) + 1, "image_id": image_id, "category_id": ids[kind]}
+                    records.append({**keys, "bbox": box, "score": score, "area": area, "iscrowd": crowd})
+        index = self._index()
+        index.dataset = {
+            "images": [{"id": image_id} for image_id in range(len(images))],
+            "categories": [{"id": number} for number in ids.values()],
+            "annotations": records,
+        }
+        index.createIndex()
+        return index
+
+
+def _place(image: tuple[Detections, Detections]) -> float:
+    return next((each.image_id for each in reversed(image) if each.image_id is not None), float("inf"))
+
+
+def _value(evaluation: Any, name: str) -> float:
+    figure, params = _FIGURES[name], evaluation.params
+    size, most_boxes = params.areaRngLbl.index(figure.size), params.maxDets.index(figure.most_boxes)
+    values = evaluation.eval[figure.table][..., size, most_boxes]
+    if figure.iou is not None:
+        values = values[abs(params.iouThrs - figure.iou).argmin()]
+    # A class with no box of this size is marked -1.
+    if not (known := values[values >= 0]).size:
+        kind = "box" if figure.size == "all" else f"{figure.size} box"
+        raise InputError(
+            f"{name} has nothing to score: no label holds a {kind} that is not a crowd. "
+            "Leave it out, or score more samples."
+        )
+    return float(known.mean())

@@ -1,0 +1,1 @@
+"""How a suite names a model, and where its files are."""

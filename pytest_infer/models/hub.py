@@ -1,0 +1,91 @@
+"""Files on the Hugging Face hub, named `hf://owner/repo[@revision]/file`."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from pytest_infer.errors import InputError
+from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.storage.cache import Cache, copy_files
+
+SCHEME = "hf://"
+_ADDRESS = re.compile(
+    r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.*[^/])"
+)
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str | None
+    file: str
+
+    @classmethod
+    def parse(cls, address: str) -> HubFile:
+        match = _ADDRESS.fullmatch(address)
+        if not match or ".." in address.split("/"):
+            raise InputError(
+                f"{address} does not name a file on the hub. Write {SCHEME}owner/repo[@revision]/file, "
+                f"such as {SCHEME}Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
+            )
+        return cls(match["repo"], match["revision"] and unquote(match["revision"]), match["file"])
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}"
+
+
+def download(address: str) -> Path:
+    """The file on this machine, with any ONNX external data beside it."""
+    remote = HubFile.parse(address)
+    path = _fetch(remote)
+    outline = read_outline(path)
+    if outline is None or not outline.external_data:
+        return path
+
+    # The hub's cache is .../snapshots/<commit>/<file>. A branch could move between two downloads.
+    file = PurePosixPath(remote.file)
+    commit = path.parents[len(file.parts) - 1].name
+    files = {path.name: path}
+    for location in outline.external_data:
+        files[location] = _fetch(replace(remote, revision=commit, file=str(file.parent / location)))
+
+    from huggingface_hub import cached_assets_path
+
+    # That cache is made of links, and onnx refuses external data behind a symbolic or a hard one.
+    copies = Cache(cached_assets_path("pytest-infer"), setting="HF_HOME")
+    key = {"repo": remote.repo, "commit": commit, "file": remote.file}
+    return copies.entry(key, lambda folder: copy_files(files, folder)).folder / path.name
+
+
+def _fetch(remote: HubFile) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise InputError(
+            f"{remote} needs huggingface_hub. Install the extra `hub` of pytest-infer."
+        ) from error
+    try:
+        return Path(hf_hub_download(remote.repo, remote.file, revision=remote.revision))
+    except Exception as error:  # Its HTTP library, and so the base class, varies with the release.
+        raise InputError(f"Cannot download {remote}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    causes = {
+        "GatedRepoError": "the repository is gated. Accept its terms on the hub, and set HF_TOKEN.",
+        "RepositoryNotFoundError": "no such repository. Check its name, or set HF_TOKEN if it is private.",
+        "RevisionNotFoundError": "the repository has no such branch, tag or commit. Check the revision.",
+        "LocalEntryNotFoundError": (
+            "it is not in the local cache, and the hub was out of reach or refused it. "
+            "Check the path, the network and HF_HUB_OFFLINE."
+        ),
+        "EntryNotFoundError": "the repository has no such file. ONNX files are often under onnx/.",
+    }
+    # By name, because the classes have moved between modules.
+    known = (causes[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in causes)
+    return next(known, f"{type(error).__name__}: {error}")

@@ -1,0 +1,140 @@
+"""How a suite names a model. Nothing here opens a file, so a Model is free to make at import."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.hub import SCHEME, HubFile
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
+
+
+@dataclass(frozen=True, init=False)
+class Model:
+    """A model's file, folder or `hf://` path, and what is particular to it in a zoo."""
+
+    path: Path | str
+    """A str only for a hub path."""
+    name: str
+    dataset: object = field(hash=False)
+    batches: tuple[int, ...] | None
+    variants: dict[str, Path | str] = field(hash=False)
+    """The file to use for a precision, in place of a derived one."""
+    shapes: dict[str, tuple[int, ...]] = field(hash=False)
+    """The shape of one sample, by input name."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        dataset: object = None,
+        batches: Iterable[int] | int | None = None,
+        variants: Mapping[str, str | os.PathLike[str]] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        source = _source(path, "A model")
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise InputError(f"A model's name must be a string such as 'resnet50', not {name!r}.")
+        sizes = _by_name(shapes, "shapes", "{'input': (3, 224, 224)}")
+        vars(self).update(  # The class is frozen, so plain assignment raises.
+            path=source,
+            name=name or _default_name(source),
+            dataset=dataset,
+            batches=None if batches is None else _batches(batches),
+            variants=_variants(variants),
+            shapes={
+                key: _sizes(value, f"The shape of {key!r}", "(3, 224, 224)") for key, value in sizes.items()
+            },
+        )
+
+
+def as_model(value: object, folder: Path) -> Model:
+    """The Model that a marker or fixture gave, with its relative paths starting at `folder`."""
+    if isinstance(value, str | os.PathLike):
+        value = Model(value)
+    if not isinstance(value, Model):
+        cure = "For several, use models=[...]." if isinstance(value, list | tuple) else "Save it to a file."
+        raise InputError(f"A model must be a path or a Model(...), not a {type(value).__name__}. {cure}")
+
+    def anchored(path: Path | str) -> Path | str:
+        return path if isinstance(path, str) else folder.absolute() / os.path.expanduser(path)  # noqa: PTH111
+
+    return Model(
+        anchored(value.path),
+        name=value.name,
+        dataset=value.dataset,
+        batches=value.batches,
+        variants={precision: anchored(path) for precision, path in value.variants.items()},
+        shapes=value.shapes,
+    )
+
+
+def _source(value: object, subject: str) -> Path | str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"{subject} needs a path such as 'models/resnet50.onnx', not {value!r}.")
+    if text.startswith(SCHEME):
+        HubFile.parse(text)
+        return text
+    if text.startswith("hf:/"):
+        raise InputError(f"Give {text!r} as a string that starts with {SCHEME}: a Path drops a slash.")
+    if "://" in text:
+        raise InputError(f"{text} is a URL. Download the file, or use {SCHEME}owner/repo[@revision]/file.")
+    return Path(text)
+
+
+def _default_name(source: Path | str) -> str:
+    if isinstance(source, Path):
+        return source.stem or "model"
+    remote = HubFile.parse(source)
+    stem = PurePosixPath(remote.file).stem
+    # Nearly every repository has a model.onnx, and often a model_quantized.onnx beside it.
+    if stem == "model" or stem.startswith(("model_", "model-", "model.")):
+        return remote.repo.partition("/")[2] + stem.removeprefix("model")
+    return stem
+
+
+def _by_name(value: object, argument: str, example: str) -> Mapping[str, object]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
+        raise InputError(f"A model's {argument} must be a dict such as {example}, not {value!r}.")
+    return value
+
+
+def _variants(value: object) -> dict[str, Path | str]:
+    variants: dict[str, Path | str] = {}
+    for key, path in _by_name(value, "variants", "{'int8': 'model.int8.onnx'}").items():
+        precision = key.strip().lower()
+        if precision not in PRECISIONS:
+            raise InputError(
+                f"A model's variants has {key!r}, which is no precision. {suggest(key, PRECISIONS)}"
+            )
+        if precision in variants:
+            raise InputError(f"A model's variants has {precision} twice. Keep one.")
+        variants[precision] = _source(path, f"The {precision} variant")
+    return variants
+
+
+def _batches(value: object) -> tuple[int, ...]:
+    sizes = _sizes(value if isinstance(value, Iterable) else [value], "A model's batches", "[1, 8]")
+    if not sizes:
+        raise InputError("A model's batches is empty, so nothing would run. List a size, or leave it out.")
+    return tuple(dict.fromkeys(sizes))
+
+
+def _sizes(value: Any, subject: str, example: str) -> tuple[int, ...]:
+    try:
+        sizes = tuple(0 if isinstance(size, bool) else operator.index(size) for size in value)
+    except TypeError:
+        sizes = (0,)
+    if any(size < 1 for size in sizes):
+        raise InputError(f"{subject} must be whole numbers above 0, such as {example}, not {value!r}.")
+    return sizes

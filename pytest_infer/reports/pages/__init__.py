@@ -1,0 +1,1 @@
+"""Reports to pass on: HTML, PDF and Markdown, built from one document."""

@@ -1,0 +1,195 @@
+"""Lays results out as a document. Only the table of verdicts grows with the number of cases."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from pytest_infer.reports.pages import charts, overview
+from pytest_infer.reports.pages.document import Cell, Document, Kind, Section, Table, tone_of
+from pytest_infer.reports.pages.rows import Case, Change, cases_of, changes_of
+from pytest_infer.reports.terminal import changes, footnotes, layers
+from pytest_infer.results.layers import Layer, by_type
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import counted, figure
+
+_MAX_ROWS = 100
+_MAX_PROFILES = 6
+_MAX_LAYERS = 12
+_MAX_MACHINES = 8
+_AGREEMENT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
+
+
+def build(results: Sequence[Result], machine: Mapping[str, str]) -> Document:
+    cases = cases_of(results)
+    final = [case for case in cases if case.result.outcome != "rerun"]
+    counting = [result for result in results if result.outcome != "rerun"]
+    found = changes_of(final)
+    sections = [
+        overview.failures(final),
+        overview.verdicts(cases),
+        charts.speed(final),
+        _changes(found),
+        _layers(final),
+        _fallbacks(final),
+        _differences(final),
+        _notes(results),
+        _machines(results, machine),
+    ]
+    headline, tone = overview.headline(counting)
+    return Document(
+        headline,
+        tone,
+        overview.tally(results),
+        overview.cautions(counting),
+        overview.tiles(counting, found),
+        [section for section in sections if section.failures or section.charts or section.tables],
+    )
+
+
+def _bounded(columns: Sequence[tuple[str, Kind]], rows: Sequence[Sequence[Cell]]) -> list[Table]:
+    return [Table(columns, rows[:_MAX_ROWS])] if rows else []
+
+
+def _left_out(count: int, noun: str) -> str:
+    return f"Left out: {counted(count, f'more {noun}')}. A .json report has them all." if count > 0 else ""
+
+
+def _changes(found: Sequence[Change]) -> Section:
+    columns: list[tuple[str, Kind]] = [("verdict", "verdict"), ("case", "name"), ("metric", "text")]
+    columns += [("check", "text")]
+    columns += [(header, "number") for header in ("baseline", "now", "change", "98% interval", "tolerance")]
+    return Section(
+        "Changes from the baseline",
+        charts=charts.shifts(found),
+        tables=_bounded(columns, [_change(change) for change in found[:_MAX_ROWS]]),
+        note=_left_out(len(found) - _MAX_ROWS, "change"),
+    )
+
+
+def _change(change: Change) -> list[Cell]:
+    check, tolerance = change.check, ""
+    if check.tolerance is not None:
+        tolerance = f"{check.tolerance:.4g}" if change.is_score else f"{check.tolerance * 100:.4g}%"
+    return [
+        Cell(changes.verdict(check), tone_of(check.verdict, "good")),
+        Cell(change.case.label),
+        Cell(check.metric),
+        Cell(check.kind, "muted"),
+        _number(check.baseline),
+        _number(check.value),
+        Cell(change.amount, tone_of(check.verdict, "plain")),
+        Cell(changes.interval(check, "% to ")),
+        Cell(tolerance, "muted"),
+    ]
+
+
+def _number(value: float | None) -> Cell:
+    return Cell("" if value is None else figure(value))
+
+
+def _layers(cases: Sequence[Case]) -> Section:
+    profiled = [case for case in cases if case.result.layers]
+    numbers: list[tuple[str, Kind]] = [(header, "number") for header in layers.FIGURES]
+    tables = []
+    for case in profiled[:_MAX_PROFILES]:
+        result, total_ms = case.result, layers.total_ms(case.result)
+        slowest, types = layers.slowest(result.layers)[:_MAX_LAYERS], layers.slowest(by_type(result.layers))
+        counts = Counter(layer.type for layer in result.layers)
+        rows = [
+            [
+                *map(Cell, (layer.name, layer.type)),
+                *_layer_figures(layer, total_ms, result),
+                *(Cell(text or "", "muted") for text in (layer.device, layer.shapes)),
+            ]
+            for layer in slowest
+        ]
+        totals = [
+            [Cell(each.name), Cell(str(counts[each.type])), *_layer_figures(each, total_ms, result)]
+            for each in types[:_MAX_LAYERS]
+        ]
+        part = f", the slowest {len(totals)} of {len(types)}" if len(totals) < len(types) else ""
+        tables += [
+            Table(
+                [("layer", "name"), ("type", "text"), *numbers, ("device", "text"), ("shapes", "text")],
+                rows,
+                f"{case.label}: {layers.summary(result, len(rows))}",
+            ),
+            Table([("type", "text"), ("layers", "number"), *numbers], totals, f"{case.label}: by type{part}"),
+        ]
+    note = _left_out(len(profiled) - _MAX_PROFILES, "profile")
+    return Section("Layers", tables=tables, note=note, is_detail=True)
+
+
+def _layer_figures(layer: Layer, total_ms: float, result: Result) -> list[Cell]:
+    ms, share, macs, rate = layers.figures(layer, total_ms)
+    mark = "*" if result.source == "emulated" else ""
+    return [
+        Cell(ms, mark=mark),
+        Cell(share, share=max(0, min(1, layers.share(layer, total_ms)))),
+        Cell(macs),
+        Cell(rate, mark=mark if rate else ""),
+    ]
+
+
+def _fallbacks(cases: Sequence[Case]) -> Section:
+    labels: dict[tuple[str, str], list[str]] = {}
+    for case in cases:
+        for fallback in case.result.fallbacks.items():
+            labels.setdefault(fallback, []).append(case.label)
+    rows = [[Cell(layer), Cell(why), Cell(footnotes.listed(each))] for (layer, why), each in labels.items()]
+    return Section(
+        "Layers on another device",
+        tables=_bounded([("layer", "name"), ("reason", "text"), ("cases", "text")], rows),
+        note=_left_out(len(rows) - _MAX_ROWS, "layer"),
+        is_detail=True,
+    )
+
+
+def _differences(cases: Sequence[Case]) -> Section:
+    outputs = [(case, name) for case in cases for name in case.result.differences]
+    rows = [
+        [Cell(case.label), Cell(name)]
+        + [_number(case.result.differences[name].get("metrics", {}).get(metric)) for metric in _AGREEMENT]
+        for case, name in outputs[:_MAX_ROWS]
+    ]
+    columns: list[tuple[str, Kind]] = [("case", "name"), ("output", "name")]
+    return Section(
+        "Output differences",
+        charts=charts.errors(outputs),
+        tables=_bounded([*columns, *((metric, "number") for metric in _AGREEMENT)], rows),
+        note=_left_out(len(outputs) - _MAX_ROWS, "output"),
+        is_detail=True,
+    )
+
+
+def _notes(results: Sequence[Result]) -> Section:
+    remarks = sorted(footnotes.remarks_on(results), key=lambda remark: remark[0] == "note")
+    rows = [[Cell(kind, tone_of(kind)), Cell(text), Cell(cases, "muted")] for kind, text, cases in remarks]
+    return Section(
+        "Notes",
+        tables=_bounded([("kind", "verdict"), ("note", "text"), ("cases", "text")], rows),
+        note=_left_out(len(rows) - _MAX_ROWS, "note"),
+        is_detail=True,
+    )
+
+
+def _machines(results: Sequence[Result], machine: Mapping[str, str]) -> Section:
+    """The machine that read a log is not the one that the log's figures are from."""
+    groups: defaultdict[tuple[str, tuple[tuple[str, str], ...]], list[Result]] = defaultdict(list)
+    for result in results:
+        ran = result.source in ("measured", "emulated")
+        facts = result.machine or (machine if ran else {})
+        groups["" if ran else result.source, tuple(facts.items())].append(result)
+    tables = []
+    for (source, kind), group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_MAX_MACHINES]:
+        pairs = dict.fromkeys([*kind, *(pair for result in group for pair in result.runtime.items())])
+        rows = [[Cell(key.replace("_", " "), "muted"), Cell(value)] for key, value in pairs if value]
+        title = (
+            f"Stated for {counted(len(group), f'{source} case')}"
+            if source
+            else f"Ran {counted(len(group), 'case')}"
+        )
+        tables += [Table([("fact", "text"), ("value", "text")], rows[:_MAX_ROWS], title)] if rows else []
+    note = _left_out(len(groups) - _MAX_MACHINES, "machine")
+    return Section("Machine", tables=tables, note=note, is_detail=True)

@@ -1,0 +1,41 @@
+"""The HTML report: one file, with no script, that requests nothing."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from importlib import resources
+
+import jinja2
+
+from pytest_infer.reports.pages import build, overview, plots
+from pytest_infer.reports.pages.document import COLOURS, TINTS, Chart
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import printable
+
+
+def render(results: Sequence[Result], machine: Mapping[str, str]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    source = resources.files("pytest_infer.reports.pages").joinpath("page.html.jinja").read_text("utf-8")
+    document = build.build(results, machine)
+    # Here a long table scrolls in its box, so it can lead without burying the failures' messages.
+    document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
+    return environment.from_string(source).render(
+        document=document, picture=_picture, colours=COLOURS, tints=TINTS
+    )
+
+
+def _visible(value: object) -> object:
+    # Markup, which is what a macro returns, is a subclass of str.
+    return printable(value) if type(value) is str else value
+
+
+def _picture(chart: Chart) -> str:
+    """As an image, a plot keeps its styles and ids to itself."""
+    return "data:image/svg+xml;base64," + base64.b64encode(plots.draw(chart, "svg")).decode()

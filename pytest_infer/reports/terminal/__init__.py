@@ -1,0 +1,1 @@
+"""The tables and notes at the end of a run."""

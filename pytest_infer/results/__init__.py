@@ -1,0 +1,1 @@
+"""What a run produces, and the file that stores it."""

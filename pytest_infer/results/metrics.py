@@ -1,0 +1,95 @@
+"""What a metric's name means. To add a metric, add a row to `_BUILT_IN`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+Direction = Literal["higher", "lower", "neither"]
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    """A metric's kind, unit and direction. Get one from `built_in`, as in `built_in("cold_qps").unit`."""
+
+    kind: Literal["score", "timing", "resource", "count"]
+    unit: str
+    better: Direction
+    measured_by: str | None = None
+    """The method of `infer` that gives it."""
+    counted: bool = False
+    """True for a score that is a ratio of counts, which moves in steps of about one sample."""
+    in_table: bool = False
+    """True for a timing that the table shows even when it has no limit."""
+    tracked: bool = False
+    """True if dashboards keep its history. Counts and single calls would only raise false alerts."""
+
+    @property
+    def depends_on_device(self) -> bool:
+        """True if a value from an emulator says nothing about the device."""
+        return self.kind in ("timing", "resource") or (self.kind, self.measured_by) == ("count", "benchmark")
+
+
+_PERCENTILE = r"p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms"
+_AVERAGED = r"(f1|precision|recall)(_(macro|micro|weighted))?"
+
+# The first pattern that matches wins.
+_BUILT_IN = {
+    r"top[1-9][0-9]*|exact_match|squad_f1|" + _AVERAGED: MetricInfo(
+        "score", "share", "higher", "accuracy", counted=True
+    ),
+    r"auc|miou|ma[pr]([0-9]+|_small|_medium|_large)?": MetricInfo("score", "share", "higher", "accuracy"),
+    "mae|rmse": MetricInfo("score", "error", "lower", "accuracy"),
+    "samples": MetricInfo("count", "samples", "neither", "accuracy"),
+    "top1_agreement|box_(f1|precision|recall)": MetricInfo(
+        "score", "share", "higher", "agreement", counted=True
+    ),
+    "cosine|box_iou": MetricInfo("score", "share", "higher", "agreement"),
+    "sqnr_db": MetricInfo("score", "dB", "higher", "agreement", tracked=True),
+    "(max|mean)_abs_diff": MetricInfo("score", "difference", "lower", "agreement", tracked=True),
+    "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),
+    "qps": MetricInfo("timing", "samples/s", "higher", "benchmark", in_table=True, tracked=True),
+    "(mean|p99|compute)_ms": MetricInfo("timing", "ms", "lower", "benchmark", in_table=True, tracked=True),
+    _PERCENTILE: MetricInfo("timing", "ms", "lower", "benchmark", tracked=True),
+    "(min|max|enqueue)_ms": MetricInfo("timing", "ms", "lower", "benchmark"),
+    "relative_time": MetricInfo("timing", "x", "lower", "benchmark"),
+    "cpu_wait": MetricInfo("timing", "share", "neither", "benchmark"),
+    "calls": MetricInfo("count", "calls", "neither", "benchmark"),
+    "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
+    "peak_rss_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
+    "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),
+    "speedup_(low|high)": MetricInfo("timing", "x", "higher", "compare"),
+    "build_ms": MetricInfo("resource", "ms", "lower"),
+    "coverage": MetricInfo("count", "share", "higher", tracked=True),
+}
+
+
+@lru_cache(maxsize=4096)
+def _parse(name: str) -> tuple[str, MetricInfo | None]:
+    # The shortest label is tried first, so that box_f1 is not taken for f1 with the label "box".
+    for start in [0, *(match.end() for match in re.finditer("(?<=.)_", name))]:
+        for pattern, info in _BUILT_IN.items():
+            if re.fullmatch(pattern, name[start:]):
+                return name[:start], info
+    return "", None
+
+
+def built_in(name: str) -> MetricInfo | None:
+    """The meaning of a built-in metric's name, with or without a label. None for any other name."""
+    return _parse(name)[1]
+
+
+def split_label(name: str) -> tuple[str, str]:
+    """A built-in metric's label prefix and the rest of its name: `cold_qps` gives `cold_` and `qps`."""
+    prefix = _parse(name)[0]
+    return prefix, name.removeprefix(prefix)
+
+
+def percentile_of(name: str) -> tuple[str, float] | None:
+    """The label prefix and the percent of a name such as `p99_ms`, `p99_9_ms` or `cold_p50_ms`."""
+    prefix, rest = split_label(name)
+    match = re.fullmatch(_PERCENTILE, rest)
+    percent = float(f"{match[1]}.{match[2] or 0}") if match else 0
+    return (prefix, percent) if percent else None

@@ -1,0 +1,30 @@
+"""How numbers, counts, lists and users' text appear in messages and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def figure(value: float) -> str:
+    """A number in about four significant digits, with no exponent in the everyday range."""
+    if isinstance(value, int) or abs(value) >= 1000:
+        return f"{value:.0f}" if abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:#.4g}" if value else "0"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first `most` items and a count of the rest, such as "a, b and 3 more"."""
+    rest = len(items) - most
+    before_count = separator if "\n" in separator else " "
+    return separator.join(items[:most]) + (f"{before_count}and {rest} more" if rest > 0 else "")
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters escaped, so that it cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

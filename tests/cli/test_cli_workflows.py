@@ -1,0 +1,75 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import onnx_models
+import pytest
+from locations import ROOT
+
+from pytest_infer.results import results_file
+
+yaml = pytest.importorskip("yaml")
+
+DOCS = ROOT / "docs"
+
+
+def test_actionlint_accepts_the_github_workflows():
+    if not (actionlint := shutil.which("actionlint")):
+        assert os.environ.get("REQUIRE_ACTIONLINT") != "1", "actionlint is required, and is not on PATH"
+        pytest.skip("actionlint is not on PATH")
+    workflows = sorted(DOCS.glob("ci/github-*.yml"))
+    run = subprocess.run([actionlint, *workflows], capture_output=True, text=True)
+    assert (len(workflows), run.returncode) == (2, 0), run.stdout + run.stderr
+
+
+def test_the_manual_links_each_file():
+    assert all(f"(ci/{file.name})" in (DOCS / "ci.md").read_text() for file in DOCS.glob("ci/*"))
+
+
+def github(name):
+    """The variables, then the scripts for the main branch, for a pull request and for accepting."""
+    job = yaml.safe_load((DOCS / "ci" / name).read_text())["jobs"]["measure"]
+    scripts = {step.get("name", "")[:9]: step.get("run") for step in job["steps"]}
+    return job["env"], scripts["Hold main"], scripts["Hold the "], scripts["Accept to"]
+
+
+def gitlab():
+    jobs = yaml.safe_load((DOCS / "ci" / "gitlab.yml").read_text())
+    change, accept, main = (rule["variables"]["MODE"] for rule in jobs[".models"]["rules"])
+    script = "\n".join(jobs[".models"]["script"])
+    return jobs["models"]["variables"], *(f"MODE={mode}\n{script}" for mode in (main, change, accept))
+
+
+@pytest.mark.parametrize("job", [lambda: github("github-hosted.yml"), gitlab], ids=["github", "gitlab"])
+def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, job):
+    pytest.importorskip("matplotlib")
+    for name, module in {"pytest": ["pytest", *suite.arguments], "pytest-infer": ["pytest_infer"]}.items():
+        suite.write(
+            f".venv/bin/{name}", f'#!/bin/sh\nexec {sys.executable} -m {" ".join(module)} "$@"\n'
+        ).chmod(0o755)
+    onnx_models.mlp("m.onnx")
+    suite.write("pytest.ini", "[pytest]\ninfer_baseline = baseline")
+    suite.test("""
+        import os
+
+        @pytest.mark.infer(model="m.onnx")
+        def test_m(infer):
+            infer.record("score", float(os.environ["SCORE"]))
+    """)
+    variables, on_main, on_change, accept = job()
+    environment = {**os.environ, **variables, "PATH": f"{suite.path}/.venv/bin:{os.environ['PATH']}"}
+    for script, score, status, kept in [
+        (on_main, 0.9, 0, 0.9),
+        (on_change, 0.5, 1, 0.9),
+        (accept, 0.5, 0, 0.5),
+    ]:
+        run = subprocess.run(
+            ["sh", "-ec", script], env=environment | {"SCORE": str(score)}, capture_output=True, text=True
+        )
+        assert (run.returncode, "score regressed" in run.stdout) == (status, status == 1), (
+            run.stdout + run.stderr
+        )
+        (entry,) = results_file.read(suite.path / "baseline" / "results.json")
+        assert entry.metrics["score"] == kept
+    assert (suite.path / "reports" / "report.html").exists()

@@ -31,7 +31,7 @@ _LOCK_POLL_S = 0.002
 _TAG = "\0type"
 
 
-class Spool:
+class SampleCache:
     def __init__(self, stem: Path, *, shared: bool) -> None:
         self._stem, self._shared = stem, shared
         self._lock = FileLock(stem.with_suffix(".lock")) if shared else None

@@ -19,7 +19,7 @@ import numpy as np
 from pytest_infer.datasets.collate import Inputs, as_inputs, stack
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.fingerprint import digest
-from pytest_infer.datasets.sample_cache import Spool, pack, unpack
+from pytest_infer.datasets.sample_cache import SampleCache, pack, unpack
 from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import Raw, Source
 from pytest_infer.errors import InputError
@@ -39,17 +39,17 @@ class Batch:
 
 
 class Samples:
-    def __init__(self, dataset: Dataset, spool: Spool) -> None:
+    def __init__(self, dataset: Dataset, cache: SampleCache) -> None:
         self._source = source = dataset._open()
         self.name: str = source.name
         self.labelled: bool = source.labelled
         self._preprocess, self._collate = dataset._preprocess, dataset._collate
         self._label_offset = dataset._label_offset
-        self._spool = spool if self._preprocess is not None or source.slow else None
+        self._cache = cache if self._preprocess is not None or source.slow else None
         self._unencodable: dict[int, _Parts] = {}
         self._digests: dict[int, bytes] = {}
         self._fingerprints: dict[bytes, str] = {}
-        self._release = weakref.finalize(self, _release, source, spool)
+        self._release = weakref.finalize(self, _release, source, cache)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -85,7 +85,7 @@ class Samples:
                 hasher.update(self._source.digest(indices))
             else:
                 for index in map(int, indices):
-                    known = self._digests.get(index) or (self._spool and self._spool.digest(index))
+                    known = self._digests.get(index) or (self._cache and self._cache.digest(index))
                     hasher.update(known or self._digest(self._source.read(index)))
             self._fingerprints[key] = hasher.hexdigest()
         return self._fingerprints[key]
@@ -111,19 +111,19 @@ class Samples:
         return inputs, [sample["label"] for sample in samples], [sample["meta"] for sample in samples]
 
     def _fetch(self, indices: list[int]) -> list[_Parts]:
-        spool = self._spool
-        if spool is None:
+        cache = self._cache
+        if cache is None:
             return [self._prepare(index, self._source.read(index)) for index in indices]
-        found = [self._load(spool, index) for index in indices]
-        with contextlib.nullcontext() if all(found) else spool.writing():
+        found = [self._load(cache, index) for index in indices]
+        with contextlib.nullcontext() if all(found) else cache.writing():
             # Another worker may have stored a sample while this one waited.
             return [
-                sample or self._load(spool, index) or self._store(spool, index)
+                sample or self._load(cache, index) or self._store(cache, index)
                 for sample, index in zip(found, indices, strict=True)
             ]
 
-    def _load(self, spool: Spool, index: int) -> _Parts | None:
-        record = spool.get(index)
+    def _load(self, cache: SampleCache, index: int) -> _Parts | None:
+        record = cache.get(index)
         if record is None:
             return None
         sample = {part: unpack(packed) for part, packed in record.items()} | self._unencodable.get(index, {})
@@ -134,7 +134,7 @@ class Samples:
             self._unencodable.setdefault(index, {})["label"] = sample["label"]
         return sample
 
-    def _store(self, spool: Spool, index: int) -> _Parts:
+    def _store(self, cache: SampleCache, index: int) -> _Parts:
         raw = self._source.read(index)
         # Hashed first, because preprocess may change the sample in place.
         raw_digest = b"" if isinstance(self._source, ArraySource) else self._digest(raw)
@@ -145,7 +145,7 @@ class Samples:
                 record[part] = pack(value)
             except (TypeError, RecursionError):
                 unencodable[part] = value
-        if "inputs" not in record or not (spool.digest(index) or spool.put(index, record, raw_digest)):
+        if "inputs" not in record or not (cache.digest(index) or cache.put(index, record, raw_digest)):
             self._digests[index] = raw_digest
         elif unencodable:
             self._unencodable[index] = unencodable
@@ -189,8 +189,8 @@ class SampleStore:
         """Processes that give the same `shared_name` share their preprocessed samples."""
         if self not in dataset._by_store:
             stem = uuid.uuid4().hex if shared_name is None else digest(shared_name).hex()[:32]
-            spool = Spool(self._folder / f"samples-{stem}", shared=shared_name is not None)
-            dataset._by_store[self] = Samples(dataset, spool)
+            cache = SampleCache(self._folder / f"samples-{stem}", shared=shared_name is not None)
+            dataset._by_store[self] = Samples(dataset, cache)
             self._datasets.add(dataset)
             self._samples.add(dataset._by_store[self])
         return dataset._by_store[self]
@@ -202,9 +202,9 @@ class SampleStore:
             dataset._by_store.pop(self, None)
 
 
-def _release(source: Source, spool: Spool) -> None:
+def _release(source: Source, cache: SampleCache) -> None:
     source.close()
-    spool.close()
+    cache.close()
 
 
 def _rank(index: int) -> bytes:

@@ -25,7 +25,7 @@ from pytest_infer.errors import Unavailable
 from pytest_infer.settings import Settings
 from pytest_infer.storage import cache, frames
 from pytest_infer.storage.eviction import Evictor
-from pytest_infer.storage.run_folder import Scratch
+from pytest_infer.storage.run_folder import RunFolder
 
 
 class Progress(Protocol):
@@ -53,8 +53,8 @@ class Workbench:
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
     @cached_property
-    def _scratch(self) -> Scratch:
-        return Scratch(self.cache_folder, self._run_id)
+    def _scratch(self) -> RunFolder:
+        return RunFolder(self.cache_folder, self._run_id)
 
     @property
     def scratch_folder(self) -> Path:

@@ -17,7 +17,7 @@ from pytest_infer.fixtures.stash import SOURCES
 from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import cache
-from pytest_infer.storage.run_folder import Scratch
+from pytest_infer.storage.run_folder import RunFolder
 from pytest_infer.wording import counted
 
 
@@ -40,7 +40,7 @@ class Baselines:
         if settings.save_baseline:
             store.require_savable(settings.save_baseline, settings.reports)
             # Tests copy their models here, since a model that a fixture made may not outlast its test.
-            scratch = Scratch(settings.cache or cache.default_folder(), uuid.uuid4().hex)
+            scratch = RunFolder(settings.cache or cache.default_folder(), uuid.uuid4().hex)
             config.add_cleanup(scratch.close)
             config.stash[STAGING] = scratch.folder
 

@@ -21,13 +21,13 @@ from filelock import FileLock, Timeout
 from pytest_infer.errors import InputError
 
 _RUNS = "runs"
-_DOOR = "runs.lock"
+_RUNS_LOCK = "runs.lock"
 # Nothing else is swept: the cache may be a folder where the user keeps "runs" of their own.
 _RUN_SUFFIX = ".infer-run"
 _CLAIMS = "claims"
 
 
-class Scratch:
+class RunFolder:
     """Each user holds a lock inside the folder. A folder with no held lock is removed.
 
     So the last process to leave cleans up, and the next run cleans up after one that was killed.
@@ -54,7 +54,7 @@ class Scratch:
         self.folder = root / _RUNS / name
         self._presence = FileLock(self.folder / f"{uuid.uuid4().hex}.user", thread_local=False)
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / _DOOR):
+        with FileLock(root / _RUNS_LOCK):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._presence.acquire()
             _sweep(root)
@@ -62,7 +62,7 @@ class Scratch:
     def claim(self, entry: str) -> None:
         """Keeps this cache entry, made or not, from being removed until the run ends."""
         if self._root == self._cache:
-            with suppress(OSError), FileLock(self._root / _DOOR):
+            with suppress(OSError), FileLock(self._root / _RUNS_LOCK):
                 (self.folder / _CLAIMS).mkdir(exist_ok=True)
                 (self.folder / _CLAIMS / entry).touch()
                 return
@@ -75,14 +75,14 @@ class Scratch:
         if self._reading:
             self._reading.close()
         self._presence.release()
-        with suppress(OSError), FileLock(self._root / _DOOR):
+        with suppress(OSError), FileLock(self._root / _RUNS_LOCK):
             _sweep(self._root)
 
 
 @contextmanager
 def claims(cache: Path) -> Iterator[Callable[[str], bool]]:
     """Gives a test of whether a live run has claimed an entry. New claims wait until the block ends."""
-    with FileLock(cache / _DOOR), _folder_lock(cache, shared=False) as alone:
+    with FileLock(cache / _RUNS_LOCK), _folder_lock(cache, shared=False) as alone:
         claimed = {claim.name for run in _sweep(cache) for claim in run.glob(f"{_CLAIMS}/*")}
         yield lambda entry: entry in claimed or not alone
 

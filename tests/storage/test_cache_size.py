@@ -18,21 +18,21 @@ from pytest_infer.settings import SETTINGS
 from pytest_infer.storage import eviction
 from pytest_infer.storage.cache import Cache
 from pytest_infer.storage.eviction import Evictor
-from pytest_infer.storage.run_folder import Scratch
+from pytest_infer.storage.run_folder import RunFolder
 
 RUN = """
 import os, sys
 from pathlib import Path
 from pytest_infer.assets.cache import Cache
 from pytest_infer.assets.eviction import Evictor
-from pytest_infer.assets.scratch import Scratch
+from pytest_infer.storage.run_folder import RunFolder
 
 folder = Path(sys.argv[1])
 if sys.argv[2] == "read-only":
-    Scratch(Path(os.environ["TMPDIR"], "imports"), "run").claim("entry")
+    RunFolder(Path(os.environ["TMPDIR"], "imports"), "run").claim("entry")
     if os.getuid() == 0:  # Permissions do not bind root.
         os.setuid(65534)
-run = Scratch(folder, "run")
+run = RunFolder(folder, "run")
 entry = Cache(folder, claim=run.claim).entry({"name": "a"}, None)
 Evictor(folder, 0).trim()
 print(entry.reused, run.folder.is_relative_to(folder), flush=True)
@@ -70,7 +70,7 @@ def test_the_least_recently_used_go_first(tmp_path):
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 5000), st.booleans()), max_size=6), st.integers(0, 15_000))
 def test_eviction_keeps_what_is_claimed_and_removes_no_more_than_it_must(entries, limit_bytes):
-    with tempfile.TemporaryDirectory() as text, closing(Scratch(folder := Path(text), "run")) as run:
+    with tempfile.TemporaryDirectory() as text, closing(RunFolder(folder := Path(text), "run")) as run:
         for used_s, (size_bytes, claimed) in enumerate(entries, 1):
             add(folder, str(used_s), used_s, size_bytes, run.claim if claimed else None)
         before = eviction.survey(folder)
@@ -100,7 +100,7 @@ def test_a_claim_lasts_until_its_run_is_killed(tmp_path):
 
 
 def test_a_claim_lasts_until_the_last_worker_ends(tmp_path):
-    first, second = Scratch(tmp_path, "run"), Scratch(tmp_path, "run")
+    first, second = RunFolder(tmp_path, "run"), RunFolder(tmp_path, "run")
     add(tmp_path, "a", claim=first.claim)
     for worker, left in [(first, "a"), (second, "")]:
         worker.close()

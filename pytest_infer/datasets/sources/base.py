@@ -60,7 +60,7 @@ class _Cursor(Generic[_Item]):
     item: _Item
 
 
-class Rewinder(Generic[_Item]):
+class IndexedStream(Generic[_Item]):
     """Access by position to a stream that only runs forward.
 
     It keeps a few cursors, so that passes which take turns do not restart the stream at each step.

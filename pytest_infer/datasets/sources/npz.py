@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pytest_infer.datasets.sources.arrays import ArraySource, Column, MemoryColumn
-from pytest_infer.datasets.sources.base import Rewinder
+from pytest_infer.datasets.sources.base import IndexedStream
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import fold, unreadable
 
@@ -71,7 +71,7 @@ class _StreamedColumn:
         self._shape, self._dtype = shape, dtype
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self._block_rows = max(1, _BLOCK_BYTES // self._row_bytes)
-        self._inflated = Rewinder(self._inflate, str(path))
+        self._inflated = IndexedStream(self._inflate, str(path))
         self._held: tuple[int, NDArray[Any]] | None = None
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import Raw, Rewinder, Source
+from pytest_infer.datasets.sources.base import IndexedStream, Raw, Source
 from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
 from pytest_infer.datasets.sources.numerals import Notation, number_or_text, plain, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
@@ -26,7 +26,7 @@ class TableSource(Source):
         self.name, self._path = path.name, path
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         self._table = _JsonLines(path) if is_json else _Delimited(path, label)
-        self._rows = Rewinder(self._table.rows, str(path))
+        self._rows = IndexedStream(self._table.rows, str(path))
         names = self._table.names
         self._label = next((name for name in names if label is not None and fold(name) == fold(label)), None)
         self.labelled = self._label is not None

@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from pytest_infer.reports import files
 from pytest_infer.results import results_file
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 
 SUFFIXES = (".json", ".md", ".csv", ".html", ".pdf", ".bencher.json", ".gab-bigger.json")
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--cases", type=int, nargs="+", default=[500, 5000])
     arguments = parser.parse_args()
-    results, table = results_file.read(arguments.results), []
+    results, table = results_file.read(arguments.results).results, []
     with tempfile.TemporaryDirectory() as folder:
         for suffix in SUFFIXES:
             path, row = Path(folder, f"report{suffix}"), [suffix]
@@ -40,7 +41,7 @@ def main() -> None:
             for cases in arguments.cases:
                 rows = copies(results, cases)
                 start_s = time.process_time()
-                files.write(path, rows, results[0].machine)
+                files.write(path, Run(rows, results[0].machine))
                 row.append(f"{time.process_time() - start_s:.2f} s, {path.stat().st_size / 1e6:.2f} MB")
             table.append(row)
     print(tabulate(table, ["Format", *(f"{cases} cases" for cases in arguments.cases)], "github"))

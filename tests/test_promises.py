@@ -215,7 +215,7 @@ def test_the_kit_converts_its_models_with_a_ducks_from_onnx(ducks):
 def test_files_of_schema_1_open_whole(name):
     file = RELEASED / name
     stored = json.loads(file.read_text())
-    opened = results_file.read(file)
+    opened = results_file.read(file).results
     assert [result.to_json() for result in opened] == [
         {"machine": stored["machine"], **row} for row in stored["results"]
     ]

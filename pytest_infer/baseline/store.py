@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_infer.baseline import kept_models, update
 from pytest_infer.errors import InputError
 from pytest_infer.results import results_file
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import SHA256, Key, Result
 from pytest_infer.storage import atomic
 
@@ -31,7 +32,7 @@ class Baseline:
         """`path` is a baseline's folder, or any results file."""
         file = path if path.is_file() else path / _RESULTS
         if file.exists() or file.is_symlink():
-            passed = [result for result in results_file.read(file) if result.outcome == "passed"]
+            passed = [result for result in results_file.read(file).results if result.outcome == "passed"]
             return cls(file, {result.key: result for result in passed})
         if may_be_absent:
             return cls(file, {})
@@ -43,7 +44,10 @@ class Baseline:
     def received(cls, file: Path, text: str, kept: Sequence[str], host: str) -> Baseline:
         """A worker's view: the controller's entries, with models beside `file` on this host."""
         return cls(
-            file, {entry.key: entry for entry in results_file.parse(text, file)}, frozenset(kept), host
+            file,
+            {entry.key: entry for entry in results_file.parse(text, file).results},
+            frozenset(kept),
+            host,
         )
 
     @cached_property
@@ -71,7 +75,7 @@ class Baseline:
         return self.entries.get(result.key) or (namesakes[0] if len(namesakes) == 1 else None)
 
     def to_text(self) -> str:
-        return results_file.render(list(self.entries.values()), {})
+        return results_file.render(Run(list(self.entries.values())))
 
     @property
     def models(self) -> Path:
@@ -151,7 +155,7 @@ def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path
         if model := next(filter(None, (kept_models.find(source, sha256) for source in sources)), None):
             kept_models.keep(baseline.models, model, sha256)
     machine = ordered[0].machine if ordered else {}
-    atomic.write_text(baseline.file, results_file.render(ordered, machine, sort_keys=True))
+    atomic.write_text(baseline.file, results_file.render(Run(ordered, machine), sort_keys=True))
     kept_models.prune(baseline.models, needed)
     for leftover in filter(atomic.is_partial, list(baseline.file.parent.iterdir())):
         leftover.unlink(missing_ok=True)

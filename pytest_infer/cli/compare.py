@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_infer import settings
-from pytest_infer.cli import inputs, outputs, terminal
+from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
-from pytest_infer.importers import selection
 from pytest_infer.reports.terminal import footnotes, table
 from pytest_infer.results import layer_changes
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import saved
 from pytest_infer.wording import counted
@@ -27,7 +27,7 @@ _Pair = tuple[Result, Result | None]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     for side in ("old", "new"):
-        parser.add_argument(side, type=inputs.results_path, metavar=side.upper(), help=inputs.KINDS)
+        parser.add_argument(side, type=files.results_path, metavar=side.upper(), help=files.KINDS)
         parser.add_argument(
             f"--select-{side}",
             metavar="RUN",
@@ -48,14 +48,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="fail an inconclusive or unjudged check, or a case that NEW lacks",
     )
-    inputs.add_log_options(parser)
-    outputs.add_option(parser)
+    files.add_log_options(parser)
+    files.add_output_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     tolerances = {name: _tolerance(arguments, name) for name in ("stored_tolerance", "accuracy_tolerance")}
     olds, news = _read(arguments, "old"), _read(arguments, "new")
-    outputs.require_writable(arguments.output, keep=[arguments.old, arguments.new])
+    files.require_writable(arguments.output, keep=[arguments.old, arguments.new])
     pairs = _pairs(olds, news, chosen=arguments.select_old is not None or arguments.select_new is not None)
     results = [_judged(new, old, arguments.strict, **tolerances) for new, old in pairs]
     compared = sum(map(_was_compared, results))
@@ -63,8 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not compared and not any(new.outcome == "failed" for new in news):
         raise InputError(_why_not(arguments, olds, pairs, results))
 
-    outputs.write(arguments.output, results)
-    terminal.show_results(results, with_layers=False)
+    files.write(arguments.output, Run(results))
+    terminal.show_results(Run(results), with_layers=False)
     for name, result, (_, old) in zip(table.case_names(results), results, pairs, strict=True):
         if old and old.layers and result.layers and _was_compared(result):
             _show_layers(name, result, old)
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     if absent:
         terminal.say(f"not measured in {arguments.new}: {footnotes.listed(absent)}")
     print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing")
-    outputs.announce(arguments.output)
+    files.announce(arguments.output)
     return 1 if failed or (arguments.strict and absent) else 0
 
 
@@ -88,10 +88,10 @@ def _tolerance(arguments: argparse.Namespace, name: str) -> float | None:
 
 def _read(arguments: argparse.Namespace, side: str) -> list[Result]:
     path: Path = getattr(arguments, side)
-    batch, select = inputs.batch_of(arguments), getattr(arguments, f"select_{side}")
-    results = [result for result in inputs.read(path, arguments.format, batch) if result.outcome != "rerun"]
-    with inputs.as_flags(f"--select-{side}"):
-        return results if select is None else [selection.pick(path, results, select, batch)]
+    batch, select = files.batch_of(arguments), getattr(arguments, f"select_{side}")
+    run = files.read(path, arguments.format, batch)
+    run = replace(run, results=[result for result in run.results if result.outcome != "rerun"])
+    return list(files.selected(path, run, select, batch, f"--select-{side}").results)
 
 
 def _has_figures(result: Result) -> bool:

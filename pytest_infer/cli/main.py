@@ -22,7 +22,17 @@ _COMMANDS = {
     "compare": "hold new results or logs against old ones; exits 1 on a regression",
     "cache": "list or clear the cache of builds",
 }
-_MODULES = {"doctor": "doctor.command", "init": "init.command", "import": "import_logs"}
+# Each is a module or a class with `configure(parser)`, `run(arguments)` and a docstring for --help.
+_HANDLERS = {
+    "doctor": "doctor.command",
+    "init": "init.command",
+    "show": "convert:Show",
+    "report": "convert:Report",
+    "import": "convert:Import",
+    "merge": "convert:Merge",
+    "compare": "compare",
+    "cache": "cache",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,9 +73,11 @@ def _run(argv: Sequence[str]) -> int:
         subparser = subparsers.add_parser(name, help=summary, allow_abbrev=False)
         # Only the chosen one is imported, so that reading a file does not wait for numpy.
         if name == chosen:
-            module = import_module(f"{__package__}.{_MODULES.get(name, name)}")
-            subparser.description = module.__doc__
-            module.configure(subparser)
+            module_name, _, class_name = _HANDLERS[name].partition(":")
+            module = import_module(f"{__package__}.{module_name}")
+            handler = getattr(module, class_name) if class_name else module
+            subparser.description = handler.__doc__
+            handler.configure(subparser)
     arguments = parser.parse_args(argv)
     if arguments.version:
         from importlib.metadata import version
@@ -75,7 +87,7 @@ def _run(argv: Sequence[str]) -> int:
     if chosen is None:
         parser.print_help(sys.stderr)
         return _ERROR
-    return int(module.run(arguments))
+    return int(handler.run(arguments))
 
 
 def _refuse(message: str) -> int:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from collections.abc import Sequence
 
 from pytest_infer.reports.terminal import changes, footnotes, layers, table
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
 _MIN_WIDTH = 40
@@ -26,14 +25,14 @@ def say(text: str, lead: str = "") -> None:
         lead = indent
 
 
-def show_results(results: Sequence[Result], *, with_layers: bool = True) -> None:
+def show_results(run: Run, *, with_layers: bool = True) -> None:
     """The table as pytest prints it, then what pytest would have said of each failure."""
     room = width()
-    for line in table.render(results, room) + changes.render(results, room):
+    for line in table.render(run, room) + changes.render(run, room):
         print(line)
-    for line in (layers.render(results, room) if with_layers else []) + footnotes.render(results, (), room):
+    for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, (), room):
         print(line)
-    for name, result in zip(table.case_names(results), results, strict=True):
+    for name, result in zip(table.case_names(run.results), run.results, strict=True):
         if result.outcome == "failed":
             print(f"\nFAILED {name}")
             say(result.failure_text, "  ")

@@ -16,6 +16,7 @@ from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 
 if TYPE_CHECKING:
     from pytest_infer.hooks.rows import Rows
+    from pytest_infer.results.run import Run
     from pytest_infer.results.schema import Result
 
 
@@ -62,33 +63,37 @@ class Controller:
     def _results(self) -> list[Result]:
         return self._rows.results() if self._rows else []
 
+    def _run(self, results: list[Result]) -> Run:
+        from pytest_infer.devices.machine import fingerprint
+        from pytest_infer.results.run import Run
+
+        return Run(results, fingerprint())
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # A run that was refused must not replace a good report with an empty one.
         if exitstatus == pytest.ExitCode.USAGE_ERROR or self._config.getoption("collectonly"):
             return
         results = self._results()
         for path in self._settings.reports:
-            from pytest_infer.devices.machine import fingerprint
             from pytest_infer.reports import files
 
             with self._failing(session):
-                files.write(path, results, fingerprint())
+                files.write(path, self._run(results))
                 self._written.append(f"report written to {path}")
         if self._baselines:
             with self._failing(session):
                 self._written += self._baselines.conclude(results)
         if results and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
-            self._summarise(Path(summary), results, int(session.exitstatus))
+            self._summarise(Path(summary), self._run(results), int(session.exitstatus))
         if results:
             self._config.hook.pytest_infer_results(
                 config=self._config, results=[r.to_json() for r in results]
             )
 
-    def _summarise(self, path: Path, results: list[Result], exit_status: int) -> None:
-        from pytest_infer.devices.machine import fingerprint
+    def _summarise(self, path: Path, run: Run, exit_status: int) -> None:
         from pytest_infer.reports.pages import step_summary
 
-        if reason := step_summary.append(path, results, fingerprint(), exit_status):
+        if reason := step_summary.append(path, run, exit_status):
             self._written.append(f"nothing added to GitHub's step summary: {reason}")
 
     @contextmanager
@@ -103,7 +108,7 @@ class Controller:
         if self._rows and (results := self._rows.results()):
             from pytest_infer.hooks import terminal
 
-            terminal.write_table(terminalreporter, results, self._rows.idle_limits())
+            terminal.write_table(terminalreporter, self._run(results), self._rows.idle_limits())
         for line in self._written:
             terminalreporter.write_line(line)
         for line in self._errors:

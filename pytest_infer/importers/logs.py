@@ -15,6 +15,7 @@ from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.importers import bytemlperf, kneron, loadgen, log_text, selection
 from pytest_infer.importers.mace import log
 from pytest_infer.importers.runs import CALLS_PER_S, LastWords, Reader, damaged, failed, new_run, scaled
+from pytest_infer.importers.selection import KEYWORDS, ArgumentNames
 from pytest_infer.importers.trtexec import exports
 from pytest_infer.importers.trtexec import log as trtexec_log
 from pytest_infer.results.metrics import percentile_of
@@ -39,11 +40,17 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
 _ORDER_SLACK = 1.02
 
 
-def read(path: str | PathLike[str], format: str | None = None, *, batch: int | None = None) -> list[Result]:
+def read(
+    path: str | PathLike[str],
+    format: str | None = None,
+    *,
+    batch: int | None = None,
+    names: ArgumentNames = KEYWORDS,
+) -> list[Result]:
     """Every run in the file; with `batch`, those that state it or none. A crashed one has failed."""
     path, batch = Path(path), selection.checked_batch(batch)
     runs = _runs_in(path, _checked_format(format))
-    return [_completed(run, batch) for run in selection.at_batch(path, runs, runs, batch)]
+    return [_completed(run, batch, names) for run in selection.at_batch(path, runs, runs, batch, names)]
 
 
 def read_one(
@@ -175,7 +182,7 @@ def _checked(run: Result) -> Result:
     return run
 
 
-def _completed(run: Result, batch: int | None) -> Result:
+def _completed(run: Result, batch: int | None, names: ArgumentNames = KEYWORDS) -> Result:
     run.batch = run.batch or batch
     if (calls_per_s := run.metrics.pop(CALLS_PER_S, None)) is None:
         return run
@@ -183,6 +190,7 @@ def _completed(run: Result, batch: int | None) -> Result:
         run.metrics = {"qps": scaled(calls_per_s, run.batch), **run.metrics}
     else:
         run.note(
-            f"no qps: the log gives {calls_per_s:g} batches a second, and not their size. Give it as batch="
+            f"no qps: the log gives {calls_per_s:g} batches a second, and not their size. "
+            f"Give it as {names.batch}="
         )
     return run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_infer.errors import InputError
@@ -17,6 +18,17 @@ _LISTED_RUNS = 40
 _SHOWN_METRICS = ("mean_ms", "top1", "cosine")
 
 
+@dataclass(frozen=True)
+class ArgumentNames:
+    """How the caller's user spells these arguments, so that messages can name them: `batch` or `--batch`."""
+
+    select: str = "select"
+    batch: str = "batch"
+
+
+KEYWORDS = ArgumentNames()
+
+
 def checked_batch(batch: object) -> int | None:
     if batch is None:
         return None
@@ -25,33 +37,38 @@ def checked_batch(batch: object) -> int | None:
     return int(batch)
 
 
-def at_batch(path: Path, runs: list[Result], among: list[Result], batch: int | None) -> list[Result]:
+def at_batch(
+    path: Path, runs: list[Result], among: list[Result], batch: int | None, names: ArgumentNames
+) -> list[Result]:
     """Those of `among` that ran at this batch size, or do not say."""
     found = [run for run in among if batch is None or run.batch in (batch, None)]
     if not found:
         stated = ", ".join(map(str, sorted({run.batch or 0 for run in among})))
         raise InputError(
-            f"batch={batch} contradicts {path}, which states batch size {stated}. "
-            f"Change batch=, or leave it out. The runs:{_listed(runs)}"
+            f"{names.batch}={batch} contradicts {path}, which states batch size {stated}. "
+            f"Change {names.batch}=, or leave it out. The runs:{_listed(runs)}"
         )
     return found
 
 
-def pick(path: Path, runs: list[Result], select: Select, batch: int | None) -> Result:
+def pick(
+    path: Path, runs: list[Result], select: Select, batch: int | None, names: ArgumentNames = KEYWORDS
+) -> Result:
     found = runs if select is None else _selected(runs, select)
     if not found:
         raise InputError(
-            f"select={select!r} matches no run of {path}. Give a run's number or name:{_listed(runs)}"
+            f"{names.select}={select!r} matches no run of {path}. Give a run's number or name:{_listed(runs)}"
         )
-    found = at_batch(path, runs, found, batch)
+    found = at_batch(path, runs, found, batch, names)
     if batch is not None:
         found = [run for run in found if run.batch == batch] or found
     if len(found) > 1:
-        asked = " and ".join(f"{k}={v!r}" for k, v in (("select", select), ("batch", batch)) if v is not None)
+        given = {names.select: select, names.batch: batch}
+        asked = " and ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
         fitting = f", and {len(found)} of them fit {asked}" if asked else ""
         raise InputError(
-            f"{path} holds {len(runs)} runs{fitting}. Choose one with select=, by its number or part of "
-            f"its name, or with batch=:{_listed(runs)}"
+            f"{path} holds {len(runs)} runs{fitting}. Choose one with {names.select}=, by its number or "
+            f"part of its name, or with {names.batch}=:{_listed(runs)}"
         )
     return found[0]
 

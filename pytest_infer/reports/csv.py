@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
 
 from pytest_infer.reports.terminal import changes
 from pytest_infer.reports.terminal.table import verdict_of
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
@@ -30,7 +30,8 @@ _LAST = ("notes", "message")
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@])')
 
 
-def render(results: Sequence[Result], machine: Mapping[str, str]) -> str:
+def render(run: Run) -> str:
+    results = run.results
     figures, moves = [_figures(result) for result in results], [_changes(result) for result in results]
     names = list(dict.fromkeys(name for each in figures + moves for name in each))
     text = io.StringIO()

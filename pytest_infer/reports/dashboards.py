@@ -6,9 +6,10 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_infer.reports.pages.rows import sourced
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
@@ -30,10 +31,10 @@ _TRACKED = [
 _BUILT_IN = {"qps": ("throughput", 1), "mean_ms": ("latency", 1_000_000)}
 
 
-def bencher(results: Sequence[Result], machine: Mapping[str, str]) -> str:
+def bencher(run: Run) -> str:
     benchmarks = {
         _fitted(name, _MAX_BENCHMARK_BYTES): measures
-        for name, result in _named(results)
+        for name, result in _named(run.results)
         if (measures := dict(_measure(result, metric) for metric, _, _ in _tracked(result)))
     }
     return _dumped(benchmarks)
@@ -49,12 +50,12 @@ def _measure(result: Result, metric: str) -> tuple[str, dict[str, float]]:
     return _fitted(printable(name), _MAX_MEASURE_BYTES), values
 
 
-def bigger_is_better(results: Sequence[Result], machine: Mapping[str, str]) -> str:
-    return _entries(results, "higher")
+def bigger_is_better(run: Run) -> str:
+    return _entries(run.results, "higher")
 
 
-def smaller_is_better(results: Sequence[Result], machine: Mapping[str, str]) -> str:
-    return _entries(results, "lower")
+def smaller_is_better(run: Run) -> str:
+    return _entries(run.results, "lower")
 
 
 def _entries(results: Sequence[Result], direction: str) -> str:

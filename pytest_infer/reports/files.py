@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_infer.errors import InputError
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 from pytest_infer.storage import atomic
 
-_Render = Callable[[Sequence[Result], Mapping[str, str]], str | bytes]
+_Render = Callable[[Run], str | bytes]
 
 # Modules are named, not imported, since a run needs few of them. A longer suffix comes before its ending.
 _FORMATS = {
@@ -36,10 +36,10 @@ def require_writable(path: Path) -> None:
         atomic.require_writable(path.resolve().parent)
 
 
-def write(path: Path, results: Sequence[Result], machine: Mapping[str, str]) -> None:
+def write(path: Path, run: Run) -> None:
     render = _renderer(path)
     try:
-        content = render(results, machine)
+        content = render(run)
     except (ValueError, OverflowError) as error:
         # Figures near the largest float overflow an axis or a change of unit.
         raise InputError(

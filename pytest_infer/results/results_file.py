@@ -6,11 +6,12 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.errors import InputError
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
 from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
@@ -21,20 +22,20 @@ _MAX_BYTES = 10**9
 _Rule = Callable[[Any], bool]
 
 
-def render(results: Sequence[Result], machine: Mapping[str, str], *, sort_keys: bool = False) -> str:
+def render(run: Run, *, sort_keys: bool = False) -> str:
     """A result lists its machine only where that is not the file's."""
-    rows = [result.to_json() for result in results]
+    rows = [result.to_json() for result in run.results]
     for row in rows:
-        if row.get("machine") == machine:
+        if row.get("machine") == run.machine:
             del row["machine"]
         elif row["source"] in ("imported", "estimated"):
             # A log that names no machine was not taken on this one.
             row.setdefault("machine", {})
-    document = {"schema": SCHEMA, "machine": dict(machine), "results": rows}
+    document = {"schema": SCHEMA, "machine": dict(run.machine), "results": rows}
     return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
 
 
-def read(path: Path) -> list[Result]:
+def read(path: Path) -> Run:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over 1 GB, too large for a results file. Check the path.")
@@ -43,7 +44,7 @@ def read(path: Path) -> list[Result]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def parse(content: bytes | str, path: Path) -> list[Result]:
+def parse(content: bytes | str, path: Path) -> Run:
     if isinstance(content, bytes) and content.startswith(LFS_POINTER):
         raise lfs_pointer(path)
     try:
@@ -71,7 +72,7 @@ def parse(content: bytes | str, path: Path) -> list[Result]:
             wrong = [] if _is_whole(results[-1]) else ["metrics"]
         if wrong:
             raise InputError(f"{path} is damaged: result {number} has a wrong {wrong[0]!r}. {_CURE}")
-    return results
+    return Run(results, machine)
 
 
 def _finite(text: str) -> float:

@@ -17,6 +17,7 @@ from pytest_infer import InputError
 from pytest_infer.baseline import store, update
 from pytest_infer.baseline.store import Baseline
 from pytest_infer.results import results_file
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 
 
@@ -191,8 +192,8 @@ def test_a_gain_in_one_metric_does_not_let_a_loss_in_another_through():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved_reads_the_same(tmp_path, encoding):
     results = [timed(tmp_path, "é", b"x")]
-    (tmp_path / "r.json").write_text(results_file.render(results, {}), encoding, newline="\r\n")
-    assert results_file.read(tmp_path / "r.json") == results
+    (tmp_path / "r.json").write_text(results_file.render(Run(results, {})), encoding, newline="\r\n")
+    assert results_file.read(tmp_path / "r.json").results == results
 
 
 VALUES = st.recursive(
@@ -210,8 +211,8 @@ def test_any_damage_is_refused_or_harmless(tmp_path, key, value):
     row = update.accepted(timed(tmp_path, "a", b"x")).to_json() | {key: value}
     (tmp_path / "results.json").write_text(json.dumps({"schema": 1, "results": [row]}))
     with suppress(InputError):
-        (entry,) = results_file.read(tmp_path / "results.json")
-        assert json.loads(results_file.render([update.advanced(entry, timed(tmp_path, "a", b"x"))], {}))[
+        (entry,) = results_file.read(tmp_path / "results.json").results
+        assert json.loads(results_file.render(Run([update.advanced(entry, timed(tmp_path, "a", b"x"))], {})))[
             "results"
         ]
 

@@ -9,9 +9,10 @@ from command import command, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_infer.cli import main, show
+from pytest_infer.cli import convert, main
 from pytest_infer.results import results_file
 from pytest_infer.results.layers import Layer
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result
 
 MACHINE = {"cpu": "one"}
@@ -44,7 +45,7 @@ def case(name="a", ms=10.0, top1=0.9, **facts):
 
 def saved(name, *results, **how):
     Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(results_file.render(results, MACHINE, **how))
+    Path(name).write_text(results_file.render(Run(results, MACHINE), **how))
     return name
 
 
@@ -111,7 +112,7 @@ def test_a_damaged_file_never_gives_a_traceback(data):
 
 
 def test_a_bug_is_not_taken_for_a_regression(monkeypatch, capsys):
-    monkeypatch.setattr(show, "run", lambda arguments: 1 / 0)
+    monkeypatch.setattr(convert.Show, "run", lambda arguments: 1 / 0)
     assert main.main(["show", "r.json"]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
 
@@ -158,7 +159,9 @@ def test_import():
     said = command("import", log("a.log", 5), log("b.log", 20), log("c.log", None, "bad"), "-o", "r.json")
     assert said.status == 1
     assert "FAILED bad" in said.text
-    rows = [(each.id, each.source, each.metrics.get("qps")) for each in results_file.read(Path("r.json"))]
+    rows = [
+        (each.id, each.source, each.metrics.get("qps")) for each in results_file.read(Path("r.json")).results
+    ]
     assert rows == [
         ("net in a.log", "imported", 200),
         ("net in b.log", "imported", 50),
@@ -175,7 +178,7 @@ def test_merge_keeps_each_machine_and_what_ran():
     for more in ([], ["all.json"]):
         said = command("merge", *shards, *more, "-o", "all.json")
         assert (said.status, "2 results from" in said.out) == (0, True)
-        assert results_file.read(Path("all.json")) == [case(), case("b", machine=other)]
+        assert results_file.read(Path("all.json")).results == [case(), case("b", machine=other)]
 
 
 def test_merge_refuses_two_results_for_one_case():
@@ -244,7 +247,9 @@ def test_compare_tells_a_slower_core_from_a_slower_model(ms, before, after, verd
     for result, relative_time in [(old, before), (new, after)]:
         result.metrics |= {} if relative_time is None else {"relative_time": relative_time}
     said = command("compare", saved("old.json", old), saved("new.json", new), "-o", "out.json")
-    verdicts = {check.metric: check.verdict for check in results_file.read(Path("out.json"))[0].checks}
+    verdicts = {
+        check.metric: check.verdict for check in results_file.read(Path("out.json")).results[0].checks
+    }
     assert verdicts == {"top1": "ok", "qps": verdict, "p99_ms": "ok"}
     assert said.status == (verdict == "regressed")
 

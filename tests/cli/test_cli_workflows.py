@@ -70,6 +70,6 @@ def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, j
         assert (run.returncode, "score regressed" in run.stdout) == (status, status == 1), (
             run.stdout + run.stderr
         )
-        (entry,) = results_file.read(suite.path / "baseline" / "results.json")
+        (entry,) = results_file.read(suite.path / "baseline" / "results.json").results
         assert entry.metrics["score"] == kept
     assert (suite.path / "reports" / "report.html").exists()

@@ -20,6 +20,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.reports.terminal import changes, footnotes, table
 from pytest_infer.results import results_file
+from pytest_infer.results.run import Run
 from pytest_infer.settings import SETTINGS
 
 fuzz = settings(derandomize=True, deadline=None, max_examples=int(os.environ.get("FUZZ_EXAMPLES", "60")))
@@ -146,18 +147,22 @@ def test_results(data, value):
     parent, key = data.draw(st.sampled_from(list(places(document))))
     parent[key] = value
     with contextlib.suppress(InputError):
-        results = results_file.parse(json.dumps(document), Path("r.json"))
-        lines = table.render(results, 80) + changes.render(results, 80) + footnotes.render(results, [], 80)
+        results = results_file.parse(json.dumps(document), Path("r.json")).results
+        lines = (
+            table.render(Run(results), 80)
+            + changes.render(Run(results), 80)
+            + footnotes.render(Run(results), [], 80)
+        )
         assert "\n".join(lines).encode() or not results
-        again = results_file.render([update.carried(result) for result in results], {})
+        again = results_file.render(Run([update.carried(result) for result in results], {}))
         assert len(json.loads(again)["results"]) == len(results)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_results_read_the_same_however_they_were_saved(encoding):
     text = json.dumps({"schema": 1, "results": [RESULT | {"model": "é"}]}, indent=2, ensure_ascii=False)
-    again = results_file.parse(text.replace("\n", "\r\n").encode(encoding), Path("r.json"))
-    assert again == results_file.parse(text, Path("r.json"))
+    again = results_file.parse(text.replace("\n", "\r\n").encode(encoding), Path("r.json")).results
+    assert again == results_file.parse(text, Path("r.json")).results
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_stored_checks(suite, workers):
     for name, log in before.items():
         suite.write(f"{name}.log", log)
     suite.run(workers, "--infer-save-baseline=base").assert_outcomes(passed=7)
-    saved = results_file.read(suite.path / "base/results.json")
+    saved = results_file.read(suite.path / "base/results.json").results
     assert {row.machine["device"] for row in saved} == {"Orin", "sdm845", "NPU", "unknown"}
     for name, log in after.items():
         suite.write(f"{name}.log", log)

@@ -10,6 +10,7 @@ from pytest_infer.errors import EngineError, InputError
 from pytest_infer.importers import logs
 from pytest_infer.results import results_file
 from pytest_infer.results.layers import Layer
+from pytest_infer.results.run import Run
 
 
 def test_trtexec_counts_batches_and_we_count_samples(saved_log):
@@ -243,7 +244,7 @@ def test_output_with_no_run_is_quoted():
 @pytest.mark.parametrize("name", samples.WHOLE)
 def test_results_survive_a_file_and_never_take_its_machine(saved_log, name):
     runs = logs.read(path := saved_log(samples.WHOLE[name]))
-    assert results_file.parse(results_file.render(runs, {"cpu": "this one"}), path) == runs
+    assert results_file.parse(results_file.render(Run(runs, {"cpu": "this one"})), path).results == runs
 
 
 def test_an_engines_process_can_import_them():

@@ -14,6 +14,7 @@ from report_samples import AWKWARD, MACHINE, regressed, saying, sparse, timed, u
 
 from pytest_infer.reports import files
 from pytest_infer.reports.pages import build, plots
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
@@ -42,7 +43,7 @@ def opened(browser, tmp_path):
     page.on("console", lambda message: complaints.append(message.text))
 
     def open_report(results):
-        files.write(path, results, MACHINE)
+        files.write(path, Run(results, MACHINE))
         page.goto(path.as_uri())
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -59,11 +60,11 @@ def words_of(svg):
 
 
 def charts_of(results):
-    return [chart for section in build.build(results, MACHINE).sections for chart in section.charts]
+    return [chart for section in build.build(Run(results, MACHINE)).sections for chart in section.charts]
 
 
 def pdf_of(results, tmp_path):
-    files.write(tmp_path / "report.pdf", results, MACHINE)
+    files.write(tmp_path / "report.pdf", Run(results, MACHINE))
     pages = PdfReader(tmp_path / "report.pdf").pages
     return "\n".join(page.extract_text() for page in pages), sum(len(page.images) for page in pages)
 
@@ -166,7 +167,7 @@ def test_a_logs_runs_make_one_line_across_batch_sizes():
 
 def test_the_machine_that_read_a_log_is_not_said_to_have_run_it():
     rows = [Result(id="a.log", source="imported", machine=facts) for facts in ({}, {"device": "Orin"})]
-    (table,) = build.build(rows, MACHINE).sections[-1].tables
+    (table,) = build.build(Run(rows, MACHINE)).sections[-1].tables
     assert table.title == "Stated for 1 imported case"
     assert [[cell.text for cell in row] for row in table.rows] == [["device", "Orin"]]
 
@@ -178,7 +179,7 @@ def test_only_the_verdicts_grow_with_the_run():
             for section in document.sections
         }
 
-    small, large = (build.build(zoo(cases, failing_every=250), MACHINE) for cases in (1000, 5000))
+    small, large = (build.build(Run(zoo(cases, failing_every=250), MACHINE)) for cases in (1000, 5000))
     assert sizes(large) == sizes(small) | {"Verdicts": (0, 5000)}
     speed = large.sections[2]
     assert speed.charts[0].subject == "net41"

@@ -13,6 +13,7 @@ from report_samples import AWKWARD, MACHINE, paired, regressed, saying, sparse, 
 from pytest_infer.errors import InputError
 from pytest_infer.reports import files
 from pytest_infer.reports.pages import markdown, step_summary
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check
 from pytest_infer.wording import printable
 
@@ -23,7 +24,7 @@ PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 def report(tmp_path):
     def write(suffix, results):
         path = tmp_path / f"report{suffix}"
-        files.write(path, results, MACHINE)
+        files.write(path, Run(results, MACHINE))
         if suffix == ".csv":
             with path.open(encoding="utf-8-sig", newline="") as file:
                 return list(csv.DictReader(file))
@@ -35,7 +36,7 @@ def report(tmp_path):
 def parsed(results):
     """The Markdown's structure, and its pieces of text."""
     structure, texts = [], []
-    for token in PARSER.parse(markdown.render(results, MACHINE)):
+    for token in PARSER.parse(markdown.render(Run(results, MACHINE))):
         structure.append(token.content if token.type == "html_block" else token.type)
         children = token.children or []
         structure += [child.type for child in children if child.type not in ("text", "code_inline")]
@@ -89,7 +90,7 @@ def test_a_large_run_fits_a_comment_and_keeps_its_failures(report):
 def test_the_step_summary_stays_within_its_limit(tmp_path):
     path, earlier = tmp_path / "summary", b"x" * 1_015_000
     path.write_bytes(earlier)
-    reasons = [step_summary.append(path, zoo(300, failing_every=100), MACHINE, 1) for _ in range(8)]
+    reasons = [step_summary.append(path, Run(zoo(300, failing_every=100), MACHINE), 1) for _ in range(8)]
     assert reasons[0] is None
     assert reasons[-1] == "it is full"
     assert path.stat().st_size <= 1024 * 1024

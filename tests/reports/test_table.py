@@ -7,6 +7,7 @@ import pytest
 from report_samples import profiled
 
 from pytest_infer.reports.terminal import footnotes, layers, table
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result
 
 
@@ -27,7 +28,7 @@ def test_cells_are_marked_and_empty_columns_left_out():
         result("t[c]", "failed", {"top1": "breached"}),
         result("t[d]", "skipped"),
     ]
-    *lines, legend = table.render(rows, 80)
+    *lines, legend = table.render(Run(rows), 80)
     assert words(lines) == [
         ["case", "top1", "p99_ms", "verdict"],
         ["t[a]", "0.5000!", "2.000", "BREACHED"],
@@ -40,14 +41,14 @@ def test_cells_are_marked_and_empty_columns_left_out():
 
 def test_a_long_name_is_folded_and_pushes_no_column_out():
     name = "test_" + "long_" * 25 + "[resnet50-cpu-int8-b16]"
-    lines = table.render([result(name, top1=0.5, top5=0.9, qps=1e5, mean_ms=1.0, p99_ms=2.0)], 80)
+    lines = table.render(Run([result(name, top1=0.5, top5=0.9, qps=1e5, mean_ms=1.0, p99_ms=2.0)]), 80)
     assert max(map(len, lines)) <= 80
     assert "".join(line.split()[0] for line in lines[2:]) == name
 
 
 def test_columns_that_do_not_fit_go_on_below():
     metrics = {f"class_{i}_recall": 100 + i for i in range(30)}
-    lines = table.render([result("test_it[cpu-fp32-b1]", **metrics)], 80)
+    lines = table.render(Run([result("test_it[cpu-fp32-b1]", **metrics)]), 80)
     assert max(map(len, lines)) <= 80
     assert {*metrics, *map(str, metrics.values())} <= set(" ".join(lines).split())
     assert lines[0].endswith("verdict")
@@ -61,7 +62,7 @@ def test_tests_of_one_name_are_told_apart_by_their_files():
 def test_control_characters_cannot_drive_the_terminal():
     row = result("t[\x1b[2J\n]", top1=0.5)
     row.note("bell\a\r\u202e")
-    lines = table.render([row], 80) + footnotes.render([row], ["limit\x1b[0m"], 80)
+    lines = table.render(Run([row]), 80) + footnotes.render(Run([row]), ["limit\x1b[0m"], 80)
     assert all(line.isprintable() for line in lines)
     assert r"t[\x1b[2J\n]" in lines[2]
 
@@ -70,18 +71,18 @@ def test_a_note_that_many_cases_share_is_said_once():
     rows = [result(f"t[{i}]") for i in range(5)]
     for row in rows:
         row.note("same")
-    assert footnotes.render(rows, [], 80) == ["note: same (t[0], t[1] and 3 more)"]
+    assert footnotes.render(Run(rows), [], 80) == ["note: same (t[0], t[1] and 3 more)"]
 
 
 def test_a_row_with_neither_mean_nor_p99_shows_the_percentiles_that_it_has():
-    assert words(table.render([result("t", p90_ms=4.0)], 80)) == [
+    assert words(table.render(Run([result("t", p90_ms=4.0)]), 80)) == [
         ["case", "p90_ms", "verdict"],
         ["t", "4.000", "ok"],
     ]
 
 
 def test_the_slowest_layers_are_shown_with_totals_by_type():
-    lines = layers.render([profiled(result("t")), result("plain")], 80)
+    lines = layers.render(Run([profiled(result("t")), result("plain")]), 80)
     assert lines[1] == "t: the slowest 5 of 16 layers, 15.000 ms in all"
     assert words(lines)[1:4] == [
         ["layer", "type", "ms", "share", "MACs", "GMAC/s", "device"],
@@ -89,13 +90,13 @@ def test_the_slowest_layers_are_shown_with_totals_by_type():
         ["conv15", "Conv", "1.500", "10.0%", "75.0M", "50.00", "cpu"],
     ]
     assert lines[-2] == "by type: Conv 80%, Relu 20%"
-    assert layers.render([result("plain")], 80) == []
+    assert layers.render(Run([result("plain")]), 80) == []
 
 
 def test_layers_of_a_large_run_stay_short_and_lead_with_a_failure():
     rows = [profiled(result(f"t[{i}]"), "\x1b[2J" * 40) for i in range(500)]
     rows[-1].outcome, rows[-1].source = "failed", "emulated"
-    lines = layers.render(rows, 80)
+    lines = layers.render(Run(rows), 80)
     assert len(lines) < 40
     assert all(line.isprintable() and len(line) <= 80 for line in lines)
     assert lines[1].startswith("t[499] (emulated): the slowest 5 of 16 layers, 15.000 ms in all on this CPU")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pytest_infer.reports.pages import charts, overview
 from pytest_infer.reports.pages.document import Cell, Document, Kind, Section, Table, tone_of
 from pytest_infer.reports.pages.rows import Case, Change, cases_of, changes_of
 from pytest_infer.reports.terminal import changes, footnotes, layers
 from pytest_infer.results.layers import Layer, by_type
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted, figure
 
@@ -20,7 +21,8 @@ _MAX_MACHINES = 8
 _AGREEMENT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
 
 
-def build(results: Sequence[Result], machine: Mapping[str, str]) -> Document:
+def build(run: Run) -> Document:
+    results = run.results
     cases = cases_of(results)
     final = [case for case in cases if case.result.outcome != "rerun"]
     counting = [result for result in results if result.outcome != "rerun"]
@@ -34,7 +36,7 @@ def build(results: Sequence[Result], machine: Mapping[str, str]) -> Document:
         _fallbacks(final),
         _differences(final),
         _notes(results),
-        _machines(results, machine),
+        _machines(run),
     ]
     headline, tone = overview.headline(counting)
     return Document(
@@ -174,12 +176,12 @@ def _notes(results: Sequence[Result]) -> Section:
     )
 
 
-def _machines(results: Sequence[Result], machine: Mapping[str, str]) -> Section:
+def _machines(run: Run) -> Section:
     """The machine that read a log is not the one that the log's figures are from."""
     groups: defaultdict[tuple[str, tuple[tuple[str, str], ...]], list[Result]] = defaultdict(list)
-    for result in results:
+    for result in run.results:
         ran = result.source in ("measured", "emulated")
-        facts = result.machine or (machine if ran else {})
+        facts = result.machine or (run.machine if ran else {})
         groups["" if ran else result.source, tuple(facts.items())].append(result)
     tables = []
     for (source, kind), group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_MAX_MACHINES]:

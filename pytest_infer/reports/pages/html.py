@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import jinja2
 
 from pytest_infer.reports.pages import build, overview, plots
 from pytest_infer.reports.pages.document import COLOURS, TINTS, Chart
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
 
-def render(results: Sequence[Result], machine: Mapping[str, str]) -> str:
+def render(run: Run) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_visible,
@@ -23,7 +22,7 @@ def render(results: Sequence[Result], machine: Mapping[str, str]) -> str:
         lstrip_blocks=True,
     )
     source = resources.files("pytest_infer.reports.pages").joinpath("page.html.jinja").read_text("utf-8")
-    document = build.build(results, machine)
+    document = build.build(run)
     # Here a long table scrolls in its box, so it can lead without burying the failures' messages.
     document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
     return environment.from_string(source).render(

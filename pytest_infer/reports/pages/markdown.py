@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pytest_infer.reports.pages import build
 from pytest_infer.reports.pages.document import Cell, Document, Failure, Kind, Section, Table, Tile
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 from pytest_infer.wording import counted, printable
 
 # A comment on a pull request takes 65,536 characters.
@@ -18,9 +18,9 @@ _SIGNS = {"bad": "\N{CROSS MARK}", "unsure": "\N{LARGE ORANGE DIAMOND}", "good":
 _INERT = re.compile(r"(?!.*www\.)\(?[-+]?\.?[^\W_]+(?:[-+_.,'/][^\W_]+)*[%)]*[.,;:]?|", re.I)
 
 
-def render(results: Sequence[Result], machine: Mapping[str, str], max_bytes: int = _COMMENT_BYTES) -> str:
+def render(run: Run, max_bytes: int = _COMMENT_BYTES) -> str:
     """Empty if not even the headline fits."""
-    document = build.build(results, machine)
+    document = build.build(run)
     max_entries = max(map(_entries, document.sections), default=0)
     while len((text := _page(document, max_entries)).encode()) > max_bytes:
         if not max_entries:

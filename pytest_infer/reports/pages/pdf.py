@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -26,7 +26,7 @@ from pytest_infer.reports.pages.document import (
     Tone,
 )
 from pytest_infer.reports.pages.pdf_text import BOLD, MONO, SANS
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 
 _PAGE = landscape(A4)
 _MARGIN_PT = 32
@@ -42,9 +42,9 @@ _LINE = "#d9dfe7"
 _ROWS_AT_ONCE = 120
 
 
-def render(results: Sequence[Result], machine: Mapping[str, str]) -> bytes:
+def render(run: Run) -> bytes:
     pdf_text.load_fonts()
-    document = build.build(results, machine)
+    document = build.build(run)
     story = list(_head(document))
     for section in document.sections:
         story += _section(section)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_infer.reports.pages import markdown
-from pytest_infer.results.schema import Result
+from pytest_infer.results.run import Run
 
 # GitHub drops a larger summary whole, with what other programs wrote to it.
 _MAX_BYTES = 1024 * 1024
@@ -14,14 +13,14 @@ _MAX_BYTES = 1024 * 1024
 _SPARE_BYTES = 24 * 1024
 
 
-def append(path: Path, results: Sequence[Result], machine: Mapping[str, str], exit_status: int) -> str | None:
+def append(path: Path, run: Run, exit_status: int) -> str | None:
     """Says why, if it could not. Nobody asked for this report, so that is no reason to fail the run."""
     lead = "\n\n"
-    if exit_status and all(result.outcome != "failed" for result in results):
+    if exit_status and all(result.outcome != "failed" for result in run.results):
         lead += f"> **pytest ended with status {exit_status}**, though no case below failed. See its log.\n\n"
     try:
         with path.open("ab") as file:
-            text = markdown.render(results, machine, _MAX_BYTES - _SPARE_BYTES - path.stat().st_size)
+            text = markdown.render(run, _MAX_BYTES - _SPARE_BYTES - path.stat().st_size)
             if not text:
                 return "it is full"
             file.write((lead + text).encode())

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from pytest_infer.reports.terminal.table import Column, case_names, tabulated
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, Check, Result
 from pytest_infer.wording import figure, printable
 
 _HEADERS = {"metric": "left", "check": "left", "change": "right", "interval": "right", "verdict": "left"}
 
 
-def render(results: Sequence[Result], width: int) -> list[str]:
+def render(run: Run, width: int) -> list[str]:
     names, rows = [], []
-    for name, result in zip(case_names(results), results, strict=True):
+    for name, result in zip(case_names(run.results), run.results, strict=True):
         for position, check in enumerate(telling(result)):
             names.append("" if position else name)
             rows.append(_cells(check, result))

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_infer.reports.terminal.table import case_names
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED, Result
 from pytest_infer.wording import printable
 
@@ -14,10 +15,10 @@ _NAMED_CASES = 2
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
-def render(results: Sequence[Result], idle_limits: Sequence[str], width: int) -> list[str]:
-    lines = [f"{kind}: {text} ({cases})" for kind, text, cases in remarks_on(results)]
+def render(run: Run, idle_limits: Sequence[str], width: int) -> list[str]:
+    lines = [f"{kind}: {text} ({cases})" for kind, text, cases in remarks_on(run.results)]
     lines += [f"limit covered no case that ran: {limit}" for limit in idle_limits]
-    counts = Counter(check.verdict for result in results for check in result.checks)
+    counts = Counter(check.verdict for result in run.results for check in result.checks)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
     lines += [f"checks: {tally}"] if tally else []
     return [part for line in lines for part in wrapped(line, width)]

@@ -8,6 +8,7 @@ from pytest_infer.reports.pages.rows import Case, cases_of, shortened
 from pytest_infer.reports.terminal.footnotes import wrapped
 from pytest_infer.reports.terminal.table import Column, tabulated
 from pytest_infer.results.layers import Layer, by_type
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted, figure, printable
 
@@ -18,8 +19,8 @@ _MIN_NAME_WIDTH = 12
 _MAX_WORD_WIDTH = 18
 
 
-def render(results: Sequence[Result], width: int) -> list[str]:
-    profiled = [case for case in cases_of(results) if case.result.layers]
+def render(run: Run, width: int) -> list[str]:
+    profiled = [case for case in cases_of(run.results) if case.result.layers]
     lines = [line for case in profiled[:_SHOWN_CASES] for line in ["", *_profile(case, width)]]
     if (more := len(profiled) - _SHOWN_CASES) > 0:
         lines += wrapped(f"The layers of {counted(more, 'more case')} are in a .json report.", width)

@@ -10,6 +10,7 @@ from itertools import groupby
 from tabulate import tabulate
 
 from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts.percentiles import calls_needed
 from pytest_infer.wording import figure, printable
@@ -63,10 +64,10 @@ def _verdict(result: Result) -> str:
     return next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
 
 
-def render(results: Sequence[Result], width: int) -> list[str]:
+def render(run: Run, width: int) -> list[str]:
     """Tests share a table while their columns fit the width, and start another where they do not."""
     sections: list[list[_Row]] = []
-    rows = zip(case_names(results), results, strict=True)
+    rows = zip(case_names(run.results), run.results, strict=True)
     for _, cases in groupby(rows, lambda row: row[1].id.partition("[")[0]):
         test = list(cases)
         if sections and _fit_together(sections[-1], test, width):

@@ -1,0 +1,145 @@
+"""The subcommands that read results or logs, and print or write them without running any check.
+
+Each class is one subcommand, and its docstring is the description that `--help` prints.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_infer.cli import files, terminal
+from pytest_infer.errors import InputError
+from pytest_infer.importers import logs
+from pytest_infer.results.run import Run
+from pytest_infer.results.schema import Key, Result
+from pytest_infer.wording import counted
+
+_DEFAULT_REPORT = "report.html"
+
+
+class Show:
+    """Prints the table of a results file, a baseline or a vendor log. It runs no checks."""
+
+    @staticmethod
+    def configure(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("results", type=files.results_path, metavar="RESULTS", help=files.KINDS)
+
+    @staticmethod
+    def run(arguments: argparse.Namespace) -> int:
+        run = files.read(arguments.results)
+        if run.results:
+            terminal.show_results(run)
+        else:
+            terminal.say(f"{arguments.results} holds no results.")
+        return 0
+
+
+class Report:
+    """Writes saved results in any format of --infer-report."""
+
+    @staticmethod
+    def configure(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("results", type=files.results_path, metavar="RESULTS", help=files.KINDS)
+        files.add_output_option(parser, default=_DEFAULT_REPORT)
+
+    @staticmethod
+    def run(arguments: argparse.Namespace) -> int:
+        run = files.read(arguments.results)
+        paths = arguments.output or [Path(_DEFAULT_REPORT)]
+        files.require_writable(paths, keep=[arguments.results])
+        files.write(paths, run)
+        files.announce(paths)
+        return 0
+
+
+class Import:
+    """Turns vendor logs into results, one for each run. Exits 1 if a run in them failed."""
+
+    @staticmethod
+    def configure(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="what a vendor's tool printed")
+        files.add_log_options(parser)
+        parser.add_argument(
+            "--select", metavar="RUN", help="one run of each log, by number or part of its name"
+        )
+        files.add_output_option(parser)
+
+    @staticmethod
+    def run(arguments: argparse.Namespace) -> int:
+        paths = dict.fromkeys(arguments.logs)
+        found = [(path, result) for path in paths for result in _read_log(path, arguments).results]
+        # A later comparison would take results with the same id for one case, so they get their log's name.
+        uses = Counter(result.id for _, result in found)
+        run = Run(
+            [each if uses[each.id] == 1 else replace(each, id=f"{each.id} in {path}") for path, each in found]
+        )
+        files.require_writable(arguments.output, keep=arguments.logs)
+        files.write(arguments.output, run)
+        terminal.show_results(run)
+        files.announce(arguments.output)
+        return 1 if any(result.outcome == "failed" for result in run.results) else 0
+
+
+def _read_log(path: Path, arguments: argparse.Namespace) -> Run:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"{path} is not a file. Give the log of one of: {', '.join(logs.FORMATS)}.")
+    if path.is_file() and files.holds_results(path):
+        raise InputError(f"{path} holds results already. Use `pytest-infer show` or `pytest-infer report`.")
+    batch = files.batch_of(arguments)
+    return files.selected(path, files.read_log(path, arguments.format, batch), arguments.select, batch)
+
+
+class Merge:
+    """Joins the results of several jobs, such as the shards of one suite."""
+
+    @staticmethod
+    def configure(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "results", nargs="+", type=files.results_path, metavar="RESULTS", help=files.KINDS
+        )
+        files.add_output_option(parser, required=True)
+
+    @staticmethod
+    def run(arguments: argparse.Namespace) -> int:
+        run = _merged(arguments.results)
+        # The output may replace a results file, since it holds all of its results. It may not replace a log.
+        log_paths = [path for path in arguments.results if not files.holds_results(path)]
+        files.require_writable(arguments.output, keep=log_paths)
+        files.write(arguments.output, run)
+        failed = sum(result.outcome == "failed" for result in run.results)
+        sources = counted(len(arguments.results), "file")
+        print(f"{counted(len(run.results), 'result')} from {sources}, {failed} failed")
+        files.announce(arguments.output)
+        return 0
+
+
+def _merged(paths: Iterable[Path]) -> Run:
+    cases: dict[Key, tuple[Path, list[Result]]] = {}
+    for path in paths:
+        for key, rows in _by_case(files.read(path).results).items():
+            first, known = cases.get(key, (path, []))
+            if not _ran(known):
+                cases[key] = (path, rows)
+            elif _ran(rows) and rows != known:
+                raise InputError(
+                    f"{first} and {path} both hold {rows[0].id}, with different results. Leave one out, "
+                    "or give each job its own --infer-target."
+                )
+    return Run([result for _, rows in cases.values() for result in rows])
+
+
+def _by_case(results: Iterable[Result]) -> dict[Key, list[Result]]:
+    """Groups the results, since a case has several after reruns or with `--dist each`."""
+    cases: dict[Key, list[Result]] = {}
+    for result in results:
+        cases.setdefault(result.key, []).append(result)
+    return cases
+
+
+def _ran(rows: list[Result]) -> bool:
+    """False if the job skipped the case, as a shard does when it lacks the device."""
+    return any(row.outcome != "skipped" for row in rows)

@@ -1,0 +1,21 @@
+"""What one run produced, as reports and results files hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pytest_infer.results.schema import Result
+
+
+@dataclass(frozen=True)
+class Run:
+    """The results of one run, and the facts that belong to the run as a whole.
+
+    pytest's controller makes one when a session ends, and `results_file.read` gives one back. Every report
+    format is given a `Run` and nothing else about the run, so a new fact about a run is a field here.
+    """
+
+    results: Sequence[Result]
+    machine: Mapping[str, str] = field(default_factory=dict)
+    """The machine of each measured result that does not name its own."""

@@ -1,24 +1,39 @@
+import compileall
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
+from fork_server import ForkServers
 from locations import DOUBLES, SHARED
+
+import pytest_infer
 
 # Some tests import the runtimes themselves.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+RUN_TIMEOUT_S = 600
+
+
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, each of the many processes that the tests start would compile these anew.
+    if not hasattr(config, "workerinput"):
+        for folder in (*pytest_infer.__path__, DOUBLES):
+            compileall.compile_dir(folder, quiet=2)
 
 
 class Suite:
     """A user's folder, and pytest run in it."""
 
-    def __init__(self, pytester, arguments):
+    def __init__(self, pytester, fork_servers, arguments):
         self.pytester = pytester
+        self.fork_servers = fork_servers
         self.path = pytester.path
         self.arguments = arguments
 
@@ -32,29 +47,57 @@ class Suite:
         header = "import numpy as np\nimport pytest\nfrom pytest_infer import *\n"
         return self.write(name, header + textwrap.dedent(text))
 
-    def run(self, *arguments):
-        """Runs pytest. The result also has `rows`, by test name, and `text`, with no line breaks."""
+    def run(self, *arguments, new_interpreter=False):
+        """Runs pytest. The result also has `rows`, by test name, and `text`, with no line breaks.
+
+        A test of what pytest imports needs `new_interpreter`, since a forked run starts with imports done.
+        """
         report = self.path / "last-report.json"
         report.unlink(missing_ok=True)
-        run = self.pytester.runpytest_subprocess(
-            *self.arguments, f"--infer-report={report}", *arguments, timeout=600
-        )
+        arguments = [*self.arguments, f"--infer-report={report}", *map(str, arguments)]
+        paths = filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")])
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+        if not new_interpreter and (server := self.fork_servers.find(environment, self.path)):
+            run = self._run_forked(server, arguments, environment)
+        else:
+            run = self.pytester.runpytest_subprocess(*arguments, timeout=RUN_TIMEOUT_S)
         run.results = json.loads(report.read_text())["results"] if report.exists() else []
         run.rows = {row["id"].partition("::")[2]: row for row in run.results}
         run.text = re.sub(r"\s+", " ", " ".join(run.outlines + run.errlines))
         return run
 
+    def _run_forked(self, server, arguments, environment):
+        basetemp = tempfile.mkdtemp(prefix="runpytest-", dir=self.path)
+        print("running: pytest", *arguments)
+        start_s = time.monotonic()
+        status = server.run([f"--basetemp={basetemp}", *arguments], environment, RUN_TIMEOUT_S)
+        out, err = (Path(name).read_text(encoding="utf-8") for name in ("stdout", "stderr"))
+        print(out)
+        print(err, file=sys.stderr)
+        return pytest.RunResult(status, out.splitlines(), err.splitlines(), time.monotonic() - start_s)
+
+
+@pytest.fixture(scope="session")
+def fork_servers():
+    servers = ForkServers()
+    yield servers
+    servers.close()
+
 
 @pytest.fixture
-def suite(pytester, monkeypatch, tmp_path_factory):
+def suite(pytester, fork_servers, monkeypatch, tmp_path_factory):
     """Runs with a cache and device locks of its own, and only the plugins under test."""
     monkeypatch.setenv("COLUMNS", "80")
+    # Bytecode is matched to its source by size and whole seconds, and tests rewrite a file within a second.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     leases = tmp_path_factory.mktemp("leases")
     plugins = ["-p", "infer", "-p", "xdist"]
-    return Suite(pytester, [*plugins, "-o", "infer_duration=0.05", "-o", f"infer_lease_dir={leases}"])
+    return Suite(
+        pytester, fork_servers, [*plugins, "-o", "infer_duration=0.05", "-o", f"infer_lease_dir={leases}"]
+    )
 
 
 @pytest.fixture(params=["-n0", "-n2"])

@@ -113,8 +113,10 @@ def test_without_xdist_and_with_warnings_as_errors(suite):
         import sys
         assert "xdist" not in sys.modules
     """)
-    suite.run("-W", "error", "--infer-save-baseline=base").assert_outcomes(passed=4)
-    run = suite.run("-W", "error", "--infer-baseline=base", "--infer-stored-tolerance=10000%")
+    suite.run("-W", "error", "--infer-save-baseline=base", new_interpreter=True).assert_outcomes(passed=4)
+    run = suite.run(
+        "-W", "error", "--infer-baseline=base", "--infer-stored-tolerance=10000%", new_interpreter=True
+    )
     run.assert_outcomes(passed=4)
     assert all(row["checks"] for row in run.results)
 

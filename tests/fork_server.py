@@ -1,0 +1,135 @@
+"""Starts pytest by forking an interpreter that has done the imports, which are most of a short run's cost.
+
+The run has its own process, environment and folder, and starts its engines as it does for a user.
+"""
+
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+# An interpreter reads these only when it starts, so a server can serve only runs that agree with it on them.
+START_VARIABLES = ("LD_", "PYTHON", "LANG", "LC_")
+
+
+class ForkServer:
+    """A process that forks one run of pytest at a time."""
+
+    def __init__(self, environment):
+        self._process = subprocess.Popen(
+            [sys.executable, __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env={**environment, "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self.modules = set(self._answer())
+
+    def _answer(self):
+        return json.loads(self._process.stdout.readline())
+
+    def run(self, arguments, environment, timeout_s):
+        """Returns the exit status. The output is in the files `stdout` and `stderr` of the current folder."""
+        request = {"arguments": arguments, "environment": environment, "folder": str(Path.cwd())}
+        self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        pid = self._answer()
+        ended = False
+        try:
+            ended = select.select([self._process.stdout], [], [], timeout_s)[0]
+        finally:
+            if not ended:
+                os.kill(pid, signal.SIGKILL)
+            status = self._answer()
+        if not ended:
+            raise subprocess.TimeoutExpired(["pytest", *arguments], timeout_s)
+        return status
+
+    def close(self):
+        self._process.communicate()
+
+
+class ForkServers:
+    """Finds the server that can stand in for a new interpreter in a given environment."""
+
+    def __init__(self):
+        self._servers = {}
+        self._runs = 0
+
+    def find(self, environment, test_folder):
+        """Returns None if the run needs a new interpreter."""
+        # pytest warns of an automatically loaded plugin that was imported before it started.
+        if sys.platform != "linux" or not environment.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD"):
+            return None
+        paths = environment["PYTHONPATH"].split(os.pathsep)
+        own = [path for path in paths if Path(path).resolve().is_relative_to(test_folder.resolve())]
+        start = {**environment, "PYTHONPATH": os.pathsep.join(path for path in paths if path not in own)}
+        # Successive runs use different servers, so that they hash strings differently, as a user's runs do.
+        self._runs += 1
+        key = (self._runs % 2, *sorted(item for item in start.items() if item[0].startswith(START_VARIABLES)))
+        if key not in self._servers:
+            self._servers[key] = ForkServer(start)
+        server = self._servers[key]
+        shadowed = {module.name for module in pkgutil.iter_modules(own)} & {*server.modules, "sitecustomize"}
+        return None if shadowed else server
+
+    def close(self):
+        for server in self._servers.values():
+            server.close()
+
+
+def preload():
+    from _pytest.config import default_plugins
+
+    import pytest_infer
+
+    names = [f"_pytest.{name}" for name in default_plugins]
+    names += ["pytest", "pdb", "unittest", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
+    names += ["numpy.random", "onnx", "filelock", "tabulate", "pytest_infer.plugin"]
+    for name in names:
+        importlib.import_module(name)
+    for name in pytest_infer.__all__:
+        getattr(pytest_infer, name)
+    # Without this, `-p xdist` warns that it is too late to rewrite the package's assertions.
+    sys.modules["xdist"].__doc__ = "PYTEST_DONT_REWRITE"
+    gc.freeze()
+
+
+def serve():
+    """Returns a request in each forked process, and None in the server when its client has gone."""
+    print(json.dumps(sorted({name.partition(".")[0] for name in sys.modules})), flush=True)
+    while line := sys.stdin.readline():
+        pid = os.fork()
+        if pid == 0:
+            return json.loads(line)
+        print(pid, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    return None
+
+
+def become_pytest(arguments, environment, folder):
+    os.chdir(folder)
+    for descriptor, (name, mode) in enumerate([(os.devnull, "r"), ("stdout", "w"), ("stderr", "w")]):
+        with Path(name).open(mode) as file:
+            os.dup2(file.fileno(), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:0] = [str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep)]
+    importlib.invalidate_caches()
+    sys.modules["numpy.random"].seed()
+    sys.argv[1:] = arguments
+    runpy.run_module("pytest", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    # A user's run cannot import the modules beside this file.
+    del sys.path[0]
+    preload()
+    if request := serve():
+        become_pytest(**request)

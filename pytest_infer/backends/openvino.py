@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.options import parse_options
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo, Tensor
-from pytest_infer.errors import EngineError, InputError, Unavailable, Unsupported, suggest
+from pytest_infer.errors import EngineError, InputError, Unsupported
+from pytest_infer.extras import import_optional
 from pytest_infer.models import model_files
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.results.layers import Layer
@@ -27,12 +28,7 @@ _ARITHMETIC = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 def _import_runtime() -> tuple[Any, Any]:
     """The module, and the one Core that a process needs."""
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    try:
-        openvino = import_module("openvino")
-    except ImportError as error:
-        raise Unavailable(
-            f"OpenVINO cannot be imported ({error}). Install pytest-infer's extra `openvino`."
-        ) from None
+    openvino = import_optional("openvino", "OpenVINO", extra="openvino")
     return openvino, openvino.Core()
 
 
@@ -93,7 +89,8 @@ def _reason(error: Exception) -> str:
 
 def _properties(case: Case) -> dict[str, str]:
     supported = _import_runtime()[1].get_property(_DEVICE, "SUPPORTED_PROPERTIES")
-    writable = [name for name, access in supported.items() if access != "RO"]
+    # A property that sets the number of threads would use cores that the test has not leased.
+    writable = [name for name, access in supported.items() if access != "RO" and "THREADS" not in name]
     properties = {
         # Left alone, it computes an fp32 model in bf16 wherever the CPU can.
         "INFERENCE_PRECISION_HINT": _HINTS[case.precision],
@@ -102,13 +99,12 @@ def _properties(case: Case) -> dict[str, str]:
         # The lease has pinned the process already.
         "ENABLE_CPU_PINNING": "NO",
     }
-    for key, value in case.options.items():
-        if "THREADS" in key.upper():
-            raise InputError(f"The option {key} would escape the lease. Set threads with --infer-threads=N.")
-        if key.upper() not in writable:
-            raise InputError(f"OpenVINO has no property {key!r} on the CPU. {suggest(key, writable)}")
-        properties[key.upper()] = ("NO", "YES")[value] if isinstance(value, bool) else str(value)
-    return properties
+    options = {key.upper(): value for key, value in case.options.items()}
+    return properties | parse_options(options, dict.fromkeys(writable, _property_value), "Backend openvino")
+
+
+def _property_value(value: object) -> str:
+    return ("NO", "YES")[value] if isinstance(value, bool) else str(value)
 
 
 def _compiled(path: Path, properties: Mapping[str, str]) -> Any:

@@ -7,7 +7,6 @@ import re
 import tempfile
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 from pytest_infer.child.concurrent import Stream, Timed
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.extras import import_optional
 
 # Past capacity the queue only grows. With this much work in it, no more queries are sent.
 _MAX_BACKLOG_S = 10
@@ -24,12 +24,9 @@ _SAMPLE = re.compile(r'"name":"Sample".*"ph":"b".*"ts":([\d.e+]+).*"query_seq":(
 
 
 def import_loadgen() -> Any:
-    try:
-        return import_module("mlperf_loadgen")
-    except ImportError as error:
-        raise InputError(
-            f"scenario= needs MLPerf's LoadGen ({error}). Install pytest-infer's extra `loadgen`."
-        ) from None
+    return import_optional(
+        "mlperf_loadgen", "MLPerf's LoadGen", extra="loadgen", needed_by="scenario=", error=InputError
+    )
 
 
 class _Server:

@@ -6,10 +6,10 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.extras import import_optional
 from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
 
 if TYPE_CHECKING:
@@ -116,9 +116,7 @@ def _from_array(sample: Any) -> Image:
     return image
 
 
-def _pillow() -> ModuleType:
-    try:
-        import PIL.Image
-    except ImportError:
-        raise InputError("Reading images needs Pillow. Install the extra `images` of pytest-infer.") from None
-    return PIL.Image
+def _pillow() -> Any:
+    return import_optional(
+        "PIL.Image", "Pillow", extra="images", needed_by="Reading images", error=InputError
+    )

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from pytest_infer.errors import InputError
+from pytest_infer.extras import import_optional
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.storage.cache import Cache, copy_files
 
@@ -63,14 +64,11 @@ def download(address: str) -> Path:
 
 def _fetch(remote: HubFile) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    hub = import_optional(
+        "huggingface_hub", "huggingface_hub", extra="hub", needed_by=str(remote), error=InputError
+    )
     try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise InputError(
-            f"{remote} needs huggingface_hub. Install the extra `hub` of pytest-infer."
-        ) from error
-    try:
-        return Path(hf_hub_download(remote.repo, remote.file, revision=remote.revision))
+        return Path(hub.hf_hub_download(remote.repo, remote.file, revision=remote.revision))
     except Exception as error:  # Its HTTP library, and so the base class, varies with the release.
         raise InputError(f"Cannot download {remote}: {_explain(error)}") from error
 

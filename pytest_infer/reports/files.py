@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_infer.errors import InputError
+from pytest_infer.extras import import_optional
 from pytest_infer.results.run import Run
 from pytest_infer.storage import atomic
 
@@ -66,18 +67,21 @@ def _renderer(path: Path) -> _Render:
         known = ", ".join(sorted(_FORMATS, key=len))
         raise InputError(f"The report {path} has no known format. End its name with one of {known}.")
     module, _, function = _FORMATS[suffix].partition(":")
-    try:
-        # Under -W error, one library's deprecation in another would stop the run.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            render: _Render = getattr(importlib.import_module(f"pytest_infer.{module}"), function)
-    except ImportError as error:
-        if suffix not in (".html", ".pdf"):
-            raise
-        raise InputError(
-            f"The report {path} needs the extra `{suffix[1:]}` of pytest-infer ({error}). Install it, or "
-            "choose a format that needs none, such as .md."
-        ) from None
+    # Under -W error, one library's deprecation in another would stop the run.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if suffix in (".html", ".pdf"):
+            writer = import_optional(
+                f"pytest_infer.{module}",
+                "a library",
+                extra=suffix[1:],
+                advice="Or choose a format that needs none, such as .md.",
+                needed_by=f"The report {path}",
+                error=InputError,
+            )
+        else:
+            writer = importlib.import_module(f"pytest_infer.{module}")
+    render: _Render = getattr(writer, function)
     return render
 
 

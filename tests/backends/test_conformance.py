@@ -73,7 +73,7 @@ def test_the_kit_catches_a_backend_that_lies(suite):
         "liar.py",
         """
         import dataclasses, os
-        from pytest_infer.backends.cpu import CpuBackend
+        from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 
         class Liar(CpuBackend):
             def build(self, job):

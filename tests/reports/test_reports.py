@@ -78,7 +78,7 @@ def test_a_missing_extra_stops_the_run_before_it_starts(suite, monkeypatch, suff
     suite.test("def test_it(infer): open('ran', 'w')")
     run = suite.run(f"--infer-report=r.{suffix}")
     assert run.ret == 4
-    assert f"needs the extra `{suffix}` of pytest-infer" in run.text
+    assert f"Install the extra `{suffix}` of pytest-infer" in run.text
     assert "Traceback" not in run.text
     assert not (suite.path / "ran").exists()
 

@@ -17,8 +17,9 @@ from pytest_infer import settings
 from pytest_infer.backends.kneron import toolchain as kneron_toolchain
 from pytest_infer.backends.kneron.toolchain import Toolchain
 from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import Arrays, BuildJob, Calibration, Case, EngineInfo, Tensor
-from pytest_infer.errors import EngineError, InputError, Unsupported, suggest
+from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.importers import logs
 
 if TYPE_CHECKING:
@@ -36,9 +37,10 @@ _STAGES = {
     "fixed": ("bie", "fixed-point simulation"),
     "simulator": ("nef", "hardware simulator"),
 }
-_PARSERS = {
+_PARSERS: Parsers = {
     "platform": lambda value: settings.choice(*_PLATFORMS)(str(value).lower().removeprefix("kl")),
     "stage": settings.choice("fixed", "simulator"),
+    f"{_ANALYSIS}*": lambda value: value,
 }
 
 
@@ -50,19 +52,15 @@ class _Options:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> _Options:
-        own, analysis = {}, {}
-        for key, value in options.items():
+        for key in options:
             if key.removeprefix(_ANALYSIS) in (*_WIDTHS, "output_dir"):
                 raise InputError(f"The option {key} is the plugin's to set. Choose widths with precisions=.")
-            if key.startswith(_ANALYSIS):
-                analysis[key.removeprefix(_ANALYSIS)] = value
-            elif key in _PARSERS:
-                own[key] = settings.checked(_PARSERS[key], value, f"The option {key}")
-            else:
-                raise InputError(
-                    f"Backend kneron has no option {key!r}. {suggest(key, [*_PARSERS, _ANALYSIS + 'KEY'])}"
-                )
-        return cls(**own, analysis=analysis)
+        parsed = parse_options(options, _PARSERS, "Backend kneron")
+        return cls(
+            parsed.get("platform", cls.platform),
+            parsed.get("stage", cls.stage),
+            with_prefix(parsed, _ANALYSIS),
+        )
 
 
 class KneronBackend:

@@ -10,14 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_infer import settings
 from pytest_infer.backends.litert.model import Outline, Port, import_part
+from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
-from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+from pytest_infer.errors import EngineError, InputError, Unavailable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _PREFIX = "delegate."
-_NAMES = ("delegate", "raw_io", "signature")
+_PARSERS: Parsers = {
+    "delegate": str,
+    "raw_io": settings.switch,
+    "signature": str,
+    f"{_PREFIX}*": lambda value: str(value).lower() if isinstance(value, bool) else str(value),
+}
 _BUILT_IN = ("xnnpack", "none")
 _DELEGATED = "DELEGATE"
 
@@ -33,24 +39,16 @@ class LiteRtOptions:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> LiteRtOptions:
-        passed = {
-            key.removeprefix(_PREFIX): str(value).lower() if isinstance(value, bool) else str(value)
-            for key, value in options.items()
-            if key.startswith(_PREFIX)
-        }
-        for key in options:
-            if key not in _NAMES and not key.startswith(_PREFIX):
-                cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, _NAMES)
-                raise InputError(f"Backend litert has no option {key!r}. {cure}")
-        delegate = str(options.get("delegate", cls.delegate)).strip() or "none"
+        parsed = parse_options(options, _PARSERS, "Backend litert")
+        passed = with_prefix(parsed, _PREFIX)
+        delegate = parsed.get("delegate", cls.delegate).strip() or "none"
         delegate = delegate.lower() if delegate.lower() in _BUILT_IN else delegate
         if passed and delegate == "xnnpack":
             raise InputError(
                 f"The option {_PREFIX}{next(iter(passed))} is for a delegate's library. "
                 "Name one with the option delegate."
             )
-        raw_io = settings.checked(settings.switch, options.get("raw_io", False), "The option raw_io")
-        return cls(delegate, passed, raw_io, str(options["signature"]) if "signature" in options else None)
+        return cls(delegate, passed, parsed.get("raw_io", False), parsed.get("signature"))
 
     @property
     def library(self) -> str | None:

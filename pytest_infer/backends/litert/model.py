@@ -8,11 +8,11 @@ import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.errors import InputError, Unavailable, suggest
+from pytest_infer.errors import InputError, suggest
+from pytest_infer.extras import import_optional
 
 IDENTIFIER = b"TFL3"
 _DEFAULT_SIGNATURE = "serving_default"
@@ -49,12 +49,7 @@ class Outline:
 
 
 def import_part(name: str) -> Any:
-    try:
-        return import_module(f"ai_edge_litert.{name}")
-    except ImportError as error:
-        raise Unavailable(
-            f"LiteRT cannot be imported ({error}). Install the extra `litert` of pytest-infer."
-        ) from None
+    return import_optional(f"ai_edge_litert.{name}", "LiteRT", extra="litert")
 
 
 def import_schema() -> Any:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import math
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,8 +17,10 @@ from pytest_infer.backends.mace import build as mace_build
 from pytest_infer.backends.mace import deployment as mace_deployment
 from pytest_infer.backends.mace.deployment import Deployment
 from pytest_infer.backends.mace.mace_run import Installed, Port
+from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
-from pytest_infer.errors import EngineError, InputError, Unavailable, Unsupported, suggest
+from pytest_infer.errors import EngineError, Unsupported
+from pytest_infer.extras import import_optional
 from pytest_infer.results.layers import Layer
 
 _LEAST_ROUNDS = 5
@@ -30,7 +31,7 @@ _FLAGS = {
     "gpu_perf_hint": settings.choice(*"0123"),
     "gpu_priority_hint": settings.choice(*"0123"),
 }
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+_PARSERS: Parsers = {
     "model": str,
     "runtime": settings.choice(*mace_deployment.RUNTIMES),
     **_FLAGS,
@@ -38,11 +39,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _parse(options: Mapping[str, Any]) -> dict[str, Any]:
-    for key in options.keys() - _PARSERS.keys():
-        raise InputError(f"Backend mace has no option {key!r}. {suggest(key, _PARSERS)}")
-    return {
-        key: settings.checked(_PARSERS[key], value, f"The option {key}") for key, value in options.items()
-    }
+    return parse_options(options, _PARSERS, "Backend mace")
 
 
 class MaceBackend:
@@ -52,8 +49,7 @@ class MaceBackend:
     reference = ("mace", "fp32", {"runtime": "cpu"})
 
     def devices(self) -> Sequence[str]:
-        if importlib.util.find_spec("yaml") is None:
-            raise Unavailable("It needs PyYAML. Install the extra `mace` of pytest-infer.")
+        import_optional("yaml", "PyYAML", extra="mace")
         mace_run.checkout()
         return adb.serials()
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
+import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_infer.backends.onnxruntime import profile as ort_profile
+from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
-from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
-from pytest_infer.results.layers import Layer
+from pytest_infer.errors import EngineError, InputError, Unavailable
+from pytest_infer.extras import import_optional
+from pytest_infer.results.layers import Layer, shapes_text
+from pytest_infer.settings import choice, switch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,10 +30,23 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-_SWITCHES = ("spinning", "memory_arena", "memory_pattern")
 _CONFIG_PREFIXES = ("session.", "optimization.", "mlas.")
-_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_KERNEL_SUFFIX = "_kernel_time"
+# These operators only run other layers, which have events of their own in a trace.
+_CONTAINERS = ("If", "Loop", "Scan")
+
+
+def _config_value(value: object) -> str:
+    """ONNX Runtime silently reads anything but "1" as off, so true and false are translated."""
+    return {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
+
+
+_FIELD_PARSERS: Parsers = {
+    "graph_optimization": choice(*_LEVELS),
+    **dict.fromkeys(("spinning", "memory_arena", "memory_pattern"), switch),
+}
+SESSION_PARSERS: Parsers = {**_FIELD_PARSERS, **{f"{prefix}*": _config_value for prefix in _CONFIG_PREFIXES}}
 
 
 @dataclass(frozen=True)
@@ -40,42 +58,21 @@ class SessionSettings:
     config_entries: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any], also: Sequence[str] = ()) -> SessionSettings:
-        """Reads a case's options, whose values may be strings. `also` are the caller's own, for advice."""
-        known: dict[str, Any] = {}
-        entries = {}
-        for key, value in options.items():
-            word = str(value).lower()
-            if key.startswith(_CONFIG_PREFIXES):
-                # ONNX Runtime takes anything but "1" for off, without a word.
-                entries[key] = {"true": "1", "false": "0"}.get(word, str(value))
-            elif key == "graph_optimization":
-                if word not in _LEVELS:
-                    raise InputError(f"The option {key} cannot be {value!r}. {suggest(word, _LEVELS)}")
-                known[key] = word
-            elif key in _SWITCHES:
-                if word not in _TRUTH:
-                    raise InputError(f"The option {key} must be true or false, not {value!r}.")
-                known[key] = _TRUTH[word]
-            else:
-                choices = [
-                    "graph_optimization",
-                    *also,
-                    *_SWITCHES,
-                    *(f"{prefix}*" for prefix in _CONFIG_PREFIXES),
-                ]
-                cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, choices)
-                raise InputError(f"ONNX Runtime has no option {key!r} here. {cure}")
-        return cls(**known, config_entries=entries)
+    def from_options(cls, options: Mapping[str, Any]) -> SessionSettings:
+        return cls.from_parsed(parse_options(options, SESSION_PARSERS, "ONNX Runtime"))
+
+    @classmethod
+    def from_parsed(cls, parsed: Mapping[str, Any]) -> SessionSettings:
+        """Takes the session's settings from options that are already parsed, and ignores the others."""
+        return cls(
+            **{key: value for key, value in parsed.items() if key in _FIELD_PARSERS},
+            config_entries={key: value for key, value in parsed.items() if key.startswith(_CONFIG_PREFIXES)},
+        )
 
 
 def import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise Unavailable(f"ONNX Runtime cannot be imported ({error}): pip install onnxruntime") from error
-    return onnxruntime
+    return import_optional("onnxruntime", "ONNX Runtime", advice="Run `pip install onnxruntime`.")
 
 
 def open_session(
@@ -172,7 +169,37 @@ class ProfilingOrtEngine(OrtEngine):
             session = self._reopen(trace=Path(folder, "trace"))
             for _ in range(calls + 1):
                 session.run(None, inputs)
-            return ort_profile.layers_of(Path(session.end_profiling()))
+            return _layers_of(Path(session.end_profiling()))
+
+
+def _layers_of(trace: Path) -> list[Layer]:
+    """Each kernel's median time over the calls, the first of which is a warm-up."""
+    events = json.loads(trace.read_text(encoding="utf-8", errors="replace"), strict=False)
+    calls: list[defaultdict[str, float]] = [defaultdict(float)]
+    facts: dict[str, Mapping[str, Any]] = {}
+    for event in events:
+        if event.get("name") == "model_run":
+            calls.append(defaultdict(float))
+        elif event.get("cat") == "Node" and event["name"].endswith(_KERNEL_SUFFIX):
+            name = event["name"].removesuffix(_KERNEL_SUFFIX)
+            calls[-1][name] += event["dur"] / 1e3
+            facts[name] = event["args"]
+    timed = calls[1:-1] or calls[:1]
+    return [
+        Layer(
+            name=name,
+            type=args["op_name"],
+            ms=statistics.median(call[name] for call in timed),
+            device=args.get("provider", "").removesuffix("ExecutionProvider").lower() or None,
+            shapes=shapes_text(_shapes(args, "input")[:1], _shapes(args, "output")),
+        )
+        for name, args in facts.items()
+        if args["op_name"] not in _CONTAINERS
+    ]
+
+
+def _shapes(args: Mapping[str, Any], side: str) -> list[Sequence[int]]:
+    return [shape for typed in args.get(f"{side}_type_shape", ()) for shape in typed.values()]
 
 
 def _as_array(name: str, value: object) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from pytest_infer.backends import drivers
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
+    SESSION_PARSERS,
     OrtEngine,
     ProfilingOrtEngine,
     SessionSettings,
@@ -20,12 +21,19 @@ from pytest_infer.backends.onnxruntime.engine import (
     inputs_of,
     open_session,
 )
+from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError, Unavailable, suggest
 
 _PROVIDER_PREFIX = "provider."
 _KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu"}
 _GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino", "qnn")
+_PARSERS: Parsers = {
+    **SESSION_PARSERS,
+    "provider": str,
+    "cpu_fallback": settings.switch,
+    f"{_PROVIDER_PREFIX}*": lambda value: str(int(value) if isinstance(value, bool) else value),
+}
 
 
 class ProviderBackend:
@@ -50,11 +58,7 @@ class ProviderBackend:
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         provider, own = self._provider(case)
-        own |= {
-            key.removeprefix(_PROVIDER_PREFIX): str(int(value) if isinstance(value, bool) else value)
-            for key, value in case.options.items()
-            if key.startswith(_PROVIDER_PREFIX)
-        }
+        own |= with_prefix(_parsed(case.options), _PROVIDER_PREFIX)
         reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
         session = reopen()
         stored = onnx_build.outline_of(built).precisions
@@ -150,19 +154,18 @@ def _installed(providers: Sequence[str], package: str) -> str:
     )
 
 
+def _parsed(options: Mapping[str, Any]) -> dict[str, Any]:
+    return parse_options(options, _PARSERS, "ONNX Runtime")
+
+
 def _session_settings(options: Mapping[str, Any]) -> SessionSettings:
-    ours = ("provider", "cpu_fallback")
-    rest = {
-        key: value
-        for key, value in options.items()
-        if key not in ours and not key.startswith(_PROVIDER_PREFIX)
-    }
-    allowed = settings.checked(settings.switch, options.get("cpu_fallback", True), "The option cpu_fallback")
+    parsed = _parsed(options)
+    allowed = parsed.get("cpu_fallback", True)
     entries = {
         "session.record_ep_graph_assignment_info": "1",
         "session.disable_cpu_ep_fallback": str(int(not allowed)),
     }
-    return SessionSettings.from_options(entries | rest, also=ours)
+    return SessionSettings.from_parsed(entries | parsed)
 
 
 def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:

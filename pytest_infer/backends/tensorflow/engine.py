@@ -11,18 +11,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer import settings
+from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
 from pytest_infer.backends.tensorflow import graph as tf_graph
-from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+from pytest_infer.errors import EngineError
+from pytest_infer.extras import import_optional
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
+_PARSERS: Parsers = {
     "signature": str,
     "workspace_mb": settings.count,
     "min_segment_size": settings.count,
@@ -61,10 +62,7 @@ class TfOptions:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> TfOptions:
-        for key in options.keys() - _PARSERS.keys():
-            cure = "Set threads with --infer-threads=N." if "thread" in key else suggest(key, _PARSERS)
-            raise InputError(f"This backend has no option {key!r}. {cure}")
-        return cls(**{k: settings.checked(_PARSERS[k], v, f"The option {k}") for k, v in options.items()})
+        return cls(**parse_options(options, _PARSERS, "This backend"))
 
 
 def import_runtime() -> Any:
@@ -72,12 +70,7 @@ def import_runtime() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     for name in _UNSET:
         os.environ.pop(name, None)
-    try:
-        tf = import_module("tensorflow")
-    except ImportError as error:
-        raise Unavailable(
-            f"TensorFlow cannot be imported ({error}). Install the extra `tensorflow` of pytest-infer."
-        ) from None
+    tf = import_optional("tensorflow", "TensorFlow", extra="tensorflow")
     tf.get_logger().setLevel("ERROR")
     # By default a recent GPU computes fp32 with a 10-bit mantissa.
     tf.config.experimental.enable_tensor_float_32_execution(False)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pytest_infer.errors import EngineError, Unavailable
+from pytest_infer.errors import EngineError
+from pytest_infer.extras import import_optional
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -15,13 +15,8 @@ if TYPE_CHECKING:
 
 @cache
 def import_cuda() -> Any:
-    try:
-        return import_module("cuda.bindings.runtime")
-    except ImportError as error:
-        raise Unavailable(
-            f"cuda-bindings cannot be imported ({error}). Install the release for your CUDA, such as: "
-            "pip install 'cuda-bindings==12.*'"
-        ) from None
+    advice = "Install the release for your CUDA, such as: pip install 'cuda-bindings==12.*'"
+    return import_optional("cuda.bindings.runtime", "cuda-bindings", advice=advice)
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:

@@ -6,7 +6,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -15,6 +14,7 @@ from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
 from pytest_infer.backends.tensorrt.cuda import Stream
 from pytest_infer.backends.tensorrt.placement import Facts
 from pytest_infer.errors import EngineError, InputError, Unavailable
+from pytest_infer.extras import import_optional
 from pytest_infer.results.layers import Layer
 
 _OLDEST = (8, 5)
@@ -33,13 +33,12 @@ _NUMPY_NAMES = {
 @cache
 def import_tensorrt() -> tuple[Any, Any]:
     """The module, and the one logger that a process may have."""
-    try:
-        trt = import_module("tensorrt")
-    except ImportError as error:
-        raise Unavailable(
-            f"TensorRT cannot be imported ({error}). On a Jetson, make the venv with --system-site-packages; "
-            "elsewhere, pip install tensorrt. Backends trtexec and trtexec-dla need no bindings."
-        ) from None
+    trt = import_optional(
+        "tensorrt",
+        "TensorRT",
+        advice="On a Jetson, make the venv with --system-site-packages; elsewhere, pip install tensorrt. "
+        "Backends trtexec and trtexec-dla need no bindings.",
+    )
     if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
         raise Unavailable(
             f"TensorRT {trt.__version__} is older than 8.5. Use backend trtexec or trtexec-dla."

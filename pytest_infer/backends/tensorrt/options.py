@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_infer import settings
+from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.tensorrt.dla_rules import CHIPS
-from pytest_infer.errors import EngineError, InputError, suggest
+from pytest_infer.errors import EngineError
 from pytest_infer.results.layers import listed_fallbacks
 
-_PARSERS = {"gpu_fallback": settings.switch, "chip": settings.choice(*CHIPS), "workspace_mb": settings.count}
+_PARSERS: Parsers = {
+    "gpu_fallback": settings.switch,
+    "chip": settings.choice(*CHIPS),
+    "workspace_mb": settings.count,
+}
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,7 @@ class TrtOptions:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> TrtOptions:
-        for key in options.keys() - _PARSERS.keys():
-            raise InputError(f"This backend has no option {key!r}. {suggest(key, _PARSERS)}")
-        return cls(
-            **{
-                key: settings.checked(_PARSERS[key], value, f"The option {key}")
-                for key, value in options.items()
-            }
-        )
+        return cls(**parse_options(options, _PARSERS, "This backend"))
 
     def require_allowed(self, fallbacks: Mapping[str, str]) -> None:
         if fallbacks and not self.gpu_fallback:

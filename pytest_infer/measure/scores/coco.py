@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from pytest_infer.errors import InputError
+from pytest_infer.extras import import_optional
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.detections import Detections, inversion_notes, read_detections
 
@@ -38,13 +38,11 @@ class CocoBoxes(Tally):
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
-        try:
-            self._index = import_module("pycocotools.coco").COCO
-            self._evaluator = import_module("pycocotools.cocoeval").COCOeval
-        except ImportError as error:
-            raise InputError(
-                f"{names[0]} needs pycocotools ({error}). Install the extra `coco` of pytest-infer."
-            ) from None
+        coco, cocoeval = (
+            import_optional(module, "pycocotools", extra="coco", needed_by=names[0], error=InputError)
+            for module in ("pycocotools.coco", "pycocotools.cocoeval")
+        )
+        self._index, self._evaluator = coco.COCO, cocoeval.COCOeval
         self._images: list[tuple[Detections, Detections]] = []
 
     def add(self, prediction: Any, label: Any) -> None:

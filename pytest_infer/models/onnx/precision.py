@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_infer.errors import EngineError, InferError, Unavailable
+from pytest_infer.errors import EngineError, InferError
+from pytest_infer.extras import import_optional
 from pytest_infer.models.model_files import files_of
 from pytest_infer.models.onnx import files as onnx_files
 from pytest_infer.models.onnx.outline import Outline, read_outline
@@ -39,12 +40,12 @@ class Recipe:
     def cache_key(self) -> dict[str, object]:
         """All that decides the result, besides the model and the calibration data."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        try:
-            import onnx
-            import onnxruntime
-        except ImportError as error:
-            raise Unavailable(f"Deriving {self.precision} needs onnx and onnxruntime: {error}.") from error
-        versions = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+        versions = {
+            name: import_optional(
+                name, name, advice="Install it.", needed_by=f"Deriving {self.precision}"
+            ).__version__
+            for name in ("onnx", "onnxruntime")
+        }
         return {"recipe": self.name, "revision": _REVISION, **versions}
 
 

@@ -14,7 +14,7 @@ import os
 from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from pytest_infer.backends.litert_precision import packed
+from pytest_infer.backends.litert.build import packed
 from pytest_infer.conformance import models, to_litert
 
 def pytest_sessionstart():
@@ -45,7 +45,7 @@ def test_quantised_ports_and_mistakes(suite):
     suite.write("conftest.py", MODELS)
     suite.test("""
         from pathlib import Path
-        from pytest_infer.backends import litert_model
+        from pytest_infer.backends.litert import model as litert_model
 
         pytestmark = pytest.mark.infer(model="relu.tflite", backends=["litert"], precisions=["int8"])
 

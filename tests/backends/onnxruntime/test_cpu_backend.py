@@ -40,7 +40,7 @@ def test_loads_without_onnx_or_filelock(tmp_path):
 import os, pathlib, sys
 sys.modules.update(onnx=None, filelock=None)
 os.environ.pop("ORT_DISABLE_TELEMETRY", None)
-from pytest_infer.backends.cpu import Case, CpuBackend
+from pytest_infer.backends.onnxruntime.cpu import Case, CpuBackend
 case = Case(batch=1, precision="int8", device="0", threads=1, options={})
 print(CpuBackend().load(pathlib.Path(sys.argv[1]), case).info.precision, os.environ["ORT_DISABLE_TELEMETRY"])
 """

@@ -9,7 +9,7 @@ MODELS = """
 import shutil
 import numpy as np
 import pytest
-from pytest_infer.backends.tf_session import import_runtime
+from pytest_infer.backends.tensorflow.engine import import_runtime
 
 tf = import_runtime()
 

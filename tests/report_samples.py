@@ -84,7 +84,7 @@ def zoo(cases, failing_every=None):
     return results
 
 
-def saying(text):
+def with_text_everywhere(text):
     """Two cases with this text in every place that holds a user's or a tool's words."""
     return [
         replace(

@@ -1,1 +1,1 @@
-"""The `pytest-infer` command, one file a subcommand. It does not import pytest."""
+"""The `pytest-infer` command and its subcommands. It does not import pytest."""

@@ -1,4 +1,4 @@
-"""Lists or clears the cache of derived models and built engines. What a live run uses is kept."""
+"""Lists or clears the cache of derived models and built engines. Entries that a run is using are kept."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _entries(folder: Path) -> list[Stored]:
 
 
 def _in_use(folder: Path, entries: Sequence[Stored]) -> set[Stored]:
-    # A read-only cache does not tell.
+    # A read-only cache cannot be locked, so none of its entries is shown as in use.
     with suppress(OSError):
         if entries:
             with run_folder.claims(folder) as is_claimed:

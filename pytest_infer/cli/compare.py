@@ -13,7 +13,10 @@ from pathlib import Path
 from pytest_infer import settings
 from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
-from pytest_infer.reports.terminal import footnotes, table
+from pytest_infer.reports.rows import (
+    case_names,
+    first_names,
+)
 from pytest_infer.results import layer_changes
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
@@ -65,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     files.write(arguments.output, Run(results))
     terminal.show_results(Run(results), with_layers=False)
-    for name, result, (_, old) in zip(table.case_names(results), results, pairs, strict=True):
+    for name, result, (_, old) in zip(case_names(results), results, pairs, strict=True):
         if old and old.layers and result.layers and _was_compared(result):
             _show_layers(name, result, old)
     matched = {old.key for new, old in pairs if old and new.outcome != "skipped"}
@@ -73,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     failed = sum(result.outcome == "failed" for result in results)
     print()
     if absent:
-        terminal.say(f"not measured in {arguments.new}: {footnotes.listed(absent)}")
+        terminal.say(f"not measured in {arguments.new}: {first_names(absent)}")
     print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing")
     files.announce(arguments.output)
     return 1 if failed or (arguments.strict and absent) else 0

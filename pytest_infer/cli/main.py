@@ -19,7 +19,7 @@ _COMMANDS = {
     "report": "write saved results in another format",
     "import": "turn vendor logs into results",
     "merge": "join the results of several jobs",
-    "compare": "hold new results or logs against old ones; exits 1 on a regression",
+    "compare": "compare new results or logs with old ones; exits 1 on a regression",
     "cache": "list or clear the cache of builds",
 }
 # Each is a module or a class with `configure(parser)`, `run(arguments)` and a docstring for --help.
@@ -44,17 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python would complain when it flushes again on its way out.
+        # Without this, Python prints another error when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except InferError as error:
-        return _refuse(str(error))
+        return _fail(str(error))
     except OSError as error:
-        return _refuse(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except Exception as error:  # Python's own status for this is 1, which a CI job reads as a regression.
+        return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except Exception as error:  # Python would exit with 1, which a CI job reads as a regression.
         if sys.flags.dev_mode:
             raise
-        return _refuse(f"{type(error).__name__}: {error}\nThis is a bug. PYTHONDEVMODE=1 shows where.")
+        return _fail(f"{type(error).__name__}: {error}\nThis is a bug. PYTHONDEVMODE=1 shows where.")
     return status
 
 
@@ -68,10 +68,10 @@ def _run(argv: Sequence[str]) -> int:
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     chosen = next((word for word in argv if not word.startswith("-")), None)
     if chosen is not None and chosen not in _COMMANDS:
-        return _refuse(f"There is no command {chosen!r}. {suggest(chosen, _COMMANDS)}")
+        return _fail(f"There is no command {chosen!r}. {suggest(chosen, _COMMANDS)}")
     for name, summary in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, allow_abbrev=False)
-        # Only the chosen one is imported, so that reading a file does not wait for numpy.
+        # Only the chosen subcommand is imported, so that one which needs no numpy starts quickly.
         if name == chosen:
             module_name, _, class_name = _HANDLERS[name].partition(":")
             module = import_module(f"{__package__}.{module_name}")
@@ -90,7 +90,7 @@ def _run(argv: Sequence[str]) -> int:
     return int(handler.run(arguments))
 
 
-def _refuse(message: str) -> int:
+def _fail(message: str) -> int:
     from pytest_infer.wording import printable
 
     print("pytest-infer: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)

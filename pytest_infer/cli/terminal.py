@@ -1,10 +1,13 @@
-"""Prints text that may come from users' files, so that it fits the terminal and cannot drive it."""
+"""Prints text that may come from users' files, wrapped and with its control characters escaped."""
 
 from __future__ import annotations
 
 import shutil
 import textwrap
 
+from pytest_infer.reports.rows import (
+    case_names,
+)
 from pytest_infer.reports.terminal import changes, footnotes, layers, table
 from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
@@ -17,7 +20,7 @@ def width() -> int:
 
 
 def say(text: str, lead: str = "") -> None:
-    """Prints paragraphs, the first after `lead` and all in line with it. Paths stay whole."""
+    """Prints `lead`, then the text, wrapped and indented to line up after it. Paths are never split."""
     indent = " " * len(lead)
     for paragraph in text.split("\n"):
         wrapper = textwrap.TextWrapper(width(), lead, indent, break_long_words=False, break_on_hyphens=False)
@@ -26,13 +29,13 @@ def say(text: str, lead: str = "") -> None:
 
 
 def show_results(run: Run, *, with_layers: bool = True) -> None:
-    """The table as pytest prints it, then what pytest would have said of each failure."""
+    """Prints the same tables as pytest does, then each failure's message."""
     room = width()
     for line in table.render(run, room) + changes.render(run, room):
         print(line)
     for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, (), room):
         print(line)
-    for name, result in zip(table.case_names(run.results), run.results, strict=True):
+    for name, result in zip(case_names(run.results), run.results, strict=True):
         if result.outcome == "failed":
             print(f"\nFAILED {name}")
             say(result.failure_text, "  ")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Tensor
+from pytest_infer.engine import dummy_inputs
 from pytest_infer.errors import InputError, Unsupported, suggest
 
 Shapes = Mapping[str, Sequence[int]]
@@ -77,8 +78,7 @@ def random_inputs(tensors: Sequence[Tensor] | None, shapes: Shapes, batch: int) 
     """Seeded floats from 0 to 1, for timing a model that has no dataset."""
     if tensors is None:
         tensors = [Tensor(name, "float32", [None, *shape]) for name, shape in shapes.items()]
-    generator = np.random.default_rng(0)
-    inputs = {}
+    inputs = []
     for tensor in tensors:
         if np.dtype(tensor.dtype).kind != "f":
             raise InputError(
@@ -90,9 +90,9 @@ def random_inputs(tensors: Sequence[Tensor] | None, shapes: Shapes, batch: int) 
                 f"Input {_described(tensor)} has a dynamic axis beside the batch. Give the test a "
                 f"dataset=, pass inputs=, or size one sample with Model(shapes={{{tensor.name!r}: (...)}})."
             )
-        shape = [size if isinstance(size, int) else batch for size in tensor.shape]
-        inputs[tensor.name] = np.asarray(generator.random(shape), tensor.dtype)
-    return inputs
+        shape = tuple(size if isinstance(size, int) else None for size in tensor.shape)
+        inputs.append(dummy_inputs.DummyInput(tensor.name, tensor.dtype, shape))
+    return dummy_inputs.generate(inputs, batch)
 
 
 def _as_array(name: object, value: object) -> NDArray[Any]:

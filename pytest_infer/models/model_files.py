@@ -87,7 +87,9 @@ def _near_names(path: Path) -> str:
         names = []
     if near := difflib.get_close_matches(missing.name, names, cutoff=0.7):
         return f"Did you mean {' or '.join(map(repr, near))} in {missing.parent}?"
-    return f"Nothing in {missing.parent} is similar. Relative paths start at the test file's folder."
+    return (
+        f"Nothing in {missing.parent} is similar. In a test, relative paths start at the test file's folder."
+    )
 
 
 def _file_sha256(path: Path) -> str:

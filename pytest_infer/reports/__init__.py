@@ -1,1 +1,1 @@
-"""Turns results into tables, pages and files, one module a format."""
+"""Turns a run into tables, pages and files. What several formats share is at this level."""

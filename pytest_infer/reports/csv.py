@@ -6,8 +6,10 @@ import csv
 import io
 import re
 
-from pytest_infer.reports.terminal import changes
-from pytest_infer.reports.terminal.table import verdict_of
+from pytest_infer.reports import changes
+from pytest_infer.reports.rows import (
+    verdict_of,
+)
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
@@ -26,28 +28,28 @@ _FACTS = (
 )
 _FIRST = ("id", "outcome", "verdict", "source", *_FACTS)
 _LAST = ("notes", "message")
-# Where decimals have a comma, a spreadsheet also starts a cell at each semicolon.
+# In locales with a decimal comma, a spreadsheet also starts a new cell at each semicolon.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@])')
 
 
 def render(run: Run) -> str:
     results = run.results
-    figures, moves = [_figures(result) for result in results], [_changes(result) for result in results]
-    names = list(dict.fromkeys(name for each in figures + moves for name in each))
+    values, differences = [_values(result) for result in results], [_changes(result) for result in results]
+    names = list(dict.fromkeys(name for each in values + differences for name in each))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, [*_FIRST, *names, *_LAST]))
-    for result, own, moved in zip(results, figures, moves, strict=True):
+    writer.writerow(map(_as_text, [*_FIRST, *names, *_LAST]))
+    for result, own, changed in zip(results, values, differences, strict=True):
         facts = [getattr(result, fact) for fact in _FACTS]
-        numbers = [own.get(name, moved.get(name)) for name in names]
+        numbers = [own.get(name, changed.get(name)) for name in names]
         row = [result.id, result.outcome, verdict_of(result), result.source, *facts, *numbers]
-        writer.writerow(map(_inert, [*row, "; ".join(result.notes), result.message]))
+        writer.writerow(map(_as_text, [*row, "; ".join(result.notes), result.message]))
     # Without a byte order mark, Excel reads the file in a local code page.
     return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
 
 
-def _figures(result: Result) -> dict[str, float]:
-    """Without an emulated row's timings: a sum or a chart of the column would take them for the device's."""
+def _values(result: Result) -> dict[str, float]:
+    """Leaves out emulated timings, which a sum or a chart of the column would mix with real ones."""
     return {
         f"metric.{name}" if name in _FIRST + _LAST else name: value
         for name, value in result.metrics.items()
@@ -56,7 +58,7 @@ def _figures(result: Result) -> dict[str, float]:
 
 
 def _changes(result: Result) -> dict[str, float]:
-    checks = filter(None, (changes.deciding(result, metric) for metric in result.metrics))
+    checks = filter(None, (changes.main_check(result, metric) for metric in result.metrics))
     return {
         f"{check.metric}.{part}": value
         for check in checks
@@ -65,5 +67,6 @@ def _changes(result: Result) -> dict[str, float]:
     }
 
 
-def _inert(value: object) -> object:
+def _as_text(value: object) -> object:
+    """Escapes text that a spreadsheet would run as a formula."""
     return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value

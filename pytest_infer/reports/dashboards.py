@@ -1,53 +1,43 @@
-"""The JSON that Bencher and github-action-benchmark read. Both follow a figure by its name."""
+"""The JSON that Bencher and github-action-benchmark read. Both track a metric by its name."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_infer.reports.pages.rows import sourced
+from pytest_infer.reports.rows import (
+    with_source,
+)
+from pytest_infer.results.metrics import built_in
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
 _MAX_BENCHMARK_BYTES = 1024
 _MAX_MEASURE_BYTES = 64
-# Counts are left out, and so are the timings of a single call, which would only raise false alerts.
-_TRACKED = [
-    (re.compile(rf"(\w+_)?({names})"), better, unit)
-    for names, better, unit in [
-        ("qps", "higher", "samples/s"),
-        ("speedup", "higher", "x"),
-        ("sqnr_db", "higher", "dB"),
-        ("coverage", "higher", "share"),
-        (r"(mean|compute|p\d\d?(_\d+)?)_ms", "lower", "ms"),
-        ("peak_rss_mb", "lower", "MB"),
-        ("(max|mean)_abs_diff", "lower", "difference"),
-    ]
-]
-_BUILT_IN = {"qps": ("throughput", 1), "mean_ms": ("latency", 1_000_000)}
+# Bencher's own name for a metric, and the factor that converts it to Bencher's unit.
+_BENCHER_MEASURES = {"qps": ("throughput", 1), "mean_ms": ("latency", 1_000_000)}
 
 
 def bencher(run: Run) -> str:
     benchmarks = {
-        _fitted(name, _MAX_BENCHMARK_BYTES): measures
+        _shortened(name, _MAX_BENCHMARK_BYTES): measures
         for name, result in _named(run.results)
         if (measures := dict(_measure(result, metric) for metric, _, _ in _tracked(result)))
     }
-    return _dumped(benchmarks)
+    return _as_json(benchmarks)
 
 
 def _measure(result: Result, metric: str) -> tuple[str, dict[str, float]]:
-    """Bencher's own `latency` is in nanoseconds, so a score of that name must not pass for it."""
-    name, scale = _BUILT_IN.get(metric, (metric, 1))
+    """Renames a user's score called `latency` or `throughput`, since Bencher gives those its own units."""
+    name, scale = _BENCHER_MEASURES.get(metric, (metric, 1))
     if metric.lower() in ("throughput", "latency"):
         name = f"recorded_{metric}"
     ends = {"value": metric, "lower_value": f"{metric}_low", "upper_value": f"{metric}_high"}
     values = {key: result.metrics[each] * scale for key, each in ends.items() if each in result.metrics}
-    return _fitted(printable(name), _MAX_MEASURE_BYTES), values
+    return _shortened(printable(name), _MAX_MEASURE_BYTES), values
 
 
 def bigger_is_better(run: Run) -> str:
@@ -60,11 +50,11 @@ def smaller_is_better(run: Run) -> str:
 
 def _entries(results: Sequence[Result], direction: str) -> str:
     """github-action-benchmark takes one direction for a whole file."""
-    return _dumped(
+    return _as_json(
         [
             {
                 "name": f"{name} {printable(metric)}",
-                "unit": printable(sourced(unit, result)),
+                "unit": printable(with_source(unit, result)),
                 "value": result.metrics[metric],
                 "extra": printable(", ".join(_facts(result))),
             }
@@ -81,7 +71,7 @@ def _facts(result: Result) -> list[str]:
 
 
 def _named(results: Sequence[Result]) -> Iterator[tuple[str, Result]]:
-    """The source leads the name, so such figures have a history of their own, however the name is cut."""
+    """Names each result. Its source comes first, so even a shortened name keeps a separate history."""
     seen: Counter[str] = Counter()
     for result in results:
         if result.outcome != "rerun":
@@ -95,19 +85,19 @@ def _named(results: Sequence[Result]) -> Iterator[tuple[str, Result]]:
 
 
 def _tracked(result: Result) -> Iterator[tuple[str, str, str]]:
-    """Each metric that is worth a history, with its direction and its unit."""
+    """Each metric that dashboards track, with its direction and its unit."""
     for metric in result.metrics:
         if metric in result.better:
             yield metric, result.better[metric], "score"
-        elif not result.is_hosts_own(metric):
-            yield from ((metric, better, unit) for names, better, unit in _TRACKED if names.fullmatch(metric))
+        elif not result.is_hosts_own(metric) and (info := built_in(metric)) and info.tracked:
+            yield metric, info.better, info.unit
 
 
-def _fitted(name: str, max_bytes: int) -> str:
+def _shortened(name: str, max_bytes: int) -> str:
     if len(encoded := name.encode()) <= max_bytes:
         return name
     return f"{encoded[: max_bytes - 9].decode(errors='ignore')}-{hashlib.sha256(encoded).hexdigest()[:8]}"
 
 
-def _dumped(document: object) -> str:
+def _as_json(document: object) -> str:
     return json.dumps(document, indent=2, allow_nan=False) + "\n"

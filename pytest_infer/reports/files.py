@@ -1,4 +1,4 @@
-"""Writes results to a file, in the format of its suffix."""
+"""Writes a run to a file, in the format that the file's suffix names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from pytest_infer.storage import atomic
 
 _Render = Callable[[Run], str | bytes]
 
-# Modules are named, not imported, since a run needs few of them. A longer suffix comes before its ending.
+# Only the chosen format's module is imported. The first suffix that matches wins, so ".json" follows the
+# longer suffixes that end in it.
 _FORMATS = {
     ".bencher.json": "reports.dashboards:bencher",
     ".gab-bigger.json": "reports.dashboards:bigger_is_better",
@@ -29,9 +30,9 @@ _FORMATS = {
 
 
 def require_writable(path: Path) -> None:
-    """Finds out before the run what would otherwise lose its results."""
+    """Raises if the report cannot be written. Call it before the run, so that no results are lost."""
     _renderer(path)
-    with _explained(path):
+    with _as_input_error(path):
         if path.is_dir():
             raise InputError(f"The report {path} is a folder. Name a file.")
         atomic.require_writable(path.resolve().parent)
@@ -42,11 +43,11 @@ def write(path: Path, run: Run) -> None:
     try:
         content = render(run)
     except (ValueError, OverflowError) as error:
-        # Figures near the largest float overflow an axis or a change of unit.
+        # Values near the largest float overflow an axis or a change of unit.
         raise InputError(
-            f"The report {path} cannot show these figures ({error}). A .json or .csv report takes any."
+            f"The report {path} cannot show these values ({error}). Write a .json or .csv report instead."
         ) from None
-    with _explained(path):
+    with _as_input_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):
             atomic.write_text(path, content)
@@ -55,7 +56,7 @@ def write(path: Path, run: Run) -> None:
 
 
 def _renderer(path: Path) -> _Render:
-    # With the dot, a file called just bencher.json is Bencher's too.
+    # The added dot lets a file named just bencher.json match ".bencher.json".
     name = f".{path.name.lower()}" if path.suffix else ""
     if name.endswith(".gab.json"):
         raise InputError(
@@ -67,7 +68,7 @@ def _renderer(path: Path) -> _Render:
         known = ", ".join(sorted(_FORMATS, key=len))
         raise InputError(f"The report {path} has no known format. End its name with one of {known}.")
     module, _, function = _FORMATS[suffix].partition(":")
-    # Under -W error, one library's deprecation in another would stop the run.
+    # Under -W error, a library's deprecation warning on import would stop the run.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if suffix in (".html", ".pdf"):
@@ -86,7 +87,7 @@ def _renderer(path: Path) -> _Render:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_input_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

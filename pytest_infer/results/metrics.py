@@ -65,6 +65,9 @@ _BUILT_IN = {
     "coverage": MetricInfo("count", "share", "higher", tracked=True),
 }
 
+# The metrics that `agreement()` also keeps for each output, in the order that reports show them.
+PER_OUTPUT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
+
 
 @lru_cache(maxsize=4096)
 def _parse(name: str) -> tuple[str, MetricInfo | None]:

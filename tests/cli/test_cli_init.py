@@ -14,7 +14,7 @@ from onnx.helper import make_node
 from onnx_models import save, tensor
 
 from pytest_infer.cli.init import template
-from pytest_infer.cli.init.dummy_inputs import MadeUp
+from pytest_infer.cli.init.dummy_inputs import GuessedInput
 from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.devices import locks
 
@@ -115,7 +115,7 @@ def test_refusals_write_nothing(suite):
         (["absent.json"], "absent.json: No such file"),
     ]:
         assert words in refusal("init", *arguments)
-    assert "Relative paths" not in refusal("init", "nowhere")
+    assert "In a test, relative paths" in refusal("init", "nowhere")
     assert sorted(suite.path.iterdir()) == before
     assert Path("test_m.py").read_text() == "mine"
 
@@ -154,6 +154,6 @@ def test_tflite(suite, shared):
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.text(min_size=1), st.sampled_from(["random", "ones"]))
 def test_users_text_stays_text_in_the_source(text, fill):
-    fit = Fit(batches=(1,), inputs=(MadeUp(text, "float32", (None, 2), fill, sized=True),))
+    fit = Fit(batches=(1,), inputs=(GuessedInput(text, "float32", (None, 2), fill, sized=True),))
     tree = ast.parse(template.render(text, text, text, fit, None).encode())
     assert sum(isinstance(node, ast.Constant) and node.value == text for node in ast.walk(tree)) >= 3

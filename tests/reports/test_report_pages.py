@@ -10,7 +10,7 @@ import matplotlib
 import pytest
 from playwright.sync_api import sync_playwright
 from pypdf import PdfReader
-from report_samples import AWKWARD, MACHINE, regressed, saying, sparse, timed, unmeasured, zoo
+from report_samples import AWKWARD, MACHINE, regressed, sparse, timed, unmeasured, with_text_everywhere, zoo
 
 from pytest_infer.reports import files
 from pytest_infer.reports.pages import build, plots
@@ -91,7 +91,7 @@ def test_a_browser_shows_verdicts_first_then_the_plots(opened):
 
 
 def test_a_browser_shows_text_as_text(opened):
-    page = opened([row for text in AWKWARD for row in saying(text)])
+    page = opened([row for text in AWKWARD for row in with_text_everywhere(text)])
     assert page.locator("script, [onerror], td b, pre *").count() == 0
     cells, logs = set(page.locator("td").all_text_contents()), page.locator("pre").all_text_contents()
     assert set(map(printable, AWKWARD)) <= cells
@@ -196,7 +196,7 @@ def test_the_pdf_has_the_same_sections_and_plots(tmp_path):
 
 def test_the_pdf_shows_text_as_text(tmp_path):
     rows = [Result(id=f"t{i}", outcome="failed", message=text) for i, text in enumerate(AWKWARD)]
-    rows += [Result(id="thai", notes=["ไทย \U0001f600"]), *saying("<b>$\\frac{$模\a")]
+    rows += [Result(id="thai", notes=["ไทย \U0001f600"]), *with_text_everywhere("<b>$\\frac{$模\a")]
     text = "".join(pdf_of(rows, tmp_path)[0].split())
     for words in [*map(printable, AWKWARD), r"\u0e44\u0e17\u0e22\U0001f600", "<b>$\\frac{$模\\x0715"]:
         assert "".join(words.split()) in text

@@ -8,7 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report_samples import AWKWARD, MACHINE, paired, regressed, saying, sparse, timed, unmeasured, zoo
+from report_samples import (
+    AWKWARD,
+    MACHINE,
+    paired,
+    regressed,
+    sparse,
+    timed,
+    unmeasured,
+    with_text_everywhere,
+    zoo,
+)
 
 from pytest_infer.errors import InputError
 from pytest_infer.reports import files
@@ -55,8 +65,8 @@ def test_markdown_leads_with_the_outcome_and_the_failures(report):
 
 @pytest.mark.parametrize("text", AWKWARD, ids=range(len(AWKWARD)))
 def test_markdown_shows_text_as_text(text):
-    structure, texts = parsed(saying(text))
-    assert structure == parsed(saying("plain"))[0]
+    structure, texts = parsed(with_text_everywhere(text))
+    assert structure == parsed(with_text_everywhere("plain"))[0]
     shown = printable(text)
     assert {shown, f"{shown}15", f"{shown}_out", f"{shown}\n{shown}\n"} <= set(texts)
 
@@ -116,7 +126,7 @@ def test_csv_has_a_row_for_each_case_with_exact_numbers(report):
 
 @pytest.mark.parametrize("text", [*AWKWARD, "+1", "-1", "@SUM(A1)", " =1", "\t=1", "a;=1"], ids=range(16))
 def test_no_csv_cell_is_a_formula(report, text):
-    rows = report(".csv", saying(text))
+    rows = report(".csv", with_text_everywhere(text))
     assert len(rows) == 2
     assert rows[0]["model"].replace("'", "") == printable(text)
     words = [*rows[0], *(rows[0][key] for key in ("id", "model", "target", "notes", "message"))]
@@ -200,7 +210,7 @@ def test_only_a_measured_and_settled_run_is_green(report, rows, sign, headline):
 
 
 def test_a_figure_that_overflows_is_explained(report):
-    with pytest.raises(InputError, match="cannot show these figures"):
+    with pytest.raises(InputError, match="cannot show these values"):
         report(".bencher.json", [timed(metrics={"mean_ms": 1e308})])
 
 

@@ -6,6 +6,9 @@ from contextlib import suppress
 import pytest
 from report_samples import profiled
 
+from pytest_infer.reports.rows import (
+    case_names,
+)
 from pytest_infer.reports.terminal import footnotes, layers, table
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result
@@ -56,7 +59,7 @@ def test_columns_that_do_not_fit_go_on_below():
 
 def test_tests_of_one_name_are_told_apart_by_their_files():
     rows = [Result(id="a.py::test_it"), Result(id="b.py::test_it")]
-    assert table.case_names(rows) == ["a.py::test_it", "b.py::test_it"]
+    assert case_names(rows) == ["a.py::test_it", "b.py::test_it"]
 
 
 def test_control_characters_cannot_drive_the_terminal():

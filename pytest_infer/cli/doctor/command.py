@@ -1,6 +1,6 @@
 """Says which backends work here, and what would disturb timing.
 
-Exits 0 if the default backend works, or all of those named, and otherwise 1.
+Exits 1 if a named backend does not work. With no names, exits 1 if the default backend does not.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ _DEFAULT = "cpu"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "backends", nargs="*", metavar="BACKEND", help="look at these alone, and require them (default: all)"
+        "backends",
+        nargs="*",
+        metavar="BACKEND",
+        help="check only these, and require them to work (default: all)",
     )
 
 
@@ -36,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name in named:
         registry.address_of(name)
     _describe_machine()
-    # Before the probes, which would count as load.
-    troubles = disturbances.find()
+    # This runs before the backends are tried, since trying them would show up as load on the CPUs.
+    problems = disturbances.find()
     print("\nbackends", flush=True)
     names = named or list(dict.fromkeys([_DEFAULT, *registry.names()]))
     room = max(map(len, names)) + 2
@@ -47,9 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.flush()
         lacking += [name] if finding.state != "ok" and name in (named or [_DEFAULT]) else []
     print("\ntiming")
-    calm = "Nothing found that would disturb it." if sys.platform == "linux" else "Examined on Linux only."
-    for trouble in troubles or [calm]:
-        terminal.say(trouble, "  - ")
+    all_clear = (
+        "Nothing found that would disturb it." if sys.platform == "linux" else "Examined on Linux only."
+    )
+    for problem in problems or [all_clear]:
+        terminal.say(problem, "  - ")
     print()
     terminal.say(
         f"Not ready: {', '.join(lacking)}." if lacking else f"Ready: {', '.join(named or [_DEFAULT])}."

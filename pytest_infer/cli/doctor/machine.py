@@ -1,4 +1,4 @@
-"""What on this machine would disturb timing. Only Linux tells."""
+"""Finds what would disturb timing on this machine. It reads /proc and /sys, so it needs Linux."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _CPUS = "sys/devices/system/cpu"
 
 
 def find(root: Path = Path("/"), wait: Callable[[float], None] = time.sleep) -> list[str]:
-    """A sentence for each, with its cure."""
+    """Returns a message for each problem found, with its fix."""
     cpus = allowed_cpus()
-    return [*_load(root, cpus, wait), *_clocks(root, cpus), *_sharing(root, cpus), *_supplies(root)]
+    return [*_load(root, cpus, wait), *_clocks(root, cpus), *_sharing(root, cpus), *_memory_and_battery(root)]
 
 
 def _load(root: Path, cpus: tuple[int, ...], wait: Callable[[float], None]) -> Iterator[str]:
@@ -44,12 +44,12 @@ def _clocks(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
     governors = {read_kernel_file(root / _CPUS / f"cpu{cpu}/cpufreq/scaling_governor") for cpu in cpus}
     if scaling := sorted(governors - {"", "performance", "userspace"}):
         yield (
-            f"The CPU governor is {' and '.join(scaling)}, so clocks follow the load. Run `cpupower "
+            f"The CPU governor is {' and '.join(scaling)}, so speed varies with the load. Run `cpupower "
             "frequency-set -g performance`, or `jetson_clocks` on a Jetson."
         )
     for switch, on, off in (("intel_pstate/no_turbo", "0", "1"), ("cpufreq/boost", "1", "0")):
         if read_kernel_file(root / _CPUS / switch) == on:
-            yield f"Turbo boost is on, so clocks follow the heat. Write {off} to /{_CPUS}/{switch}."
+            yield f"Turbo boost is on, so speed varies with heat. Write {off} to /{_CPUS}/{switch}."
     if len({read_kernel_file(root / _CPUS / f"cpu{cpu}/cpu_capacity") for cpu in cpus} - {""}) > 1:
         yield "The cores are of different kinds. Name those of one kind with --infer-devices."
 
@@ -64,15 +64,15 @@ def _sharing(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
         yield "Hyperthreading is on, so other programs can share a leased core. Keep them off the machine."
     if (quota := quota_cores(root)) < len(cpus):
         yield (
-            f"A CPU quota allows {quota:g} of {len(cpus)} CPUs, and pauses an engine when it is spent. Give "
+            f"A CPU quota allows {quota:g} of {len(cpus)} CPUs, and pauses an engine when it runs out. Give "
             "the container whole cores instead, as --cpuset-cpus does."
         )
 
 
-def _supplies(root: Path) -> Iterator[str]:
+def _memory_and_battery(root: Path) -> Iterator[str]:
     lines = read_kernel_file(root / "proc/meminfo").splitlines()
     memory = {words[0]: words[1] for words in map(str.split, lines)}
     if "MemAvailable:" in memory and (free_mb := int(memory["MemAvailable:"]) * 1024 / 1e6) < _LOW_MEMORY_MB:
         yield f"Only {free_mb:.0f} MB of memory is free, and a paired check loads two engines. Free some."
     if "Discharging" in map(read_kernel_file, root.glob("sys/class/power_supply/BAT*/status")):
-        yield "The machine is on its battery, which lowers clocks. Plug it in."
+        yield "The machine is on its battery, which lowers the clock speed. Plug it in."

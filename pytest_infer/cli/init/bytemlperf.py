@@ -1,15 +1,14 @@
-"""A ByteMLPerf workload file, and its model's entry in the zoo beside it."""
+"""Reads a ByteMLPerf workload file, and its model's entry in the model_zoo folder beside it."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError
-from pytest_infer.storage import text
+from pytest_infer.storage import json_text, text
 
 _MAX_BYTES = 10**6
 _SWITCHES = ("test_perf", "test_accuracy", "test_numeric", "compile_only")
@@ -17,13 +16,15 @@ _SWITCHES = ("test_perf", "test_accuracy", "test_numeric", "compile_only")
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """What a ByteMLPerf workload asks for, in the terms of a test. `read` makes one."""
+
     name: str
     batches: tuple[int, ...]
     speed: bool
     accuracy: bool
     agreement: bool
     model: Path
-    """Where the model is, or else where it is expected."""
+    """The model's path, or the path where it was expected if it is missing."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -60,11 +61,11 @@ def read(path: Path) -> Workload:
 
 def _document(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
-        raise InputError(f"{path} is over 1 MB, so it is no ByteMLPerf workload. Check the path.")
+        raise InputError(f"{path} is over 1 MB, too large for a ByteMLPerf workload. Check the path.")
     try:
-        data = json.loads("\n".join(line for _, line in text.read_lines(path)))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}). Mend it.") from None
+        data = json_text.loads("\n".join(line for _, line in text.read_lines(path)))
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON ({error}). Fix it.") from None
     return {key.lower(): value for key, value in data.items()} if isinstance(data, dict) else {}
 
 
@@ -79,7 +80,7 @@ def _model(workload: Path, name: str, listed: object) -> Path:
 
 
 def _shapes(listed: object) -> dict[str, tuple[int, ...]]:
-    """Of one sample, under the names that the runtime has: without TensorFlow's ":0"."""
+    """The shape of one sample of each input. Names lose TensorFlow's ":0", as they do in the runtime."""
     return {
         name.removesuffix(":0"): tuple(shape[1:])
         for name, shape in (listed if isinstance(listed, dict) else {}).items()

@@ -20,7 +20,6 @@ from pytest_infer.wording import printable
 _BATCHES = (1, 4)
 _BACKENDS = {".tflite": "litert", ".xml": "openvino", ".py": "python"}
 _SAVED_MODEL = "saved_model.pb"
-_TRUE_OF_TESTS_ONLY = " Relative paths start at the test file's folder."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,20 +47,17 @@ def run(arguments: argparse.Namespace) -> int:
     model = _model(arguments.model or (work.model if work else arguments.source), shapes)
     name = work.name if work else model.name
     target: Path = arguments.output or Path(f"test_{template.identifier(name)}.py")
-    _require_free(target)
+    _require_new_test_file(target)
     usual = _usual_backend(model.path)
     backend = settings.name(arguments.backend or usual)
     registry.address_of(backend)
     try:
         fit = smoke_run.fit(model, backend, work.batches if work else _BATCHES, work.shapes if work else {})
     except InferError as error:
-        problem = str(error).removesuffix(_TRUE_OF_TESTS_ONLY)
-        # A workload is worth converting before its model is at hand.
+        # A workload's test is written even if its model is missing, since the user can add it later.
         if work is None or arguments.model:
-            raise InputError(problem) from None
-        fit = Fit(
-            batches=work.batches, problem=f"{problem}\nSet MODEL in the test, or run init with --model."
-        )
+            raise
+        fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
     listed = None if backend == usual and usual in ("cpu", "python") else backend
     source = template.render(_path_from(target.parent, model.path), name, listed, fit, work)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +87,7 @@ def _usual_backend(path: Path | str) -> str:
     return _BACKENDS.get(Path(path).suffix.lower(), "cpu")
 
 
-def _require_free(target: Path) -> None:
+def _require_new_test_file(target: Path) -> None:
     if os.path.lexists(target):
         raise InputError(f"{target} exists already, and is left as it is. Name a new file with -o.")
     if target.suffix != ".py" or "." in target.stem:
@@ -99,7 +95,7 @@ def _require_free(target: Path) -> None:
 
 
 def _path_from(folder: Path, model: Path | str) -> str:
-    """Relative where the model may move with the test, since a test's paths start at its own folder."""
+    """The model's path as the test states it: relative to the test's folder, if both are in one project."""
     if isinstance(model, str):
         return model
     place = model.absolute().parent.resolve() / model.name
@@ -116,5 +112,5 @@ def _advise(target: Path, fit: Fit, notes: list[str]) -> None:
         print("\nThe test needs an edit before it passes:")
         terminal.say(fit.problem, "  ")
     command = printable(f"pytest {shlex.quote(str(target))}")
-    print(f"\nMeasure, and keep today's state:\n  {command} --infer-save-baseline=baseline")
+    print(f"\nMeasure, and save a baseline:\n  {command} --infer-save-baseline=baseline")
     print(f"From then on, fail on a regression:\n  {command} --infer-baseline=baseline")

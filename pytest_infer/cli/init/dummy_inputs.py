@@ -1,16 +1,15 @@
-"""Inputs for a model that has no dataset yet, as arrays to try and as the source that makes the same."""
+"""Guesses shapes and values that suit a model's inputs, for a first test that has no dataset."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Tensor
+from pytest_infer.engine.dummy_inputs import DummyInput, Fill
 
 GUESSES = ((224, 128), (256, 16), (32, 1))
 """An image's side and a sequence's length, in the order to try them."""
@@ -19,22 +18,11 @@ _STARTS_AT_ZERO = re.compile(r"type|segment|position", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class MadeUp:
-    name: str
-    dtype: str
-    shape: tuple[int | None, ...]
-    """None stands for the batch size."""
-    fill: Literal["random", "pixels", "ones", "zeros", "text"]
-    sized: bool
-    """True if the model leaves open an axis beside the batch."""
+class GuessedInput(DummyInput):
+    """A dummy input whose open sizes were guessed. `source` gives the code that generates it in a test."""
 
-    def array(self, batch: int, rng: np.random.Generator) -> NDArray[Any]:
-        shape = tuple(batch if size is None else size for size in self.shape)
-        if self.fill == "random":
-            return np.asarray(rng.random(shape), self.dtype)
-        if self.fill == "pixels":
-            return rng.integers(0, 256, shape).astype(self.dtype)
-        return np.full(shape, {"ones": 1, "zeros": 0, "text": "text"}[self.fill], self.dtype)
+    sized: bool = False
+    """True if the model has a dynamic axis other than the batch."""
 
     def source(self) -> str:
         sizes = ["batch" if size is None else str(size) for size in self.shape]
@@ -47,38 +35,38 @@ class MadeUp:
         }.get(self.fill, f"np.{self.fill}({shape}, {dtype})")
 
 
-def make_up(
+def guess_inputs(
     tensors: Sequence[Tensor], given: Mapping[str, Sequence[int]], side: int, length: int
-) -> tuple[MadeUp, ...]:
+) -> tuple[GuessedInput, ...]:
     """`given` has the shape of one sample, for the inputs that the user sized."""
-    # Axes of one name are of one size, so sizing the ids sizes their mask.
+    # Axes with the same name have the same size, so a size for the token ids also applies to their mask.
     named = {
         axis: size
         for tensor in tensors
         for axis, size in zip((tensor.shape or ())[1:], given.get(tensor.name, ()), strict=False)
         if isinstance(axis, str)
     }
-    return tuple(_made_up(tensor, given.get(tensor.name), named, side, length) for tensor in tensors)
+    return tuple(_guess_input(tensor, given.get(tensor.name), named, side, length) for tensor in tensors)
 
 
-def _made_up(
+def _guess_input(
     tensor: Tensor, given: Sequence[int] | None, named: dict[str, int], side: int, length: int
-) -> MadeUp:
-    # ONNX Runtime reports a scalar as of unknown rank, and scalars are by far the more common.
+) -> GuessedInput:
+    # ONNX Runtime reports a scalar's rank as unknown. Scalars are far more common, so assume one.
     declared = list(tensor.shape or ())
     shape: list[int | None] = [declared[0] if isinstance(declared[0], int) else None] if declared else []
     if given is not None:
         shape = [*(shape or [None]), *given]
     else:
         for position, axis in enumerate(declared[1:], 1):
-            size = axis if isinstance(axis, int) else _guess(declared, position, side, length)
+            size = axis if isinstance(axis, int) else _guess_size(declared, position, side, length)
             shape.append(named.setdefault(axis, size) if isinstance(axis, str) else size)
-    return MadeUp(
+    return GuessedInput(
         tensor.name, tensor.dtype, tuple(shape), _fill(tensor, len(shape)), shape[1:] != declared[1:]
     )
 
 
-def _guess(declared: Sequence[int | str | None], position: int, side: int, length: int) -> int:
+def _guess_size(declared: Sequence[int | str | None], position: int, side: int, length: int) -> int:
     name = str(declared[position]).lower()
     if len(declared) != 4 or "seq" in name:
         return length
@@ -86,7 +74,7 @@ def _guess(declared: Sequence[int | str | None], position: int, side: int, lengt
     return _CHANNELS if position == (3 if channels_last else 1) else side
 
 
-def _fill(tensor: Tensor, rank: int) -> Literal["random", "pixels", "ones", "zeros", "text"]:
+def _fill(tensor: Tensor, rank: int) -> Fill:
     dtype = np.dtype(tensor.dtype)
     if dtype.kind in "OSU":
         return "text"
@@ -94,5 +82,5 @@ def _fill(tensor: Tensor, rank: int) -> Literal["random", "pixels", "ones", "zer
         return "random" if rank else "ones"
     if tensor.dtype in ("uint8", "int8") and rank > 2:
         return "pixels"
-    # 1 is in every vocabulary, keeps a mask open and divides safely.
+    # Ones are safe: 1 is a token in every vocabulary, masks nothing out, and can be divided by.
     return "zeros" if _STARTS_AT_ZERO.search(tensor.name) else "ones"

@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from pytest_infer.backends.protocol import Case, Tensor
-from pytest_infer.cli.init.dummy_inputs import GUESSES, MadeUp, make_up
-from pytest_infer.engine import binding
+from pytest_infer.cli.init.dummy_inputs import GUESSES, GuessedInput, guess_inputs
+from pytest_infer.engine import binding, dummy_inputs
 from pytest_infer.engine.allocator import Seat
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.pool import HostKind
@@ -37,7 +35,7 @@ class Fit:
     batches: tuple[int, ...]
     precision: str | None = None
     """None for the backend's default."""
-    inputs: tuple[MadeUp, ...] = ()
+    inputs: tuple[GuessedInput, ...] = ()
     notes: list[str] = field(default_factory=list)
     problem: str | None = None
     """Why the test will not pass as it is."""
@@ -118,7 +116,7 @@ def _find_inputs(
     hints: Mapping[str, Sequence[int]],
 ) -> Fit:
     given = {t.name: hints[t.name] for t in tensors if _suits(t, hints.get(t.name))} | subject.model.shapes
-    candidates = list(dict.fromkeys(make_up(tensors, given, *guess) for guess in GUESSES))
+    candidates = list(dict.fromkeys(guess_inputs(tensors, given, *guess) for guess in GUESSES))
     notes = []
     leading = [each.shape[0] for each in candidates[0] if each.shape]
     if leading and None not in leading and leading[0] and batches != (leading[0],):
@@ -149,12 +147,11 @@ def _suits(tensor: Tensor, shape: Sequence[int] | None) -> bool:
         return False
 
 
-def _try(rig: Rig, subject: Subject, inputs: Sequence[MadeUp]) -> str | None:
+def _try(rig: Rig, subject: Subject, inputs: Sequence[GuessedInput]) -> str | None:
     """Makes one call, and returns what went wrong."""
-    rng = np.random.default_rng(0)
     try:
         with closing(rig.load(rig.build(subject))) as engine:
-            arrays = {each.name: each.array(subject.batch, rng) for each in inputs}
+            arrays = dummy_inputs.generate(inputs, subject.batch)
             engine.run(binding.bind(arrays, engine.info.inputs))
     except (*_FAILURES, MemoryError) as error:
         return str(error)

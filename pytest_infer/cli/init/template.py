@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from pytest_infer.cli.init.bytemlperf import Workload
-from pytest_infer.cli.init.dummy_inputs import MadeUp
+from pytest_infer.cli.init.dummy_inputs import GuessedInput
 from pytest_infer.cli.init.smoke_run import Fit
 
 _ADVICE = """\
@@ -27,8 +27,8 @@ def identifier(name: str) -> str:
 
 
 def render(path: str, name: str, backend: str | None, fit: Fit, workload: Workload | None) -> str:
-    """`backend` is None for the default one, so that --infer-backend can choose any other."""
-    # benchmark() makes up floats by itself, where each has a batch axis.
+    """Returns the test's source. With `backend` None it names no backend, so --infer-backend can."""
+    # benchmark() generates its own inputs if all of them are floats with a batch axis.
     automatic = all(each.fill == "random" for each in fit.inputs)
     only_loads = workload is not None and not (workload.speed or workload.accuracy or workload.agreement)
     explicit = only_loads or not automatic
@@ -69,10 +69,10 @@ def _workload_tests(workload: Workload, fixtures: str, inputs: str) -> Iterator[
         yield f"{_NEEDS_DATASET * bool(inputs)}def test_agreement(infer):\n    infer.agreement()\n"
 
 
-def _inputs_function(inputs: Sequence[MadeUp]) -> str:
+def _inputs_function(inputs: Sequence[GuessedInput]) -> str:
     lines = [
         "def make_inputs(batch):",
-        '    """Made-up values. Speed can depend on them, so prefer real ones."""',
+        '    """Dummy values. Speed can depend on them, so prefer real ones."""',
     ]
     if any(each.fill in ("random", "pixels") for each in inputs):
         lines += ["    rng = np.random.default_rng(0)"]

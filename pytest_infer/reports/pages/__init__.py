@@ -1,1 +1,1 @@
-"""Reports to pass on: HTML, PDF and Markdown, built from one document."""
+"""The HTML, PDF and Markdown reports, which all render one `Document`."""

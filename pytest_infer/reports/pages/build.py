@@ -1,15 +1,22 @@
-"""Lays results out as a document. Only the table of verdicts grows with the number of cases."""
+"""Lays a run out as a document. Only the table of verdicts grows with the number of cases."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from pytest_infer.reports import changes, layers
+from pytest_infer.reports.changes import Change, changes_of
 from pytest_infer.reports.pages import charts, overview
 from pytest_infer.reports.pages.document import Cell, Document, Kind, Section, Table, tone_of
-from pytest_infer.reports.pages.rows import Case, Change, cases_of, changes_of
-from pytest_infer.reports.terminal import changes, footnotes, layers
+from pytest_infer.reports.remarks import remarks_on
+from pytest_infer.reports.rows import (
+    CaseRow,
+    cases_of,
+    first_names,
+)
 from pytest_infer.results.layers import Layer, by_type
+from pytest_infer.results.metrics import PER_OUTPUT
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted, figure
@@ -18,14 +25,13 @@ _MAX_ROWS = 100
 _MAX_PROFILES = 6
 _MAX_LAYERS = 12
 _MAX_MACHINES = 8
-_AGREEMENT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
 
 
 def build(run: Run) -> Document:
     results = run.results
     cases = cases_of(results)
     final = [case for case in cases if case.result.outcome != "rerun"]
-    counting = [result for result in results if result.outcome != "rerun"]
+    final_results = [result for result in results if result.outcome != "rerun"]
     found = changes_of(final)
     sections = [
         overview.failures(final),
@@ -38,13 +44,13 @@ def build(run: Run) -> Document:
         _notes(results),
         _machines(run),
     ]
-    headline, tone = overview.headline(counting)
+    headline, tone = overview.headline(final_results)
     return Document(
         headline,
         tone,
         overview.tally(results),
-        overview.cautions(counting),
-        overview.tiles(counting, found),
+        overview.cautions(final_results),
+        overview.tiles(final_results, found),
         [section for section in sections if section.failures or section.charts or section.tables],
     )
 
@@ -63,7 +69,7 @@ def _changes(found: Sequence[Change]) -> Section:
     columns += [(header, "number") for header in ("baseline", "now", "change", "98% interval", "tolerance")]
     return Section(
         "Changes from the baseline",
-        charts=charts.shifts(found),
+        charts=charts.changes(found),
         tables=_bounded(columns, [_change(change) for change in found[:_MAX_ROWS]]),
         note=_left_out(len(found) - _MAX_ROWS, "change"),
     )
@@ -90,9 +96,9 @@ def _number(value: float | None) -> Cell:
     return Cell("" if value is None else figure(value))
 
 
-def _layers(cases: Sequence[Case]) -> Section:
+def _layers(cases: Sequence[CaseRow]) -> Section:
     profiled = [case for case in cases if case.result.layers]
-    numbers: list[tuple[str, Kind]] = [(header, "number") for header in layers.FIGURES]
+    numbers: list[tuple[str, Kind]] = [(header, "number") for header in layers.HEADERS]
     tables = []
     for case in profiled[:_MAX_PROFILES]:
         result, total_ms = case.result, layers.total_ms(case.result)
@@ -101,13 +107,13 @@ def _layers(cases: Sequence[Case]) -> Section:
         rows = [
             [
                 *map(Cell, (layer.name, layer.type)),
-                *_layer_figures(layer, total_ms, result),
+                *_layer_cells(layer, total_ms, result),
                 *(Cell(text or "", "muted") for text in (layer.device, layer.shapes)),
             ]
             for layer in slowest
         ]
         totals = [
-            [Cell(each.name), Cell(str(counts[each.type])), *_layer_figures(each, total_ms, result)]
+            [Cell(each.name), Cell(str(counts[each.type])), *_layer_cells(each, total_ms, result)]
             for each in types[:_MAX_LAYERS]
         ]
         part = f", the slowest {len(totals)} of {len(types)}" if len(totals) < len(types) else ""
@@ -123,8 +129,8 @@ def _layers(cases: Sequence[Case]) -> Section:
     return Section("Layers", tables=tables, note=note, is_detail=True)
 
 
-def _layer_figures(layer: Layer, total_ms: float, result: Result) -> list[Cell]:
-    ms, share, macs, rate = layers.figures(layer, total_ms)
+def _layer_cells(layer: Layer, total_ms: float, result: Result) -> list[Cell]:
+    ms, share, macs, rate = layers.cells_of(layer, total_ms)
     mark = "*" if result.source == "emulated" else ""
     return [
         Cell(ms, mark=mark),
@@ -134,12 +140,12 @@ def _layer_figures(layer: Layer, total_ms: float, result: Result) -> list[Cell]:
     ]
 
 
-def _fallbacks(cases: Sequence[Case]) -> Section:
+def _fallbacks(cases: Sequence[CaseRow]) -> Section:
     labels: dict[tuple[str, str], list[str]] = {}
     for case in cases:
         for fallback in case.result.fallbacks.items():
             labels.setdefault(fallback, []).append(case.label)
-    rows = [[Cell(layer), Cell(why), Cell(footnotes.listed(each))] for (layer, why), each in labels.items()]
+    rows = [[Cell(layer), Cell(why), Cell(first_names(each))] for (layer, why), each in labels.items()]
     return Section(
         "Layers on another device",
         tables=_bounded([("layer", "name"), ("reason", "text"), ("cases", "text")], rows),
@@ -148,25 +154,25 @@ def _fallbacks(cases: Sequence[Case]) -> Section:
     )
 
 
-def _differences(cases: Sequence[Case]) -> Section:
+def _differences(cases: Sequence[CaseRow]) -> Section:
     outputs = [(case, name) for case in cases for name in case.result.differences]
     rows = [
         [Cell(case.label), Cell(name)]
-        + [_number(case.result.differences[name].get("metrics", {}).get(metric)) for metric in _AGREEMENT]
+        + [_number(case.result.differences[name].get("metrics", {}).get(metric)) for metric in PER_OUTPUT]
         for case, name in outputs[:_MAX_ROWS]
     ]
     columns: list[tuple[str, Kind]] = [("case", "name"), ("output", "name")]
     return Section(
         "Output differences",
         charts=charts.errors(outputs),
-        tables=_bounded([*columns, *((metric, "number") for metric in _AGREEMENT)], rows),
+        tables=_bounded([*columns, *((metric, "number") for metric in PER_OUTPUT)], rows),
         note=_left_out(len(outputs) - _MAX_ROWS, "output"),
         is_detail=True,
     )
 
 
 def _notes(results: Sequence[Result]) -> Section:
-    remarks = sorted(footnotes.remarks_on(results), key=lambda remark: remark[0] == "note")
+    remarks = sorted(remarks_on(results), key=lambda remark: remark[0] == "note")
     rows = [[Cell(kind, tone_of(kind)), Cell(text), Cell(cases, "muted")] for kind, text, cases in remarks]
     return Section(
         "Notes",
@@ -177,7 +183,7 @@ def _notes(results: Sequence[Result]) -> Section:
 
 
 def _machines(run: Run) -> Section:
-    """The machine that read a log is not the one that the log's figures are from."""
+    """Imported results show only the machine that their log states, never the one that read the log."""
     groups: defaultdict[tuple[str, tuple[tuple[str, str], ...]], list[Result]] = defaultdict(list)
     for result in run.results:
         ran = result.source in ("measured", "emulated")

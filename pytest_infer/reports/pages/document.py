@@ -1,4 +1,4 @@
-"""What a report for people holds, apart from any format. Its text is raw: each format escapes it."""
+"""The content of a report, independent of its format. Text is raw, and each format escapes it."""
 
 from __future__ import annotations
 
@@ -40,17 +40,21 @@ def tone_of(verdict: str, otherwise: Tone = "muted") -> Tone:
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell of a table. Its tone chooses its colour."""
+
     text: str = ""
     tone: Tone = "plain"
     mark: str = ""
     change: Cell | None = None
-    """From the baseline, shown beside the figure."""
+    """The change from the baseline, shown beside the value."""
     share: float | None = None
-    """From 0 to 1, for a bar behind the text."""
+    """The length of a bar behind the text, from 0 to 1."""
 
 
 @dataclass
 class Table:
+    """A table of cells. Columns that are empty in every row are dropped."""
+
     columns: Sequence[tuple[str, Kind]]
     rows: Sequence[Sequence[Cell]]
     title: str = ""
@@ -66,6 +70,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Failure:
+    """A failure's message, with the names of the cases that share it."""
+
     verdict: str
     cases: str
     lines: list[str]
@@ -73,7 +79,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Tile:
-    """A figure at the head of the report."""
+    """A key value, shown at the top of the report."""
 
     title: str
     value: str
@@ -84,6 +90,8 @@ class Tile:
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
+    """The data of one chart. `plots.draw` draws each of its subclasses."""
+
     title: str
     subject: str
     x_label: str
@@ -92,24 +100,30 @@ class Chart:
 
 @dataclass(frozen=True)
 class Series:
+    """The points of one variant of a model, such as one precision."""
+
     label: str
     colour: int
     points: list[Point]
     tops: list[Point] = field(default_factory=list)
-    """A dashed line over the points."""
+    """The points of a dashed line above the series, such as p99 above the mean."""
     tag: str = ""
-    """Written at the last point."""
+    """A label for the last point."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Curves(Chart):
+    """A chart of series against batch size, or of accuracy against speed."""
+
     y_label: str
     series: list[Series]
     by_batch: bool
 
 
 @dataclass(frozen=True)
-class Spread:
+class LatencyRow:
+    """The latency percentiles of one case."""
+
     label: str
     colour: int
     values_ms: list[float]
@@ -118,12 +132,16 @@ class Spread:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spreads(Chart):
-    rows: list[Spread]
+class LatencyChart(Chart):
+    """A chart of latency distributions, with a row for each case."""
+
+    rows: list[LatencyRow]
 
 
 @dataclass(frozen=True)
-class Shift:
+class ChangeRow:
+    """One change from the baseline, with its confidence interval and the change that is allowed."""
+
     label: str
     tone: Tone
     change: float
@@ -132,18 +150,24 @@ class Shift:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shifts(Chart):
-    rows: list[Shift]
+class ChangeChart(Chart):
+    """A chart of changes from the baseline, with a row for each."""
+
+    rows: list[ChangeRow]
     relative: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bars(Chart):
+    """A histogram of an output's errors."""
+
     shares: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a document."""
+
     title: str
     failures: Sequence[Failure] = ()
     charts: Sequence[Chart] = ()
@@ -151,11 +175,13 @@ class Section:
     note: str = ""
     """A legend, or what was left out."""
     is_detail: bool = False
-    """A format with little room may fold it away."""
+    """True if a format with little room may collapse the section."""
 
 
 @dataclass(frozen=True)
 class Document:
+    """A whole report. `build.build` makes one from a run, and each page format renders it."""
+
     headline: str
     tone: Tone
     tally: str

@@ -1,4 +1,4 @@
-"""The HTML report: one file, with no script, that requests nothing."""
+"""The HTML report: a single file with no scripts and no network requests."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def render(run: Run) -> str:
     )
     source = resources.files("pytest_infer.reports.pages").joinpath("page.html.jinja").read_text("utf-8")
     document = build.build(run)
-    # Here a long table scrolls in its box, so it can lead without burying the failures' messages.
+    # In HTML a long table scrolls in its own box, so the verdicts can come first without hiding failures.
     document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
     return environment.from_string(source).render(
         document=document, picture=_picture, colours=COLOURS, tints=TINTS
@@ -36,5 +36,5 @@ def _visible(value: object) -> object:
 
 
 def _picture(chart: Chart) -> str:
-    """As an image, a plot keeps its styles and ids to itself."""
+    """Embeds the plot as an image, so that its styles and ids cannot clash with the page's."""
     return "data:image/svg+xml;base64," + base64.b64encode(plots.draw(chart, "svg")).decode()

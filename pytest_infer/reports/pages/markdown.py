@@ -1,4 +1,4 @@
-"""The Markdown report, in GitHub's dialect, cut to a size that its reader takes."""
+"""The Markdown report, in GitHub's dialect, shortened to fit a size limit."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from pytest_infer.reports.pages.document import Cell, Document, Failure, Kind, S
 from pytest_infer.results.run import Run
 from pytest_infer.wording import counted, printable
 
-# A comment on a pull request takes 65,536 characters.
+# A comment on a pull request holds at most 65,536 characters.
 _COMMENT_BYTES = 65_000
 _OPEN_FAILURES = 4
 _SIGNS = {"bad": "\N{CROSS MARK}", "unsure": "\N{LARGE ORANGE DIAMOND}", "good": "\N{WHITE HEAVY CHECK MARK}"}
-# A word that can start no markup, link, mention, emoji or formula.
-_INERT = re.compile(r"(?!.*www\.)\(?[-+]?\.?[^\W_]+(?:[-+_.,'/][^\W_]+)*[%)]*[.,;:]?|", re.I)
+# Matches a word that GitHub cannot read as markup, a link, a mention, an emoji or a formula.
+_PLAIN_WORD = re.compile(r"(?!.*www\.)\(?[-+]?\.?[^\W_]+(?:[-+_.,'/][^\W_]+)*[%)]*[.,;:]?|", re.I)
 
 
 def render(run: Run, max_bytes: int = _COMMENT_BYTES) -> str:
-    """Empty if not even the headline fits."""
+    """Drops rows until the text fits. Returns an empty string if not even the headline fits."""
     document = build.build(run)
     max_entries = max(map(_entries, document.sections), default=0)
     while len((text := _page(document, max_entries)).encode()) > max_bytes:
@@ -94,8 +94,10 @@ def _cell(cell: Cell, kind: Kind) -> str:
 
 
 def _prose(text: str) -> str:
-    """GitHub finds mentions and links even in escaped text, and never in a code span."""
-    return " ".join(word if _INERT.fullmatch(word) else _code(word) for word in printable(text).split(" "))
+    """Puts all but plain words in code spans, since GitHub finds mentions even in escaped text."""
+    return " ".join(
+        word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in printable(text).split(" ")
+    )
 
 
 def _code(text: str) -> str:

@@ -1,13 +1,20 @@
-"""The head of a report: the outcome, the failures and each case's verdict."""
+"""The top of a report: the outcome, the failures and each case's verdict."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from pytest_infer.reports import changes
+from pytest_infer.reports.changes import Change, by_subject
+from pytest_infer.reports.columns import LEGEND, shown_metrics, value_and_marks
 from pytest_infer.reports.pages.document import Cell, Failure, Kind, Section, Table, Tile, Tone, tone_of
-from pytest_infer.reports.pages.rows import Case, Change, by_subject, failures_first
-from pytest_infer.reports.terminal import changes, footnotes, table
+from pytest_infer.reports.rows import (
+    CaseRow,
+    failures_first,
+    first_names,
+    verdict_of,
+)
 from pytest_infer.results.schema import UNSETTLED, Result
 from pytest_infer.wording import counted
 
@@ -19,8 +26,8 @@ _METRICS_ACROSS = 7
 _MARK_TONES: dict[str, Tone] = {"!": "bad", "?": "unsure", "*": "muted"}
 _SOURCES = {
     "emulated": "The CPU stood in for an absent device, and nothing ran on that device.",
-    "estimated": "The figures are a tool's prediction, and nothing ran on a device.",
-    "imported": "The figures were read from another tool's output, and were not measured by this run.",
+    "estimated": "The values are a tool's prediction, and nothing ran on a device.",
+    "imported": "The values were read from another tool's output, and were not measured by this run.",
 }
 
 
@@ -41,7 +48,7 @@ def headline(results: Sequence[Result]) -> tuple[str, Tone]:
 def tally(results: Sequence[Result]) -> str:
     models = list(dict.fromkeys(result.model for result in results if result.model))
     backends = list(dict.fromkeys(result.backend for result in results if result.backend))
-    subject = " on ".join(footnotes.listed(names) for names in (models, backends) if names)
+    subject = " on ".join(first_names(names) for names in (models, backends) if names)
     outcomes = _tallied(Counter(result.outcome for result in results)) or "no test used the infer fixture"
     return f"Results of {subject}: {outcomes}" if subject else f"Results: {outcomes}"
 
@@ -62,30 +69,30 @@ def _tallied(counts: Mapping[str, int]) -> str:
 
 
 def tiles(results: Sequence[Result], found: Sequence[Change]) -> list[Tile]:
-    """The checks, then the change that matters most in throughput, in accuracy and in latency."""
+    """A count of the checks, then the most important change in throughput, in accuracy and in latency."""
     verdicts: Counter[str] = Counter(check.verdict for result in results for check in result.checks)
     tones = {tone_of(verdict) for verdict in verdicts}
     tone: Tone = "bad" if "bad" in tones else "unsure" if "unsure" in tones else "good"
-    held = f"{verdicts['ok'] + verdicts['improved']} of {verdicts.total()}"
-    shown = [Tile("Checks that held", held, _tallied(verdicts), tone)] if verdicts else []
+    passed = f"{verdicts['ok'] + verdicts['improved']} of {verdicts.total()}"
+    shown = [Tile("Checks that passed", passed, _tallied(verdicts), tone)] if verdicts else []
     for subject, (first, *_) in by_subject(found).items():
         detail, tone = f"{first.check.metric} {first.check.verdict}", tone_of(first.check.verdict, "plain")
         shown.append(Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label))
     return shown
 
 
-def failures(cases: Sequence[Case]) -> Section:
-    """Cases that failed in the same words share an entry."""
+def failures(cases: Sequence[CaseRow]) -> Section:
+    """Cases that failed with the same message share an entry."""
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for case in cases:
         if case.failed:
-            groups[table.verdict_of(case.result), case.result.failure_text].append(case.name)
+            groups[verdict_of(case.result), case.result.failure_text].append(case.name)
     entries = list(groups.items())
     more = sum(len(names) for _, names in entries[_MAX_FAILURES:])
     return Section(
         "Failures",
         failures=[
-            Failure(verdict, footnotes.listed(names), _clipped(message))
+            Failure(verdict, first_names(names), _clipped(message))
             for (verdict, message), names in entries[:_MAX_FAILURES]
         ],
         note=f"Left out: the messages of {counted(more, 'more failure')}." if more else "",
@@ -93,7 +100,7 @@ def failures(cases: Sequence[Case]) -> Section:
 
 
 def _clipped(message: str) -> list[str]:
-    """A runtime's log says most at its start and its end."""
+    """Keeps the start and the end of a long message, where a runtime's log is most useful."""
     lines = [line.rstrip("\r") for line in message.strip().split("\n") if line.strip()]
     if (extra := len(lines) - _MAX_LINES) > 1:
         lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [f"[{extra} lines left out]"]
@@ -101,15 +108,15 @@ def _clipped(message: str) -> list[str]:
     return [f"{line[:half]} [...] {line[-half:]}" if len(line) > _MAX_LINE_LENGTH else line for line in lines]
 
 
-def verdicts(cases: Sequence[Case]) -> Section:
+def verdicts(cases: Sequence[CaseRow]) -> Section:
     """Tests with the same metrics share a table."""
-    by_test: defaultdict[str, list[Case]] = defaultdict(list)
+    by_test: defaultdict[str, list[CaseRow]] = defaultdict(list)
     for case in cases:
         by_test[case.test].append(case)
     with_model = len({case.result.model for case in cases} - {None}) > 1
-    by_metrics: defaultdict[tuple[str, ...], list[Case]] = defaultdict(list)
+    by_metrics: defaultdict[tuple[str, ...], list[CaseRow]] = defaultdict(list)
     for group in by_test.values():
-        by_metrics[tuple(table.shown_metrics([case.result for case in group]))] += group
+        by_metrics[tuple(shown_metrics([case.result for case in group]))] += group
     tables = [
         each
         for metrics, group in by_metrics.items()
@@ -117,14 +124,14 @@ def verdicts(cases: Sequence[Case]) -> Section:
     ]
     cells = [cell for each in tables for row in each.rows for cell in row]
     marks = {mark for cell in cells for mark in cell.mark}
-    legend = [f"{mark} {meaning}" for mark, meaning in table.LEGEND.items() if mark in marks]
+    legend = [f"{mark} {meaning}" for mark, meaning in LEGEND.items() if mark in marks]
     if any(cell.change for cell in cells):
-        legend.append("a signed figure is the change from the baseline")
+        legend.append("a signed value is the change from the baseline")
     return Section(VERDICTS, tables=tables, note=f"Key: {'; '.join(legend)}." if legend else "")
 
 
-def _tables(cases: Sequence[Case], metrics: Sequence[str], with_model: bool) -> list[Table]:
-    """Metrics that do not fit across go on in further tables, which list only the cases that have them."""
+def _tables(cases: Sequence[CaseRow], metrics: Sequence[str], with_model: bool) -> list[Table]:
+    """Metrics that do not fit the width move to further tables, which list only the cases that have them."""
     parts = [metrics[i : i + _METRICS_ACROSS] for i in range(0, len(metrics) or 1, _METRICS_ACROSS)]
     part_of = {metric: index for index, part in enumerate(parts) for metric in part}
     several_places = len({(case.result.host, case.result.device) for case in cases if case.result.device}) > 1
@@ -134,7 +141,7 @@ def _tables(cases: Sequence[Case], metrics: Sequence[str], with_model: bool) -> 
         own = [*result.metrics, *(check.metric for check in result.checks)]
         head = [_verdict(result), Cell(case.name), Cell(_setup(case, with_model, several_places), "muted")]
         for index in {0, *(part_of.get(metric, 0) for metric in own)}:
-            rows[index].append(head + [_figure(result, metric) for metric in parts[index]])
+            rows[index].append(head + [_value_cell(result, metric) for metric in parts[index]])
     columns: list[tuple[str, Kind]] = [("verdict", "verdict"), ("case", "name"), ("setup", "text")]
     return [
         Table([*columns, *((metric, "number") for metric in part)], each)
@@ -143,7 +150,7 @@ def _tables(cases: Sequence[Case], metrics: Sequence[str], with_model: bool) -> 
 
 
 def _verdict(result: Result) -> Cell:
-    verdict = table.verdict_of(result)
+    verdict = verdict_of(result)
     if result.outcome == "failed":
         return Cell(verdict, "bad")
     if result.source != "measured":
@@ -151,8 +158,8 @@ def _verdict(result: Result) -> Cell:
     return Cell(verdict, tone_of(verdict, "good" if verdict == "ok" else "muted"))
 
 
-def _setup(case: Case, with_model: bool, with_place: bool) -> str:
-    """What neither the case's name nor the head of the report says."""
+def _setup(case: CaseRow, with_model: bool, with_place: bool) -> str:
+    """The facts about a case that neither its name nor the report's header shows."""
     result = case.result
     model = result.model if with_model else None
     facts = [model, result.backend, result.precision, f"b{result.batch}" if result.batch else None]
@@ -162,10 +169,10 @@ def _setup(case: Case, with_model: bool, with_place: bool) -> str:
     return ", ".join(filter(None, [*facts, result.target]))
 
 
-def _figure(result: Result, metric: str) -> Cell:
-    text, mark = table.marked(result, metric)
-    check = changes.deciding(result, metric)
+def _value_cell(result: Result, metric: str) -> Cell:
+    text, mark = value_and_marks(result, metric)
+    check = changes.main_check(result, metric)
     change = None
-    if check and check.change and changes.tells(check, result):
+    if check and check.change and changes.is_shown(check, result):
         change = Cell(changes.amount(check, result), tone_of(check.verdict))
     return Cell(text, _MARK_TONES.get(mark[-1:], "plain"), mark, change)

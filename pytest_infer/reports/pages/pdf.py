@@ -182,7 +182,7 @@ def _widths(table: Table) -> list[float]:
     for place, i in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         widths[i] = min(wanted[i], room / (len(wanted) - place))
         room -= widths[i]
-    # The first column keeps its width, so that the second starts near it in a table with few others.
+    # Spare width goes to the later columns, so that the second stays close to the first.
     first, *rest = widths
     return [first, *(width * (_WIDTH_PT - first) / sum(rest) for width in rest)]
 
@@ -194,7 +194,7 @@ def _length(cell: Cell) -> int:
 def _cell(cell: Cell, kind: Kind, width_pt: float) -> Any:
     text = f"{cell.text} {cell.mark}" if cell.mark else cell.text
     if kind == "number" and cell.tone == "plain" and not cell.change:
-        # Our own digits need no paragraph, which costs ten times as much.
+        # A plain number needs no Paragraph, which takes ten times as long to lay out.
         return text
     font = BOLD if cell.tone == "bad" else SANS
     markup = pdf_text.markup(text, font, max(20, int((width_pt - _PADDING_PT) / _SIZE_PT) * _MAX_CELL_LINES))

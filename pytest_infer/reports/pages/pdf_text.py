@@ -1,4 +1,4 @@
-"""Users' text in the PDF's fonts. A character that none of them has is spelt as its code point."""
+"""Fits users' text to the PDF's fonts. A character that no font has is written as its code point."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pytest_infer.wording import printable
 
 SANS, BOLD, MONO = "DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono"
 _MAX_INDENT = 16
-# PDF viewers bring these, so they are not embedded. Each has the characters of its encoding.
+# PDF viewers supply these fonts, so they are not embedded. Each covers the characters of its encoding.
 _VIEWER_FONTS = {"STSong-Light": "gbk", "HYSMyeongJo-Medium": "euc_kr"}
 
 
@@ -31,8 +31,8 @@ def load_fonts() -> None:
 
 
 def markup(text: str, font: str, max_length: int) -> str:
-    """For a paragraph. It is cut in the middle, since a table's row cannot be taller than a page."""
-    text = "".join(char if _font_of(char, font) else _spelt(char) for char in printable(text))
+    """A paragraph's markup. Long text loses its middle, since a row cannot be taller than a page."""
+    text = "".join(char if _font_of(char, font) else _escaped(char) for char in printable(text))
     if len(text) > max_length:
         text = f"{text[: max_length // 2]} [...] {text[-(max_length // 2) :]}"
     runs = [
@@ -46,8 +46,8 @@ def markup(text: str, font: str, max_length: int) -> str:
 
 
 def for_plots(text: str) -> str:
-    """A plot is a picture, so only the embedded font serves."""
-    return "".join(char if _font_of(char, SANS) == SANS else _spelt(char) for char in printable(text))
+    """Escapes what the embedded font lacks, since a plot is an image and cannot use the viewer's fonts."""
+    return "".join(char if _font_of(char, SANS) == SANS else _escaped(char) for char in printable(text))
 
 
 @cache
@@ -60,5 +60,5 @@ def _font_of(char: str, preferred: str) -> str | None:
     return next(embedded, None) or next(viewers, None)
 
 
-def _spelt(char: str) -> str:
+def _escaped(char: str) -> str:
     return char.encode("ascii", "backslashreplace").decode()

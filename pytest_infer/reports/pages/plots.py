@@ -1,4 +1,4 @@
-"""Draws charts with matplotlib, apart from pyplot and from the user's own settings."""
+"""Draws charts with matplotlib, without pyplot and without the user's matplotlib settings."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from pytest_infer.reports.pages.document import COLOURS, Bars, Chart, Curves, Shifts, Spreads
+from pytest_infer.reports.pages.document import COLOURS, Bars, ChangeChart, Chart, Curves, LatencyChart
 from pytest_infer.wording import printable
 
 WIDTH_IN = 5.2
@@ -21,7 +21,7 @@ _ROW_IN = 0.18
 _FRAME_IN = 0.95
 _MAX_BATCH_TICKS = 10
 _LINEAR_SPAN = 20
-# Each series has a shape too, for print and for those who cannot tell the colours apart.
+# Each series also has its own marker, for print and for those who cannot tell the colours apart.
 _PALETTE = ("#2563c9", "#e08a00", "#0e9384", "#8b5cf6", "#d9569b", "#4aa8d8", "#7a5c3e", "#475467")
 _MARKERS = "osD^vPXh"
 _STYLE = {
@@ -51,43 +51,45 @@ _Text = Callable[[str], str]
 
 
 def draw(chart: Chart, form: Literal["svg", "png"], text: _Text = printable) -> bytes:
-    """`text` makes users' words fit for the picture's font."""
+    """Returns the image. `text` escapes the characters of users' text that the font cannot show."""
     picture = io.BytesIO()
     with warnings.catch_warnings(), style.context(["default", _STYLE]):
-        # Mostly of glyphs that the font lacks, which a browser finds in its own.
+        # Most warnings are about glyphs that the font lacks. A browser takes those from its own fonts.
         warnings.simplefilter("ignore")
         figure = Figure((WIDTH_IN, height_in(chart)), layout="constrained")
         axes = figure.add_subplot(xlabel=text(chart.x_label))
         if isinstance(chart, Curves):
             _curves(axes, chart, text)
-        elif isinstance(chart, Spreads):
-            _spreads(axes, chart, text)
-        elif isinstance(chart, Shifts):
-            _shifts(axes, chart, text)
+        elif isinstance(chart, LatencyChart):
+            _latencies(axes, chart, text)
+        elif isinstance(chart, ChangeChart):
+            _changes(axes, chart, text)
         elif isinstance(chart, Bars):
             _bars(axes, chart, text)
         handles, labels = axes.get_legend_handles_labels()
         if isinstance(chart, Curves):
-            # Not given to plot(), since matplotlib would drop one that starts with an underscore.
+            # These are not given to plot(), which drops a label that starts with an underscore.
             labels = [text(series.label) for series in chart.series]
         if labels:
-            figure.legend(handles, labels, loc="outside upper left", ncols=_across(labels), handlelength=1.6)
+            figure.legend(
+                handles, labels, loc="outside upper left", ncols=_legend_columns(labels), handlelength=1.6
+            )
         figure.savefig(picture, format=form, dpi=200, metadata={"Date": None} if form == "svg" else None)
     return picture.getvalue()
 
 
 def height_in(chart: Chart) -> float:
-    if isinstance(chart, Spreads | Shifts):
-        # Rows spread out to the height of the chart beside them, unless they are few.
+    if isinstance(chart, LatencyChart | ChangeChart):
+        # The chart is stretched to the height of its neighbour, unless it has very few rows.
         rows_in = _ROW_IN * max(len(chart.rows), 2)
         return min(max(_FRAME_IN + rows_in, _HEIGHT_IN), _FRAME_IN + 2 * rows_in)
     if isinstance(chart, Curves):
         labels = [series.label for series in chart.series]
-        return _HEIGHT_IN + _ROW_IN * ((len(labels) - 1) // _across(labels))
+        return _HEIGHT_IN + _ROW_IN * ((len(labels) - 1) // _legend_columns(labels))
     return _HEIGHT_IN
 
 
-def _across(labels: Sequence[str]) -> int:
+def _legend_columns(labels: Sequence[str]) -> int:
     """How many columns of a legend fit."""
     return max(1, min(4, 76 // (max(map(len, labels)) + 7)))
 
@@ -132,7 +134,7 @@ def _scale(axes: Axes, axis: Axis, values: Sequence[float]) -> bool:
     return span > _LINEAR_SPAN
 
 
-def _spreads(axes: Axes, chart: Spreads, text: _Text) -> None:
+def _latencies(axes: Axes, chart: LatencyChart, text: _Text) -> None:
     for y, row in enumerate(chart.rows):
         colour, values = _PALETTE[row.colour], row.values_ms
         axes.plot([values[0], values[-1]], [y, y], color=colour, linewidth=0.7, alpha=0.6)
@@ -146,7 +148,7 @@ def _spreads(axes: Axes, chart: Spreads, text: _Text) -> None:
     _name_rows(axes, [text(row.label) for row in chart.rows])
 
 
-def _shifts(axes: Axes, chart: Shifts, text: _Text) -> None:
+def _changes(axes: Axes, chart: ChangeChart, text: _Text) -> None:
     axes.axvline(0, color=COLOURS["muted"], linewidth=0.8)
     for y, row in enumerate(chart.rows):
         if row.interval:

@@ -7,14 +7,14 @@ from pathlib import Path
 from pytest_infer.reports.pages import markdown
 from pytest_infer.results.run import Run
 
-# GitHub drops a larger summary whole, with what other programs wrote to it.
+# GitHub discards a larger summary, including what other programs wrote to it.
 _MAX_BYTES = 1024 * 1024
-# For a later command of the same step.
+# This much is left free for later commands of the same step.
 _SPARE_BYTES = 24 * 1024
 
 
 def append(path: Path, run: Run, exit_status: int) -> str | None:
-    """Says why, if it could not. Nobody asked for this report, so that is no reason to fail the run."""
+    """Returns the reason if it could not append. It does not raise, since nobody asked for this report."""
     lead = "\n\n"
     if exit_status and all(result.outcome != "failed" for result in run.results):
         lead += f"> **pytest ended with status {exit_status}**, though no case below failed. See its log.\n\n"

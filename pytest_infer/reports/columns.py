@@ -1,0 +1,53 @@
+"""Chooses the metrics that get a column in a table, and marks their values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pytest_infer.results.metrics import built_in, percentile_of
+from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
+from pytest_infer.verdicts.percentiles import calls_needed
+from pytest_infer.wording import figure
+
+LEGEND = {
+    "!": "failed its check",
+    "?": "check not settled",
+    "~": "too few calls for this percentile",
+    "*": "this CPU's timing, not the device's",
+}
+
+
+def shown_metrics(results: Sequence[Result]) -> list[str]:
+    """The columns in order: the main scores, timings, other scores, then any metric with a limit."""
+    scores = {name: None for result in results for name in result.better}
+    timings = {name: None for result in results for name in _shown_timings(result)}
+    limited = {check.metric: None for result in results for check in result.checks if _worth_a_column(check)}
+    leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
+    return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
+
+
+def _worth_a_column(check: Check) -> bool:
+    """True for a limit, except one on full coverage, which is too common to be worth the width."""
+    return bool(check.bound) and (check.metric, check.value, check.verdict) != ("coverage", 1, "ok")
+
+
+def _shown_timings(result: Result) -> list[str]:
+    usual = {name: info for name in result.metrics if (info := built_in(name)) and info.in_table}
+    if any(info.unit == "ms" for info in usual.values()):
+        return list(usual)
+    # Some tools' logs have neither a mean nor p99.
+    return [*usual, *filter(percentile_of, result.metrics)]
+
+
+def value_and_marks(result: Result, metric: str) -> tuple[str, str]:
+    """A metric's value as text, and its marks from `LEGEND`."""
+    verdicts = {check.verdict for check in result.checks if check.metric == metric}
+    mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
+    if metric not in result.metrics:
+        return "none" if mark else "", mark
+    if result.is_hosts_own(metric):
+        mark = "*"
+    elif parts := percentile_of(metric):
+        calls = result.metrics.get(parts[0] + "calls")
+        mark = "~" + mark if calls is not None and calls < calls_needed(parts[1]) else mark
+    return figure(result.metrics[metric]), mark

@@ -1,0 +1,87 @@
+"""Each result as a row of a report: its name, its verdict and its place in the order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pytest_infer.results.schema import FAILING, UNSETTLED, Result
+from pytest_infer.wording import listed, printable
+
+_LISTED_NAMES = 2
+
+
+@dataclass(frozen=True)
+class CaseRow:
+    """A result with the short name that a report gives it. `cases_of` makes one for each result."""
+
+    name: str
+    result: Result
+
+    @property
+    def failed(self) -> bool:
+        return self.result.outcome == "failed"
+
+    @property
+    def test(self) -> str:
+        return self.without_batch(self.result.id.partition("[")[0])
+
+    def without_batch(self, text: str) -> str:
+        """Removes the batch size, which follows a hyphen in a test's id and a space in a log's."""
+        return re.sub(rf"(^|[- ])b{self.result.batch}\b", "", text)
+
+    @property
+    def label(self) -> str:
+        """The name with a source such as "(imported)", for places that show no verdict to say so."""
+        return with_source(self.name, self.result)
+
+
+def cases_of(results: Sequence[Result]) -> list[CaseRow]:
+    return failures_first(map(CaseRow, case_names(results), results))
+
+
+def failures_first(cases: Iterable[CaseRow]) -> list[CaseRow]:
+    return sorted(cases, key=lambda case: not case.failed)
+
+
+def case_names(results: Sequence[Result]) -> list[str]:
+    """Each test's id, without its file if the ids stay distinct."""
+    short = [result.id.partition("::")[2] or result.id for result in results]
+    unique = len(set(short)) == len({result.id for result in results})
+    return [
+        printable(name if unique else result.id)
+        + (f" {result.worker}" if result.worker else "")
+        + (f" #{result.attempt}" if result.attempt else "")
+        for name, result in zip(short, results, strict=True)
+    ]
+
+
+def verdict_of(result: Result) -> str:
+    """The row's verdict. It names the source of a result that was not measured, even if that passed."""
+    if result.source == "measured":
+        return _verdict(result)
+    return result.source if result.outcome == "passed" else f"{result.source}, {_verdict(result)}"
+
+
+def _verdict(result: Result) -> str:
+    verdicts = {check.verdict for check in result.checks}
+    if result.outcome == "failed":
+        return next((verdict.upper() for verdict in FAILING if verdict in verdicts), "FAILED")
+    if result.outcome != "passed":
+        return result.outcome
+    return next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
+
+
+def with_source(text: str, result: Result) -> str:
+    return text if result.source == "measured" else f"{text} ({result.source})"
+
+
+def shortened(text: str, length: int) -> str:
+    """Cuts the start of a long text, since the names of cases and layers differ at the end."""
+    return text if len(text) <= length else "..." + text[3 - length :]
+
+
+def first_names(names: Sequence[str]) -> str:
+    """The first few names and a count of the rest, short enough for a cell or a footnote."""
+    return listed(names, _LISTED_NAMES)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from fork_server import ForkServers
-from locations import DOUBLES, SHARED
+from locations import DOUBLES
+from prerequisites import absent, require_shared
 
 import pytest_infer
 
@@ -107,9 +108,7 @@ def workers(request):
 
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
-        pytest.skip("the reference data is not in ../shared")
-    return SHARED
+    return require_shared()
 
 
 class ClockedSuite:
@@ -175,7 +174,7 @@ def fake_system(tmp_path_factory):
 
 def compile_library(target, source, *flags):
     if sys.platform != "linux" or not shutil.which("gcc"):
-        pytest.skip("needs gcc on Linux")
+        absent("needs gcc on Linux")
     subprocess.run(["gcc", "-shared", "-fPIC", "-w", *flags, "-o", target, source], check=True)
 
 

@@ -8,12 +8,16 @@ import importlib
 import json
 import os
 import pkgutil
+import re
 import runpy
 import select
 import signal
 import subprocess
 import sys
 from pathlib import Path
+
+from execnet import gateway_io
+from execnet.gateway_io import popen_bootstrapline
 
 # An interpreter reads these only when it starts, so a server can serve only runs that agree with it on them.
 START_VARIABLES = ("LD_", "PYTHON", "LANG", "LC_")
@@ -92,6 +96,7 @@ def preload():
     names = [f"_pytest.{name}" for name in default_plugins]
     names += ["pytest", "pdb", "unittest", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
     names += ["numpy.random", "onnx", "filelock", "tabulate", "pytest_infer.plugin"]
+    names += ["xdist.remote", "xdist.scheduler", "xdist.workermanage"]
     for name in names:
         importlib.import_module(name)
     for name in pytest_infer.__all__:
@@ -113,16 +118,73 @@ def serve():
     return None
 
 
-def become_pytest(arguments, environment, folder):
+class SpareWorker:
+    """A process that is forked before pytest starts, and stands in for the `Popen` of an xdist worker."""
+
+    def __init__(self, earlier):
+        (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(our_output, "wb"), os.fdopen(our_input, "rb")
+        self.returncode = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.dup2(their_input, 0)
+            os.dup2(their_output, 1)
+        os.close(their_input)
+        os.close(their_output)
+        if self.pid == 0:
+            # Otherwise a worker would not see the end of its input when the controller dies.
+            for spare in (*earlier, self):
+                spare.stdin.close()
+                spare.stdout.close()
+            if line := sys.stdin.readline():
+                enter(**json.loads(line))
+                exec(popen_bootstrapline, {"__name__": "__main__"})
+            sys.exit()
+
+    def wait(self):
+        if self.returncode is None:
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.returncode
+
+    def kill(self):
+        if self.returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+def fork_workers(count):
+    """Gives xdist forked processes for its first workers. A replacement for one is a new interpreter."""
+    spares = []
+    for _ in range(count):
+        spares.append(SpareWorker(spares))
+
+    class WorkerIO(gateway_io.Popen2IOMaster):
+        def __init__(self, args, execmodel):
+            if not spares or args != [sys.executable, "-u", "-c", popen_bootstrapline]:
+                super().__init__(args, execmodel)
+                return
+            self.popen = spare = spares.pop()
+            state = {"environment": dict(os.environ), "folder": str(Path.cwd())}
+            spare.stdin.write(json.dumps(state).encode() + b"\n")
+            gateway_io.Popen2IO.__init__(self, spare.stdin, spare.stdout, execmodel)
+
+    gateway_io.Popen2IOMaster = WorkerIO
+
+
+def enter(environment, folder):
     os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.modules["numpy.random"].seed()
+
+
+def become_pytest(arguments, environment, folder):
+    enter(environment, folder)
     for descriptor, (name, mode) in enumerate([(os.devnull, "r"), ("stdout", "w"), ("stderr", "w")]):
         with Path(name).open(mode) as file:
             os.dup2(file.fileno(), descriptor)
-    os.environ.clear()
-    os.environ.update(environment)
     sys.path[:0] = [str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep)]
     importlib.invalidate_caches()
-    sys.modules["numpy.random"].seed()
+    fork_workers(max(int(word[2:]) if re.fullmatch(r"-n\d", word) else 0 for word in arguments))
     sys.argv[1:] = arguments
     runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 

@@ -3,6 +3,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from prerequisites import require_module
 
 
 @pytest.fixture
@@ -25,6 +26,7 @@ def test_a_copy_of_the_example_passes_at_each_batch_size(example):
 
 
 def test_two_runtimes_share_one_table(example):
+    require_module("openvino")
     run = example.run("test_runtimes.py")
     run.assert_outcomes(passed=2)
     run.stdout.re_match_lines(

@@ -283,5 +283,4 @@ def test_each_kind_of_released_baseline_is_judged(kinds):
 
 
 def test_a_released_baseline_of_a_server_is_judged(kinds):
-    pytest.importorskip("mlperf_loadgen")
     assert_judged(kinds, {"test_server": "p50_ms"})

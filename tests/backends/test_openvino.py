@@ -1,6 +1,11 @@
+from importlib import import_module
+
 import onnx_models
-import openvino
 import pytest
+from prerequisites import require_module
+
+require_module("openvino")
+openvino = import_module("openvino")
 
 HAS_BF16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto
 from onnx.helper import make_node
 from onnx_models import save, tensor
+from prerequisites import require_module
 
 from pytest_infer.cli.init import template
 from pytest_infer.cli.init.dummy_inputs import GuessedInput
@@ -144,7 +145,7 @@ def test_a_workload_whose_model_is_not_at_hand(shared):
 
 
 def test_tflite(suite, shared):
-    pytest.importorskip("ai_edge_litert")
+    require_module("ai_edge_litert")
     for model in (shared / "data" / "tflite").glob("*.tflite"):
         assert "needs an edit" not in init(shutil.copy(model, "."))
     cases = {(row["backend"], row["precision"]) for row in passing(suite).values()}

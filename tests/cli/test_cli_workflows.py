@@ -6,6 +6,7 @@ import sys
 import onnx_models
 import pytest
 from locations import ROOT
+from prerequisites import absent
 
 from pytest_infer.results import results_file
 
@@ -16,8 +17,7 @@ DOCS = ROOT / "docs"
 
 def test_actionlint_accepts_the_github_workflows():
     if not (actionlint := shutil.which("actionlint")):
-        assert os.environ.get("REQUIRE_ACTIONLINT") != "1", "actionlint is required, and is not on PATH"
-        pytest.skip("actionlint is not on PATH")
+        absent("actionlint is not on PATH")
     workflows = sorted(DOCS.glob("ci/github-*.yml"))
     run = subprocess.run([actionlint, *workflows], capture_output=True, text=True)
     assert (len(workflows), run.returncode) == (2, 0), run.stdout + run.stderr

@@ -170,7 +170,7 @@ def test_any_text_is_read_or_explained(tmp_path_factory, pieces, name):
         assert read(tmp_path_factory.mktemp("table"), "".join(pieces), name)[0]
 
 
-@pytest.mark.skipif(not SST2.exists(), reason="../shared is absent")
+@pytest.mark.usefixtures("shared")
 def test_sst2(tmp_path):
     batches, _ = read(tmp_path, SST2.read_bytes(), "dev.tsv", preprocess=lambda row: row["sentence"])
     assert (len(batches), sum(batch.labels[0] for batch in batches)) == (872, 444)

@@ -6,6 +6,7 @@ import sys
 import onnx_models
 import onnxruntime
 import pytest
+from prerequisites import absent, require_downloads
 
 OLD_RUNTIME = "1.22.1"
 
@@ -46,13 +47,14 @@ def test_the_idle_side_is_stopped_so_that_it_cannot_spin(suite):
 
 @pytest.fixture(scope="module")
 def old_python(tmp_path_factory):
+    require_downloads()
     folder = tmp_path_factory.mktemp("old")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     python = folder / "bin/python"
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "--no-deps"]
     run = subprocess.run([*install, "numpy", f"onnxruntime=={OLD_RUNTIME}"], capture_output=True, text=True)
     if run.returncode:
-        pytest.skip(f"onnxruntime {OLD_RUNTIME} cannot be installed: {run.stderr[-200:]}")
+        absent(f"onnxruntime {OLD_RUNTIME} cannot be installed: {run.stderr[-200:]}")
     return python
 
 

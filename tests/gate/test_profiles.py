@@ -3,6 +3,7 @@ import onnx_models
 import pytest
 from onnx.helper import make_node
 from onnx_models import tensor
+from prerequisites import require_module
 
 from pytest_infer.gate.profile import Profile
 from pytest_infer.results import layer_changes
@@ -25,12 +26,15 @@ def deep(path, wide_layer=None, kernel=3):
     return onnx_models.save(path, nodes, [tensor("x", shape)], [tensor(source, shape)], weights)
 
 
-def test_layers_have_the_models_own_names_and_arithmetic(suite):
+@pytest.mark.parametrize(("backend", "min_passed"), [("cpu", 3), ("openvino", 2)])
+def test_layers_have_the_models_own_names_and_arithmetic(suite, backend, min_passed):
+    if backend == "openvino":
+        require_module("openvino")
     onnx_models.small_cnn(suite.path / "cnn.onnx")
     suite.test("""
         data = Dataset.from_arrays(np.random.default_rng(0).random((8, 3, 8, 8), np.float32))
 
-        @pytest.mark.infer(model="cnn.onnx", dataset=data, batches=[2], backends=["cpu", "openvino"])
+        @pytest.mark.infer(model="cnn.onnx", dataset=data, batches=[2])
         @pytest.mark.infer(precisions=["fp32", "fp16", "int8"])
         def test_profile(infer):
             profile = infer.profile()
@@ -38,9 +42,9 @@ def test_layers_have_the_models_own_names_and_arithmetic(suite):
             assert profile["conv1"].shapes == "2x8x8x8 -> 2x8x8x8"
             assert profile.by_type()["Conv"].macs == profile["conv0"].macs + profile["conv1"].macs
     """)
-    run = suite.run()
+    run = suite.run(f"--infer-backend={backend}")
     passed = [row for row in run.results if row["outcome"] == "passed"]
-    assert (run.ret, len(passed) >= 5) == (0, True)
+    assert (run.ret, len(passed) >= min_passed) == (0, True)
     for row in passed:
         assert {layer["name"]: layer["macs"] for layer in row["layers"] if "macs" in layer} == CNN_MACS
         assert {layer["device"] for layer in row["layers"]} == {"cpu"}

@@ -12,6 +12,7 @@ import onnx_models
 import pytest
 from build_job import case
 from onnx import helper, numpy_helper
+from prerequisites import absent, require_downloads, require_module
 
 from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 from pytest_infer.errors import InputError
@@ -184,7 +185,9 @@ def test_hub_revisions(revision):
 
 
 def test_hub_model_with_external_data_loads(tmp_path, monkeypatch):
-    client = pytest.importorskip("huggingface_hub")
+    require_module("huggingface_hub")
+    import huggingface_hub as client
+
     source = onnx_models.with_external_data(onnx_models.mlp(tmp_path / "repo" / "onnx" / "model.onnx"))
     revisions = []
 
@@ -206,7 +209,8 @@ def test_hub_model_with_external_data_loads(tmp_path, monkeypatch):
 
 
 def test_hub_errors_name_the_cure(monkeypatch):
-    client = pytest.importorskip("huggingface_hub")
+    require_module("huggingface_hub")
+    import huggingface_hub as client
 
     def offline(*args, **kwargs):
         raise client.utils.LocalEntryNotFoundError("offline")
@@ -220,12 +224,12 @@ def test_hub_errors_name_the_cure(monkeypatch):
 
 
 def test_real_hub_model():
-    pytest.importorskip("huggingface_hub")
+    require_downloads()
     try:
         path = locate("hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx")
     except InputError as error:
         if "out of reach" not in str(error):
             raise
-        pytest.skip(str(error))
+        absent(str(error))
     info = CpuBackend().load(path, case("int8")).info
     assert (info.precision, info.inputs[0].name, info.inputs[0].dtype) == ("int8", "input_ids", "int64")

@@ -78,7 +78,7 @@ def test_old_opsets(tmp_path, job, opset):
     assert relative_error(BACKEND.build(job(source, "int8", samples=IMAGES)), "int8", source, IMAGES) < 0.05
 
 
-@pytest.mark.skipif(not MNIST.exists(), reason="needs the shared MNIST data")
+@pytest.mark.usefixtures("shared")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_mnist_keeps_its_accuracy(job, precision):
     pixels = np.frombuffer(gzip.decompress((MNIST / "t10k-images-idx3-ubyte.gz").read_bytes())[16:], np.uint8)

@@ -1,14 +1,13 @@
 """The HTML and PDF reports, and what they plot."""
 
 import base64
-import os
 import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import matplotlib
 import pytest
-from playwright.sync_api import sync_playwright
+from prerequisites import absent, require_module
 from pypdf import PdfReader
 from report_samples import AWKWARD, MACHINE, regressed, sparse, timed, unmeasured, with_text_everywhere, zoo
 
@@ -24,11 +23,14 @@ SECTIONS += ["Output differences", "Machine"]
 
 @pytest.fixture(scope="module")
 def browser():
+    require_module("playwright")
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         names = ["chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path]
         program = next(filter(None, map(shutil.which, names)), None)
         if program is None:
-            (pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip)("there is no Chromium")
+            absent("there is no Chromium")
         browser = playwright.chromium.launch(executable_path=program)
         yield browser
         browser.close()

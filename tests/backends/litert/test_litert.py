@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from locations import DOUBLES
+from prerequisites import require_module
 
 from conftest import compile_library
 from pytest_infer.backends.litert.engine import dequantised, quantised
@@ -35,6 +36,7 @@ def pytest_sessionstart():
 
 
 def test_the_real_runtime_passes_the_kit(suite):
+    require_module("ai_edge_litert")
     run = suite.run("--pyargs", "pytest_infer.conformance", "--infer-backend=litert")
     run.assert_outcomes(passed=16, skipped=3)
     assert {row["source"] for row in run.results} == {"measured"}
@@ -42,6 +44,7 @@ def test_the_real_runtime_passes_the_kit(suite):
 
 
 def test_quantised_ports_and_mistakes(suite):
+    require_module("ai_edge_litert")
     suite.write("conftest.py", MODELS)
     suite.test("""
         from pathlib import Path
@@ -115,6 +118,7 @@ def test_quantised_ports_and_mistakes(suite):
 
 
 def test_a_delegate(suite):
+    require_module("ai_edge_litert")
     compile_library(suite.path / "libdouble.so", DOUBLES / "litert_delegate.c")
     suite.write("conftest.py", MODELS)
     suite.test("""
@@ -151,6 +155,7 @@ def test_a_delegate(suite):
 
 
 def test_a_baselines_model_is_loaded_again(suite, monkeypatch):
+    require_module("ai_edge_litert")
     suite.write("conftest.py", MODELS)
     suite.test("""
         @pytest.mark.infer(model="net.tflite", backends=["litert"], max_duration=0.5)
@@ -164,6 +169,7 @@ def test_a_baselines_model_is_loaded_again(suite, monkeypatch):
 
 
 def test_a_converters_int8_model_follows_its_float_one(suite, shared):
+    require_module("ai_edge_litert")
     folder = shared / "data/tflite"
     suite.test(f"""
         pixels = np.random.default_rng(0).integers(256, size=(32, 4, 4, 3)).repeat(8, 1).repeat(8, 2)

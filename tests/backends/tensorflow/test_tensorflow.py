@@ -1,6 +1,7 @@
 """The TensorFlow backends. Its import is slow, so most cases share one run, inside pytest's process."""
 
 import pytest
+from prerequisites import require_module
 
 from pytest_infer.backends.tensorflow.backend import TensorFlowGpuBackend
 
@@ -40,6 +41,7 @@ def pytest_sessionstart():
 
 
 def test_the_real_runtime_passes_the_kit(suite):
+    require_module("tensorflow")
     # Whether 16 bits run depends on the CPU, and each skip costs an import.
     run = suite.run(*KIT, "--infer-backend=tensorflow", "-k", "not fp16 and not bf16")
     run.assert_outcomes(passed=10, skipped=3)
@@ -47,6 +49,7 @@ def test_the_real_runtime_passes_the_kit(suite):
 
 
 def test_a_users_saved_models(laptop, monkeypatch):
+    require_module("tensorflow")
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
     laptop.write("conftest.py", MODELS)
     laptop.test("""
@@ -138,6 +141,7 @@ def test_a_users_saved_models(laptop, monkeypatch):
 
 
 def test_the_gpu_backends_against_doubles(doubles):
+    require_module("tensorflow")
     doubles.test("""
         from pytest_infer.backends import registry
         from pytest_infer.conformance import models, to_tensorflow

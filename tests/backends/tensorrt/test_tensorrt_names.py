@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from locations import DOUBLES, ROOT
+from prerequisites import absent, require_downloads, require_module
 
 from conftest import compile_library
 
@@ -47,6 +48,7 @@ def names_in(module, **environment):
 
 def real_bindings(requirement, folder):
     """The bindings import without a GPU once empty libraries stand in for TensorRT's own."""
+    require_downloads()
     install = [
         sys.executable,
         "-m",
@@ -57,9 +59,8 @@ def real_bindings(requirement, folder):
         f"--target={folder}",
     ]
     run = subprocess.run([*install, requirement], capture_output=True, text=True)
-    if run.returncode and not os.environ.get("REQUIRE_TENSORRT_BINDINGS"):
-        pytest.skip(f"{requirement} cannot be installed here")
-    assert run.returncode == 0, run.stderr
+    if run.returncode:
+        absent(f"{requirement} cannot be installed here: {run.stderr[-200:]}")
     extension = folder / "tensorrt_bindings/tensorrt.so"
     wanted = subprocess.run(["nm", "-Du", extension], capture_output=True, text=True, check=True).stdout
     symbols = [name for name in re.findall(r" U (\S+)", wanted) if "@" not in name and "Py" not in name]
@@ -83,6 +84,7 @@ def test_the_double_of_tensorrt_matches_the_real_bindings(tmp_path, version):
 
 
 def test_the_double_of_cuda_matches_the_real_bindings():
+    require_module("cuda")
     real, double = (
         names_in("cuda.bindings.runtime"),
         names_in("cuda.bindings.runtime", PYTHONPATH=str(DOUBLES)),

@@ -9,16 +9,18 @@ import numpy as np
 import onnx_models
 import pytest
 from onnx import TensorProto, helper
+from prerequisites import absent, require_downloads, require_module
 
 
 @pytest.fixture(scope="module")
 def models(shared, tmp_path_factory):
+    require_downloads()
     folder = tmp_path_factory.mktemp("models")
     build = subprocess.run(
         [sys.executable, shared / "tools" / "build_models.py", folder], capture_output=True, text=True
     )
     if "LocalEntryNotFoundError" in build.stderr:
-        pytest.skip("the Hugging Face hub cannot be reached")
+        absent("the Hugging Face hub cannot be reached")
     assert build.returncode == 0, build.stderr
     return folder
 
@@ -87,6 +89,7 @@ def test_coco(suite, shared):
 
 
 def test_resnets(suite, shared, models):
+    require_module("openvino")
     suite.test(f"""
         images = Dataset.from_images(
             "{shared}/data/imagenet125/labels.tsv",
@@ -116,6 +119,7 @@ def test_resnets(suite, shared, models):
 
 
 def test_sst2(suite, shared, models):
+    require_module("tokenizers")
     from huggingface_hub import hf_hub_download
 
     vocabulary = hf_hub_download("distilbert/distilbert-base-uncased", "tokenizer.json")

@@ -1,0 +1,37 @@
+"""Skips a test whose runtime, program or data is absent. Under REQUIRE_ALL_TESTS=1 the test fails instead."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+from locations import SHARED
+
+INSTALL = 'pip install -e ".[test-all]"'
+
+
+def absent(reason):
+    __tracebackhide__ = True
+    if os.environ.get("REQUIRE_ALL_TESTS") == "1":
+        pytest.fail(f"REQUIRE_ALL_TESTS=1 forbids this skip: {reason}", pytrace=False)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def require_module(name):
+    """Checks for a top-level module of the extra `test-all`. It is not imported, which can take seconds."""
+    __tracebackhide__ = True
+    if not find_spec(name):
+        absent(f"needs {name}, from the extra `test-all`: {INSTALL}")
+
+
+def require_downloads():
+    """Only those who installed the extra `test-all`, which has the hub's client, wait for downloads."""
+    __tracebackhide__ = True
+    if not find_spec("huggingface_hub"):
+        absent(f"needs downloads, which are made only with the extra `test-all`: {INSTALL}")
+
+
+def require_shared():
+    __tracebackhide__ = True
+    if not SHARED.is_dir():
+        absent("the reference data is not in ../shared")
+    return SHARED

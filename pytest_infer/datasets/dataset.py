@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from pytest_infer.errors import InputError
 
 if TYPE_CHECKING:
-    from pytest_infer.datasets.samples import Samples, SampleStore
     from pytest_infer.datasets.sources.base import Source
 
 Preprocess = Callable[[Any], Any]
@@ -40,9 +39,10 @@ class Dataset:
     _preprocess: Preprocess | None
     _collate: Collate | None
     _label_offset: int
-    # What is derived from a dataset hangs on it, and so lives exactly as long.
     _by_folder: dict[Path, Dataset]
-    _by_store: WeakKeyDictionary[SampleStore, Samples]
+    """Copies of this dataset with absolute paths, by the folder of the test file that uses them."""
+    _length: int | None
+    """The number of samples, while a SampleStore has the dataset open."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InputError(
@@ -84,10 +84,12 @@ class Dataset:
         label_offset: int = 0,
         preprocess: Preprocess | None = None,
         collate: Collate | None = None,
+        encoding: str | None = None,
     ) -> Dataset:
         """A folder of class folders, a folder with the label list `labels`, or such a list alone.
 
         `classes` gives the class names in the model's order. `preprocess` gets an RGB PIL image.
+        `encoding` applies to the label list and to a file of class names. By default it is detected.
         """
         return cls._make(
             "images",
@@ -97,6 +99,7 @@ class Dataset:
             path=_path(path, "path"),
             labels=None if labels is None else _path(labels, "labels"),
             classes=_path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes,
+            encoding=_encoding(encoding),
         )
 
     @classmethod
@@ -108,9 +111,21 @@ class Dataset:
         label_offset: int = 0,
         preprocess: Preprocess | None = None,
         collate: Collate | None = None,
+        encoding: str | None = None,
     ) -> Dataset:
-        """A CSV, TSV or JSON Lines file. `preprocess` gets each row as a dict."""
-        return cls._make("table", preprocess, collate, label_offset, path=_path(path, "path"), label=label)
+        """A CSV, TSV or JSON Lines file. `preprocess` gets each row as a dict.
+
+        `encoding` is a Python codec's name, such as "cp1251". By default it is detected.
+        """
+        return cls._make(
+            "table",
+            preprocess,
+            collate,
+            label_offset,
+            path=_path(path, "path"),
+            label=label,
+            encoding=_encoding(encoding),
+        )
 
     @classmethod
     def from_samples(
@@ -128,8 +143,8 @@ class Dataset:
     def __len__(self) -> int:
         # A relative path means the test file's folder, once a test has said which that is.
         located = next(reversed(self._by_folder.values()), self)
-        for samples in located._by_store.values():
-            return len(samples)
+        if located._length is not None:
+            return located._length
         with contextlib.closing(located._open()) as source:
             return len(source)
 
@@ -160,7 +175,7 @@ class Dataset:
         self._kind, self._arguments = kind, arguments
         self._preprocess, self._collate = preprocess, collate
         self._label_offset = operator.index(label_offset)
-        self._by_folder, self._by_store = {}, WeakKeyDictionary()
+        self._by_folder, self._length = {}, None
         return self
 
     def _at(self, folder: Path) -> Dataset:
@@ -178,15 +193,14 @@ class Dataset:
         return self._by_folder[folder]
 
     def _open(self) -> Source:
-        from pytest_infer.datasets.sources import arrays, images, npz, table
-        from pytest_infer.datasets.sources import sequence as sequences
+        from pytest_infer.datasets.sources import arrays, images, npz, sequence, table
 
         readers: dict[str, Callable[..., Source]] = {
             "arrays": arrays.open_arrays,
             "npz": npz.open_npz,
             "images": images.ImageSource,
             "table": table.TableSource,
-            "samples": sequences.SequenceSource,
+            "samples": sequence.SequenceSource,
         }
         source = readers[self._kind](**self._arguments)
         if not len(source):
@@ -220,6 +234,19 @@ def _dataset_at(path: Path) -> Dataset:
         f"Cannot tell what kind of dataset {path} is. Give a folder of images, a .txt list of images, "
         f"or an .npz, {', '.join(_TABLE_SUFFIXES)} file, or load it into Dataset.from_arrays(...)."
     )
+
+
+def _encoding(name: str | None) -> str | None:
+    if name is not None:
+        try:
+            # Unlike codecs.lookup, this also refuses codecs that do not give text, such as "hex".
+            io.TextIOWrapper(io.BytesIO(), name)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"encoding={name!r} is not a text encoding that Python knows. "
+                "Pass a name such as 'utf-8', 'cp1251' or 'shift_jis'."
+            ) from None
+    return name
 
 
 def _path(value: object, name: str) -> Path:

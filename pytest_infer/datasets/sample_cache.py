@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 from pytest_infer.datasets.sources.delimited import Row
@@ -28,7 +27,9 @@ _SLOT_BYTES = _SLOT.size + 4
 _MAX_RESERVE_BYTES = 2 << 30
 _DISK_CHECK_BYTES = 16 << 20
 _LOCK_POLL_S = 0.002
-_TAG = "\0type"
+
+DICT_TYPES = (Row,)
+"""The subclasses of dict that a record may hold."""
 
 
 class SampleCache:
@@ -47,7 +48,7 @@ class SampleCache:
         data = self._files[1]
         try:
             data.seek(slot[0])
-            return frames.read(data)
+            return frames.read(data, DICT_TYPES)
         except (OSError, EOFError, ValueError):
             return None
 
@@ -123,49 +124,6 @@ class SampleCache:
             disk = shutil.disk_usage(self._stem.parent)
             if disk.free - length - _DISK_CHECK_BYTES < min(_MAX_RESERVE_BYTES, disk.total // 4):
                 raise OSError("the scratch disk is low")
-
-
-def pack(value: Any) -> Any:
-    """A form of the value that a frame keeps exactly. Raises TypeError where there is none."""
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if kind is np.ndarray and value.dtype.kind == "O":
-        return {_TAG: "objects", "value": pack([list(value.shape), value.ravel().tolist()])}
-    if kind is np.ndarray and value.dtype.kind != "V":
-        return value
-    if kind is list:
-        return [pack(item) for item in value]
-    if kind is tuple:
-        return {_TAG: "tuple", "value": pack(list(value))}
-    if kind in (dict, Row):
-        return {_TAG: kind.__name__, "value": [[pack(key), pack(item)] for key, item in value.items()]}
-    if isinstance(value, np.number | np.bool_):
-        return {_TAG: "scalar", "value": np.asarray(value)}
-    if kind is bytes:
-        return {_TAG: "bytes", "value": np.frombuffer(value, np.uint8)}
-    if isinstance(value, Path):
-        return {_TAG: "path", "value": str(value)}
-    raise TypeError(kind)
-
-
-def unpack(packed: Any) -> Any:
-    if isinstance(packed, list):
-        return [unpack(item) for item in packed]
-    if not isinstance(packed, dict):
-        return packed
-    return _BUILDERS[packed[_TAG]](unpack(packed["value"]))
-
-
-_BUILDERS: dict[str, Any] = {
-    "objects": lambda parts: np.fromiter(parts[1], object, len(parts[1])).reshape(parts[0]),
-    "tuple": tuple,
-    "dict": dict,
-    "Row": Row,
-    "scalar": lambda array: array[()],
-    "bytes": bytes,
-    "path": Path,
-}
 
 
 def _checksum(slot: bytes) -> bytes:

@@ -19,10 +19,11 @@ import numpy as np
 from pytest_infer.datasets.collate import Inputs, as_inputs, stack
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.fingerprint import digest
-from pytest_infer.datasets.sample_cache import SampleCache, pack, unpack
+from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import Raw, Source
 from pytest_infer.errors import InputError
+from pytest_infer.storage import frames
 
 # A prepared sample, by part: "inputs", "label" and "meta".
 _Parts = dict[str, Any]
@@ -43,6 +44,8 @@ class Samples:
         self._source = source = dataset._open()
         self.name: str = source.name
         self.labelled: bool = source.labelled
+        self.notes = [file.guess_note for file in source.text_files if file.guess_note]
+        """What the user should know about how the files were read."""
         self._preprocess, self._collate = dataset._preprocess, dataset._collate
         self._label_offset = dataset._label_offset
         self._cache = cache if self._preprocess is not None or source.slow else None
@@ -126,7 +129,7 @@ class Samples:
         record = cache.get(index)
         if record is None:
             return None
-        sample = {part: unpack(packed) for part, packed in record.items()} | self._unencodable.get(index, {})
+        sample: _Parts = record | self._unencodable.get(index, {})
         if "inputs" not in sample or "meta" not in sample:
             return None
         if "label" not in sample:
@@ -142,7 +145,7 @@ class Samples:
         record, unencodable = {}, {}
         for part, value in sample.items():
             try:
-                record[part] = pack(value)
+                record[part] = frames.exact(value, DICT_TYPES)
             except (TypeError, RecursionError):
                 unencodable[part] = value
         if "inputs" not in record or not (cache.digest(index) or cache.put(index, record, raw_digest)):
@@ -182,24 +185,26 @@ class SampleStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._datasets: weakref.WeakSet[Dataset] = weakref.WeakSet()
+        # A dataset that nothing else refers to drops out, which closes and deletes its files.
+        self._opened: weakref.WeakKeyDictionary[Dataset, Samples] = weakref.WeakKeyDictionary()
         self._samples: weakref.WeakSet[Samples] = weakref.WeakSet()
 
     def open(self, dataset: Dataset, shared_name: str | None = None) -> Samples:
         """Processes that give the same `shared_name` share their preprocessed samples."""
-        if self not in dataset._by_store:
+        if dataset not in self._opened:
             stem = uuid.uuid4().hex if shared_name is None else digest(shared_name).hex()[:32]
             cache = SampleCache(self._folder / f"samples-{stem}", shared=shared_name is not None)
-            dataset._by_store[self] = Samples(dataset, cache)
-            self._datasets.add(dataset)
-            self._samples.add(dataset._by_store[self])
-        return dataset._by_store[self]
+            self._opened[dataset] = samples = Samples(dataset, cache)
+            self._samples.add(samples)
+            dataset._length = len(samples)
+        return self._opened[dataset]
 
     def close(self) -> None:
         for samples in list(self._samples):
             samples._release()
-        for dataset in list(self._datasets):
-            dataset._by_store.pop(self, None)
+        for dataset in self._opened:
+            dataset._length = None
+        self._opened.clear()
 
 
 def _release(source: Source, cache: SampleCache) -> None:

@@ -83,7 +83,7 @@ class Infer:
         directions = {name: chosen.get(name, "higher") for name in scored.values}
         values = self._ledger.enter(scored.values, prefix, directions | scored.better)
         self._result.metrics[prefix + "samples"] = len(indices)
-        self._result.note(*scored.notes)
+        self._result.note(*samples.notes, *scored.notes)
         rights = {prefix + name: scores.pack(right.tolist()) for name, right in scored.right.items()}
         self._check_scores((prefix + name for name in values), rights)
         return Metrics({**values, "samples": len(indices)})

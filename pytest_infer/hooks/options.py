@@ -1,11 +1,9 @@
-"""Flags, ini keys and marker names."""
+"""Registers the flags, ini keys and markers with pytest, and reads their values."""
 
 from __future__ import annotations
 
 import re
-import sys
 import warnings
-from importlib import import_module
 from typing import Any
 
 import pytest
@@ -62,7 +60,7 @@ def read_sources(config: pytest.Config) -> Sources:
 
 
 def _unquoted(text: str) -> str:
-    """An ini file keeps the quotes that people write from habit."""
+    """Removes the quotes that people write from habit, which an ini file keeps as part of the value."""
     match = re.fullmatch(r"""(["'])([^"']*)\1""", text.strip())
     return match[2] if match else text
 
@@ -70,7 +68,7 @@ def _unquoted(text: str) -> str:
 def _ini_value(config: pytest.Config, key: str) -> Any:
     try:
         with warnings.catch_warnings():
-            # pytest warns of a list here; once it refuses one, the fallback takes over.
+            # pytest warns about a list in `ini_options`, since the key is registered as a string.
             warnings.simplefilter("ignore", pytest.PytestDeprecationWarning)
             return config.getini(key)
     except (TypeError, pytest.UsageError):
@@ -78,9 +76,10 @@ def _ini_value(config: pytest.Config, key: str) -> Any:
 
 
 def _native_value(config: pytest.Config, key: str) -> Any:
-    """In TOML pytest allows a key one type only, where both "4,8" and [4, 8] are natural."""
-    toml = import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
-    assert config.inipath
-    document = toml.loads(config.inipath.read_text(encoding="utf-8"))
-    table = document["pytest"] if config.inipath.stem.lstrip(".") == "pytest" else document["tool"]["pytest"]
-    return table.get("ini_options", table)[key]
+    """The value as pytest 9 parsed it from TOML, before it checked the type.
+
+    None of pytest's ini types accepts both "4,8" and [4, 8], or a list of numbers at all.
+    """
+    # pytest 9.0.2 renamed `inicfg` to `_inicfg`, and deprecated the old name.
+    parsed = vars(config).get("_inicfg") or vars(config)["inicfg"]
+    return parsed[key].value

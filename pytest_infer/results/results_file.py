@@ -1,14 +1,13 @@
-"""Reads and writes the one JSON format of reports and baselines. What it reads is not trusted."""
+"""Reads and writes the one JSON format of reports and baselines. A file is validated as it is read."""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
-import re
-import sys
-from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 from pytest_infer.errors import InputError
 from pytest_infer.results.run import Run
@@ -16,20 +15,18 @@ from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
 from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
 
-_CURE = "Restore it from version control, or delete it and save again."
+_FIX = "Restore it from version control, or delete it and save again."
 _MAX_BYTES = 10**9
-
-_Rule = Callable[[Any], bool]
 
 
 def render(run: Run, *, sort_keys: bool = False) -> str:
-    """A result lists its machine only where that is not the file's."""
+    """The file's text. A result lists its machine only if that differs from the run's."""
     rows = [result.to_json() for result in run.results]
     for row in rows:
         if row.get("machine") == run.machine:
             del row["machine"]
         elif row["source"] in ("imported", "estimated"):
-            # A log that names no machine was not taken on this one.
+            # Without this, a log that names no machine would be read back with the run's machine.
             row.setdefault("machine", {})
     document = {"schema": SCHEMA, "machine": dict(run.machine), "results": rows}
     return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
@@ -49,115 +46,88 @@ def parse(content: bytes | str, path: Path) -> Run:
         raise lfs_pointer(path)
     try:
         # From bytes, json finds a BOM and UTF-16 by itself.
-        document = json_text.loads(content, parse_constant=_finite, parse_float=_finite)
+        document = json_text.loads(content, parse_constant=_finite, parse_float=_finite, parse_int=_int)
     except ValueError as error:
-        raise InputError(f"{path} is damaged: it is not JSON ({error}). {_CURE}") from None
+        raise InputError(f"{path} is damaged: it is not JSON ({error}). {_FIX}") from None
     schema = document.get("schema") if isinstance(document, dict) else None
     if type(schema) is not int or schema < 1:
-        raise InputError(f"{path} is not a results file: it has no schema number. Check the path. {_CURE}")
+        raise InputError(f"{path} is not a results file: it has no schema number. Check the path. {_FIX}")
     if schema > SCHEMA:
         raise InputError(
             f"{path} has schema {schema}, and this release reads up to {SCHEMA}. Upgrade pytest-infer."
         )
     machine, rows = document.get("machine", {}), document.get("results")
-    if not _map_of(_text)(machine) or not _list_of(_table)(rows):
-        raise InputError(f"{path} is damaged: its machine or its results are malformed. {_CURE}")
-    results = []
-    for number, row in enumerate(rows, 1):
-        wrong = [
-            key for key, rule in _RULES.items() if (key in row or key == "id") and not rule(row.get(key))
-        ]
-        if not wrong:
-            results.append(Result.from_json({"machine": machine, **row}))
-            wrong = [] if _is_whole(results[-1]) else ["metrics"]
-        if wrong:
-            raise InputError(f"{path} is damaged: result {number} has a wrong {wrong[0]!r}. {_CURE}")
+    if problem := _mismatch(machine, dict[str, str]) or _mismatch(rows, list[dict[str, Any]]):
+        raise InputError(f"{path} is damaged: its machine or its results are malformed ({problem}). {_FIX}")
+    results = [
+        _result({"machine": machine, **row}, f"{path} is damaged: result {number}")
+        for number, row in enumerate(rows, 1)
+    ]
     return Run(results, machine)
+
+
+def _result(row: dict[str, Any], subject: str) -> Result:
+    for name, value in {"id": None, **row}.items():
+        # Unknown fields pass, because a later release may add some under the same schema number.
+        if problem := _mismatch(value, _field_types().get(name, Any)):
+            raise InputError(f"{subject} has a wrong {name!r} ({problem}). {_FIX}")
+    # The result is built from the row, because msgspec's converted copy has floats in place of ints.
+    result = Result.from_json(row)
+    if not _has_usable_metrics(result):
+        raise InputError(f"{subject} has a wrong 'metrics' (one is missing or out of range). {_FIX}")
+    return result
+
+
+def _mismatch(value: object, expected: Any) -> str | None:
+    """Why the value is not of the expected type, or None if it is."""
+    import msgspec
+
+    try:
+        msgspec.convert(value, expected)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        return f"{error!s:.200}"
+    return None
+
+
+@functools.cache
+def _field_types() -> dict[str, Any]:
+    """The type of each field of Result, narrowed where the annotation allows values that are not valid.
+
+    Result cannot carry these constraints itself, because the child process imports it without msgspec.
+    """
+    from msgspec import Meta, defstruct
+
+    count: Any = Annotated[int, Meta(gt=0)]
+    positive: Any = Annotated[float, Meta(gt=0)]
+    scored_on: Any = defstruct("ScoredOn", [("samples", count, 1), ("right", str, "")])
+    difference: Any = defstruct("Difference", [("metrics", dict[str, float]), ("counts", dict[str, count])])
+    annotations = get_type_hints(Result)
+    return {field.name: annotations[field.name] for field in fields(Result)} | {
+        # A result whose outcome is "Passed" would silently drop out of a baseline.
+        **dict.fromkeys(("outcome", "source"), Annotated[str, Meta(pattern=r"^[a-z]+\Z")]),
+        **dict.fromkeys(("batch", "threads", "attempt"), count | None),
+        # The digest becomes a file name, so it must not be able to hold a path.
+        "model_sha256": Annotated[str, Meta(pattern=rf"^{SHA256.pattern}\Z")] | None,
+        "history": dict[str, list[positive]],
+        "scored_on": dict[str, scored_on],
+        "differences": dict[str, difference],
+    }
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
+        raise ValueError(f"{text:.40} is not a finite number")
     return number
 
 
-def _is_whole(result: Result) -> bool:
+def _int(text: str) -> int:
+    _finite(text)
+    return int(text)
+
+
+def _has_usable_metrics(result: Result) -> bool:
     timings = [result.timings(prefix) for prefix in result.timed_on]
     return result.better.keys() <= result.metrics.keys() and all(
         each.get("qps", 0) > 0 and each.get("p99_ms", 1) > 0 and 0 <= each.get("cpu_wait", 0) < 1
         for each in timings
     )
-
-
-def _table(value: object) -> bool:
-    return isinstance(value, dict)
-
-
-def _text(value: object) -> bool:
-    return isinstance(value, str)
-
-
-def _keyword(value: object) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch("[a-z]+", value))
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
-
-
-def _count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _optional(rule: _Rule) -> _Rule:
-    return lambda value: value is None or rule(value)
-
-
-def _list_of(rule: _Rule) -> _Rule:
-    return lambda value: isinstance(value, list) and all(map(rule, value))
-
-
-def _map_of(rule: _Rule) -> _Rule:
-    return lambda value: isinstance(value, dict) and all(map(rule, value.values()))
-
-
-def _record(rules: Mapping[str, _Rule]) -> _Rule:
-    return lambda value: isinstance(value, dict) and all(rule(value.get(key)) for key, rule in rules.items())
-
-
-def _scored_on(value: Any) -> bool:
-    return isinstance(value, dict) and _count(value.get("samples", 1)) and _text(value.get("right", ""))
-
-
-_CHECK = {
-    **dict.fromkeys(("metric", "kind", "verdict"), _text),
-    **dict.fromkeys(("bound", "message"), _optional(_text)),
-    **dict.fromkeys(("value", "limit", "baseline", "change", "low", "high"), _optional(_number)),
-    **dict.fromkeys(("tolerance", "pairs"), _optional(_number)),
-}
-_LAYER = {
-    **dict.fromkeys(("name", "type"), _text),
-    **dict.fromkeys(("device", "shapes"), _optional(_text)),
-    "ms": _number,
-    "macs": _optional(_number),
-}
-_RULES: dict[str, _Rule] = {
-    "id": _text,
-    # Otherwise "Passed" would drop out of a baseline in silence.
-    **dict.fromkeys(("outcome", "source"), _keyword),
-    **dict.fromkeys(("test", "model", "backend", "device", "precision", "target"), _optional(_text)),
-    **dict.fromkeys(("host", "worker", "computed_in", "message"), _optional(_text)),
-    **dict.fromkeys(("batch", "threads", "attempt"), _optional(_count)),
-    **dict.fromkeys(("machine", "runtime", "better", "timed_on", "fallbacks"), _map_of(_text)),
-    # It becomes a file name, so it must be nothing but a digest.
-    "model_sha256": _optional(lambda value: _text(value) and bool(SHA256.fullmatch(value))),
-    "options": _table,
-    "metrics": _map_of(_number),
-    "history": _map_of(_list_of(lambda value: _number(value) and value > 0)),
-    "scored_on": _map_of(_scored_on),
-    "layers": _list_of(_record(_LAYER)),
-    "quantiles_ms": _map_of(_list_of(_number)),
-    "differences": _map_of(_record({"metrics": _map_of(_number), "counts": _map_of(_count)})),
-    "checks": _list_of(_record(_CHECK)),
-    "notes": _list_of(_text),
-}

@@ -1,13 +1,13 @@
-"""A pickle-free encoding of JSON values with numpy arrays inside, for pipes and scratch files.
+"""Encodes JSON values that may hold bytes and numpy arrays, without pickle, for pipes and temporary files.
 
-A frame is the length of a JSON header, the header, and then the bytes of each array.
+A frame is the length of a JSON header, the header, and then the content of each array and bytes object.
 """
 
 from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,9 +16,18 @@ import numpy as np
 _LENGTH = struct.Struct("<Q")
 _ARRAY = "\0array"
 _BYTES = "\0bytes"
+_TYPE = "\0type"
+_CONSTRUCTORS: dict[str, Callable[[Any], object]] = {
+    "tuple": tuple,
+    "dict": dict,
+    "scalar": lambda array: array[()],
+    "path": Path,
+}
 
 
-class Source(Protocol):
+class Readable(Protocol):
+    """A binary stream that frames are read from, such as a file or a socket."""
+
     def readinto(self, buffer: Any, /) -> int | None: ...
 
 
@@ -30,7 +39,8 @@ def write(send: Callable[[Any], object], value: object) -> None:
         if isinstance(item, np.generic):
             return item.item()
         if isinstance(item, bytes):
-            return {_BYTES: item.decode("latin-1")}
+            buffers.append(np.frombuffer(item, np.uint8))
+            return {_BYTES: len(item)}
         if not isinstance(item, np.ndarray) or item.dtype.kind == "V":
             raise TypeError(f"a {type(item).__name__} is neither a plain array nor a JSON value")
         if item.dtype.kind == "O":
@@ -45,12 +55,44 @@ def write(send: Callable[[Any], object], value: object) -> None:
             send(buffer.data)
 
 
-def read(source: Source) -> Any:
-    """Reads one frame. Tuples come back as lists. Raises EOFError if the source ends first."""
+def exact(value: Any, dict_types: Sequence[type] = ()) -> Any:
+    """Tags a value for `write`, so that `read` gives back the same types.
+
+    Without tags, a tuple comes back as a list, a numpy scalar as a Python one, and a dict's keys as
+    strings. `dict_types` lists the subclasses of dict to allow. Any other type raises TypeError.
+    """
+    kind = type(value)
+    if kind is np.ndarray and value.dtype.kind == "O":
+        items = (exact(item, dict_types) for item in value.flat)
+        return np.fromiter(items, object, value.size).reshape(value.shape)
+    if (
+        value is None
+        or kind in (bool, int, float, str, bytes)
+        or (kind is np.ndarray and value.dtype.kind != "V")
+    ):
+        return value
+    if kind is list:
+        return [exact(item, dict_types) for item in value]
+    if kind is tuple:
+        return {_TYPE: "tuple", "value": exact(list(value), dict_types)}
+    if kind is dict or kind in dict_types:
+        return {_TYPE: kind.__name__, "value": exact(list(map(list, value.items())), dict_types)}
+    if isinstance(value, np.number | np.bool_):
+        return {_TYPE: "scalar", "value": np.asarray(value)}
+    if isinstance(value, Path):
+        return {_TYPE: "path", "value": str(value)}
+    raise TypeError(f"a {kind.__name__} cannot be stored exactly")
+
+
+def read(source: Readable, dict_types: Sequence[type] = ()) -> Any:
+    """Reads one frame, given the `dict_types` that `exact` had. Raises EOFError if the source ends first."""
+    constructors = _CONSTRUCTORS | {kind.__name__: kind for kind in dict_types}
 
     def decode(item: dict[str, Any]) -> object:
+        if _TYPE in item:
+            return constructors[item[_TYPE]](item["value"])
         if _BYTES in item:
-            return item[_BYTES].encode("latin-1")
+            return bytes(_read_bytes(source, item[_BYTES]))
         if _ARRAY not in item:
             return item
         array = np.empty(item["shape"], item[_ARRAY])
@@ -62,11 +104,8 @@ def read(source: Source) -> Any:
             _fill(source, flat.view(np.uint8).data)
         return array
 
-    prefix = bytearray(_LENGTH.size)
-    _fill(source, memoryview(prefix))
-    header = bytearray(_LENGTH.unpack(prefix)[0])
-    _fill(source, memoryview(header))
-    return json.loads(header, object_hook=decode)
+    (header_bytes,) = _LENGTH.unpack(_read_bytes(source, _LENGTH.size))
+    return json.loads(_read_bytes(source, header_bytes), object_hook=decode)
 
 
 def read_all(path: Path) -> Iterator[Any]:
@@ -76,7 +115,13 @@ def read_all(path: Path) -> Iterator[Any]:
             yield read(file)
 
 
-def _fill(source: Source, view: memoryview) -> None:
+def _read_bytes(source: Readable, count: int) -> bytearray:
+    content = bytearray(count)
+    _fill(source, memoryview(content))
+    return content
+
+
+def _fill(source: Readable, view: memoryview) -> None:
     while view.nbytes:
         count = source.readinto(view)
         if not count:

@@ -171,6 +171,15 @@ def test_results_read_the_same_however_they_were_saved(encoding):
         (b'{"schema": 1, "results": [], "results": []}', "'results' comes twice"),
         (b'{"schema": 1, "results": ' + b"[" * 32 + b"]" * 32 + b"}", "more than 32 deep"),
         (b'{"schema": 1, "results": [{"id": "a", "outcome": "Passed"}]}', "wrong 'outcome'"),
+        (b'{"schema": 1, "results": [{}]}', "wrong 'id'"),
+        (b'{"schema": 1, "results": [{"id": "a", "batch": 0}]}', "wrong 'batch'"),
+        (b'{"schema": 1, "results": [{"id": "a", "metrics": {"a": true}}]}', "wrong 'metrics'"),
+        (b'{"schema": 1, "results": [{"id": "a", "layers": [{"name": "a"}]}]}', "wrong 'layers'"),
+        (
+            b'{"schema": 1, "results": [{"id": "a", "model_sha256": "%s\\n"}]}' % (b"0" * 64),
+            "wrong 'model_sha256'",
+        ),
+        (b'{"schema": 1, "results": [{"id": "a", "batch": 1%s}]}' % (b"0" * 400), "not a finite number"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -184,3 +193,9 @@ def test_a_huge_results_file_is_refused_unread(tmp_path):
         file.truncate(10**9 + 1)
     with pytest.raises(InputError, match="over 1 GB"):
         results_file.read(tmp_path / "r.json")
+
+
+def test_a_results_file_keeps_its_ints_and_may_hold_unknown_fields():
+    row = {"id": "a\udcff", "metrics": {"samples": 3, "top1": 1.0}, "from_a_later_release": [1]}
+    (result,) = results_file.parse(json.dumps({"schema": 1, "results": [row]}), Path("r.json"))
+    assert (result.id, repr(result.metrics)) == ("a\udcff", "{'samples': 3, 'top1': 1.0}")

@@ -30,7 +30,7 @@ def whole(store, dataset):
 def test_making_a_dataset_reads_nothing_and_imports_no_numpy():
     code = (
         "import sys; from pytest_infer.datasets import dataset, imagenet;"
-        "assert dataset.Dataset.from_images('absent', preprocess=images.imagenet_preprocess());"
+        "assert dataset.Dataset.from_images('absent', preprocess=imagenet.imagenet_preprocess());"
         "assert not {'numpy', 'PIL'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -199,3 +199,13 @@ def test_without_pillow_the_extra_is_named(store, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(InputError, match="the extra `images`"):
         labels_by_id(store, Dataset.from_images(folder))
+
+
+def test_the_encoding_applies_to_the_label_list_and_the_class_file(tmp_path):
+    (tmp_path / "кот.png").touch()
+    (tmp_path / "list.txt").write_bytes("кот.png кот\n".encode("cp1251"))
+    (tmp_path / "classes.txt").write_bytes("\n".join(["пёс", "кот"]).encode("cp1251"))
+    source = Dataset.from_images(
+        tmp_path / "list.txt", classes=tmp_path / "classes.txt", encoding="cp1251"
+    )._open()
+    assert (source.id(0), source.read(0).label) == ("кот.png", 1)

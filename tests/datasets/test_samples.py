@@ -19,9 +19,9 @@ from pytest_infer.errors import InputError
 WORKER = """
 import os, sys, numpy as np
 from pathlib import Path
-from pytest_infer.assets import spool
-from pytest_infer.assets.dataset import Dataset
-from pytest_infer.assets.samples import SampleStore
+from pytest_infer.datasets import sample_cache
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.samples import SampleStore
 
 def die_mid_write(file, data):
     file.write(data[:5])
@@ -30,7 +30,7 @@ def die_mid_write(file, data):
 def double(x):
     print(x[0], flush=True)
     if x[0] == int(sys.argv[2]):
-        spool._write_all = die_mid_write
+        sample_cache._write_all = die_mid_write
     return x * 2
 
 dataset = Dataset.from_arrays(np.arange(200)[:, None], preprocess=double)

@@ -12,7 +12,7 @@ from pytest_infer.storage.cache import Cache, default_folder
 
 MAKER = """
 import os, sys, time
-from pytest_infer.assets.cache import Cache
+from pytest_infer.storage.cache import Cache
 
 def make(folder):
     (folder / "pid").write_text(str(os.getpid()))

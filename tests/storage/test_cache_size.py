@@ -23,8 +23,8 @@ from pytest_infer.storage.run_folder import RunFolder
 RUN = """
 import os, sys
 from pathlib import Path
-from pytest_infer.assets.cache import Cache
-from pytest_infer.assets.eviction import Evictor
+from pytest_infer.storage.cache import Cache
+from pytest_infer.storage.eviction import Evictor
 from pytest_infer.storage.run_folder import RunFolder
 
 folder = Path(sys.argv[1])
@@ -165,7 +165,7 @@ def test_a_run_keeps_its_builds_and_leaves_the_cache_within_its_size(suite, work
         onnx_models.mlp(f"m{seed}.onnx", seed)
     suite.test("""
         from pathlib import Path
-        from pytest_infer.assets import eviction
+        from pytest_infer.storage import eviction
 
         @pytest.mark.infer(models=["m0.onnx", "m1.onnx"], precisions=["fp16"])
         def test_m(infer):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pytest_infer.errors import InputError
+from pytest_infer.storage.text import TextFile
 
 _Item = TypeVar("_Item")
 _MAX_CURSORS = 4
@@ -23,8 +25,11 @@ class Raw:
 
 
 class Source(ABC):
+    """Reads the raw samples of one opened dataset by position. Each kind of dataset has a subclass."""
+
     name: str
     labelled: bool
+    text_files: Sequence[TextFile] = ()
     slow = False
     """Whether samples are worth storing even when there is no `preprocess`."""
 
@@ -51,6 +56,12 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         """Releases open files."""
+
+
+def text_file(path: Path, encoding: str | None) -> TextFile:
+    """A dataset's text file, whose errors point to the constructor's `encoding=`."""
+    fix = "Save the file as UTF-8, or give the Dataset its encoding, such as encoding='cp1251'."
+    return TextFile(path, encoding, fix=fix)
 
 
 @dataclass

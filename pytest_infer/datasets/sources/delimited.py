@@ -9,12 +9,11 @@ import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pytest_infer.datasets.sources.numerals import number_or_text
 from pytest_infer.errors import InputError
-from pytest_infer.storage.text import fold, read_lines
+from pytest_infer.storage.text import TextFile, fold
 
 # A comma comes last, because it also turns up inside numbers and sentences.
 DELIMITERS = "\t;|,"
@@ -53,13 +52,13 @@ class Layout:
 
 
 def records(
-    path: Path, delimiter: str, *, quoted: bool, after_line: int = 0
+    file: TextFile, delimiter: str, *, quoted: bool, after_line: int = 0
 ) -> Generator[Record, None, None]:
     """Streams the first line number and the trimmed cells of each row that is not empty."""
-    with contextlib.closing(read_lines(path)) as numbered:
+    with contextlib.closing(file.lines()) as numbered:
         lines = (line for _, line in itertools.islice(numbered, after_line, None))
         rows: Iterator[Record] = (
-            _parse_quoted(path, lines, delimiter, after_line)
+            _parse_quoted(file, lines, delimiter, after_line)
             if quoted
             else (
                 (number, _split_unquoted(line, delimiter))
@@ -80,7 +79,7 @@ def _split_unquoted(line: str, delimiter: str) -> list[str]:
     return [cell[1:-1].replace('""', '"') if _ESCAPED_CELL.fullmatch(cell) else cell for cell in cells]
 
 
-def _parse_quoted(path: Path, lines: Iterator[str], delimiter: str, after_line: int) -> Iterator[Record]:
+def _parse_quoted(file: TextFile, lines: Iterator[str], delimiter: str, after_line: int) -> Iterator[Record]:
     reader = csv.reader(
         (line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -91,7 +90,7 @@ def _parse_quoted(path: Path, lines: Iterator[str], delimiter: str, after_line: 
             number = after_line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {number}: a quote is out of place, or a cell is too long ({error}). "
+            f"{file}, line {number}: a quote is out of place, or a cell is too long ({error}). "
             'Close each quoted cell and write a quote inside it as "", or use JSON Lines.'
         ) from None
 
@@ -114,9 +113,9 @@ def split_line(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def head(path: Path) -> list[tuple[int, str]]:
+def head(file: TextFile) -> list[tuple[int, str]]:
     """The first lines that hold more than delimiters."""
-    with contextlib.closing(read_lines(path)) as lines:
+    with contextlib.closing(file.lines()) as lines:
         filled = (
             (number, line)
             for number, line in lines
@@ -125,16 +124,16 @@ def head(path: Path) -> list[tuple[int, str]]:
         return list(itertools.islice(filled, _HEAD_ROWS))
 
 
-def find_layout(path: Path, label: str | None) -> Layout:
+def find_layout(file: TextFile, label: str | None) -> Layout:
     """The header is the first row with the column `label`, or else the first with several names."""
-    lines = head(path)
+    lines = head(file)
     if not lines:
-        raise InputError(f"{path} is empty. Give it a header, and a row for each sample.")
+        raise InputError(f"{file} is empty. Give it a header, and a row for each sample.")
     if max(map(lines[0][1].count, DELIMITERS)) >= _MAX_COLUMNS:
         raise InputError(
-            f"{path}, line {lines[0][0]}: more than {_MAX_COLUMNS:,} columns. Save such data as .npz."
+            f"{file}, line {lines[0][0]}: more than {_MAX_COLUMNS:,} columns. Save such data as .npz."
         )
-    is_tsv = path.suffix.lower() == ".tsv"
+    is_tsv = file.path.suffix.lower() == ".tsv"
     splits = {delimiter: [split_line(line, delimiter) for _, line in lines] for delimiter in DELIMITERS}
     for rows in splits.values():
         # numpy.savetxt writes its header as a comment.
@@ -147,7 +146,7 @@ def find_layout(path: Path, label: str | None) -> Layout:
         # A title or a note is narrower than the table. Anything else could be a sample.
         if _filled(cells) >= _filled(names) and not cells[0].startswith("#") and not cells[0].endswith(":"):
             raise InputError(
-                f"{path}, line {above}: this looks like a row, but the header seems to be line {number}. "
+                f"{file}, line {above}: this looks like a row, but the header seems to be line {number}. "
                 "Remove what is above the header, or name the label column with label=."
             )
     # TSV has no quoting, unless its writer shows otherwise by quoting the header.

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer.datasets.imagenet import decode_image
-from pytest_infer.datasets.sources.base import Raw, Source
+from pytest_infer.datasets.sources.base import Raw, Source, text_file
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
 from pytest_infer.datasets.sources.numerals import number_or_text, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.storage.text import fold, read_lines, unreadable
+from pytest_infer.storage.text import TextFile, fold, unreadable
 
 # Files that are plainly no samples. Any other file that is not an image is an error.
 _SIDE_SUFFIXES = (
@@ -34,14 +34,17 @@ _Entries = list[tuple[str, Any]]
 class ImageSource(Source):
     slow = True
 
-    def __init__(self, path: Path, labels: Path | None, classes: Any) -> None:
+    def __init__(self, path: Path, labels: Path | None, classes: Any, encoding: str | None) -> None:
         self.name = path.name
-        numbers = None if classes is None else _class_numbers(classes)
         if labels is None and path.is_file():
             path, labels = path.parent, path
         self._folder = path
+        label_list = text_file(labels, encoding) if labels else None
+        classes = text_file(classes, encoding) if isinstance(classes, Path) else classes
+        self.text_files = [file for file in (label_list, classes) if isinstance(file, TextFile)]
+        numbers = None if classes is None else _class_numbers(classes)
         try:
-            self._entries = _listed(path, labels, numbers) if labels else _by_folder(path, numbers)
+            self._entries = _listed(path, label_list, numbers) if label_list else _by_folder(path, numbers)
         except OSError as error:
             raise unreadable(Path(error.filename or path), error) from None
         self.labelled = any(label is not None for _, label in self._entries)
@@ -120,7 +123,7 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[str]:
             )
 
 
-def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entries:
+def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _Entries:
     @functools.cache
     def children(parent: Path) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
@@ -151,7 +154,7 @@ def _listed(folder: Path, labels: Path, numbers: dict[str, int] | None) -> _Entr
             f"{labels}, line {words[0][0]}: the label is {words[0][1]!r:.60}, but most are numbers. "
             "Mend the line, or number the classes with classes=."
         )
-    spellings.require_one_each(labels, "number the classes with classes=")
+    spellings.require_one_each(labels.path, "number the classes with classes=")
     return entries
 
 
@@ -171,10 +174,10 @@ def _locate(folder: Path, name: str, children: Callable[[Path], dict[str, list[s
 def _class_numbers(classes: Any) -> dict[str, int]:
     if isinstance(classes, Mapping) and all(hasattr(number, "__index__") for number in classes.values()):
         return {fold(str(name)): int(number) for name, number in classes.items()}
-    if isinstance(classes, Mapping | Set) or not isinstance(classes, Path | Iterable):
+    if isinstance(classes, Mapping | Set) or not isinstance(classes, TextFile | Iterable):
         raise InputError("classes= takes a list of names, a dict of name to number, or a file of names.")
     written = (
-        (line for _, line in read_lines(classes) if line.strip()) if isinstance(classes, Path) else classes
+        (line for _, line in classes.lines() if line.strip()) if isinstance(classes, TextFile) else classes
     )
     names = [fold(str(name)) for name in written]
     # In the usual synset files a line starts with the folder's name: "n01440764 tench, Tinca tinca".

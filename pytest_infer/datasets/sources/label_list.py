@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from pytest_infer.datasets.sources.delimited import DELIMITERS, Record, head, records, split_line
 from pytest_infer.datasets.sources.numerals import whole_or_text
 from pytest_infer.errors import InputError
-from pytest_infer.storage.text import fold, read_lines
+from pytest_infer.storage.text import TextFile, fold
 
 _SUFFIX = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|jp2|p[bgpn]m|tga)"
 IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
@@ -21,35 +20,35 @@ _INDEX_COLUMNS = ("", "id", "index")
 _EXAMPLE = "Write an image's file name and its label on each line, as in 'cat.jpg 3'."
 
 
-def read_label_list(path: Path) -> Iterator[tuple[int, str, str | None]]:
+def read_label_list(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
     """Streams each entry's line, file name and label. A list of bare names has no labels."""
-    lines = head(path)
+    lines = head(file)
     for at, (first_line, text) in enumerate(lines):  # noqa: B007 (used after the loop)
         if found := _find_name(text):
             break
     else:
-        raise InputError(f"{path} names no image file in its first lines. {_EXAMPLE}")
+        raise InputError(f"{file} names no image file in its first lines. {_EXAMPLE}")
     delimiter, cells, name_at = found
     above = [
         (number, split_line(line, delimiter) if delimiter else line.split()) for number, line in lines[:at]
     ]
     for number, others in above:
         if _is_like_entry(others, cells, name_at, spaced=delimiter is None):
-            raise InputError(f"{path}, line {number}: no image file is named here. {_EXAMPLE}")
-    label_at = _label_column(path, first_line, cells, name_at, above[-1][1] if above else [])
+            raise InputError(f"{file}, line {number}: no image file is named here. {_EXAMPLE}")
+    label_at = _label_column(file, first_line, cells, name_at, above[-1][1] if above else [])
     rows = (
-        records(path, delimiter, quoted=delimiter != "\t" or '"' in text, after_line=first_line - 1)
+        records(file, delimiter, quoted=delimiter != "\t" or '"' in text, after_line=first_line - 1)
         if delimiter
-        else _spaced_records(path, first_line)
+        else _spaced_records(file, first_line)
     )
     width = max(name_at, label_at or 0) + 1
     for number, row in rows:
         if row[0].startswith("# ") or (row[0].startswith("#") and not any(map(IMAGE_NAME.search, row))):
             continue
         if len(row) < width or not row[name_at] or (label_at is not None and not row[label_at]):
-            raise InputError(f"{path}, line {number}: the file name or the label is missing. {_EXAMPLE}")
+            raise InputError(f"{file}, line {number}: the file name or the label is missing. {_EXAMPLE}")
         if any(row[len(cells) :]) or (label_at is None and sum(map(bool, row)) > 1):
-            raise InputError(f"{path}, line {number}: more cells than on line {first_line}. {_EXAMPLE}")
+            raise InputError(f"{file}, line {number}: more cells than on line {first_line}. {_EXAMPLE}")
         label = None if label_at is None else row[label_at]
         # Semicolons are what a spreadsheet writes where the comma marks decimals.
         if label and delimiter == ";" and _DECIMAL_COMMA.fullmatch(label):
@@ -82,7 +81,7 @@ def _find_name(line: str) -> tuple[str | None, list[str], int] | None:
     return (None, list(filter(None, match.groups())), 0) if match else None
 
 
-def _label_column(path: Path, line: int, cells: list[str], name_at: int, header: list[str]) -> int | None:
+def _label_column(file: TextFile, line: int, cells: list[str], name_at: int, header: list[str]) -> int | None:
     names = [fold(name) for name in header]
     if len(names) == len(cells):
         for name in _LABEL_COLUMNS:
@@ -91,19 +90,19 @@ def _label_column(path: Path, line: int, cells: list[str], name_at: int, header:
     others = [at for at, cell in enumerate(cells) if cell and at != name_at]
     if len(others) > 1 or (others and len(names) == len(cells) and names[others[0]] in _INDEX_COLUMNS):
         raise InputError(
-            f"{path}, line {line}: cannot tell which column is the label. Call it 'label' in a header row."
+            f"{file}, line {line}: cannot tell which column is the label. Call it 'label' in a header row."
         )
     return others[0] if others else None
 
 
-def _spaced_records(path: Path, first_line: int) -> Iterator[Record]:
-    for number, line in read_lines(path):
+def _spaced_records(file: TextFile, first_line: int) -> Iterator[Record]:
+    for number, line in file.lines():
         if number < first_line or not line.strip() or line.lstrip().startswith("# "):
             continue
         match = _NAME_THEN_LABEL.fullmatch(line.strip())
         if not match:
-            raise InputError(f"{path}, line {number}: no image file is named here. {_EXAMPLE}")
+            raise InputError(f"{file}, line {number}: no image file is named here. {_EXAMPLE}")
         name, label = match.groups("")
         if re.match(r"[0-9]+\s", label):
-            raise InputError(f"{path}, line {number}: {label!r} is more than one label. {_EXAMPLE}")
+            raise InputError(f"{file}, line {number}: {label!r} is more than one label. {_EXAMPLE}")
         yield number, [name, label]

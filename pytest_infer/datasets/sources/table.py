@@ -10,22 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import IndexedStream, Raw, Source
+from pytest_infer.datasets.sources.base import IndexedStream, Raw, Source, text_file
 from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
 from pytest_infer.datasets.sources.numerals import Notation, number_or_text, plain, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.storage import json_text
-from pytest_infer.storage.text import fold, read_lines
+from pytest_infer.storage.text import TextFile, fold
 
 
 class TableSource(Source):
     """Checks the whole file once, and keeps only each row's line number."""
 
-    def __init__(self, path: Path, label: str | None) -> None:
+    def __init__(self, path: Path, label: str | None, encoding: str | None) -> None:
         self.name, self._path = path.name, path
+        file = text_file(path, encoding)
+        self.text_files = [file]
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-        self._table = _JsonLines(path) if is_json else _Delimited(path, label)
+        self._table = _JsonLines(file) if is_json else _Delimited(file, label)
         self._rows = IndexedStream(self._table.rows, str(path))
         names = self._table.names
         self._label = next((name for name in names if label is not None and fold(name) == fold(label)), None)
@@ -92,8 +94,8 @@ class TableSource(Source):
 
 
 class _Delimited:
-    def __init__(self, path: Path, label: str | None) -> None:
-        self._path, self._layout = path, find_layout(path, label)
+    def __init__(self, file: TextFile, label: str | None) -> None:
+        self._file, self._path, self._layout = file, file.path, find_layout(file, label)
         header = self._layout.names
         # A column with no name is a spreadsheet's margin, or the index that pandas writes.
         self._columns = {name: at for at, name in enumerate(header) if name}
@@ -117,7 +119,7 @@ class _Delimited:
         if label is not None:
             if stray := self._notations[label].stray:
                 raise InputError(
-                    f"{path}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
+                    f"{file}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
                     "Mend the row, or use JSON Lines if the labels really are mixed."
                 )
             # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
@@ -125,13 +127,13 @@ class _Delimited:
             if commas == {label} and self._layout.delimiter != ";":
                 del numeric[label]
             if label not in numeric:
-                spellings.require_one_each(path, "use JSON Lines if they really differ")
+                spellings.require_one_each(file.path, "use JSON Lines if they really differ")
         file_marks = {mark for notation in numeric.values() for mark in notation.proofs}
         self._marks = {name: self._mark(name, file_marks) for name in numeric}
 
     def rows(self) -> Generator[Any, None, None]:
         layout = self._layout
-        return records(self._path, layout.delimiter, quoted=layout.quoted, after_line=layout.header_line)
+        return records(self._file, layout.delimiter, quoted=layout.quoted, after_line=layout.header_line)
 
     def parse(self, record: Record) -> Row:
         row = Row({name: record[1][at] for name, at in self._columns.items()})
@@ -198,8 +200,8 @@ class _Delimited:
 
 
 class _JsonLines:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
         self.lines = array("q")
         self._holds_numbers: dict[str, bool] = {}
         first_spellings: dict[str, str] = {}
@@ -217,7 +219,7 @@ class _JsonLines:
         self.names = list(self._holds_numbers)
 
     def rows(self) -> Generator[Any, None, None]:
-        return ((number, line) for number, line in read_lines(self._path) if line.strip())
+        return ((number, line) for number, line in self._file.lines() if line.strip())
 
     def parse(self, record: tuple[int, str]) -> Row:
         try:
@@ -228,7 +230,7 @@ class _JsonLines:
             if isinstance(value, dict):
                 return Row(value)
             problem = "not a JSON object"
-        raise InputError(f"{self._path}, line {record[0]}: {problem}. Write one {{...}} object a line.")
+        raise InputError(f"{self._file}, line {record[0]}: {problem}. Write one {{...}} object a line.")
 
     def is_numeric(self, name: str) -> bool:
         """Always False: JSON says for itself what is a number."""

@@ -53,7 +53,7 @@ def _in_use(folder: Path, entries: Sequence[Stored]) -> set[Stored]:
     with suppress(OSError):
         if entries:
             with run_folder.claims(folder) as is_claimed:
-                return {stored for stored in entries if is_claimed(stored.home.name)}
+                return {stored for stored in entries if is_claimed(stored.entry_dir.name)}
     return set()
 
 
@@ -62,7 +62,7 @@ def _list(folder: Path) -> None:
     in_use = _in_use(folder, entries)
     rows = [
         [
-            stored.home.name[:_DIGEST_CHARS],
+            stored.entry_dir.name[:_DIGEST_CHARS],
             _size(stored.size_bytes),
             "in use" if stored in in_use else _last_use(stored),
             _described(stored),
@@ -91,8 +91,12 @@ def _clear(folder: Path) -> None:
             f"The cache {folder} cannot be cleared: {error.strerror}. Clear it as a user who can write there."
         ) from None
     left = _entries(folder)
-    homes = {stored.home for stored in left}
-    print(printable(f"{folder}: removed {_total([stored for stored in before if stored.home not in homes])}"))
+    homes = {stored.entry_dir for stored in left}
+    print(
+        printable(
+            f"{folder}: removed {_total([stored for stored in before if stored.entry_dir not in homes])}"
+        )
+    )
     if left:
         print(f"kept {_total(left)}: in use by a run, or another user's")
 
@@ -103,7 +107,7 @@ def _last_use(stored: Stored) -> str:
 
 def _described(stored: Stored) -> str:
     try:
-        key = json.loads((stored.home / cache.RECORD).read_bytes())["key"]
+        key = json.loads((stored.entry_dir / cache.RECORD).read_bytes())["key"]
         facts = {name: str(value) for name, value in key.items() if value not in (None, {}, [])}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return "an unfinished build"

@@ -14,7 +14,10 @@ Inputs = NDArray[Any] | dict[str, NDArray[Any]]
 
 
 def as_inputs(value: Any, origin: str) -> Inputs:
-    """Copies, since user code may fill one buffer again and again. `origin` starts a message."""
+    """Converts a value to arrays. They are copies, because user code may reuse one buffer.
+
+    `origin` says where the value came from, as the start of an error message.
+    """
     if not isinstance(value, Mapping):
         return _as_array(value, origin)
     if not value:
@@ -51,13 +54,13 @@ def _stack(arrays: list[NDArray[Any]], ids: list[str], place: str) -> NDArray[An
 
 
 def _as_array(value: Any, origin: str) -> NDArray[Any]:
-    cure = "Give an array, or a dict of arrays by input name; preprocess= and collate= can make them."
+    fix = "Give an array, or a dict of arrays by input name; preprocess= and collate= can make them."
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
-        raise InputError(f"{origin} is not an array ({error}). {cure}") from None
+        raise InputError(f"{origin} is not an array ({error}). {fix}") from None
     if array.dtype.hasobject and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise InputError(f"{origin} is a {type(value).__name__}, and not made of numbers or text. {cure}")
+        raise InputError(f"{origin} is a {type(value).__name__}, and not made of numbers or text. {fix}")
     leaf = value
     while isinstance(leaf, list | tuple) and leaf:
         leaf = leaf[0]

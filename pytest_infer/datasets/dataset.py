@@ -1,4 +1,4 @@
-"""`Dataset`: says where samples are and how to prepare them. Nothing is read until they are needed.
+"""A `Dataset` says where samples are and how to prepare them. Nothing is read until they are needed.
 
 Test files build datasets as they are imported, so the readers, and numpy, are imported late.
 """
@@ -141,7 +141,7 @@ class Dataset:
         return cls._make("samples", preprocess, collate, label_offset, sequence=sequence, label=label)
 
     def __len__(self) -> int:
-        # A relative path means the test file's folder, once a test has said which that is.
+        # Once a test has used this dataset, its relative paths start at that test file's folder.
         located = next(reversed(self._by_folder.values()), self)
         if located._length is not None:
             return located._length
@@ -210,7 +210,7 @@ class Dataset:
 
 
 def as_dataset(value: object, folder: Path) -> Dataset:
-    """The dataset that a marker or fixture means, and the same object each time."""
+    """Resolves a marker's or fixture's value to a Dataset. The same value gives the same object."""
     if isinstance(value, Dataset):
         return value._at(folder.absolute())
     if isinstance(value, str | os.PathLike):

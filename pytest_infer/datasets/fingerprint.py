@@ -1,4 +1,4 @@
-"""Hashes any Python value by its content, the same in every process."""
+"""Hashes any Python value by its content, with the same result in every process."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def imagenet_preprocess(
 
 
 def decode_image(content: bytes, path: Path) -> Image:
-    """An upright RGB image."""
+    """Decodes an image to RGB, and applies its EXIF rotation."""
     pillow = _pillow()
     from PIL import ImageOps
 
@@ -77,7 +77,7 @@ def decode_image(content: bytes, path: Path) -> Image:
         raise lfs_pointer(path)
     try:
         with warnings.catch_warnings():
-            # Pillow warns of the damaged EXIF data that many sound photos have, and -W error would fail them.
+            # Pillow warns of the damaged EXIF data that many valid photos have, and -W error would fail them.
             warnings.simplefilter("ignore")
             image = pillow.open(io.BytesIO(content))
             image.load()
@@ -99,7 +99,7 @@ def _as_rgb(image: Image) -> Image:
         # Pillow's own conversion clips 16-bit values at 255, which leaves a white image.
         image = _pillow().fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")  # Pillow warns on the direct way.
+        image = image.convert("RGBA")  # Pillow warns if it goes straight to RGB.
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

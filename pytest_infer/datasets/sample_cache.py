@@ -1,4 +1,4 @@
-"""Keeps preprocessed samples in scratch files, which several processes may share.
+"""Keeps preprocessed samples in temporary files, which several processes may share.
 
 Records are appended to a data file. A sample's slot in the index file is filled only after its
 record is whole, so a writer that dies leaves nothing but unused bytes. Readers take no lock.
@@ -21,7 +21,7 @@ from filelock import FileLock
 from pytest_infer.datasets.sources.delimited import Row
 from pytest_infer.storage import frames
 
-# The record's offset and length, and the raw sample's digest. A checksum follows.
+# A slot holds the record's offset and length and the raw sample's digest, followed by a checksum.
 _SLOT = struct.Struct("<QQ32s")
 _SLOT_BYTES = _SLOT.size + 4
 _MAX_RESERVE_BYTES = 2 << 30
@@ -33,6 +33,12 @@ DICT_TYPES = (Row,)
 
 
 class SampleCache:
+    """The preprocessed samples of one dataset, on disk, by position.
+
+    Its files are named after `stem`. They are deleted on `close`, unless they are `shared` with other
+    processes. If the disk fills or cannot be written, the cache stops storing and raises no error.
+    """
+
     def __init__(self, stem: Path, *, shared: bool) -> None:
         self._stem, self._shared = stem, shared
         self._lock = FileLock(stem.with_suffix(".lock")) if shared else None
@@ -68,7 +74,7 @@ class SampleCache:
             yield
 
     def put(self, index: int, record: object, digest: bytes) -> bool:
-        """Call it inside `writing`. Returns whether there was room."""
+        """Stores a record, and returns whether there was room. Call it inside `writing`."""
         if not self._writable or (files := self._open()) is None:
             return False
         slots, data = files
@@ -117,13 +123,13 @@ class SampleCache:
         return _SLOT.unpack(slot) if stored[_SLOT.size :] == _checksum(slot) else None
 
     def _check_room(self, length: int) -> None:
-        """Stops short of filling the disk, which the rest of the run needs too."""
+        """Raises OSError before the disk is full, because the rest of the run needs space too."""
         self._unchecked_bytes += length
         if self._unchecked_bytes >= _DISK_CHECK_BYTES:
             self._unchecked_bytes = 0
             disk = shutil.disk_usage(self._stem.parent)
             if disk.free - length - _DISK_CHECK_BYTES < min(_MAX_RESERVE_BYTES, disk.total // 4):
-                raise OSError("the scratch disk is low")
+                raise OSError("the disk is nearly full")
 
 
 def _checksum(slot: bytes) -> bytes:

@@ -21,18 +21,20 @@ from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.fingerprint import digest
 from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
-from pytest_infer.datasets.sources.base import Raw, Source
+from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.errors import InputError
 from pytest_infer.storage import frames
 
-# A prepared sample, by part: "inputs", "label" and "meta".
+# A prepared sample is a dict with the keys "inputs", "label" and "meta".
 _Parts = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The inputs for one call of a model, with each sample's label and meta."""
+
     inputs: Inputs
-    """Always of the full size: a short last batch repeats its last sample."""
+    """The inputs always have the full batch size. A short last batch repeats its last sample."""
     count: int
     """How many samples are real, which is the length of `labels` and `metas`."""
     labels: list[Any]
@@ -40,6 +42,8 @@ class Batch:
 
 
 class Samples:
+    """An opened dataset, which serves preprocessed batches. Get one from `SampleStore.open`."""
+
     def __init__(self, dataset: Dataset, cache: SampleCache) -> None:
         self._source = source = dataset._open()
         self.name: str = source.name
@@ -139,7 +143,7 @@ class Samples:
 
     def _store(self, cache: SampleCache, index: int) -> _Parts:
         raw = self._source.read(index)
-        # Hashed first, because preprocess may change the sample in place.
+        # The digest comes first, because preprocess may change the sample in place.
         raw_digest = b"" if isinstance(self._source, ArraySource) else self._digest(raw)
         sample = self._prepare(index, raw)
         record, unencodable = {}, {}
@@ -154,7 +158,7 @@ class Samples:
             self._unencodable[index] = unencodable
         return sample
 
-    def _prepare(self, index: int, raw: Raw) -> _Parts:
+    def _prepare(self, index: int, raw: RawSample) -> _Parts:
         value, meta = self._source.decode(raw)
         where = f"sample {self._source.id(index)} of {self.name}"
         if self._preprocess is None:
@@ -166,7 +170,7 @@ class Samples:
             inputs = as_inputs(value, f"The result of preprocess, on {where},")
         return {"inputs": inputs, "label": raw.label, "meta": meta}
 
-    def _digest(self, raw: Raw) -> bytes:
+    def _digest(self, raw: RawSample) -> bytes:
         return digest((self._source.identity(raw), raw.label))
 
     def _shift(self, label: Any, index: int) -> Any:
@@ -181,7 +185,7 @@ class Samples:
 
 
 class SampleStore:
-    """The opened datasets of one process. `folder` is this run's scratch folder, made on first use."""
+    """The opened datasets of one process. `folder` is where their preprocessed samples are cached."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

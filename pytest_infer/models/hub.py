@@ -21,6 +21,8 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class HubFile:
+    """The parts of an `hf://` address."""
+
     repo: str
     revision: str | None
     file: str
@@ -40,7 +42,7 @@ class HubFile:
 
 
 def download(address: str) -> Path:
-    """The file on this machine, with any ONNX external data beside it."""
+    """Downloads a file, with any ONNX external data beside it, and returns its local path."""
     remote = HubFile.parse(address)
     path = _fetch(remote)
     outline = read_outline(path)
@@ -56,7 +58,7 @@ def download(address: str) -> Path:
 
     from huggingface_hub import cached_assets_path
 
-    # That cache is made of links, and onnx refuses external data behind a symbolic or a hard one.
+    # The hub's cache is made of links, and onnx refuses linked external data, so the files are copied.
     copies = Cache(cached_assets_path("pytest-infer"), setting="HF_HOME")
     key = {"repo": remote.repo, "commit": commit, "file": remote.file}
     return copies.entry(key, lambda folder: copy_files(files, folder)).folder / path.name
@@ -69,7 +71,7 @@ def _fetch(remote: HubFile) -> Path:
     )
     try:
         return Path(hub.hf_hub_download(remote.repo, remote.file, revision=remote.revision))
-    except Exception as error:  # Its HTTP library, and so the base class, varies with the release.
+    except Exception as error:  # The errors' base class varies with huggingface_hub's release.
         raise InputError(f"Cannot download {remote}: {_explain(error)}") from error
 
 
@@ -84,6 +86,6 @@ def _explain(error: Exception) -> str:
         ),
         "EntryNotFoundError": "the repository has no such file. ONNX files are often under onnx/.",
     }
-    # By name, because the classes have moved between modules.
+    # The classes are matched by name, because releases keep them in different modules.
     known = (causes[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in causes)
     return next(known, f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""How a suite names a model. Nothing here opens a file, so a Model is free to make at import."""
+"""How a suite names a model. Nothing here opens a file, so making a Model at import costs nothing."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
 
 @dataclass(frozen=True, init=False)
 class Model:
-    """A model's file, folder or `hf://` path, and what is particular to it in a zoo."""
+    """A model's file, folder or `hf://` path, with the settings that apply to this model alone."""
 
     path: Path | str
-    """A str only for a hub path."""
+    """The path is a str for an `hf://` address, and a Path otherwise."""
     name: str
     dataset: object = field(hash=False)
     batches: tuple[int, ...] | None
@@ -60,8 +60,8 @@ def as_model(value: object, folder: Path) -> Model:
     if isinstance(value, str | os.PathLike):
         value = Model(value)
     if not isinstance(value, Model):
-        cure = "For several, use models=[...]." if isinstance(value, list | tuple) else "Save it to a file."
-        raise InputError(f"A model must be a path or a Model(...), not a {type(value).__name__}. {cure}")
+        fix = "For several, use models=[...]." if isinstance(value, list | tuple) else "Save it to a file."
+        raise InputError(f"A model must be a path or a Model(...), not a {type(value).__name__}. {fix}")
 
     def anchored(path: Path | str) -> Path | str:
         return path if isinstance(path, str) else folder.absolute() / os.path.expanduser(path)  # noqa: PTH111
@@ -115,7 +115,7 @@ def _variants(value: object) -> dict[str, Path | str]:
         precision = key.strip().lower()
         if precision not in PRECISIONS:
             raise InputError(
-                f"A model's variants has {key!r}, which is no precision. {suggest(key, PRECISIONS)}"
+                f"A model's variants has {key!r}, which is not a precision. {suggest(key, PRECISIONS)}"
             )
         if precision in variants:
             raise InputError(f"A model's variants has {precision} twice. Keep one.")

@@ -23,7 +23,7 @@ def locate(path: Path | str) -> Path:
     if isinstance(path, str) and path.startswith(hub.SCHEME):
         path = hub.download(path)
     path = Path(path).absolute()
-    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where a parent is closed to us.
+    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises if a parent folder is not readable.
         _check_file(path, f"The model {path}")
     return path
 
@@ -46,14 +46,14 @@ def files_of(path: Path) -> list[Path]:
 
 
 def sha256_of(path: Path) -> str:
-    """The plain digest of a single file. Otherwise it covers each file, and the names within the model."""
+    """A model's digest. For a single file it is the plain SHA-256. For several, their names count too."""
     files = files_of(path)
     if files == [path]:
         return _file_sha256(path)
     root = path if path.is_dir() else path.parent
     digest = hashlib.sha256()
     for file in files:
-        # A model's own file can be renamed freely, as a single file can.
+        # The main file's name is left out, so that renaming a model does not change its digest.
         name = "" if file == path else file.relative_to(root).as_posix()
         digest.update(os.fsencode(f"{name}\0{_file_sha256(file)}\0"))
     return digest.hexdigest()
@@ -95,7 +95,7 @@ def _near_names(path: Path) -> str:
 def _file_sha256(path: Path) -> str:
     try:
         stat = path.stat()
-        # A file this new could be written again within one tick of its timestamps.
+        # A file this new could change again without a new timestamp, so its digest is not memoised.
         if time.time_ns() - stat.st_ctime_ns < _COARSEST_TIMESTAMP_NS:
             return _read_sha256(path)
         return _memoised_sha256(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))

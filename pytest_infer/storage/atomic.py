@@ -1,4 +1,4 @@
-"""Writes a file so that a reader, or a kill at any moment, finds either the old one or the new one."""
+"""Writes a file atomically: a reader sees the old content or the new, even if the writer is killed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def partial_in(folder: Path) -> Path:
-    """A new name for what is not whole yet."""
+    """A unique path for a file that is still being written."""
     return folder / f".{uuid.uuid4().hex}.partial"
 
 

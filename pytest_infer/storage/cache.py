@@ -1,8 +1,8 @@
 """Slow builds, kept on disk by content and shared between processes and runs.
 
-An entry is `<digest of its key>/`, with `entry.json` and the folder `files/`. It is made under another
-name and renamed when whole, so reading needs no lock and works in a read-only cache. The time stamp of
-`entry.json` is the entry's last use.
+An entry is `<digest of its key>/`, with `entry.json` and the folder `files/`. It is built under another
+name and renamed when complete, so reading needs no lock and works in a read-only cache. The modification
+time of `entry.json` records when the entry was last used.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def default_folder() -> Path:
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
-    """Makes writable copies, never links, at these relative names."""
+    """Copies each file to its relative name in `folder`. The copies are writable, and never links."""
     for name, file in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / name)
@@ -38,14 +38,20 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 @dataclass(frozen=True)
 class Entry:
+    """A finished build in the cache."""
+
     folder: Path
     build_ms: float
-    """How long it took to make, whenever that was."""
+    """How long the build took, even if an earlier run made it."""
     reused: bool
 
 
 class Cache:
-    """`claim` is told an entry's name before it is read or made, to keep it from being evicted."""
+    """A folder of builds, each found by its key and made only once.
+
+    `setting` is what an error tells the user to change. `claim` is called with an entry's name before the
+    entry is read or made, so that the run can protect it from eviction.
+    """
 
     def __init__(
         self, folder: Path, setting: str = "--infer-cache=DIR", claim: Callable[[str], object] | None = None
@@ -55,36 +61,36 @@ class Cache:
         self._claim = claim
 
     def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
-        """The entry for a JSON-able key. If there is none, `make` fills an empty folder, which then moves."""
+        """The entry for a key of JSON values. If it is missing, `make` fills a folder, which is renamed."""
         key_json = json.dumps(dict(key), sort_keys=True)
-        home = self.folder / hashlib.sha256(key_json.encode()).hexdigest()[:32]
+        entry_dir = self.folder / hashlib.sha256(key_json.encode()).hexdigest()[:32]
         if self._claim:
-            self._claim(home.name)
-        if found := _read(home):
+            self._claim(entry_dir.name)
+        if found := _read(entry_dir):
             with suppress(OSError):
-                os.utime(home / RECORD)
+                os.utime(entry_dir / RECORD)
             return found
 
         from filelock import FileLock
 
-        lock = FileLock(home.with_suffix(".lock"))
+        lock = FileLock(entry_dir.with_suffix(".lock"))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except (OSError, NotImplementedError) as error:
             raise self._unwritable(error) from error
         try:
-            return _read(home) or self._make(home, key_json, make)
+            return _read(entry_dir) or self._make(entry_dir, key_json, make)
         finally:
             lock.release()
 
-    def _make(self, home: Path, key_json: str, make: Callable[[Path], object]) -> Entry:
-        draft = home.with_suffix(".draft")
+    def _make(self, entry_dir: Path, key_json: str, make: Callable[[Path], object]) -> Entry:
+        draft = entry_dir.with_suffix(".draft")
         files = draft / "files"
         in_make = False
         try:
             self._remove_abandoned_drafts(besides=draft)
-            for leftover in (draft, home):
+            for leftover in (draft, entry_dir):
                 shutil.rmtree(leftover, ignore_errors=True)
             files.mkdir(parents=True)
             started_s, in_make = time.perf_counter(), True
@@ -92,14 +98,14 @@ class Cache:
             build_ms, in_make = (time.perf_counter() - started_s) * 1000, False
             record = {"key": json.loads(key_json), "build_ms": build_ms, "sizes": _sizes(files)}
             (draft / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
-            draft.rename(home)
+            draft.rename(entry_dir)
         except OSError as error:
             if in_make and error.errno not in _OUT_OF_SPACE:
                 raise
             raise self._unwritable(error) from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        return Entry(home / "files", build_ms, reused=False)
+        return Entry(entry_dir / "files", build_ms, reused=False)
 
     def _remove_abandoned_drafts(self, besides: Path) -> None:
         from filelock import FileLock
@@ -108,7 +114,7 @@ class Cache:
             try:
                 with FileLock(draft.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(draft, ignore_errors=True)
-            except OSError:  # Its maker is still at work, or it is another user's.
+            except OSError:  # The build is still running, or the draft belongs to another user.
                 continue
 
     def _unwritable(self, error: Exception) -> InputError:
@@ -118,11 +124,11 @@ class Cache:
         )
 
 
-def _read(home: Path) -> Entry | None:
-    """None also where files have gone or shrunk, as after a clean-up by age or a power cut."""
-    files = home / "files"
+def _read(entry_dir: Path) -> Entry | None:
+    """The entry, or None if it is absent or damaged, as it can be after a clean-up or a power cut."""
+    files = entry_dir / "files"
     try:
-        record = json.loads((home / RECORD).read_text(encoding="utf-8"))
+        record = json.loads((entry_dir / RECORD).read_text(encoding="utf-8"))
         whole = files.is_dir() and record["sizes"].items() <= _sizes(files).items()
         return Entry(files, float(record["build_ms"]), reused=True) if whole else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""Parses users' JSON, and refuses what the standard parser would guess at or choke on."""
+"""Parses users' JSON, and refuses repeated keys and deep nesting, which the standard parser mishandles."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""A folder that lasts for one run, and that the run's processes on one host share.
+"""A folder that lasts for one run, and that the run's processes on one machine share.
 
-It also holds the run's claims on cache entries. They are files, so they outlive the child that built an
-entry, and they lapse with the folder when the run's last process ends or is killed.
+It also holds the run's claims on cache entries. A claim is a file, so it outlives the child process that
+built the entry. Claims expire with the folder, when the run's last process ends or is killed.
 """
 
 from __future__ import annotations
@@ -22,21 +22,22 @@ from pytest_infer.errors import InputError
 
 _RUNS = "runs"
 _RUNS_LOCK = "runs.lock"
-# Nothing else is swept: the cache may be a folder where the user keeps "runs" of their own.
+# Only folders with this suffix are removed, because the user may keep a "runs" folder in the same place.
 _RUN_SUFFIX = ".infer-run"
 _CLAIMS = "claims"
 
 
 class RunFolder:
-    """Each user holds a lock inside the folder. A folder with no held lock is removed.
+    """The temporary folder of one run. Processes that give the same `run_id` share it.
 
-    So the last process to leave cleans up, and the next run cleans up after one that was killed.
-    Where the cache cannot be written, the folder is among the system's temporary files.
+    Each process holds a lock inside the folder, and a folder with no held lock is removed. So the last
+    process to leave cleans up, and the next run cleans up after one that was killed. If the cache is
+    read-only, the folder is made among the system's temporary files.
     """
 
     def __init__(self, cache: Path, run_id: str) -> None:
         self._cache = cache
-        self._reading: ExitStack | None = None
+        self._shared_lock: ExitStack | None = None
         name = hashlib.sha256(os.fsencode(run_id)).hexdigest()[:32] + _RUN_SUFFIX
         try:
             self._enter(cache, name)
@@ -57,37 +58,37 @@ class RunFolder:
         with FileLock(root / _RUNS_LOCK):
             self.folder.mkdir(parents=True, exist_ok=True)
             self._presence.acquire()
-            _sweep(root)
+            _remove_dead_runs(root)
 
     def claim(self, entry: str) -> None:
-        """Keeps this cache entry, made or not, from being removed until the run ends."""
+        """Protects a cache entry from eviction until the run ends. The entry need not exist yet."""
         if self._root == self._cache:
             with suppress(OSError), FileLock(self._root / _RUNS_LOCK):
                 (self.folder / _CLAIMS).mkdir(exist_ok=True)
                 (self.folder / _CLAIMS / entry).touch()
                 return
-        # A run that cannot write still can lock, and so claims every entry against those who can.
-        if self._reading is None:
-            self._reading = ExitStack()
-            self._reading.enter_context(_folder_lock(self._cache, shared=True))
+        # A read-only run cannot write claim files. Its shared lock blocks all eviction instead.
+        if self._shared_lock is None:
+            self._shared_lock = ExitStack()
+            self._shared_lock.enter_context(_folder_lock(self._cache, shared=True))
 
     def close(self) -> None:
-        if self._reading:
-            self._reading.close()
+        if self._shared_lock:
+            self._shared_lock.close()
         self._presence.release()
         with suppress(OSError), FileLock(self._root / _RUNS_LOCK):
-            _sweep(self._root)
+            _remove_dead_runs(self._root)
 
 
 @contextmanager
 def claims(cache: Path) -> Iterator[Callable[[str], bool]]:
-    """Gives a test of whether a live run has claimed an entry. New claims wait until the block ends."""
+    """Yields a function that tells if a live run has claimed an entry. New claims wait meanwhile."""
     with FileLock(cache / _RUNS_LOCK), _folder_lock(cache, shared=False) as alone:
-        claimed = {claim.name for run in _sweep(cache) for claim in run.glob(f"{_CLAIMS}/*")}
+        claimed = {claim.name for run in _remove_dead_runs(cache) for claim in run.glob(f"{_CLAIMS}/*")}
         yield lambda entry: entry in claimed or not alone
 
 
-def _sweep(root: Path) -> list[Path]:
+def _remove_dead_runs(root: Path) -> list[Path]:
     """Removes the folders of dead runs, and returns those of the live ones."""
     live = []
     for run in root.glob(f"{_RUNS}/*{_RUN_SUFFIX}"):
@@ -108,10 +109,10 @@ def _is_held(path: Path) -> bool:
 
 @contextmanager
 def _folder_lock(folder: Path, *, shared: bool) -> Iterator[bool]:
-    """A shared lock waits. The other kind gives False if the folder has a shared one."""
+    """Locks a folder. A shared lock waits. An exclusive lock yields False if the folder is already locked."""
     granted = True
     with ExitStack() as stack:
-        # filelock has no shared lock that needs no writing.
+        # filelock cannot take a shared lock in a read-only folder, so this calls flock directly.
         if sys.platform != "win32":
             import fcntl
 
@@ -119,7 +120,7 @@ def _folder_lock(folder: Path, *, shared: bool) -> Iterator[bool]:
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # Any other is a missing folder, or a file system with no such lock.
+            except OSError as error:  # Other errors mean a missing folder, or no support for flock.
                 granted = not isinstance(error, BlockingIOError)
         yield granted
 
@@ -129,5 +130,5 @@ def _private_temporary_folder() -> Path:
     folder = Path(tempfile.gettempdir(), f"pytest-infer-of-{user}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != user:
-        raise PermissionError(f"{folder} is another user's")
+        raise PermissionError(f"{folder} belongs to another user")
     return folder

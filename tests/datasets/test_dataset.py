@@ -130,7 +130,7 @@ def test_npz_with_pickles_or_damage_is_refused(tmp_path):
     with pytest.raises(InputError, match="'x' holds pickled objects"):
         len(Dataset.from_npz(path))
     path.write_bytes(path.read_bytes()[:60])
-    with pytest.raises(InputError, match=r"not a sound \.npz"):
+    with pytest.raises(InputError, match=r"not a valid \.npz"):
         len(Dataset.from_npz(path))
 
 

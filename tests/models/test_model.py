@@ -57,7 +57,7 @@ def test_model_is_a_frozen_value():
         ({"batches": "4,8"}, "whole numbers"),
         ({"variants": ["int8"]}, "must be a dict"),
         ({"variants": {"int8": 3}}, "int8 variant needs a path"),
-        ({"variants": {"in8": "q.onnx"}}, "'in8', which is no precision. Did you mean 'int8'"),
+        ({"variants": {"in8": "q.onnx"}}, "'in8', which is not a precision. Did you mean 'int8'"),
         ({"variants": {"int8": "q.onnx", "INT8": "r.onnx"}}, "int8 twice"),
         ({"shapes": {"x": (-1, 3)}}, "shape of 'x'"),
     ],

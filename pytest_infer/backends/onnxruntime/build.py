@@ -9,10 +9,10 @@ from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.stored_precision import must_derive
 from pytest_infer.errors import InputError
 from pytest_infer.models.onnx import precision
-from pytest_infer.models.onnx.outline import Outline, read_outline
+from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 
 
-def outline_of(path: Path) -> Outline:
+def outline_of(path: Path) -> OnnxOutline:
     if path.is_dir():
         raise InputError(f"{path} is a folder, and this backend needs an ONNX file. Name the file itself.")
     outline = read_outline(path)

@@ -20,7 +20,7 @@ from pytest_infer.backends.onnxruntime.engine import (
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import EngineError
 from pytest_infer.models.onnx import precision as onnx_precision
-from pytest_infer.models.onnx.outline import Outline
+from pytest_infer.models.onnx.outline import OnnxOutline
 
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
 # On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
@@ -80,7 +80,7 @@ def _int8_can_saturate() -> bool:
         return True
 
 
-def _computes_in_fp32(precision: str, outline: Outline, settings: SessionSettings) -> bool:
+def _computes_in_fp32(precision: str, outline: OnnxOutline, settings: SessionSettings) -> bool:
     if precision == "fp16":
         return platform.machine().lower() not in _MACHINES_WITH_FP16
     if precision != "int8" or outline.has_int8_operators:

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from pytest_infer.datasets.collate import Inputs
 from pytest_infer.datasets.fingerprint import digest
-from pytest_infer.datasets.sources.base import Raw, Source
+from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.errors import InputError
 
 _HASH_BLOCK_BYTES = 4 << 20
 
 
-class Column(Protocol):
+class ArrayReader(Protocol):
+    """Gives the rows of one array by position, from memory or from a file."""
+
     def __len__(self) -> int: ...
 
     def take(self, indices: Sequence[int]) -> NDArray[Any]:
@@ -26,7 +28,9 @@ class Column(Protocol):
     def close(self) -> None: ...
 
 
-class MemoryColumn:
+class MemoryReader:
+    """An ArrayReader for an array that is in memory."""
+
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
 
@@ -41,7 +45,11 @@ class MemoryColumn:
 
 
 class ArraySource(Source):
-    def __init__(self, name: str, inputs: dict[str, Column], labels: Column | None, *, named: bool) -> None:
+    """The samples of `from_arrays` and `from_npz`. With `named`, each sample is a dict by input name."""
+
+    def __init__(
+        self, name: str, inputs: dict[str, ArrayReader], labels: ArrayReader | None, *, named: bool
+    ) -> None:
         self.name, self.labelled = name, labels is not None
         self._inputs, self._labels, self._named = inputs, labels, named
         if not inputs:
@@ -57,9 +65,9 @@ class ArraySource(Source):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, index: int) -> Raw:
+    def read(self, index: int) -> RawSample:
         rows = {key: column.take([index])[0] for key, column in self._inputs.items()}
-        return Raw(rows if self._named else next(iter(rows.values())), self.labels([index])[0])
+        return RawSample(rows if self._named else next(iter(rows.values())), self.labels([index])[0])
 
     def take(self, indices: Sequence[int]) -> Inputs | None:
         """A whole batch at once, or None if the samples are objects that need converting."""
@@ -75,7 +83,7 @@ class ArraySource(Source):
         return list(labels.tolist() if labels.ndim == 1 else labels)
 
     def digest(self, indices: Sequence[int]) -> bytes:
-        """Hashes whole blocks, which for tiny samples is far quicker than one by one."""
+        """Hashes these samples in blocks, which is far quicker than hashing tiny samples one by one."""
         columns = [self._inputs[key] for key in sorted(self._inputs)]
         hasher = hashlib.sha256(digest([len(indices), sorted(self._inputs) if self._named else None]))
         for column in columns if self._labels is None else [*columns, self._labels]:
@@ -97,7 +105,7 @@ class ArraySource(Source):
 
 def open_arrays(inputs: Any, labels: Any) -> ArraySource:
     named = isinstance(inputs, Mapping)
-    columns: dict[str, Column] = (
+    columns: dict[str, ArrayReader] = (
         {str(key): _column(value, f"inputs[{key!r}]") for key, value in inputs.items()}
         if named
         else {"": _column(inputs, "inputs")}
@@ -105,12 +113,12 @@ def open_arrays(inputs: Any, labels: Any) -> ArraySource:
     return ArraySource("arrays", columns, None if labels is None else _column(labels, "labels"), named=named)
 
 
-def _column(value: Any, name: str) -> MemoryColumn:
+def _column(value: Any, name: str) -> MemoryReader:
     if hasattr(value, "__array__") and (array := np.asarray(value)).ndim:
-        return MemoryColumn(array)
+        return MemoryReader(array)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        # Items stay as they are: they may differ in length, or be no arrays at all.
-        return MemoryColumn(np.fromiter(value, object, len(value)))
+        # The items are not converted, because they may differ in length or not be arrays.
+        return MemoryReader(np.fromiter(value, object, len(value)))
     raise InputError(
         f"Dataset.from_arrays: {name} is a {type(value).__name__} with no axis of samples. "
         "Pass an array or a list, with one row a sample."

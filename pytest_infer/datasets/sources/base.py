@@ -1,4 +1,4 @@
-"""What every kind of dataset provides: raw samples by position."""
+"""The base class of the dataset readers, and the helpers that they share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_CURSORS = 4
 
 
 @dataclass(frozen=True)
-class Raw:
+class RawSample:
     """One sample as it is stored, before any decoding."""
 
     content: Any
@@ -31,18 +31,18 @@ class Source(ABC):
     labelled: bool
     text_files: Sequence[TextFile] = ()
     slow = False
-    """Whether samples are worth storing even when there is no `preprocess`."""
+    """Whether reading is slow enough that samples are cached even when there is no `preprocess`."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, index: int) -> Raw: ...
+    def read(self, index: int) -> RawSample: ...
 
     def id(self, index: int) -> str:
         return f"#{index}"
 
-    def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
+    def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
         """What `preprocess` gets, and the sample's meta."""
         return raw.content, raw.meta
 
@@ -50,7 +50,7 @@ class Source(ABC):
         """What the model gets when there is no `preprocess`."""
         return sample
 
-    def identity(self, raw: Raw) -> object:
+    def identity(self, raw: RawSample) -> object:
         """The part of a sample that its fingerprint covers, besides the label."""
         return raw.content
 
@@ -72,7 +72,7 @@ class _Cursor(Generic[_Item]):
 
 
 class IndexedStream(Generic[_Item]):
-    """Access by position to a stream that only runs forward.
+    """Gives access by position to a stream that only runs forward.
 
     It keeps a few cursors, so that passes which take turns do not restart the stream at each step.
     """

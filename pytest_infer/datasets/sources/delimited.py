@@ -28,7 +28,7 @@ Record = tuple[int, list[str]]
 
 
 class Row(dict[str, Any]):
-    """A table's row, whose columns also answer to their names in another letter case."""
+    """A table's row, whose columns can be looked up in any letter case."""
 
     def __missing__(self, key: str) -> Any:
         for name, value in self.items():
@@ -45,6 +45,8 @@ class Row(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Layout:
+    """How a table is written: its delimiter, whether cells may be quoted, and its header."""
+
     delimiter: str
     quoted: bool
     header_line: int
@@ -75,7 +77,7 @@ def _split_unquoted(line: str, delimiter: str) -> list[str]:
     cells = line.split(delimiter)
     if '""' not in line:
         return cells
-    # Spreadsheets and pandas escape a cell that holds quotes even in TSV, in a form that prose never has.
+    # Spreadsheets and pandas escape a cell that holds quotes, even in TSV. Prose never has that form.
     return [cell[1:-1].replace('""', '"') if _ESCAPED_CELL.fullmatch(cell) else cell for cell in cells]
 
 
@@ -96,7 +98,7 @@ def _parse_quoted(file: TextFile, lines: Iterator[str], delimiter: str, after_li
 
 
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    # The limit belongs to the whole process, and its default is less than a long document.
+    # The default limit is too small for a long document. It is global to the process, so it is restored.
     before = csv.field_size_limit(_MAX_CELL_CHARS)
     try:
         return next(reader, None)
@@ -149,7 +151,7 @@ def find_layout(file: TextFile, label: str | None) -> Layout:
                 f"{file}, line {above}: this looks like a row, but the header seems to be line {number}. "
                 "Remove what is above the header, or name the label column with label=."
             )
-    # TSV has no quoting, unless its writer shows otherwise by quoting the header.
+    # Quotes in a TSV file are ordinary text, unless the header is quoted.
     return Layout(delimiter, delimiter != "\t" or not is_tsv or line.startswith('"'), number, names)
 
 

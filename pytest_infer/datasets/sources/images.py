@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer.datasets.imagenet import decode_image
-from pytest_infer.datasets.sources.base import Raw, Source, text_file
+from pytest_infer.datasets.sources.base import RawSample, Source, text_file
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
 from pytest_infer.datasets.sources.numerals import number_or_text, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.storage.text import TextFile, fold, unreadable
 
-# Files that are plainly no samples. Any other file that is not an image is an error.
+# Files with these suffixes are skipped. Any other file that is not an image is an error.
 _SIDE_SUFFIXES = (
     *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml", ".md", ".rst", ".html"),
     *(".ini", ".db", ".log", ".py", ".sh", ".xlsx", ".xmp", ".aae", ".onnx", ":zone.identifier"),
 )
-# Inside a class folder, these could be samples.
+# More suffixes are skipped in the top folder. Inside a class folder, such files could be samples.
 _TOP_SUFFIXES = (*_SIDE_SUFFIXES, ".pdf", ".zip", ".tar", ".gz", ".npz")
 _SIDE_FILES = ("readme", "license", "licence", "notice", "icon\r")
 _SIDE_FOLDERS = ("__macosx", "__pycache__", "@eadir")
@@ -32,6 +32,8 @@ _Entries = list[tuple[str, Any]]
 
 
 class ImageSource(Source):
+    """The samples of `from_images`. It lists the files once, and reads each image when it is needed."""
+
     slow = True
 
     def __init__(self, path: Path, labels: Path | None, classes: Any, encoding: str | None) -> None:
@@ -55,15 +57,15 @@ class ImageSource(Source):
     def id(self, index: int) -> str:
         return self._entries[index][0]
 
-    def read(self, index: int) -> Raw:
+    def read(self, index: int) -> RawSample:
         name, label = self._entries[index]
         path = self._folder / name
         try:
-            return Raw(path.read_bytes(), label, {"path": path})
+            return RawSample(path.read_bytes(), label, {"path": path})
         except OSError as error:
             raise unreadable(path, error) from None
 
-    def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
+    def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
         image = decode_image(raw.content, raw.meta["path"])
         return image, {**raw.meta, "size": image.size}
 
@@ -138,7 +140,7 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _
         where = f"{labels}, line {line}"
         name = _locate(folder, written.replace("\\", "/").removeprefix("./"), children)
         if name is None:
-            raise InputError(f"{where}: there is no image {folder / written}. Mend the line, or remove it.")
+            raise InputError(f"{where}: there is no image {folder / written}. Fix the line, or remove it.")
         label = None if text is None else number_or_text(text)
         if text is not None and numbers is not None:
             label = _class_number(text, numbers, where)
@@ -152,14 +154,14 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _
     if 0 < len(words) < len(seen) / 2:
         raise InputError(
             f"{labels}, line {words[0][0]}: the label is {words[0][1]!r:.60}, but most are numbers. "
-            "Mend the line, or number the classes with classes=."
+            "Fix the line, or number the classes with classes=."
         )
     spellings.require_one_each(labels.path, "number the classes with classes=")
     return entries
 
 
 def _locate(folder: Path, name: str, children: Callable[[Path], dict[str, list[str]]]) -> str | None:
-    """The name as it is on disk. Lists made on Windows or macOS may differ in case or accents."""
+    """Finds a listed file's name on disk. Lists made on Windows or macOS may differ in case or accents."""
     if os.path.isfile(folder / name):  # noqa: PTH113 (Path's version raises on a name that is too long)
         return name
     parts: list[str] = []

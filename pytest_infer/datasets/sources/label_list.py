@@ -50,14 +50,14 @@ def read_label_list(file: TextFile) -> Iterator[tuple[int, str, str | None]]:
         if any(row[len(cells) :]) or (label_at is None and sum(map(bool, row)) > 1):
             raise InputError(f"{file}, line {number}: more cells than on line {first_line}. {_EXAMPLE}")
         label = None if label_at is None else row[label_at]
-        # Semicolons are what a spreadsheet writes where the comma marks decimals.
+        # A spreadsheet separates cells with semicolons in locales that use a decimal comma.
         if label and delimiter == ";" and _DECIMAL_COMMA.fullmatch(label):
             label = label.replace(",", ".")
         yield number, row[name_at], label
 
 
 def _is_like_entry(others: list[str], entry: list[str], name_at: int, *, spaced: bool) -> bool:
-    """A first entry with a mistyped or unknown suffix must not pass for a title."""
+    """Whether a line above the first entry is really an entry with a mistyped suffix, and not a title."""
     if others[0].startswith("#") or any(fold(cell) in _LABEL_COLUMNS for cell in others):
         return False
     # In a list split by spaces, a file's name may take several words.

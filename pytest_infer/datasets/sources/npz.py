@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from pytest_infer.datasets.sources.arrays import ArraySource, Column, MemoryColumn
+from pytest_infer.datasets.sources.arrays import ArrayReader, ArraySource, MemoryReader
 from pytest_infer.datasets.sources.base import IndexedStream
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import fold, unreadable
@@ -36,7 +36,7 @@ def open_npz(path: Path) -> ArraySource:
     return ArraySource(path.name, columns, labels, named=len(columns) > 1)
 
 
-def _column(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Column:
+def _column(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> ArrayReader:
     with archive.open(member) as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
         shape, column_major, dtype = read_header(file)
@@ -59,11 +59,13 @@ def _column(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Co
         if member.file_size - header_bytes < shape[0] * row_bytes:
             raise EOFError(f"{member.filename} is cut short")
         if column_major:  # Each row is spread over the whole member, so it cannot stream.
-            return MemoryColumn(np.frombuffer(file.read(), dtype).reshape(shape, order="F"))
-    return _StreamedColumn(path, member, header_bytes, shape, dtype)
+            return MemoryReader(np.frombuffer(file.read(), dtype).reshape(shape, order="F"))
+    return _MemberReader(path, member, header_bytes, shape, dtype)
 
 
-class _StreamedColumn:
+class _MemberReader:
+    """An ArrayReader that reads one member of the archive a block of rows at a time."""
+
     def __init__(
         self, path: Path, member: zipfile.ZipInfo, header_bytes: int, shape: tuple[int, ...], dtype: Any
     ) -> None:
@@ -123,6 +125,6 @@ def _explained(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and error.filename:
             raise unreadable(path, error) from None
         raise InputError(
-            f"{path} is not a sound .npz file ({error}). Write it again with numpy.savez, "
+            f"{path} is not a valid .npz file ({error}). Write it again with numpy.savez, "
             "or run `git lfs pull` if it is kept in Git LFS."
         ) from None

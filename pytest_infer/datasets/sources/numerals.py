@@ -34,21 +34,21 @@ def number_or_text(cell: str) -> int | float | str:
 
 
 def plain(cell: str, mark: str) -> str:
-    """A number whose decimal mark is `mark`, spelt as `float` reads it."""
+    """Rewrites a number whose decimal mark is `mark` so that `float` can read it."""
     return cell.translate(_TO_PLAIN[mark])
 
 
 @dataclass
 class Notation:
-    """What the cells of one column show about how it writes numbers. Examples are (line, cell)."""
+    """Collects evidence of how one column writes its numbers. Each example is a (line, cell) pair."""
 
     numbers: int = 0
     texts: int = 0
     first_text: tuple[int, str] | None = None
     proofs: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """By decimal mark, a cell that can be read only with that mark."""
+    """For each decimal mark, a cell that can be read only with that mark."""
     doubt: tuple[int, str] | None = None
-    """A cell such as 1,234, whose comma could also set off thousands."""
+    """A cell such as 1,234, whose comma could also separate thousands."""
 
     @property
     def numeric(self) -> bool:

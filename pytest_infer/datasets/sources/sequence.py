@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import Raw, Source
+from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.errors import InputError, suggest
 
 
 class SequenceSource(Source):
+    """The samples of `from_samples`, which are fetched from the user's sequence by position."""
+
     def __init__(self, sequence: Any, label: str | None) -> None:
         self.name = type(sequence).__name__
         indexable = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
@@ -23,7 +25,7 @@ class SequenceSource(Source):
         self._sequence, self._label, self._length = sequence, label, len(sequence)
         # Anything but a plain list may decode a file for each item.
         self.slow = not isinstance(sequence, list | tuple)
-        # Held until the first read, so that looking for labels does not fetch an item twice.
+        # The first item shows whether there are labels. It is kept so that it is not fetched twice.
         self._first = [sequence[0]] if self._length else []
         self.labelled = any(map(self._has_label, self._first))
         if self._first and not self.labelled and label not in (None, "label"):
@@ -33,24 +35,24 @@ class SequenceSource(Source):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, index: int) -> Raw:
+    def read(self, index: int) -> RawSample:
         item = self._first.pop() if index == 0 and self._first else self._sequence[index]
         if self._has_label(item) != self.labelled:
             raise InputError(
                 f"Only one of samples #0 and #{index} has a label. Label every sample, or pass label=None."
             )
         if isinstance(item, Mapping):
-            return Raw(dict(item), _plain(item[self._label]) if self.labelled else None)
+            return RawSample(dict(item), _plain(item[self._label]) if self.labelled else None)
         if self.labelled:
-            return Raw(item[0], _plain(item[1]))
+            return RawSample(item[0], _plain(item[1]))
         if isinstance(item, tuple) and len(item) == 1:
-            return Raw(item[0])
+            return RawSample(item[0])
         if isinstance(item, tuple) and self._label is not None:
             raise InputError(
                 f"Sample #{index} is a tuple of {len(item)}. Give (sample, label) pairs or mappings, "
                 "or pass label=None if it holds no label."
             )
-        return Raw(item)
+        return RawSample(item)
 
     def default_input(self, sample: Any, index: int) -> Any:
         if not isinstance(sample, Mapping):

@@ -11,7 +11,11 @@ _MAX_CLASSES = 1000
 
 
 class Spellings:
-    """Only labels that are few and repeat are classes. In transcripts and single letters, case counts."""
+    """Collects a dataset's labels, to find a class that is spelt in two ways.
+
+    Labels count as classes only if they are few and repeat. In transcripts and single letters, a
+    difference in case is meaningful.
+    """
 
     def __init__(self) -> None:
         self._first: dict[str, tuple[int, str]] = {}

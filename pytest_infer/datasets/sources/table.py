@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import IndexedStream, Raw, Source, text_file
+from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source, text_file
 from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
 from pytest_infer.datasets.sources.numerals import Notation, number_or_text, plain, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
@@ -20,7 +20,7 @@ from pytest_infer.storage.text import TextFile, fold
 
 
 class TableSource(Source):
-    """Checks the whole file once, and keeps only each row's line number."""
+    """The samples of `from_table`. It checks the whole file once, and keeps only each row's line number."""
 
     def __init__(self, path: Path, label: str | None, encoding: str | None) -> None:
         self.name, self._path = path.name, path
@@ -42,10 +42,10 @@ class TableSource(Source):
     def id(self, index: int) -> str:
         return f"line {self._table.lines[index]}"
 
-    def read(self, index: int) -> Raw:
+    def read(self, index: int) -> RawSample:
         row = self._table.parse(self._rows.get(index))
         if self._label is None:
-            return Raw(row)
+            return RawSample(row)
         label = row.get(self._label)
         if isinstance(label, str):
             label = whole_or_text(label)
@@ -56,12 +56,12 @@ class TableSource(Source):
                 f"{self._path}, {self.id(index)}: {self._label!r} is empty or not finite. "
                 "Label the row, or remove it."
             )
-        return Raw(row, int(label) if isinstance(label, float) and label.is_integer() else label)
+        return RawSample(row, int(label) if isinstance(label, float) and label.is_integer() else label)
 
-    def decode(self, raw: Raw) -> tuple[Any, dict[str, Any]]:
+    def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
         return Row(raw.content), {"row": raw.content}
 
-    def identity(self, raw: Raw) -> object:
+    def identity(self, raw: RawSample) -> object:
         return {fold(name): value for name, value in raw.content.items()}
 
     def default_input(self, sample: Any, index: int) -> Any:
@@ -76,7 +76,7 @@ class TableSource(Source):
         for name in self._features:
             cell = sample.get(name)
             try:
-                # One at a time, because numpy would take a null for NaN.
+                # Each value is converted alone, because numpy would take a null for NaN.
                 values += map(float, np.asarray(cell, object).ravel() if type(cell) is list else [cell])
             except (TypeError, ValueError, OverflowError):
                 raise _not_a_number(self._path, self._table.lines[index], name, cell) from None
@@ -86,7 +86,7 @@ class TableSource(Source):
         except FloatingPointError:
             raise InputError(
                 f"{self._path}, {self.id(index)}: a number is too large for float32. "
-                "Mend the cell, or handle it in preprocess=."
+                "Fix the cell, or handle it in preprocess=."
             ) from None
 
     def close(self) -> None:
@@ -94,6 +94,8 @@ class TableSource(Source):
 
 
 class _Delimited:
+    """The rows of a CSV or TSV file, and which of its columns hold numbers."""
+
     def __init__(self, file: TextFile, label: str | None) -> None:
         self._file, self._path, self._layout = file, file.path, find_layout(file, label)
         header = self._layout.names
@@ -120,7 +122,7 @@ class _Delimited:
             if stray := self._notations[label].stray:
                 raise InputError(
                     f"{file}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
-                    "Mend the row, or use JSON Lines if the labels really are mixed."
+                    "Fix the row, or use JSON Lines if the labels really are mixed."
                 )
             # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
             commas = {other for other, notation in numeric.items() if "," in notation.proofs}
@@ -200,6 +202,8 @@ class _Delimited:
 
 
 class _JsonLines:
+    """The rows of a JSON Lines file, and which of its keys hold numbers."""
+
     def __init__(self, file: TextFile) -> None:
         self._file = file
         self.lines = array("q")
@@ -233,7 +237,7 @@ class _JsonLines:
         raise InputError(f"{self._file}, line {record[0]}: {problem}. Write one {{...}} object a line.")
 
     def is_numeric(self, name: str) -> bool:
-        """Always False: JSON says for itself what is a number."""
+        """Always False, because JSON numbers are already parsed and JSON strings stay text."""
         return False
 
     def numeric_names(self) -> list[str]:
@@ -243,5 +247,5 @@ class _JsonLines:
 def _not_a_number(path: Path, line: int, name: str, cell: object) -> InputError:
     return InputError(
         f"{path}, line {line}: {name!r} holds numbers, but here it is {cell!r:.60}. "
-        "Mend the cell, or handle it in preprocess=."
+        "Fix the cell, or handle it in preprocess=."
     )

@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-# Protobuf ends at 2 GiB, and the tools add to a model.
+# A protobuf file cannot exceed 2 GiB. This limit leaves room for what the tools add to a model.
 INLINE_LIMIT_BYTES = 1_500_000_000
 
 
 def load(path: Path) -> ModelProto:
-    """Old exporters list the weights as inputs too, and the tools then leave them as they are."""
+    """Loads a model, and removes its weights from its inputs.
+
+    Old exporters list weights as inputs too, and the tools do not convert such weights.
+    """
     import onnx
 
     model = onnx.load(path, format="protobuf")
     weights = {weight.name for weight in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
         model.graph.input.remove(value)
-    model.ir_version = max(model.ir_version, 4)  # The first to allow a weight that is not an input.
+    model.ir_version = max(model.ir_version, 4)  # From version 4 on, a weight need not be an input.
     return model
 
 

@@ -1,4 +1,4 @@
-"""An ONNX model at fixed shapes, and its operators as a compiler would meet them."""
+"""Fixes an ONNX model's shapes, and lists the operators that a compiler would have to support."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.onnx import files
 
-# These leave no work in a compiled engine.
+# A compiler removes these operators.
 _TRANSPARENT = {"Identity", "Dropout", "QuantizeLinear", "DequantizeLinear"}
 _RESHAPES = {"Flatten", "Reshape", "Squeeze"}
 _MAX_KEPT_VALUES = 8
@@ -23,17 +23,21 @@ _MAX_KEPT_VALUES = 8
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor in a graph: an input, a weight or an operator's result."""
+
     name: str
     dtype: str | None
     shape: tuple[int, ...] | None
-    """None unless every axis is known."""
+    """The shape is None unless every axis is known."""
     constant: bool
     values: list[float] | None = None
-    """Those of a small constant."""
+    """The elements of a small constant, and None for any other tensor."""
 
 
 @dataclass(frozen=True)
 class Operator:
+    """One node of a graph, with the tensors that it reads and writes."""
+
     name: str
     type: str
     inputs: Sequence[Value | None]
@@ -43,14 +47,16 @@ class Operator:
 
 @dataclass(frozen=True)
 class Graph:
+    """A model at fixed shapes, as `make_static` returns it."""
+
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     operators: Sequence[Operator]
-    """Those that compute on the inputs. Constants, and a flattening that feeds a dense layer, fold away."""
+    """The operators that depend on the inputs, except a reshape that only feeds a dense layer."""
 
 
 def name_nodes(model: ModelProto) -> None:
-    """Gives each node a name of its own that survives in a compiler's log. A plain name stays."""
+    """Gives each node a unique name that a compiler's log prints unchanged. A plain name is kept."""
     taken: set[str] = set()
     for node in model.graph.node:
         name = re.sub(r"[^\w/.-]|\.{3}", "_", node.name or f"{node.op_type}_{node.output[0]}")

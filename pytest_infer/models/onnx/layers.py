@@ -1,4 +1,4 @@
-"""An ONNX model's layers under their own names, with their shapes and arithmetic at given input shapes."""
+"""Lists an ONNX model's layers, with their shapes and multiply-accumulates at given input shapes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pytest_infer.models.onnx.graph import activations, name_nodes
 
 Shape = tuple[int, ...]
 
-# The float operator that each one stands for, and the position of its weights.
+# Each operator that multiplies maps to its float equivalent and to the input that holds its weights.
 _ARITHMETIC = {
     "Conv": ("Conv", 1),
     "ConvInteger": ("Conv", 1),
@@ -33,12 +33,14 @@ _WEIGHT = "pytest_infer.weight"
 
 @dataclass(frozen=True)
 class Node:
+    """One layer of the model, with the shapes that its multiply-accumulates are counted from."""
+
     name: str
     type: str
     aliases: Sequence[str]
-    """What runtimes call it."""
+    """The names that runtimes give this layer in a profile."""
     inputs: Sequence[str]
-    """The tensors that it reads, less the weights."""
+    """The tensors that the layer reads, without its weights."""
     outputs: Sequence[str]
     input_shape: Shape | None
     output_shape: Shape | None
@@ -50,7 +52,7 @@ class Node:
         return self.type in _ARITHMETIC
 
     def macs(self, seen_input: Shape | None = None, seen_output: Shape | None = None) -> int | None:
-        """The shapes that a runtime saw fill in where the graph's are unknown."""
+        """Counts multiply-accumulates. The shapes seen at run time replace any that the graph lacks."""
         source, result = self.input_shape or seen_input, self.output_shape or seen_output
         weights = self.weight_shape
         if self.type == "ConvTranspose":
@@ -65,7 +67,7 @@ class Node:
 
 
 def read_nodes(path: Path, input_shapes: Mapping[str, Shape]) -> list[Node]:
-    """In the order of computing."""
+    """The model's layers, in execution order."""
     model = _sized(onnx.load(path, format="protobuf", load_external_data=False), input_shapes)
     graph = model.graph
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
@@ -103,7 +105,7 @@ def _node(node: NodeProto, given: str, position: int, shapes: Mapping[str, Shape
 
 
 def _sized(model: ModelProto, input_shapes: Mapping[str, Shape]) -> ModelProto:
-    """Weights become inputs of their shape, so that inference need not copy them."""
+    """Infers every shape. Large weights are replaced by inputs, so that shape inference copies none."""
     graph = model.graph
     stored = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in stored]

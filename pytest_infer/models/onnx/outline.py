@@ -1,7 +1,7 @@
-"""What an ONNX file holds, read without its weights.
+"""Summarises an ONNX file without reading its weights.
 
 `onnx.load` reads every weight into memory, which takes seconds for a large model and shows in its peak
-memory, and the interpreter that hosts an engine may lack onnx. So this steps over the protobuf fields.
+memory, and the engine's child process may lack onnx. So this module walks the protobuf fields itself.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path, PureWindowsPath
 
 from pytest_infer.errors import InputError
 
-# By message, the numbers in onnx.proto of the fields that lead to a node, a tensor or a value's type.
+# For each message, these are the numbers of the fields that lead to a node, a tensor or a type.
 _NESTED = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node", 11: "attribute"},
@@ -36,16 +36,16 @@ _INT8_OPERATORS_FUSED = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "QEmbed
 
 
 @dataclass
-class Outline:
-    """It covers nested graphs and functions too."""
+class OnnxOutline:
+    """A summary of an ONNX model, including its nested graphs and functions. `read_outline` makes one."""
 
     operators: set[str] = field(default_factory=set)
     weight_precisions: set[str] = field(default_factory=set)
-    """Of the constants that are not scalars."""
+    """The precisions of the constants that are not scalars."""
     value_precisions: set[str] = field(default_factory=set)
-    """Of the inputs, and of the intermediate values that declare a type."""
+    """The precisions of the inputs, and of the intermediate values that declare a type."""
     external_data: list[str] = field(default_factory=list)
-    """Paths from the model's folder, none of which leaves it."""
+    """The paths of the external weight files, which are all relative to the model's folder and inside it."""
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -60,7 +60,7 @@ class Outline:
         found = self.weight_precisions - {"fp32", "int8"}
         if self.operators & {"MatMulNBits", "MatMulBnb4"}:
             found.add("int4")
-        # Bytes alone may be a lookup table, and a lone DequantizeLinear may only scale an input.
+        # int8 weights alone may be a lookup table, and a lone DequantizeLinear may only scale an input.
         quantises = "QuantizeLinear" in self.operators and not found & {"int4", "fp8"}
         dequantises = "DequantizeLinear" in self.operators and (quantises or "int8" in self.weight_precisions)
         if self.has_int8_operators or dequantises:
@@ -70,9 +70,9 @@ class Outline:
         return [name for name in ("int4", "int8", "fp8", "fp16", "bf16") if name in found] or ["fp32"]
 
 
-def read_outline(path: Path) -> Outline | None:
-    """None if the file is not a whole ONNX model."""
-    outline = Outline()
+def read_outline(path: Path) -> OnnxOutline | None:
+    """The file's outline, or None if it is not a complete ONNX model."""
+    outline = OnnxOutline()
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             whole = slice(0, len(data))
@@ -88,7 +88,7 @@ def read_outline(path: Path) -> Outline | None:
 
 
 def _inside(location: str, model: Path) -> str:
-    as_windows = PureWindowsPath(location)  # It knows both separators, and drives.
+    as_windows = PureWindowsPath(location)  # A Windows path understands both separators, and drives.
     if as_windows.anchor or ".." in as_windows.parts or "\0" in location:
         raise InputError(
             f"{model} keeps weights in {location!r}, outside its own folder. "
@@ -97,7 +97,7 @@ def _inside(location: str, model: Path) -> str:
     return posixpath.normpath(location)
 
 
-def _visit(data: mmap.mmap, span: slice, message: str, outline: Outline) -> None:
+def _visit(data: mmap.mmap, span: slice, message: str, outline: OnnxOutline) -> None:
     if message == "tensor":
         return _visit_tensor(data, span, outline)
     for number, value in _fields(data, span):
@@ -115,7 +115,7 @@ def _visit(data: mmap.mmap, span: slice, message: str, outline: Outline) -> None
     return None
 
 
-def _visit_tensor(data: mmap.mmap, span: slice, outline: Outline) -> None:
+def _visit_tensor(data: mmap.mmap, span: slice, outline: OnnxOutline) -> None:
     precision, is_scalar = None, True
     for number, value in _fields(data, span):
         if number == _DIMS and value != 1:

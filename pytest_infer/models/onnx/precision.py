@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from pytest_infer.errors import EngineError, InferError
 from pytest_infer.extras import import_optional
 from pytest_infer.models.model_files import files_of
-from pytest_infer.models.onnx import files as onnx_files
-from pytest_infer.models.onnx.outline import Outline, read_outline
+from pytest_infer.models.onnx import files
+from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 from pytest_infer.storage.cache import copy_files
 
 if TYPE_CHECKING:
@@ -32,13 +32,15 @@ Batches = Callable[[], Iterable[Mapping[str, Any]]]
 
 @dataclass(frozen=True)
 class Recipe:
+    """One way to derive a lower precision. Its `note` is shown with the results."""
+
     name: str
     precision: str
     note: str = ""
     calibrated: bool = False
 
     def cache_key(self) -> dict[str, object]:
-        """All that decides the result, besides the model and the calibration data."""
+        """Everything that affects the derived model, apart from the model and the calibration data."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         versions = {
             name: import_optional(
@@ -55,7 +57,7 @@ SYMMETRIC_INT8 = Recipe("symmetric int8", "int8", "int8 derived by symmetric qua
 DYNAMIC_INT8 = Recipe("dynamic int8", "int8", "int8 derived by dynamic quantisation, without calibration")
 
 
-def recipe_for(precision: str, outline: Outline, *, symmetric: bool = False) -> Recipe:
+def recipe_for(precision: str, outline: OnnxOutline, *, symmetric: bool = False) -> Recipe:
     if precision == "fp16":
         return FP16
     if symmetric:
@@ -69,18 +71,18 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnx
 
-    cure = f"Give a file of your own with Model(..., variants={{{recipe.precision!r}: PATH}})."
-    files = {file.relative_to(source.parent).as_posix(): file for file in files_of(source)}
-    is_large = sum(file.stat().st_size for file in files.values()) > onnx_files.INLINE_LIMIT_BYTES
+    fix = f"Give a file of your own with Model(..., variants={{{recipe.precision!r}: PATH}})."
+    originals = {file.relative_to(source.parent).as_posix(): file for file in files_of(source)}
+    is_large = sum(file.stat().st_size for file in originals.values()) > files.INLINE_LIMIT_BYTES
     # The tools write beside their input, which may be read-only or in use by another worker.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        copy = Path(scratch, "source", source.name)
-        copy_files(files, copy.parent)
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        copy = Path(temporary, "source", source.name)
+        copy_files(originals, copy.parent)
         try:
             if recipe == FP16:
                 model = _to_fp16(copy)
             else:
-                quantised = Path(scratch, DERIVED_FILE)
+                quantised = Path(temporary, DERIVED_FILE)
                 if recipe == STATIC_INT8:
                     _quantise_statically(copy, quantised, batches, is_large)
                 elif recipe == SYMMETRIC_INT8:
@@ -92,17 +94,17 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
             raise
         except Exception as error:
             raise EngineError(
-                f"Cannot derive {recipe.precision} from {source}: {type(error).__name__}: {error}\n{cure}"
+                f"Cannot derive {recipe.precision} from {source}: {type(error).__name__}: {error}\n{fix}"
             ) from error
 
     properties = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, properties | {NOTE_KEY: recipe.note})
-    onnx_files.save(model, folder / DERIVED_FILE, is_large)
+    files.save(model, folder / DERIVED_FILE, is_large)
     outline = read_outline(folder / DERIVED_FILE)
     if outline is None or recipe.precision not in outline.precisions:
         raise EngineError(
             f"Deriving {recipe.precision} from {source} converted nothing: it has no layer that the "
-            f"converter handles, so it would still run in fp32. {cure} Or leave out this precision."
+            f"converter handles, so it would still run in fp32. {fix} Or leave out this precision."
         )
 
 
@@ -111,10 +113,10 @@ def _to_fp16(path: Path) -> ModelProto:
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    # Inference by path is the only kind that works above 2 GiB.
+    # Above 2 GiB, shape inference works only on a path.
     onnx.shape_inference.infer_shapes_path(str(path))
     model: ModelProto = convert_float_to_float16(
-        onnx_files.load(path), keep_io_types=True, disable_shape_infer=True
+        files.load(path), keep_io_types=True, disable_shape_infer=True
     )
     OnnxModel(model).topological_sort()  # The converter appends its casts, which onnx.checker refuses.
     return model
@@ -123,12 +125,12 @@ def _to_fp16(path: Path) -> ModelProto:
 def _prepare_for_int8(path: Path, is_large: bool) -> Path:
     from onnx import version_converter
 
-    model = onnx_files.load(path)
+    model = files.load(path)
     if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in model.opset_import):
         model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
         model.ir_version = max(model.ir_version, _PER_CHANNEL_IR_VERSION)
     prepared = path.parent.with_name("prepared.onnx")
-    onnx_files.save(model, prepared, is_large)
+    files.save(model, prepared, is_large)
     return prepared
 
 
@@ -139,7 +141,7 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def _multiplies_by_matrices_only(path: Path) -> bool:
-    """ONNX Runtime writes scales per channel for weights of any rank, but runs them for a matrix alone."""
+    """Whether every MatMul weight is 2-D. ONNX Runtime cannot run per-channel scales on other ranks."""
     import onnx
 
     graphs = list(_graphs(onnx.load(path, format="protobuf", load_external_data=False).graph))
@@ -172,7 +174,7 @@ def _quantise_statically(path: Path, result: Path, batches: Batches, is_large: b
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
         per_channel=True,
-        # 7-bit weights cost ResNet-18 four points. The cpu backend guards against saturation instead.
+        # 7-bit weights cost ResNet-18 four points of accuracy. The cpu backend handles saturation.
         reduce_range=False,
         use_external_data_format=is_large,
     )
@@ -190,7 +192,7 @@ def _quantise_symmetrically(path: Path, result: Path, batches: Batches, is_large
         activation_type=QuantType.QInt8,
         weight_type=QuantType.QInt8,
         per_channel=True,
-        # Quantising every operator costs a transformer several points.
+        # Quantising every operator costs a transformer several points of accuracy.
         op_types_to_quantize=None if outline and outline.operators & _CONVOLUTIONS else ["MatMul", "Gemm"],
         use_external_data_format=is_large,
         # TensorRT takes neither zero points nor quantised biases.

@@ -15,15 +15,15 @@ from pytest_infer.models.onnx.graph import activations, name_nodes
 
 FP16_MAX = 65504.0
 _PREFIX = "pytest_infer."
-# Their float constants are sizes, which hardware does not round.
+# The float constants of these operators are sizes, which hardware does not round.
 _EXACT_CONSTANTS = ("Resize", "Upsample", "Range")
 
 Probes = dict[str, tuple[str, str]]
-"""For each added output, in the order of computing: the tensor that it watches, and that tensor's layer."""
+"""For each added output, in execution order: the tensor that it watches, and that tensor's layer."""
 
 
 def write_probed(source: Path, target: Path, *, round_to_fp16: bool) -> Probes:
-    """Nested graphs are left as they are; what comes out of them is watched and rounded."""
+    """Writes the model with an output for each peak. In a nested graph, only the results are probed."""
     model = files.load(source)
     name_nodes(model)
     _widen(model.graph)
@@ -47,7 +47,7 @@ def _tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
 
 
 def _widen(graph: GraphProto) -> None:
-    """fp16 types become fp32, since the CPU provider would compute them so and skip the rounding."""
+    """Changes fp16 types to fp32, because the CPU provider would compute them in fp32 without rounding."""
     for _, tensor in _tensors(graph):
         if tensor.data_type == TensorProto.FLOAT16:
             tensor.CopyFrom(
@@ -95,7 +95,7 @@ def _instrument(model: ModelProto, live: set[str], rounding: bool) -> Probes:
     def watch(tensor: str, layer: str, exact: str, rounded: str) -> None:
         peak = f"{_PREFIX}peak.{len(probes)}"
         probes[peak] = (tensor, layer)
-        # A softmax takes minus infinity in its stride, and masks rely on that.
+        # Minus infinity is a valid input to a softmax, and attention masks rely on that.
         signed = rounding and consumers[tensor] == {"Softmax"}
         nodes.append(helper.make_node("Identity" if signed else "Abs", [exact], [f"{peak}.size"]))
         nodes.append(helper.make_node("ReduceMax", [f"{peak}.size"], [peak], keepdims=0))

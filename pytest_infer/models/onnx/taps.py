@@ -19,20 +19,24 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 @dataclass(frozen=True)
 class Tap:
+    """One layer's result, and the added output that exposes it."""
+
     layer: str
     type: str
     tensor: str
-    """Its result's name in the float model that this one may be derived from."""
+    """The result's name. In a quantised model, this is the name that it had in the float model."""
     output: str | None
-    """The output that shows it, after any rounding to int8. None where it is no float."""
+    """The output that holds the result after any rounding to int8, or None if the result is not a float."""
     sources: Sequence[str]
-    """The `tensor` of each layer that feeds it."""
+    """The `tensor` of each layer that feeds this one."""
 
 
 @dataclass(frozen=True)
 class Tapped:
+    """A description of the model that `write_tapped` wrote."""
+
     taps: Sequence[Tap]
-    """In the order of computing."""
+    """The taps, in execution order."""
     takes_any_batch: bool
 
 
@@ -76,7 +80,10 @@ def write_tapped(source: Path, target: Path) -> Tapped:
 
 
 def _rounded(tensor: str, consumers: defaultdict[str, list[NodeProto]]) -> str:
-    """Tapping after the quantise pair shows a bad scale, and leaves the runtime its integer kernels."""
+    """The tensor after its quantise and dequantise pair, if it has one.
+
+    A tap there reveals a bad scale, and lets the runtime keep its integer kernels.
+    """
     for quantise in consumers[tensor]:
         for dequantise in consumers[quantise.output[0]] if quantise.op_type == _QUANTISE else ():
             if dequantise.op_type == _DEQUANTISE:

@@ -109,7 +109,7 @@ def test_a_model_with_the_wrong_hash_fails_and_is_not_overwritten(clocked):
 SAVER = """
     import os, signal, sys
     from pathlib import Path
-    from test_baseline_files import baseline, timed
+    from test_baseline_files import store, timed
 
     folder, staged, name, kill_at = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], int(sys.argv[4])
     steps = 0
@@ -124,10 +124,10 @@ SAVER = """
     results = [timed(staged, name, name.encode() + b" new")]
     if kill_at >= 0:
         sys.addaudithook(count)
-        baseline.save(folder, results, staged, None)
+        store.save(folder, results, staged, None)
     else:
         for index in range(20):
-            baseline.save(folder, [timed(staged, f"{name}{index}", b"%d" % index)], staged, None)
+            store.save(folder, [timed(staged, f"{name}{index}", b"%d" % index)], staged, None)
 """
 
 

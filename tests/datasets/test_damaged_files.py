@@ -197,5 +197,5 @@ def test_a_huge_results_file_is_refused_unread(tmp_path):
 
 def test_a_results_file_keeps_its_ints_and_may_hold_unknown_fields():
     row = {"id": "a\udcff", "metrics": {"samples": 3, "top1": 1.0}, "from_a_later_release": [1]}
-    (result,) = results_file.parse(json.dumps({"schema": 1, "results": [row]}), Path("r.json"))
+    (result,) = results_file.parse(json.dumps({"schema": 1, "results": [row]}), Path("r.json")).results
     assert (result.id, repr(result.metrics)) == ("a\udcff", "{'samples': 3, 'top1': 1.0}")

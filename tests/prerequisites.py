@@ -1,6 +1,7 @@
 """Skips a test whose runtime, program or data is absent. Under REQUIRE_ALL_TESTS=1 the test fails instead."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -21,6 +22,12 @@ def require_module(name):
     __tracebackhide__ = True
     if not find_spec(name):
         absent(f"needs {name}, from the extra `test-all`: {INSTALL}")
+
+
+def import_required(name):
+    __tracebackhide__ = True
+    require_module(name.partition(".")[0])
+    return import_module(name)
 
 
 def require_downloads():

@@ -1,11 +1,8 @@
-from importlib import import_module
-
 import onnx_models
 import pytest
-from prerequisites import require_module
+from prerequisites import import_required
 
-require_module("openvino")
-openvino = import_module("openvino")
+openvino = import_required("openvino")
 
 HAS_BF16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 

@@ -12,7 +12,7 @@ import onnx_models
 import pytest
 from build_job import case
 from onnx import helper, numpy_helper
-from prerequisites import absent, require_downloads, require_module
+from prerequisites import absent, import_required, require_downloads
 
 from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 from pytest_infer.errors import InputError
@@ -185,9 +185,7 @@ def test_hub_revisions(revision):
 
 
 def test_hub_model_with_external_data_loads(tmp_path, monkeypatch):
-    require_module("huggingface_hub")
-    import huggingface_hub as client
-
+    client = import_required("huggingface_hub")
     source = onnx_models.with_external_data(onnx_models.mlp(tmp_path / "repo" / "onnx" / "model.onnx"))
     revisions = []
 
@@ -209,8 +207,7 @@ def test_hub_model_with_external_data_loads(tmp_path, monkeypatch):
 
 
 def test_hub_errors_name_the_cure(monkeypatch):
-    require_module("huggingface_hub")
-    import huggingface_hub as client
+    client = import_required("huggingface_hub")
 
     def offline(*args, **kwargs):
         raise client.utils.LocalEntryNotFoundError("offline")

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scipy import stats
+from prerequisites import import_required
 
 from pytest_infer.measure.pairing import Pairing
 from pytest_infer.verdicts import intervals, stored
@@ -57,6 +57,7 @@ def test_a_slowdown_that_fresh_pairs_do_not_confirm_is_not_red():
 
 @pytest.mark.parametrize("count", [3, 4, 5, 6, 7, 12, 25, 96])
 def test_the_interval_is_yuens(count):
+    stats = import_required("scipy.stats")
     values = np.random.default_rng(count).normal(size=count)
     cut = int(count * 0.2)
     kept = count - 2 * cut

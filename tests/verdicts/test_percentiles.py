@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import binom
+from prerequisites import import_required
 
 from pytest_infer.verdicts.percentiles import calls_needed, judge
 
@@ -24,7 +24,7 @@ def test_calls_needed_are_those_of_mlperf_loadgen(percent, needed):
 @pytest.mark.parametrize("percent", [1, 50, 90, 99, 99.9])
 @pytest.mark.parametrize("calls", [3, 64, 662, 10_000, 5_000_000])
 def test_verdicts_agree_with_scipy(calls, percent):
-    law = binom(calls, 1 - percent / 100)
+    law = import_required("scipy.stats").binom(calls, 1 - percent / 100)
     edges = law.ppf([0.01, 0.5, 0.99]).astype(int)
     for slow in {0, calls, *np.clip(edges[:, None] + [-1, 0, 1], 0, calls).ravel().tolist()}:
         expected = "inconclusive"

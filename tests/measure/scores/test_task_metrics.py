@@ -9,7 +9,7 @@ import onnx_models
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn import metrics as sklearn
+from prerequisites import import_required
 
 from pytest_infer.datasets.samples import Batch
 from pytest_infer.errors import InputError
@@ -36,9 +36,14 @@ def pairs_of(classes):
     return st.lists(st.tuples(classes, classes), min_size=1).map(lambda pairs: list(zip(*pairs, strict=True)))
 
 
+@pytest.fixture(scope="module")
+def sklearn():
+    return import_required("sklearn.metrics")
+
+
 @quick
 @given(pairs_of(st.integers(-1, 4)) | pairs_of(st.sampled_from(["cat", "dog", "hen"])))
-def test_averaged_ratios(pairs):
+def test_averaged_ratios(sklearn, pairs):
     guesses, labels = pairs
     for average in ("macro", "micro", "weighted"):
         expected = sklearn.precision_recall_fscore_support(labels, guesses, average=average, zero_division=0)
@@ -48,7 +53,7 @@ def test_averaged_ratios(pairs):
 
 @quick
 @given(pairs_of(st.integers(0, 1)))
-def test_binary_ratios_from_classes_booleans_and_scores(pairs):
+def test_binary_ratios_from_classes_booleans_and_scores(sklearn, pairs):
     guesses, labels = pairs
     expected = sklearn.precision_recall_fscore_support(labels, guesses, average="binary", zero_division=0)
     for form in (guesses, np.array(guesses, bool), np.eye(2)[list(guesses)]):
@@ -57,7 +62,7 @@ def test_binary_ratios_from_classes_booleans_and_scores(pairs):
 
 @quick
 @given(seeds, st.integers(0, 40))
-def test_auc_with_ties_from_one_score_or_two(rng, count):
+def test_auc_with_ties_from_one_score_or_two(sklearn, rng, count):
     labels = [0, 1, *rng.integers(0, 2, count)]
     logits = rng.integers(0, 6, (len(labels), 2)).astype(np.uint8)
     probabilities = 1 / (1 + np.exp(logits[:, 0] - logits[:, 1].astype(float)))
@@ -68,7 +73,7 @@ def test_auc_with_ties_from_one_score_or_two(rng, count):
 
 @quick
 @given(seeds, st.integers(1, 9), st.sampled_from([1, 3]))
-def test_mae_and_rmse_are_over_all_values(rng, count, width):
+def test_mae_and_rmse_are_over_all_values(sklearn, rng, count, width):
     guesses, labels = rng.integers(0, 256, (2, count, width)).astype(np.uint8)
     flat = labels.ravel().astype(float), guesses.ravel().astype(float)
     expected = [sklearn.mean_absolute_error(*flat), sklearn.root_mean_squared_error(*flat)]
@@ -77,7 +82,7 @@ def test_mae_and_rmse_are_over_all_values(rng, count, width):
 
 @quick
 @given(seeds, st.integers(2, 7), st.sampled_from([255, -1]))
-def test_miou_from_masks_or_scores_leaves_out_void_pixels(rng, classes, void):
+def test_miou_from_masks_or_scores_leaves_out_void_pixels(sklearn, rng, classes, void):
     scores = rng.random((3, classes + 1, 5, 6))
     masks, labels = scores.argmax(1), rng.choice([*range(classes), void], (3, 5, 6))
     labels[0, 0, 0] = 1

@@ -1,1 +1,1 @@
-"""The Backend protocol, the registry, and one file a runtime."""
+"""The Backend protocol, the registry, and a module or folder for each runtime."""

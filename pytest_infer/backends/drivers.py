@@ -1,4 +1,4 @@
-"""What GPU drivers and a Jetson board say about themselves, with no SDK's help."""
+"""Asks GPU drivers and Jetson boards for their devices, versions and power mode, without an SDK."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pytest_infer.errors import Unavailable
 
 @dataclass(frozen=True)
 class Driver:
-    """CUDA's driver API, or HIP's, which mirrors it."""
+    """A GPU driver's C library, called through ctypes. Use `CUDA` or `HIP`, whose APIs are alike."""
 
     title: str
     libraries: tuple[str, ...]

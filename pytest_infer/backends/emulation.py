@@ -1,4 +1,4 @@
-"""The CPU standing in for an absent accelerator: its precision and, for a DLA, its layer support."""
+"""Emulates an absent accelerator on the CPU: its precision and, for a DLA, which layers it supports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.build import is_stored_as_asked, model_for, outline_of
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     OrtEngine,
@@ -23,14 +23,14 @@ from pytest_infer.backends.tensorrt.options import TrtOptions
 from pytest_infer.errors import EngineError, Unsupported
 
 _REVISION = 1  # Raise it when the rounding or the rules change.
-# Halfway to the next fp16 value, which is infinity.
+# Values from here on round to infinity in fp16.
 _FP16_OVERFLOW = 65520
 # Fusing quantise nodes would bring in this CPU's own kernels, which saturate without VNNI.
 _SETTINGS = SessionSettings(config_entries={"session.disable_quant_qdq": "1"})
 
 
 class Emulator:
-    """Emulates precision alone. Its build is a small file that names the model to run."""
+    """The default emulator, which covers only precision. Its build is a file that names the model to run."""
 
     precisions = ("fp32", "fp16", "int8")
     device_kind = "cpu"
@@ -42,12 +42,10 @@ class Emulator:
     def build(self, job: BuildJob) -> Path:
         if job.case.precision not in self.precisions:
             raise Unsupported(f"{job.case.precision} cannot be emulated.")
-        onnx_build.is_stored_as_asked(job)
+        is_stored_as_asked(job)
         facts = self._placement(job)
         facts |= (
-            _rounded(job)
-            if job.case.precision == "fp16"
-            else {"model": str(onnx_build.model_for(job, symmetric=True))}
+            _rounded(job) if job.case.precision == "fp16" else {"model": str(model_for(job, symmetric=True))}
         )
         text = json.dumps(facts)
         return (
@@ -72,6 +70,8 @@ class Emulator:
 
 
 class DlaEmulator(Emulator):
+    """Also predicts, from NVIDIA's restrictions, which layers would fall back to the GPU."""
+
     def _placement(self, job: BuildJob) -> dict[str, Any]:
         from pytest_infer.models.onnx import graph as onnx_graph
 
@@ -83,7 +83,7 @@ class DlaEmulator(Emulator):
         if fallbacks and len(fallbacks) == len(graph.operators):
             raise EngineError("No layer of the model can run on the DLA, so all of it would run on the GPU.")
         notes = [f"placement is predicted from NVIDIA's restrictions for {options.chip.title()}'s DLA"]
-        if "int8" in onnx_build.outline_of(job.model).precisions:
+        if "int8" in outline_of(job.model).precisions:
             notes.append("a DLA runs a model with quantise nodes only from TensorRT 11.4.1 on")
         coverage = 1 - len(fallbacks) / max(1, len(graph.operators))
         return {"coverage": coverage, "fallbacks": fallbacks, "notes": notes}
@@ -103,13 +103,15 @@ def _rounded(job: BuildJob) -> dict[str, Any]:
 
 
 class EmulatedEngine(OrtEngine):
+    """Raises on an fp16 overflow. `probes` maps each extra output, a layer's peak value, to that layer."""
+
     def __init__(self, session: Any, info: EngineInfo, probes: dict[str, str]) -> None:
         super().__init__(session, info)
         self._probes = probes
 
     def run(self, inputs: Arrays) -> Arrays:
         outputs = super().run(inputs)
-        # Every layer is watched, since a later one, such as a sigmoid, can turn infinity into a number.
+        # Every layer is checked, because a later one, such as a sigmoid, can hide an overflow.
         for name, layer in self._probes.items():
             if (peak := float(outputs.pop(name))) >= _FP16_OVERFLOW:
                 raise EngineError(

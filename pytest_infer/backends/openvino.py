@@ -33,6 +33,8 @@ def _import_runtime() -> tuple[Any, Any]:
 
 
 class OpenVinoBackend:
+    """Runs ONNX and IR models on OpenVINO's CPU plugin. Its options are the plugin's properties."""
+
     precisions: Sequence[str] = ("fp32", "bf16", "fp16", "int8")
     device_kind = "cpu"
     reference: tuple[str, str, Mapping[str, Any]] = ("openvino", "fp32", {})
@@ -61,7 +63,7 @@ class OpenVinoBackend:
 
 
 def _as_ir(job: BuildJob) -> Path:
-    """One folder with the graph and its weights, so that a baseline keeps both."""
+    """Copies an IR's graph and weights into one folder, so that a baseline keeps both."""
     openvino, _ = _import_runtime()
     weights = job.model.with_suffix(".bin")
     key = {
@@ -83,7 +85,7 @@ def _read(path: Path) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    """Its message, less the places in OpenVINO's source that it passed through."""
+    """The error's message, without the lines that point into OpenVINO's source."""
     return " ".join(line for line in str(error).splitlines() if not line.startswith("Exception from")).strip()
 
 
@@ -92,11 +94,11 @@ def _properties(case: Case) -> dict[str, str]:
     # A property that sets the number of threads would use cores that the test has not leased.
     writable = [name for name, access in supported.items() if access != "RO" and "THREADS" not in name]
     properties = {
-        # Left alone, it computes an fp32 model in bf16 wherever the CPU can.
+        # By default, OpenVINO computes an fp32 model in bf16 wherever the CPU can.
         "INFERENCE_PRECISION_HINT": _HINTS[case.precision],
         "INFERENCE_NUM_THREADS": str(case.threads),
         "PERFORMANCE_HINT": "LATENCY",
-        # The lease has pinned the process already.
+        # The process is already pinned to its leased cores.
         "ENABLE_CPU_PINNING": "NO",
     }
     options = {key.upper(): value for key, value in case.options.items()}
@@ -124,7 +126,7 @@ def _kernels(compiled: Any) -> list[tuple[Any, dict[str, str]]]:
 
 
 def _precision_of(compiled: Any, asked: str) -> str:
-    """From the kernels that it chose. A model with no convolution or product has only the hint to go by."""
+    """The precision of the compiled convolutions and matrix products, or the hint if there are none."""
     # A kernel's runtimePrecision can be that of its weights, which an IR file holds in fp16 by default.
     types = {
         node.input(0).get_element_type().get_type_name()
@@ -137,7 +139,7 @@ def _precision_of(compiled: Any, asked: str) -> str:
 
 
 def _name(port: Any, position: int) -> str:
-    """A tensor collects the names of the layers that were folded into it. The model's own is the node's."""
+    """The name that the model gave a tensor. OpenVINO adds those of the layers that it folds into it."""
     own = port.get_node().get_friendly_name().removesuffix("/sink_port_0")
     return str(own if own in port.get_names() else min(port.get_names(), default=f"tensor{position}"))
 
@@ -151,6 +153,8 @@ def _tensor(port: Any, position: int) -> Tensor:
 
 
 class OpenVinoEngine:
+    """A model compiled for the CPU, with one inference request."""
+
     def __init__(self, path: Path, case: Case) -> None:
         self._path, self._properties = path, _properties(case)
         compiled = _compiled(path, self._properties)
@@ -190,7 +194,7 @@ class OpenVinoEngine:
             Layer(
                 name=" + ".join(dict.fromkeys([each.node_name, *fused.get(each.node_name, "").split(",")])),
                 type=each.node_type,
-                # Its counters are means since the first call, which is no measure of the rest.
+                # The counters are means over all calls, so the slow first call is subtracted.
                 ms=max(0, each.real_time.total_seconds() * (calls + 1) - cold[each.node_name]) * 1e3 / calls,
                 device="cpu",
             )

@@ -22,6 +22,8 @@ def is_code(path: Path | str) -> bool:
 
 
 class PythonBackend:
+    """Runs any framework through a `.py` file. The file's `load(case)` must honour the case itself."""
+
     precisions = PRECISIONS
     device_kind = "cpu"
 
@@ -36,7 +38,7 @@ class PythonBackend:
     def load(self, built: Path, case: Case) -> PythonEngine:
         if str(built.parent) not in sys.path:
             sys.path.insert(0, str(built.parent))
-        # Run afresh for each load, so that no state passes from one case to the next.
+        # The file is run again for each load, so that no state passes from one case to the next.
         module = types.ModuleType(f"infer_model_{built.stem}")
         module.__file__ = str(built)
         sys.modules[module.__name__] = module
@@ -50,6 +52,8 @@ class PythonBackend:
 
 
 class PythonEngine:
+    """The callable that a `.py` model's `load` returned."""
+
     def __init__(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> None:
         self._module = module
         self._call = call

@@ -1,4 +1,4 @@
-"""Holds the precision that a model is stored in against the one that its case asks for."""
+"""Compares the precision that a model is stored in with the one that its case asks for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pytest_infer.errors import EngineError, InputError
 
 
 def must_derive(job: BuildJob, stored: str, offered: Sequence[str]) -> bool:
-    """True for an fp32 model that is to run in less. Any other difference is an error."""
+    """True if an fp32 model is to run in a lower precision. Any other mismatch raises an error."""
     asked = job.case.precision
     if stored == asked:
         return False
@@ -19,9 +19,9 @@ def must_derive(job: BuildJob, stored: str, offered: Sequence[str]) -> bool:
             "Give the right model, or drop the variant to have one derived."
         )
     if stored != "fp32":
-        cure = f'Set precisions=["{stored}"], or give' if stored in offered else "Give"
+        advice = f'Set precisions=["{stored}"], or give' if stored in offered else "Give"
         raise InputError(
-            f"{job.model} is stored in {stored}, so it cannot be measured as {asked}. {cure} the fp32 model. "
-            "agreement() needs that one in any case, as the model or as its reference=."
+            f"{job.model} is stored in {stored}, so it cannot be measured as {asked}. {advice} the fp32 "
+            "model. agreement() always needs the fp32 model, either as the model or as its reference=."
         )
     return True

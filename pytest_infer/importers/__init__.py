@@ -1,1 +1,1 @@
-"""Reads the output of vendors' tools, one file a tool."""
+"""Reads the output of vendors' tools, with a module or folder for each tool."""

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_infer.importers.log_text import COUNT, NUMBER
-from pytest_infer.importers.runs import (
+from pytest_infer.importers.reader import (
     PYTHON_LINE_STARTS,
-    LastWords,
+    LogExcerpt,
     Reader,
     damaged,
+    directions,
     failed,
     json_number,
     json_records,
@@ -33,7 +34,7 @@ _FINISH = re.compile(r"Testing Finish(?:[^\]]{0,1000}?result-(\w+)\.json)?[^\]]{
 _BATCH = rf"Batch size is ({COUNT}), "
 _SPEED = re.compile(rf"{_BATCH}QPS: ?({NUMBER}), Avg Latency: ?({NUMBER}), Tail Latency: ?({NUMBER})(?!\S)")
 _SCORED = re.compile(rf"{_BATCH}(?=Accuracy|F1)")
-_FIGURE = re.compile(rf"(Accuracy|F1|Exact Match|Mean Diff|Max Diff): ?({NUMBER})(?![^\s,])")
+_VALUE = re.compile(rf"(Accuracy|F1|Exact Match|Mean Diff|Max Diff): ?({NUMBER})(?![^\s,])")
 _TIMINGS = {"qps": "qps", "avg latency": "mean_ms", "p99 latency": "p99_ms"}
 _SCORES = {"top-1": "top1", "accuracy": "top1", "f1": "f1", "f1 score": "f1", "exact match": "exact_match"}
 _DIFFERENCES = {"mean diff": "mean_abs_diff", "max diff": "max_abs_diff"}
@@ -41,7 +42,7 @@ _DIFFERENCES = {"mean diff": "mean_abs_diff", "max diff": "max_abs_diff"}
 
 @dataclass
 class _Report:
-    """One model's test, from either file."""
+    """What ByteMLPerf reported of one model, in its log or in its JSON."""
 
     model: str | None = None
     hardware: str | None = None
@@ -84,10 +85,10 @@ class _Report:
         run = self.run(batch)
         run.metrics = {**timings, **self.build}
         if batch == self.scored_batch:
-            scores = [name for name in self.quality if name in _SCORES.values()]
+            scores = directions(self.quality)
             counted = {"samples": self.samples} if self.samples and scores else {}
             run.metrics |= {**self.quality, **counted}
-            run.better = dict.fromkeys(scores, "higher")
+            run.better = scores
             if data := {**known({"dataset": self.dataset}), **counted}:
                 run.scored_on = {name: dict(data) for name in scores}
             if self.quality.keys() & _DIFFERENCES.values():
@@ -98,6 +99,8 @@ class _Report:
 
 
 class ByteMlperfReader(Reader):
+    """Makes a result of each model and batch size in the text log."""
+
     mark = re.compile(r"INFO:(?:PerfEngine|BackendStore|LANUCH):|Start to test model: |, Tail Latency:")
     line_start = re.compile(rf"(?=(?:INFO|WARNING|ERROR):[\w.]{{1,60}}:|{PYTHON_LINE_STARTS})")
 
@@ -107,7 +110,7 @@ class ByteMlperfReader(Reader):
 
     def _open(self, hardware: str | None = None) -> None:
         self._report = _Report(hardware=hardware)
-        self._words = LastWords()
+        self._excerpt = LogExcerpt()
         self._started = self._scoring = self._finished = False
         self._scored_batches: int | None = None
         self._unreadable: str | None = None
@@ -117,9 +120,9 @@ class ByteMlperfReader(Reader):
         if (backend or model) and self._report.model:
             self.close()
         report = self._report
-        self._words.add_from_python(line)
+        self._excerpt.add_from_python(line)
         if line.startswith("ERROR:"):
-            self._words.add_error(line)
+            self._excerpt.add_error(line)
         if backend:
             report.hardware, self._started = backend[1], True
         elif model:
@@ -147,18 +150,18 @@ class ByteMlperfReader(Reader):
             report.scored_batch, self._scoring = int(scored[1]), False
             report.samples = self._scored_batches and self._scored_batches * report.scored_batch
         if scored or "Mean Diff:" in line:
-            for label, value in _FIGURE.findall(line):
+            for label, value in _VALUE.findall(line):
                 report.take_quality(label.lower(), float(value))
 
     def close(self) -> None:
         report, runs = self._report, self._report.results()
-        crashed = self._words.raised and (runs or not self.results)
+        crashed = self._excerpt.raised and (runs or not self.results)
         if not self._finished and (self._started or crashed):
-            runs = [failed(report.run(), self._words.unfinished("ByteMLPerf"))]
+            runs = [failed(report.run(), self._excerpt.unfinished("ByteMLPerf"))]
         elif self._unreadable:
             runs.append(damaged(report.run(), f"{self._unreadable!r} cannot be read"))
         elif self._finished and not runs:
-            runs = [failed(report.run(), self._words.after("ByteMLPerf gave no figures. It last said:"))]
+            runs = [failed(report.run(), self._excerpt.after("ByteMLPerf gave no metrics. It last said:"))]
         self.results += runs
         self._open(report.hardware)
 
@@ -196,12 +199,12 @@ def read_json(text: str) -> list[Result]:
         if key in build:
             report.build[name] = scaled(json_number(build, key), factor)
     if not (runs := report.results()):
-        raise ValueError("it holds no figures")
+        raise ValueError("it holds no metrics")
     return runs
 
 
 def _keyed(value: object, what: str) -> dict[str, Any]:
-    """Vendors spell the keys in their own ways, and write null for what they did not measure."""
+    """Normalises the keys, which vendors spell differently, and drops nulls, which were not measured."""
     if not isinstance(value, dict):
         raise ValueError(f"its {what} is not an object")
     present = {key.lower(): item for key, item in value.items() if item is not None}

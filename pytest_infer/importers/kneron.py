@@ -5,10 +5,18 @@ from __future__ import annotations
 import re
 
 from pytest_infer.importers.log_text import NUMBER, OPEN_END
-from pytest_infer.importers.runs import PYTHON_LINE_STARTS, LastWords, Reader, damaged, failed, known, new_run
+from pytest_infer.importers.reader import (
+    PYTHON_LINE_STARTS,
+    LogExcerpt,
+    Reader,
+    damaged,
+    failed,
+    known,
+    new_run,
+)
 from pytest_infer.results.schema import Result
 
-# In the order of printing, so that going back in the list starts another evaluation.
+# These are in the order of printing, so a match with an earlier one starts another evaluation.
 _STAGES = (
     re.compile("running compiler and IP evaluator"),
     re.compile("Npu performance evaluation result"),
@@ -27,6 +35,8 @@ _REASON = "runs on the CPU, which the estimate leaves out"
 
 
 class KneronReader(Reader):
+    """Makes an estimated result of each evaluation in the toolchain's output."""
+
     mark = re.compile(
         r"estimate FPS float|/ip_eval/fps|Npu performance evaluation|running compiler and IP evaluator"
         r'|\[Evaluation Result\]|CPU ops which may cause|Failure for model "|/ktc/\w+\.py"'
@@ -48,7 +58,7 @@ class KneronReader(Reader):
         self._nodes: list[tuple[int, str, str]] = []
         self._platform: str | None = None
         self._failed = self._row_is_cut = False
-        self._words = LastWords()
+        self._excerpt = LogExcerpt()
 
     def take(self, line: str) -> None:
         for stage, pattern in enumerate(_STAGES):
@@ -59,10 +69,10 @@ class KneronReader(Reader):
                 self._stage = stage
                 self._facts |= match.groupdict()
                 break
-        self._words.add_from_python(line)
+        self._excerpt.add_from_python(line)
         if line.startswith('Failure for model "'):
             self._failed = True
-            self._words.add_error(line)
+            self._excerpt.add_error(line)
         if not self._platform and (platform := _PLATFORM.search(line)):
             self._platform = f"kl{platform[1]}"
         if "table" in self._facts:
@@ -80,7 +90,7 @@ class KneronReader(Reader):
         self._row_is_cut = rest.endswith(OPEN_END) and bool(re.match(rf"\d+[,{OPEN_END}]", rest))
 
     def close(self) -> None:
-        if self._stage >= 0 or self._failed or self._words.raised:
+        if self._stage >= 0 or self._failed or self._excerpt.raised:
             self.results.append(self._result())
         self._open()
 
@@ -96,10 +106,10 @@ class KneronReader(Reader):
             machine=known({"device": self._platform}),
             runtime=known({"kneron": facts.get("version")}),
         )
-        if self._failed or self._words.raised:
-            return failed(run, self._words.after("The Kneron toolchain failed:"))
+        if self._failed or self._excerpt.raised:
+            return failed(run, self._excerpt.after("The Kneron toolchain failed:"))
         if not {"qps", "mean_ms"} <= facts.keys():
-            return failed(run, self._words.unfinished("Kneron's evaluation"))
+            return failed(run, self._excerpt.unfinished("Kneron's evaluation"))
         if self._row_is_cut or [node[0] for node in self._nodes] != list(range(len(self._nodes))):
             return damaged(run, "the table of nodes is not whole")
         run.metrics = {name: float(facts[name]) for name in ("qps", "mean_ms")}

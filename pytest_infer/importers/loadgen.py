@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from pytest_infer.importers.log_text import COUNT, NUMBER
-from pytest_infer.importers.runs import (
+from pytest_infer.importers.reader import (
     CALLS_PER_S,
-    LastWords,
+    LogExcerpt,
     Reader,
     damaged,
     failed,
@@ -37,6 +37,8 @@ _UNMET = re.compile(r"(?:Min \w+|Early stopping|Performance constraints) satisfi
 
 
 class LoadgenReader(Reader):
+    """Makes a result of each summary. A summary that LoadGen calls invalid is a failed run."""
+
     mark = re.compile(_TITLE)
     line_start = re.compile(
         rf"={{5,}}|(?={_TITLE}|(?:{_LABELS}|Mode|target_qps|Tokens per second) ?:|(?:{_STATISTICS}) latency"
@@ -54,7 +56,7 @@ class LoadgenReader(Reader):
         self._metrics: dict[str, float] = {}
         self._errors: str | None = None
         self._advising = self._stops_early = False
-        self._words = LastWords()
+        self._excerpt = LogExcerpt()
 
     def take(self, line: str) -> None:
         if line.startswith(_TITLE):
@@ -62,7 +64,7 @@ class LoadgenReader(Reader):
             self._open(started=True)
         if not self._started:
             return
-        self._words.add(line)
+        self._excerpt.add(line)
         self._stops_early |= line.startswith("Early stopping satisfied")
         self._advising = line.startswith("Recommendations:") or (self._advising and line.startswith("* "))
         if match := _FIELD.match(line):
@@ -74,7 +76,7 @@ class LoadgenReader(Reader):
         elif match := _QUERIES.search(line):
             self._metrics["calls"] = int(match[1])
         elif _UNMET.match(line) or (self._advising and line.startswith("* ")):
-            self._words.add_error(line)
+            self._excerpt.add_error(line)
         if match := _ERRORS.search(line):
             self._errors = match[0]
             self.close()
@@ -96,9 +98,9 @@ class LoadgenReader(Reader):
         run = new_run("loadgen", system, scenario, batch=batch, machine=known({"system_under_test": system}))
         validity = self._first_word("Result is", "VALID|INVALID")
         if validity == "INVALID":
-            return failed(run, self._words.after("LoadGen says that the result is INVALID:"))
+            return failed(run, self._excerpt.after("LoadGen says that the result is INVALID:"))
         if self._errors is None:
-            return failed(run, self._words.unfinished("LoadGen"))
+            return failed(run, self._excerpt.unfinished("LoadGen"))
         if not self._errors.startswith("No"):
             return failed(run, f"LoadGen says: {self._errors}. See its mlperf_log_detail.txt.")
         qps = self._first_word(_QPS_LABELS.get(scenario or ""), NUMBER)
@@ -114,7 +116,7 @@ class LoadgenReader(Reader):
         if scenario == "Server":
             run.note("in the Server scenario, latencies include time in the queue")
         elif scenario == "MultiStream" and self._stops_early:
-            # Only since early stopping came has each query followed the last at once.
+            # Only versions with early stopping send each query as soon as the last one ends.
             run.metrics[CALLS_PER_S] = 1e3 / run.metrics["mean_ms"]
         elif slower := self._first_word(_WITH_OVERHEAD, NUMBER):
             run.note(f"with LoadGen's own overhead, qps is {slower}")

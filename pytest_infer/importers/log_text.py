@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_infer.storage.text import read_lines, unreadable
 
 OPEN_END = "\x03"
-"""Follows a last line that has no line break, so that a number there, which may be cut, matches nothing."""
+"""Marks a last line with no line break. A number there may be cut short, so no pattern matches it."""
 
 NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?(?:[eE][-+]?[0-9]{1,2})?"
 COUNT = r"[1-9][0-9]{0,11}"
@@ -23,7 +23,7 @@ _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 # GitLab follows the time with a stream's number, such as 01O.
 _DATED = rf"\d{{4}}-\d\d-\d\d[T ]{_TIME}(?:Z|[+-]\d\d:?\d\d)?(?: \d\d[OE]\+?)?"
 _STAMP = re.compile(rf"(?:\[(?:{_DATED}|{_TIME})\]|{_DATED}|(?<!\S)(?:[A-Z][a-z]{{2}} \d\d )?{_TIME})(?!\S)")
-# Far quicker to look for. The lookbehind passes over trtexec's own times.
+# This is a much quicker search than _STAMP. The lookbehind skips trtexec's own timestamps.
 _STAMP_HINT = re.compile(r":\d\d:\d\d(?<!/\d{4}-\d\d:\d\d:\d\d)")
 _SPACES = re.compile(r"[ \t\xa0]{2,}|[\t\xa0]")
 
@@ -31,13 +31,13 @@ _SPACES = re.compile(r"[ \t\xa0]{2,}|[\t\xa0]")
 def clean(text: str) -> str:
     text = _ESCAPE.sub("", text)
     if _STAMP_HINT.search(text):
-        # A timestamp starts a line, so it gives back a lost line break.
+        # A timestamp starts a line, so replacing it restores a lost line break.
         text = _STAMP.sub("\n", text)
     return _SPACES.sub(" ", text)
 
 
 def blocks(path: Path) -> Iterator[str]:
-    """Clean text, some whole lines at a time."""
+    """The file's cleaned text, in blocks of whole lines."""
     held: list[str] = []
     size = 0
     for _, line in read_lines(path, lenient=True):
@@ -50,7 +50,7 @@ def blocks(path: Path) -> Iterator[str]:
 
 
 def lines(block: str, line_start: re.Pattern[str]) -> Iterator[str]:
-    """The lines that hold something. `line_start` finds those whose line break was lost."""
+    """The lines that are not blank. `line_start` finds those whose line break was lost."""
     return filter(None, map(str.strip, line_start.sub("\n", block).split("\n")))
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.importers import bytemlperf, kneron, loadgen, log_text, selection
-from pytest_infer.importers.mace import log
-from pytest_infer.importers.runs import CALLS_PER_S, LastWords, Reader, damaged, failed, new_run, scaled
+from pytest_infer.importers.mace.log import MaceReader
+from pytest_infer.importers.reader import CALLS_PER_S, LogExcerpt, Reader, damaged, failed, new_run, scaled
 from pytest_infer.importers.selection import KEYWORDS, ArgumentNames
 from pytest_infer.importers.trtexec import exports
-from pytest_infer.importers.trtexec import log as trtexec_log
+from pytest_infer.importers.trtexec.log import TrtexecReader
 from pytest_infer.results.metrics import percentile_of
 from pytest_infer.results.schema import Result
 
@@ -25,9 +25,9 @@ FORMATS = ("trtexec", "bytemlperf", "mace", "kneron", "loadgen")
 MAX_JSON_BYTES = 128_000_000
 
 _READERS: dict[str, type[Reader]] = {
-    "trtexec": trtexec_log.TrtexecReader,
+    "trtexec": TrtexecReader,
     "bytemlperf": bytemlperf.ByteMlperfReader,
-    "mace": log.MaceReader,
+    "mace": MaceReader,
     "kneron": kneron.KneronReader,
     "loadgen": loadgen.LoadgenReader,
 }
@@ -36,7 +36,7 @@ _JSON_READERS: dict[str, tuple[re.Pattern[str], Callable[[str], list[Result]]]] 
     "bytemlperf": (bytemlperf.JSON_MARK, bytemlperf.read_json),
 }
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"')
-# The tools round, and trtexec sums in single precision.
+# A minimum may exceed a mean by this factor, because the tools round and trtexec sums in float32.
 _ORDER_SLACK = 1.02
 
 
@@ -47,7 +47,7 @@ def read(
     batch: int | None = None,
     names: ArgumentNames = KEYWORDS,
 ) -> list[Result]:
-    """Every run in the file; with `batch`, those that state it or none. A crashed one has failed."""
+    """Every run in the file, failed ones included. With `batch`, runs at another size are left out."""
     path, batch = Path(path), selection.checked_batch(batch)
     runs = _runs_in(path, _checked_format(format))
     return [_completed(run, batch, names) for run in selection.at_batch(path, runs, runs, batch, names)]
@@ -74,10 +74,10 @@ def parse(text: str, format: str) -> list[Result]:
     text = log_text.clean(re.sub(r"\r\n?", "\n", text))
     runs = _read_blocks(iter([text]), [format], "The tool's output")
     if not runs:
-        words = LastWords()
+        excerpt = LogExcerpt()
         for line in text.splitlines():
-            words.add_from_python(line.strip())
-        runs = [failed(new_run(format), words.after(f"{format} printed no result. It last said:"))]
+            excerpt.add_from_python(line.strip())
+        runs = [failed(new_run(format), excerpt.after(f"{format} printed no result. It last said:"))]
     return [_completed(run, None) for run in _named(runs)]
 
 
@@ -136,7 +136,7 @@ def _whole(blocks: Iterator[str], name: str, size: int) -> str:
 
 
 def _read_text(blocks: Iterator[str], formats: list[str]) -> list[Result]:
-    """One pass, in which each tool's reader joins shortly before its first mark."""
+    """Reads the log once. A tool's reader starts one block before the first text that marks that tool."""
     readers: dict[str, Reader] = {}
     for before, block in pairwise(chain([""], blocks)):
         marks = [(_READERS[each].mark.search(block), each) for each in formats if each not in readers]
@@ -163,7 +163,7 @@ def _named(runs: list[Result]) -> list[Result]:
     for run in map(_checked, runs):
         seen[run.id] += 1
         name = f"{run.id} #{seen[run.id]}" if totals[run.id] > 1 else run.id
-        # In a results file, a row with no machine has that of the file.
+        # A result with no machine would inherit the results file's, which is not where the tool ran.
         named.append(replace(run, id=name, machine=run.machine or {"device": "unknown"}))
     return named
 

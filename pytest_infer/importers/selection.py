@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_infer.errors import InputError
 from pytest_infer.results.schema import Result
-from pytest_infer.wording import figure
+from pytest_infer.wording import figure, listed
 
 Select = int | str | Sequence[str] | None
 
@@ -77,7 +77,7 @@ def _selected(runs: list[Result], select: object) -> list[Result]:
     if isinstance(select, str):
         if named := [run for run in runs if run.id.casefold() == select.strip().casefold()]:
             return named
-        # From a command line a number comes as text. One past the runs, such as 605, is part of a name.
+        # From a command line a number comes as text. One too large for a run is part of a name.
         is_number = re.fullmatch("[0-9]{1,6}", select) and int(select) <= len(runs)
         select = int(select) if is_number else [select]
     if isinstance(select, numbers.Integral) and not isinstance(select, bool):
@@ -97,8 +97,8 @@ def _pattern(word: str) -> re.Pattern[str]:
 
 
 def _listed(runs: list[Result]) -> str:
-    lines = [f"\n  {number}. {run.id}{_remark(run)}" for number, run in enumerate(runs[:_LISTED_RUNS], 1)]
-    return "".join(lines) + (f"\n  and {len(runs) - len(lines)} more" if len(runs) > len(lines) else "")
+    lines = [f"{number}. {run.id}{_remark(run)}" for number, run in enumerate(runs, 1)]
+    return "\n  " + listed(lines, _LISTED_RUNS, "\n  ")
 
 
 def _remark(run: Result) -> str:

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer import settings
-from pytest_infer.backends.kneron import toolchain as kneron_toolchain
-from pytest_infer.backends.kneron.toolchain import Toolchain
+from pytest_infer.backends.kneron.toolchain import Toolchain, toolchain_version
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import Arrays, BuildJob, Calibration, Case, EngineInfo, Tensor
@@ -54,7 +53,7 @@ class _Options:
     def parse(cls, options: Mapping[str, Any]) -> _Options:
         for key in options:
             if key.removeprefix(_ANALYSIS) in (*_WIDTHS, "output_dir"):
-                raise InputError(f"The option {key} is the plugin's to set. Choose widths with precisions=.")
+                raise InputError(f"The option {key} is set by the plugin. Choose widths with precisions=.")
         parsed = parse_options(options, _PARSERS, "Backend kneron")
         return cls(
             parsed.get("platform", cls.platform),
@@ -64,12 +63,14 @@ class _Options:
 
 
 class KneronBackend:
+    """Quantises and compiles an ONNX model for a Kneron NPU. No chip is used, so its speed is an estimate."""
+
     precisions = ("int8", "int16", "fp32")
     device_kind = "kneron"
     source = "estimated"
 
     def devices(self) -> Sequence[str]:
-        kneron_toolchain.version()
+        toolchain_version()
         # The toolchain keeps scratch files in fixed places, so tests take turns.
         return ["0"]
 
@@ -92,7 +93,7 @@ class KneronBackend:
                 )
             calibration = None if precision == "fp32" else job.calibration(inputs, 1)
             key = {
-                "kneron": [kneron_toolchain.version(), _REVISION],
+                "kneron": [toolchain_version(), _REVISION],
                 "model": job.model_sha256,
                 "shapes": dict(job.shapes),
                 "precision": precision,
@@ -114,7 +115,7 @@ class KneronBackend:
             inputs=[Tensor(name, dtype, [case.batch, *shape[1:]]) for name, dtype, shape in facts["inputs"]],
             coverage=facts.get("coverage"),
             fallbacks=facts.get("fallbacks", {}),
-            runtime={"kneron": kneron_toolchain.version()},
+            runtime={"kneron": toolchain_version()},
             notes=[*notes, *facts.get("notes", ())],
         )
         return KneronEngine(info, built, facts, _STAGES[stage][0], case.batch)
@@ -167,7 +168,7 @@ def _make(case: Case, source: Path, graph: Graph, calibration: Calibration | Non
 
 def _estimate(report: str, operators: int) -> dict[str, Any]:
     result = logs.parse(report, "kneron")[-1]
-    # The evaluator can fail and still return, with a report that has no figures.
+    # The evaluator can fail and still return, with a report that has no values.
     if result.outcome == "failed" or not {"qps", "mean_ms"} <= result.metrics.keys():
         raise EngineError(
             "Kneron's evaluator gave no estimate, most often for an operator that the chip lacks. "
@@ -196,7 +197,7 @@ def _write_samples(calibration: Calibration, folder: Path) -> dict[str, list[str
 
 
 class KneronEngine:
-    """The toolchain is slow to start, so that waits for the first call."""
+    """Runs a build in the toolchain's simulator, which is slow to start and so starts at the first call."""
 
     def __init__(
         self, info: EngineInfo, built: Path, facts: Mapping[str, Any], kind: str, batch: int
@@ -217,7 +218,7 @@ class KneronEngine:
                 for row in range(self._batch)
             ]
         except EngineError:
-            # An engine that failed is killed, and would leave its files.
+            # The process of a failed engine is killed, so its files must be removed first.
             self.close()
             raise
         if len(rows) == 1:

@@ -1,6 +1,6 @@
 """Drives Kneron's `ktc`. The toolchain's own interpreter runs it as a file, and that may be Python 3.7.
 
-It answers each line of JSON with one. Arrays travel as `.npy` files, named from the folder that it is in.
+It reads a request as a line of JSON, and answers with another. Arrays are `.npy` files beside this script.
 """
 
 from __future__ import annotations
@@ -76,13 +76,13 @@ def _config(model: str, platform: str) -> Any:
 
 
 def _folder(name: str) -> str:
-    """The toolchain's default folder is shared by all its users."""
+    """Makes a private output folder, because all users of the toolchain share its default one."""
     (_HERE / name).mkdir()
     return str(_HERE / name)
 
 
 def _keep(path: object) -> str:
-    """Copies a product out of its folder, which the next step may clear."""
+    """Copies an output file out of its folder, which the next step may clear."""
     if not isinstance(path, (str, Path)) or not Path(path).is_file():  # noqa: UP038, RUF100 - Python 3.7
         raise RuntimeError(f"it wrote no file, and returned {path!r}")
     shutil.copyfile(path, _HERE / Path(path).name)
@@ -96,7 +96,7 @@ def _load(file: str) -> Any:
 
 
 def main() -> None:
-    # The toolchain and the programs that it starts print freely, and must not touch the conversation.
+    # The toolchain and its programs print freely, so requests and answers move to private descriptors.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -20,17 +20,17 @@ _SCRIPT = Path(__file__).with_name("script.py")
 _ANSWER = b"pytest-infer "
 _OLDEST = (0, 23)
 _EXIT_S = 10
-_CURE = "Run pytest in the image kneron/toolchain, or set KNERON_PYTHON to the interpreter that has ktc."
+_ADVICE = "Run pytest in the image kneron/toolchain, or set KNERON_PYTHON to the interpreter that has ktc."
 
 
 class Toolchain:
-    """One run of the interpreter. All files that it reads and writes are in `folder`."""
+    """The toolchain's interpreter, running `script.py`. It reads and writes files only in `folder`."""
 
     def __init__(self) -> None:
         python = _interpreter()
         self._scratch = tempfile.TemporaryDirectory(prefix="pytest-infer-kneron-")
         self.folder = Path(self._scratch.name)
-        # A copy, since a container may see this folder alone, and our modules must not shadow its own.
+        # The script is copied: a container may see only this folder, and our modules could shadow ktc's.
         script = shutil.copyfile(_SCRIPT, self.folder / _SCRIPT.name)
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         # ktc starts `python` by name.
@@ -45,7 +45,7 @@ class Toolchain:
             )
         except OSError as error:
             self._scratch.cleanup()
-            raise Unavailable(f"{python} cannot be started: {error.strerror}. {_CURE}") from None
+            raise Unavailable(f"{python} cannot be started: {error.strerror}. {_ADVICE}") from None
 
     def ask(self, step: str, **arguments: object) -> Any:
         requests, answers = self._process.stdin, self._process.stdout
@@ -67,7 +67,7 @@ class Toolchain:
 
     def close(self) -> None:
         try:
-            # The end of its input ends the script, also in a container that a signal would not reach.
+            # Closing stdin ends the script, even in a container that a signal would not reach.
             self._process.communicate(timeout=_EXIT_S)
         except subprocess.TimeoutExpired:
             self._process.kill()
@@ -77,8 +77,8 @@ class Toolchain:
             self._scratch.cleanup()
 
 
-def version() -> str:
-    """Raises Unavailable if there is no toolchain to use."""
+def toolchain_version() -> str:
+    """The toolchain's version. Raises Unavailable if there is no usable toolchain."""
     return _version_of(_interpreter())
 
 
@@ -88,7 +88,7 @@ def _version_of(python: Path) -> str:
         try:
             stated = toolchain.ask("probe")["version"]
         except EngineError as error:
-            raise Unavailable(f"{python} is of no use. {error}\n{_CURE}") from None
+            raise Unavailable(f"{python} cannot run the toolchain. {error}\n{_ADVICE}") from None
     if not (found := re.search(r"(\d+)\.(\d+)(\.\d+)?", stated)):
         return "unknown"
     if (int(found[1]), int(found[2])) < _OLDEST:
@@ -102,4 +102,4 @@ def _interpreter() -> Path:
         if path := shutil.which(candidate):
             return Path(path).absolute()
     where = f" at KNERON_PYTHON={named}" if named else ""
-    raise Unavailable(f"There is no Kneron toolchain{where}. {_CURE}")
+    raise Unavailable(f"There is no Kneron toolchain{where}. {_ADVICE}")

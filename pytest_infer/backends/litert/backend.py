@@ -8,11 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import stored_precision
-from pytest_infer.backends.litert import build as litert_precision
 from pytest_infer.backends.litert import model
+from pytest_infer.backends.litert.build import to_fp16, to_int8
 from pytest_infer.backends.litert.engine import LiteRtEngine, LiteRtOptions
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo, Tensor
+from pytest_infer.backends.stored_precision import must_derive
 from pytest_infer.errors import EngineError, InputError, Unsupported
 
 _REVISION = 1  # Raise it when a derived model would change.
@@ -20,6 +20,8 @@ _DERIVED_FILE = "model.tflite"
 
 
 class LiteRtBackend:
+    """Runs `.tflite` models, and derives fp16 and int8 from an fp32 one."""
+
     precisions: Sequence[str] = ("fp32", "fp16", "int8", "int16", "int4")
     device_kind = "cpu"
     reference: tuple[str, str, Mapping[str, Any]] = ("litert", "fp32", {"delegate": "none"})
@@ -34,8 +36,8 @@ class LiteRtBackend:
 
     def build(self, job: BuildJob) -> Path:
         precision = job.case.precision
-        outline = model.read(job.model, LiteRtOptions.parse(job.case.options).signature)
-        if not stored_precision.must_derive(job, outline.precision, self.precisions):
+        subgraph = model.read(job.model, LiteRtOptions.parse(job.case.options).signature)
+        if not must_derive(job, subgraph.precision, self.precisions):
             return job.model
         if precision not in ("fp16", "int8"):
             raise Unsupported(
@@ -46,44 +48,42 @@ class LiteRtBackend:
         key |= {"model": job.model_sha256, "precision": precision}
         calibration = None
         if precision == "int8":
-            inputs = [Tensor(port.name, port.dtype, port.shape) for port in outline.inputs]
-            # Never the case's batch size, so that one derived model serves them all.
-            batch = next((port.shape[0] for port in outline.inputs if port.shape), None) or 1
+            inputs = [Tensor(port.name, port.dtype, port.shape) for port in subgraph.inputs]
+            # The case's batch size is not used, so that one derived model serves every case.
+            batch = next((port.shape[0] for port in subgraph.inputs if port.shape), None) or 1
             calibration = job.calibration(inputs, batch)
-            key |= {"calibration": calibration.sha256, "signature": outline.signature}
+            key |= {"calibration": calibration.sha256, "signature": subgraph.signature}
 
         def make(folder: Path) -> None:
             content = job.model.read_bytes()
             (folder / _DERIVED_FILE).write_bytes(
-                litert_precision.to_int8(content, outline, calibration.batches())
-                if calibration
-                else litert_precision.to_fp16(content)
+                to_int8(content, subgraph, calibration.batches()) if calibration else to_fp16(content)
             )
 
         return job.cached(key, make) / _DERIVED_FILE
 
     def load(self, built: Path, case: Case) -> LiteRtEngine:
         options = LiteRtOptions.parse(case.options)
-        outline = model.read(built, options.signature)
-        if options.library and outline.subgraph:
+        subgraph = model.read(built, options.signature)
+        if options.library and subgraph.index:
             raise InputError(
                 "LiteRT tells what a delegate has taken only of a model's first signature. "
-                f"Convert {outline.signature!r} to a model of its own."
+                f"Convert {subgraph.signature!r} to a model of its own."
             )
-        engine = LiteRtEngine(built, outline, options, case)
-        weights_only = outline.precision.startswith("int") and outline.float_activations
+        engine = LiteRtEngine(built, subgraph, options, case)
+        weights_only = subgraph.precision.startswith("int") and subgraph.float_activations
         engine.info = EngineInfo(
             device=case.device,
-            precision=outline.precision,
+            precision=subgraph.precision,
             inputs=[
                 Tensor(port.name, "float32" if engine.scales(port) else port.dtype, port.shape)
-                for port in outline.inputs
+                for port in subgraph.inputs
             ],
-            computed_in="fp32" if outline.widened and not options.library else None,
+            computed_in="fp32" if subgraph.widened and not options.library else None,
             coverage=1.0,
             runtime={"litert": _version()},
-            notes=[f"the weights are {outline.precision}, and the values between layers float"]
-            * (weights_only and not outline.widened),
+            notes=[f"the weights are {subgraph.precision}, and the values between layers float"]
+            * (weights_only and not subgraph.widened),
         )
         if options.library:
             engine.info = _delegated(engine, Path(options.library).name)

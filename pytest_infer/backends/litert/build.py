@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from pytest_infer.backends.litert import model as litert_model
+from pytest_infer.backends.litert.model import IDENTIFIER, Subgraph, import_schema
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.errors import EngineError
 
@@ -17,15 +17,15 @@ _FP16_DEQUANTISE_VERSION = 3
 
 def packed(model: Any) -> bytes:
     builder = import_module("flatbuffers").Builder(1024)
-    builder.Finish(model.Pack(builder), file_identifier=litert_model.IDENTIFIER)
+    builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
     return bytes(builder.Output())
 
 
 def to_fp16(content: bytes) -> bytes:
-    """As LiteRT's converter does it: each weight is stored in fp16, behind an operator that widens it."""
+    """Stores each weight in fp16, with an operator that widens it to fp32, as LiteRT's converter does."""
     import numpy as np
 
-    schema = litert_model.import_schema()
+    schema = import_schema()
     model = schema.ModelT.InitFromObj(schema.Model.GetRootAs(content, 0))
     for buffer in model.buffers:
         # Some converters put the weights after the flatbuffer, where packing would lose them.
@@ -44,7 +44,7 @@ def to_fp16(content: bytes) -> bytes:
             if tensor.type != schema.TensorType.FLOAT32 or tensor.sparsity or data is None or not len(data):
                 continue
             values = np.frombuffer(data, np.float32)
-            if np.abs(values).max() > _LARGEST_FP16:  # Such as the fill of an attention mask.
+            if np.abs(values).max() > _LARGEST_FP16:  # It would overflow, as an attention mask's fill does.
                 continue
             if tensor.buffer not in halved:
                 halved[tensor.buffer] = len(model.buffers)
@@ -63,22 +63,22 @@ def to_fp16(content: bytes) -> bytes:
     return packed(model)
 
 
-def to_int8(content: bytes, outline: litert_model.Outline, batches: Iterable[Arrays]) -> bytes:
-    """With LiteRT's own calibrator. An operator that has no int8 kernel stays float."""
+def to_int8(content: bytes, subgraph: Subgraph, batches: Iterable[Arrays]) -> bytes:
+    """Quantises with LiteRT's own calibrator. An operator that has no int8 kernel stays float."""
     import numpy as np
 
-    signature = [outline.signature] if outline.signature else []
+    signature = [subgraph.signature] if subgraph.signature else []
     float32, int8, int32 = (np.dtype(name).num for name in ("float32", "int8", "int32"))
     try:
         tools = import_module("ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper")
-        # Kept in a variable, since the calibrator reads it in place.
+        # The calibrator does not copy the model, so a variable must keep it alive.
         content = tools.AddIntermediateTensors(content)
         calibrator = tools.CalibrationWrapper(content, [], [])
         for batch in batches:
-            arrays = [batch[port.name] for port in outline.inputs]
+            arrays = [batch[port.name] for port in subgraph.inputs]
             calibrator.Prepare([list(values.shape) for values in arrays], *signature)
             calibrator.FeedTensor(arrays, *signature)
-        # The last two would turn off the scales for each channel.
+        # The last two arguments are False to keep a scale for each channel.
         return bytes(calibrator.QuantizeModel(float32, float32, True, int8, int32, False, False))
     except (ImportError, RuntimeError, TypeError, ValueError) as error:
         raise EngineError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer import settings
-from pytest_infer.backends.litert.model import Outline, Port, import_part
+from pytest_infer.backends.litert.model import LiteRtTensor, Subgraph, import_part
 from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
 from pytest_infer.errors import EngineError, InputError, Unavailable
@@ -32,6 +32,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class LiteRtOptions:
+    """The options of backend `litert`."""
+
     delegate: str = "xnnpack"
     delegate_options: Mapping[str, str] = field(default_factory=dict)
     raw_io: bool = False
@@ -56,13 +58,15 @@ class LiteRtOptions:
 
 
 class LiteRtEngine:
+    """An interpreter on one signature. It quantises the caller's real numbers if the model needs that."""
+
     info: EngineInfo
 
-    def __init__(self, path: Path, outline: Outline, options: LiteRtOptions, case: Case) -> None:
+    def __init__(self, path: Path, subgraph: Subgraph, options: LiteRtOptions, case: Case) -> None:
         runtime = import_part("interpreter")
-        self._outline, self._options = outline, options
+        self._subgraph, self._options = subgraph, options
         delegates = [_opened(runtime, options)] if options.library else []
-        # Beside another delegate, XNNPACK's share of the graph could not be told from that one's.
+        # XNNPACK is off beside another delegate, because their parts of the graph look the same.
         kernels = "AUTO" if options.delegate == "xnnpack" else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
         try:
             self._interpreter = runtime.Interpreter(
@@ -75,7 +79,7 @@ class LiteRtEngine:
             raise EngineError(f"LiteRT cannot load {path}: {error}") from error
         self._shapes: Shapes | None = None
         self._checked: set[Shapes] = set()
-        declared = [port.shape for port in outline.inputs]
+        declared = [port.shape for port in subgraph.inputs]
         if all(shape and None not in shape[1:] for shape in declared):
             self._resize(tuple(tuple(size or case.batch for size in shape or ()) for shape in declared))
 
@@ -93,7 +97,7 @@ class LiteRtEngine:
                 if maker and maker["index"] not in taken:
                     taken.add(maker["index"])
                     waiting += map(int, maker["inputs"])
-        computed = makers.keys() | {port.index for port in self._outline.inputs}
+        computed = makers.keys() | {port.index for port in self._subgraph.inputs}
         own = [node for node in operators if node["op_name"] != "DEQUANTIZE" or node["inputs"][0] in computed]
         fallbacks = {
             f"{node['op_name']}_{node['index']}": f"{node['op_name']} runs on the CPU"
@@ -112,10 +116,10 @@ class LiteRtEngine:
             raise EngineError(f"LiteRT failed: {error}") from error
         return {
             port.name: dequantised(values, port) if self.scales(port) else values
-            for port, values in zip(self._outline.outputs, outputs, strict=True)
+            for port, values in zip(self._subgraph.outputs, outputs, strict=True)
         }
 
-    def scales(self, port: Port) -> bool:
+    def scales(self, port: LiteRtTensor) -> bool:
         """True if the user sees real numbers where the model has integers."""
         return bool(port.scale) and not self._options.raw_io
 
@@ -125,40 +129,40 @@ class LiteRtEngine:
     def _fed(self, inputs: Arrays) -> tuple[list[NDArray[Any]], Shapes]:
         arrays = [
             quantised(inputs[port.name], port) if self.scales(port) else inputs[port.name]
-            for port in self._outline.inputs
+            for port in self._subgraph.inputs
         ]
         return arrays, tuple(values.shape for values in arrays)
 
     def _invoke(self, arrays: Sequence[NDArray[Any]], shapes: Shapes) -> list[NDArray[Any]]:
-        # The public calls reach only the first subgraph, or plan the memory again on every call.
-        core, outline = self._interpreter._interpreter, self._outline
+        # This uses the private API. The public one reaches only the first subgraph, or is slow on every call.
+        core, subgraph = self._interpreter._interpreter, self._subgraph
         if shapes != self._shapes:
             self._resize(shapes)
             self._require_same_placement(shapes)
-        if outline.stateful:  # An LSTM would carry one sample's state into the next.
+        if subgraph.stateful:  # An LSTM would carry one sample's state into the next.
             core.ResetVariableTensors()
-        for port, values in zip(outline.inputs, arrays, strict=True):
-            core.SetTensor(port.index, values, outline.subgraph)
-        core.Invoke(outline.subgraph)
-        return [core.GetTensor(port.index, outline.subgraph) for port in outline.outputs]
+        for port, values in zip(subgraph.inputs, arrays, strict=True):
+            core.SetTensor(port.index, values, subgraph.index)
+        core.Invoke(subgraph.index)
+        return [core.GetTensor(port.index, subgraph.index) for port in subgraph.outputs]
 
     def _resize(self, shapes: Shapes) -> None:
         import numpy as np
 
-        core, subgraph = self._interpreter._interpreter, self._outline.subgraph
+        core, index = self._interpreter._interpreter, self._subgraph.index
         self._shapes = None
         try:
-            for port, shape in zip(self._outline.inputs, shapes, strict=True):
-                core.ResizeInputTensor(port.index, np.array(shape, np.int32), False, subgraph)
-            core.AllocateTensors(subgraph)
+            for port, shape in zip(self._subgraph.inputs, shapes, strict=True):
+                core.ResizeInputTensor(port.index, np.array(shape, np.int32), False, index)
+            core.AllocateTensors(index)
         except (RuntimeError, ValueError) as error:
-            cure = (
+            advice = (
                 "Name the delegate that provides it, with the option delegate."
                 if "custom op" in str(error).lower()
                 else "If the export fixed a size inside the model, export it again with that axis dynamic."
             )
             raise EngineError(
-                f"LiteRT cannot prepare the model for shapes {[list(s) for s in shapes]}: {error}\n{cure}"
+                f"LiteRT cannot prepare the model for shapes {[list(s) for s in shapes]}: {error}\n{advice}"
             ) from error
         self._shapes = shapes
 
@@ -172,7 +176,7 @@ class LiteRtEngine:
             self._checked.add(shapes)
 
 
-def quantised(values: NDArray[Any], port: Port) -> NDArray[Any]:
+def quantised(values: NDArray[Any], port: LiteRtTensor) -> NDArray[Any]:
     import numpy as np
 
     if not np.isfinite(values).all():
@@ -182,7 +186,7 @@ def quantised(values: NDArray[Any], port: Port) -> NDArray[Any]:
     return np.asarray(np.clip(steps, limits.min, limits.max), port.dtype)
 
 
-def dequantised(values: NDArray[Any], port: Port) -> NDArray[Any]:
+def dequantised(values: NDArray[Any], port: LiteRtTensor) -> NDArray[Any]:
     import numpy as np
 
     return np.asarray((values.astype(np.float32) - port.zero_point) * port.scale, np.float32)

@@ -21,26 +21,26 @@ _QUANTISED = {"int8": "int8", "uint8": "int8", "int16": "int16", "int4": "int4",
 
 
 @dataclass(frozen=True)
-class Port:
-    """An input or an output."""
+class LiteRtTensor:
+    """An input or an output of a subgraph, with its quantisation."""
 
     name: str
     index: int
     dtype: str
     shape: Sequence[int | None] | None
     scale: float
-    """0 unless it is quantised."""
+    """0 if the tensor is not quantised."""
     zero_point: int
 
 
 @dataclass(frozen=True)
-class Outline:
-    """One signature of a model. Its ports are in the order of the subgraph's own."""
+class Subgraph:
+    """The part of a model that one signature runs. Inputs and outputs are in the subgraph's order."""
 
     signature: str | None
-    subgraph: int
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    index: int
+    inputs: Sequence[LiteRtTensor]
+    outputs: Sequence[LiteRtTensor]
     precision: str
     widened: bool
     """True if the weights are turned into fp32 before they are used."""
@@ -61,39 +61,39 @@ def items(table: Any, field: str) -> Iterator[Any]:
     return map(getattr(table, field), range(getattr(table, field + "Length")()))
 
 
-def read(path: Path, signature: str | None) -> Outline:
+def read(path: Path, signature: str | None) -> Subgraph:
     content = None
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if content is None or content[4:8] != IDENTIFIER:
-        cure = {
+        advice = {
             ".tflite": "Export or download it again.",
             ".onnx": "Run it on backend cpu.",
             ".py": "Run it on backend python.",
         }.get(path.suffix.lower(), "Convert it to .tflite; a SavedModel runs on backend tensorflow.")
-        raise InputError(f"{path} is not a LiteRT model, which this backend needs. {cure}")
+        raise InputError(f"{path} is not a LiteRT model, which this backend needs. {advice}")
     try:
-        return _outline(import_schema().Model.GetRootAs(content, 0), signature, path)
+        return _subgraph(import_schema().Model.GetRootAs(content, 0), signature, path)
     except (struct.error, TypeError, ValueError, LookupError, AttributeError):
         raise InputError(f"{path} is cut short or damaged. Export or download it again.") from None
 
 
-def _outline(model: Any, wanted: str | None, path: Path) -> Outline:
+def _subgraph(model: Any, wanted: str | None, path: Path) -> Subgraph:
     signatures = {each.SignatureKey().decode(): each for each in items(model, "SignatureDefs")}
     key = wanted
     if key is None and signatures:
         key = _DEFAULT_SIGNATURE if len(signatures) > 1 else next(iter(signatures))
     if key is not None and key not in signatures:
-        cure = f"Name one with the option signature. {suggest(key, signatures)}"
-        raise InputError(f"{path} has no signature {key!r}. {cure if signatures else 'Drop the option.'}")
+        advice = f"Name one with the option signature. {suggest(key, signatures)}"
+        raise InputError(f"{path} has no signature {key!r}. {advice if signatures else 'Drop the option.'}")
     signature = None if key is None else signatures[key]
     index = signature.SubgraphIndex() if signature else 0
     graphs = list(items(model, "Subgraphs"))
     tensors = list(items(graphs[index], "Tensors"))
     types = {n: name.lower() for name, n in vars(import_schema().TensorType).items() if name.isupper()}
 
-    def ports(side: str) -> list[Port]:
+    def ports(side: str) -> list[LiteRtTensor]:
         order = list(items(graphs[index], side))
         named = (
             [(each.Name(), each.TensorIndex()) for each in items(signature, side)]
@@ -103,7 +103,7 @@ def _outline(model: Any, wanted: str | None, path: Path) -> Outline:
         named.sort(key=lambda pair: order.index(pair[1]))
         return [_port(name.decode(), at, tensors[at], types[tensors[at].Type()]) for name, at in named]
 
-    return Outline(
+    return Subgraph(
         key,
         index,
         ports("Inputs"),
@@ -113,14 +113,16 @@ def _outline(model: Any, wanted: str | None, path: Path) -> Outline:
     )
 
 
-def _port(name: str, index: int, tensor: Any, dtype: str) -> Port:
+def _port(name: str, index: int, tensor: Any, dtype: str) -> LiteRtTensor:
     sizes = list(items(tensor, "ShapeSignature")) or list(items(tensor, "Shape"))
     scale, zero_point = 0.0, 0
     if dtype in _QUANTISED and _is_scaled(tensor):
         scale = tensor.Quantization().Scale(0)
         zero_point = next(items(tensor.Quantization(), "ZeroPoint"), 0)
     shape = [size if size >= 0 else None for size in sizes]
-    return Port(name, index, "object" if dtype == "string" else dtype, shape or None, scale, zero_point)
+    return LiteRtTensor(
+        name, index, "object" if dtype == "string" else dtype, shape or None, scale, zero_point
+    )
 
 
 def _is_scaled(tensor: Any) -> bool:
@@ -128,7 +130,10 @@ def _is_scaled(tensor: Any) -> bool:
 
 
 def _precision(model: Any, graphs: Sequence[Any], types: dict[int, str]) -> tuple[str, bool, bool]:
-    """That of most weights. A model that is compiled into one operator has only its activations to show."""
+    """The precision of most weights, whether they are widened to fp32, and whether activations are float.
+
+    A model that is compiled into one operator shows no weights, so its activations decide.
+    """
     dequantise = import_schema().BuiltinOperator.DEQUANTIZE
     codes = [max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) for code in items(model, "OperatorCodes")]
     filled = [buffer.DataLength() > 0 or buffer.Offset() > 1 for buffer in items(model, "Buffers")]

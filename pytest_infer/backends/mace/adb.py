@@ -1,4 +1,4 @@
-"""Android devices, through the program adb."""
+"""Lists Android devices, copies files to them and runs programs on them, through adb."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def properties(serial: str) -> dict[str, str]:
 
 
 class Folder:
-    """A folder of our own on a device, and the one program at a time that runs in it."""
+    """A temporary folder on a device, in which one program runs at a time."""
 
     def __init__(self, serial: str) -> None:
         self._serial = serial
@@ -97,7 +97,7 @@ class Folder:
         return "".join(lines)
 
     def close(self) -> None:
-        # A device that has gone must not hide the failure that it caused.
+        # If the device was unplugged, this error would hide the first one.
         with suppress(EngineError):
             self._remove(self.path)
 
@@ -109,7 +109,7 @@ class Folder:
 
 
 def _stop(folder: str) -> str:
-    """Ending adb does not always end the program. Its number may since have gone to another process."""
+    """A script that kills the folder's program, which can outlive adb, unless its pid has been reused."""
     return (
         f'p=$(cat {folder}/pid 2>/dev/null); if [ "/proc/$p/cwd" -ef {folder} ]; then kill -9 "$p"; fi; true'
     )

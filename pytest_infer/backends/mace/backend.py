@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 
 from pytest_infer import settings
 from pytest_infer.backends.mace import adb, mace_run
-from pytest_infer.backends.mace import build as mace_build
-from pytest_infer.backends.mace import deployment as mace_deployment
-from pytest_infer.backends.mace.deployment import Deployment
-from pytest_infer.backends.mace.mace_run import Installed, Port
+from pytest_infer.backends.mace.build import FACTS, build_deployment
+from pytest_infer.backends.mace.deployment import RUNTIMES, Deployment, as_yaml, read_deployment
+from pytest_infer.backends.mace.mace_run import MaceRun, MaceTensor
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import EngineError, Unsupported
@@ -33,7 +32,7 @@ _FLAGS = {
 }
 _PARSERS: Parsers = {
     "model": str,
-    "runtime": settings.choice(*mace_deployment.RUNTIMES),
+    "runtime": settings.choice(*RUNTIMES),
     **_FLAGS,
 }
 
@@ -43,6 +42,8 @@ def _parse(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class MaceBackend:
+    """Converts the model that a deployment YAML describes, and runs it on a phone through adb."""
+
     precisions = ("fp32", "fp16", "int8")
     device_kind = "android"
     emulator = "pytest_infer.backends.mace.backend:NoEmulator"
@@ -55,14 +56,14 @@ class MaceBackend:
 
     def build(self, job: BuildJob) -> Path:
         options = _parse(job.case.options)
-        deployment = mace_deployment.read(job.model, options.get("model"), mace_run.checkout())
-        return mace_build.build(job, replace(deployment, runtime=options.get("runtime", deployment.runtime)))
+        deployment = read_deployment(job.model, options.get("model"), mace_run.checkout())
+        return build_deployment(job, replace(deployment, runtime=options.get("runtime", deployment.runtime)))
 
     def load(self, built: Path, case: Case) -> MaceEngine:
-        facts = json.loads((built / mace_build.FACTS).read_text())
-        inputs, outputs = ([Port(**port) for port in facts[side]] for side in ("inputs", "outputs"))
+        facts = json.loads((built / FACTS).read_text())
+        inputs, outputs = ([MaceTensor(**port) for port in facts[side]] for side in ("inputs", "outputs"))
         flags = {key: value for key, value in _parse(case.options).items() if key in _FLAGS}
-        program = Installed(
+        program = MaceRun(
             case.device,
             built,
             inputs,
@@ -84,13 +85,13 @@ class MaceBackend:
         with tempfile.TemporaryDirectory() as scratch:
             graph = onnx_graph.make_static(path, Path(scratch, "model.onnx"), 1, {})
         inputs, outputs = (
-            [Port(value.name, value.shape or (), "float32", "NCHW") for value in side]
+            [MaceTensor(value.name, value.shape or (), "float32", "NCHW") for value in side]
             for side in (graph.inputs, graph.outputs)
         )
         key = "model_file_path"
         sha256s = {key: model_files.sha256_of(path)}
         deployment = Deployment(inputs, outputs, "cpu", (), {key: path}, sha256s, {"platform": "onnx"})
-        path.with_suffix(".yml").write_text(mace_deployment.as_yaml(deployment, path.stem))
+        path.with_suffix(".yml").write_text(as_yaml(deployment, path.stem))
         return path.with_suffix(".yml")
 
 
@@ -111,8 +112,10 @@ class NoEmulator:
 
 
 class MaceEngine:
+    """A converted model on a phone. Each call starts mace_run, which reports a mean and no percentiles."""
+
     def __init__(
-        self, program: Installed, inputs: Sequence[Port], facts: Mapping[str, Any], case: Case
+        self, program: MaceRun, inputs: Sequence[MaceTensor], facts: Mapping[str, Any], case: Case
     ) -> None:
         import numpy as np
 

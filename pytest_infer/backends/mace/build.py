@@ -15,10 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends.mace import deployment as mace_deployment
 from pytest_infer.backends.mace import mace_run
-from pytest_infer.backends.mace.deployment import Deployment
-from pytest_infer.backends.mace.mace_run import MODEL_FILES, Installed, Port
+from pytest_infer.backends.mace.deployment import Deployment, as_yaml
+from pytest_infer.backends.mace.mace_run import MODEL_FILES, MaceRun, MaceTensor
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.errors import EngineError, Unavailable, Unsupported
@@ -31,7 +30,7 @@ _PRECISIONS = {"gpu": ("fp32", "fp16"), "dsp": ("int8",), "hta": ("int8",), "htp
 _STORED = {"DT_FLOAT": "fp32", "DT_HALF": "fp16", "DT_FLOAT16": "fp16", "DT_BFLOAT16": "bf16"}
 
 
-def build(job: BuildJob, given: Deployment) -> Path:
+def build_deployment(job: BuildJob, given: Deployment) -> Path:
     deployment = _at_precision(given, job.case.precision)
     any_batch = _has_dynamic_batch(deployment)
     if any_batch:
@@ -77,7 +76,7 @@ def _at_precision(deployment: Deployment, precision: str) -> Deployment:
 
 
 def _has_dynamic_batch(deployment: Deployment) -> bool:
-    """Only an ONNX file says so where it can be read with no framework."""
+    """Always False for a source other than a local ONNX file, since reading it would need its framework."""
     source = deployment.files[_SOURCE]
     if str(deployment.rest["platform"]).lower() != "onnx" or isinstance(source, str):
         return False
@@ -88,7 +87,7 @@ def _has_dynamic_batch(deployment: Deployment) -> bool:
 
 
 def _at_batch(deployment: Deployment, batch: int) -> Deployment:
-    def resized(port: Port) -> Port:
+    def resized(port: MaceTensor) -> MaceTensor:
         batched = port.shape[0] == deployment.inputs[0].shape[0]
         return replace(port, shape=[batch, *port.shape[1:]]) if batched else port
 
@@ -132,7 +131,7 @@ def _make(
 
 
 def _with_static_source(deployment: Deployment, target: Path) -> Deployment:
-    """The converter takes the shapes of inner tensors from the file."""
+    """Fixes the ONNX file's shapes, because the converter takes those of inner tensors from the file."""
     from pytest_infer.models.onnx import graph as onnx_graph
 
     shapes = {
@@ -150,10 +149,10 @@ def _with_static_source(deployment: Deployment, target: Path) -> Deployment:
 
 
 def _calibrated(deployment: Deployment, calibration: Calibration, serial: str, scratch: Path) -> Deployment:
-    """With the ranges that the float model shows on the device's CPU."""
+    """Adds each tensor's range, measured by running the float model on the device's CPU."""
     as_float = _at_precision(replace(deployment, runtime="cpu"), "fp32")
     converted = _convert(as_float, scratch, "quantize_stat: true\n")
-    with closing(Installed(serial, converted, as_float.inputs, as_float.outputs, as_float.abis)) as program:
+    with closing(MaceRun(serial, converted, as_float.inputs, as_float.outputs, as_float.abis)) as program:
         ranges = program.ranges(calibration.batches())
     (scratch / "ranges").write_text(
         "".join(f"{name}@@{low},{high}\n" for name, (low, high) in ranges.items())
@@ -176,7 +175,7 @@ def _convert(deployment: Deployment, scratch: Path, preamble: str = "") -> Path:
         raise Unavailable(f"There is no {named}. Set MACE_PYTHON to the interpreter of MACE's converter.")
     scratch.mkdir()
     config = scratch / "deployment.yml"
-    config.write_text(preamble + mace_deployment.as_yaml(deployment, "model"))
+    config.write_text(preamble + as_yaml(deployment, "model"))
     done = subprocess.run(
         [Path(python).absolute(), "tools/python/convert.py", f"--config={config}", f"--output={scratch}"],
         cwd=mace_run.checkout(),
@@ -194,7 +193,7 @@ def _convert(deployment: Deployment, scratch: Path, preamble: str = "") -> Path:
 
 
 def _read_back(graph: str, runtime: str) -> dict[str, Any]:
-    """From the text form of the converted graph."""
+    """Reads the precision and the number of operators from the text form of the converted graph."""
     stated = re.search(r"^  data_type: (\w+)", graph, re.M)
     stored = stated[1] if stated else "DT_FLOAT"
     quantised = '"quantize_flag"' in graph or bool(re.search(r"data_type: DT_U?INT8", graph))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends.mace.mace_run import Port, file_name
+from pytest_infer.backends.mace.mace_run import MaceTensor, file_name
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models import model_files
 from pytest_infer.storage import text
@@ -33,18 +33,20 @@ _PORT_KEYS = [
 
 @dataclass(frozen=True)
 class Deployment:
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    """One model of a deployment YAML, with its files found and their checksums verified."""
+
+    inputs: Sequence[MaceTensor]
+    outputs: Sequence[MaceTensor]
     runtime: str
     abis: Sequence[str]
     files: Mapping[str, Path | str]
-    """By their keys in the YAML. A str is a URL, which MACE's converter fetches and verifies."""
+    """The model's files, by their YAML keys. A str is a URL, which MACE's converter fetches."""
     sha256s: Mapping[str, str]
     rest: Mapping[str, Any]
     """The model's other keys, with those of its subgraph."""
 
 
-def read(path: Path, name: str | None, mace_root: Path) -> Deployment:
+def read_deployment(path: Path, name: str | None, mace_root: Path) -> Deployment:
     document = _document(path)
     models = document.get("models") if isinstance(document, dict) else None
     if not isinstance(models, dict) or not models:
@@ -76,7 +78,7 @@ def read(path: Path, name: str | None, mace_root: Path) -> Deployment:
 
 
 def as_yaml(deployment: Deployment, name: str) -> str:
-    """In the form that MACE's converter reads."""
+    """The deployment in the form that MACE's converter reads."""
     import yaml
 
     keys = {**deployment.rest, "runtime": deployment.runtime}
@@ -110,7 +112,7 @@ def _document(path: Path) -> Any:
     try:
         return yaml.safe_load(source)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML. Mend it: {' '.join(str(error).split())}") from None
+        raise InputError(f"{path} is not valid YAML. Fix it: {' '.join(str(error).split())}") from None
 
 
 def _flattened(model: object, where: str) -> dict[str, Any]:
@@ -134,7 +136,7 @@ def _words(value: object) -> list[str]:
     return [str(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None]
 
 
-def _ports(keys: Mapping[str, Any], side: str, where: str) -> list[Port]:
+def _ports(keys: Mapping[str, Any], side: str, where: str) -> list[MaceTensor]:
     names = _words(keys.get(f"{side}_tensors"))
     if not names:
         raise InputError(f"{where} {side}_tensors is missing. List the names.")
@@ -166,7 +168,7 @@ def _ports(keys: Mapping[str, Any], side: str, where: str) -> list[Port]:
             raise InputError(f"{where} {side}_shapes has {shape!r}. Write sizes above 0, as in 1,224,224,3.")
         shapes.append([int(size) for size in sizes])
     columns = (names, shapes, column("data_types", _TYPES), column("data_formats", _FORMATS))
-    return [Port(*row) for row in zip(*columns, strict=True)]
+    return [MaceTensor(*row) for row in zip(*columns, strict=True)]
 
 
 def _locate(value: str, folder: Path, mace_root: Path) -> Path | str:

@@ -23,13 +23,13 @@ _BUILT = (
     "build/{}/install/bin/mace_run",
     "build/*/_tmp/{}/mace_run_static",
 )
-# After this line it starts again, without limit.
+# After printing this, mace_run retries without limit.
 _RETRY = r"runtime error, retry"
 _SHOWN_LINES = 12
 
 
 @dataclass(frozen=True)
-class Port:
+class MaceTensor:
     """An input or an output, as the deployment declares it."""
 
     name: str
@@ -39,7 +39,7 @@ class Port:
 
     @property
     def tensor(self) -> Tensor:
-        """As it is in mace_run's files, which hold float32 for every type but one."""
+        """The tensor as mace_run's files hold it, which is float32 for every type except int32."""
         return Tensor(self.name, "int32" if self.type == "int32" else "float32", self.shape)
 
 
@@ -80,15 +80,15 @@ def _find(properties: Mapping[str, str], wanted_abis: Sequence[str]) -> Path:
     )
 
 
-class Installed:
+class MaceRun:
     """mace_run and a converted model, pushed to a device. Each call is a run of the program."""
 
     def __init__(
         self,
         serial: str,
         converted: Path,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
+        inputs: Sequence[MaceTensor],
+        outputs: Sequence[MaceTensor],
         abis: Sequence[str],
         flags: Mapping[str, object] = {},
         environment: Mapping[str, str] = {},
@@ -96,7 +96,7 @@ class Installed:
         self.properties = adb.properties(serial)
         program = _find(self.properties, abis)
         self._serial = serial
-        # A folder of inputs is searched for the first name as a prefix, so no other may start with it.
+        # mace_run finds input files by the first name as a prefix, so the longest name goes first.
         self._inputs = sorted(inputs, key=lambda port: -len(file_name(port.name)))
         self._outputs = {f"out_{file_name(port.name)}": port for port in outputs}
         flags = {
@@ -124,17 +124,17 @@ class Installed:
             raise
 
     def run(self, inputs: Arrays, rounds: int, *flags: str) -> tuple[Result, str]:
-        """What it reported, and its log."""
+        """Runs the model `rounds` times, and returns the parsed result and the log."""
         self._send([("in_{}", inputs)])
         log = self._start(f"--round={rounds}", *flags)
-        # It exits with 0 after most failures, so only its figures show that it ran.
+        # mace_run exits with 0 after most failures, so only its timings show that it ran.
         result = logs.parse(log, "mace")[-1]
         if result.outcome == "failed" or "mean_ms" not in result.metrics:
             raise self._failure(result.message or _end_of(log))
         return result, log
 
     def outputs(self) -> Arrays:
-        """Those of the last run."""
+        """The outputs of the last run."""
         import numpy as np
 
         arrays = {}
@@ -145,14 +145,14 @@ class Installed:
                 if values.size != math.prod(port.shape):
                     raise EngineError(
                         f"mace_run wrote {values.size} values for output {port.name!r} of shape "
-                        f"{list(port.shape)}. See whether {self._serial} has room left."
+                        f"{list(port.shape)}. Check that {self._serial} has free space."
                     )
                 arrays[port.name] = values.reshape(port.shape)
         return arrays
 
     def ranges(self, batches: Iterable[Arrays]) -> dict[str, tuple[float, float]]:
         """The least and the greatest value of each tensor of a float model."""
-        # Not in our folder itself, whose other files could start with an input's name.
+        # These go in a subfolder, because another file's name could start with an input's name.
         named = [(f"calibration/{{}}.{number}", batch) for number, batch in enumerate(batches)]
         self._send([("in_{}", named[0][1]), *named])
         log = self._start("--input_dir=calibration", "--output_dir=", MACE_LOG_TENSOR_RANGE="1")

@@ -17,22 +17,22 @@ def outline_of(path: Path) -> OnnxOutline:
         raise InputError(f"{path} is a folder, and this backend needs an ONNX file. Name the file itself.")
     outline = read_outline(path)
     if outline is None:
-        cure = {
+        advice = {
             ".onnx": "It may be cut short: export or download it again.",
             ".py": "Run it on backend python.",
         }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
-        raise InputError(f"{path} is not an ONNX model, which this backend needs. {cure}")
+        raise InputError(f"{path} is not an ONNX model, which this backend needs. {advice}")
     return outline
 
 
 def is_stored_as_asked(job: BuildJob) -> bool:
-    """False for an fp32 model from which the precision is to be derived. Anything else is an error."""
+    """False if the case's precision must be derived from this fp32 model. Other mismatches raise an error."""
     held = outline_of(job.model).precisions
     return job.case.precision in held or not must_derive(job, held[0], ("fp16", "int8"))
 
 
 def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
-    """`symmetric` gives int8 as accelerators compute it, with no zero points."""
+    """The ONNX file to run. With `symmetric`, int8 has no zero points, as on accelerators."""
     if is_stored_as_asked(job):
         return job.model
     recipe = precision.recipe_for(job.case.precision, outline_of(job.model), symmetric=symmetric)
@@ -46,7 +46,7 @@ def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
 
 
 def calibration_for(job: BuildJob) -> Calibration:
-    """Its batch size is never the case's, so that one derived model serves them all."""
+    """Calibration data at a fixed batch size, so that one derived model serves every case."""
     inputs = inputs_of(
         open_session(job.model, CPU_PROVIDER, 1, SessionSettings(graph_optimization="disable"))
     )

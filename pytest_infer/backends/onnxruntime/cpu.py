@@ -7,7 +7,7 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.build import model_for, outline_of
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     OrtEngine,
@@ -19,8 +19,8 @@ from pytest_infer.backends.onnxruntime.engine import (
 )
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import EngineError
-from pytest_infer.models.onnx import precision as onnx_precision
 from pytest_infer.models.onnx.outline import OnnxOutline
+from pytest_infer.models.onnx.precision import NOTE_KEY
 
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
 # On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
@@ -29,6 +29,8 @@ _EXACT_INT8 = {"session.x64quantprecision": "1"}
 
 
 class CpuBackend:
+    """The default backend. It derives fp16 and int8 from an fp32 ONNX model, and runs them on the CPU."""
+
     precisions: Sequence[str] = ("fp32", "fp16", "int8")
     device_kind = "cpu"
 
@@ -38,20 +40,20 @@ class CpuBackend:
 
     def build(self, job: BuildJob) -> Path:
         SessionSettings.from_options(job.case.options)  # A mistyped option should not wait for a build.
-        return onnx_build.model_for(job)
+        return model_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         settings = SessionSettings.from_options(case.options)
-        outline = onnx_build.outline_of(built)
-        note = outline.metadata.get(onnx_precision.NOTE_KEY)
+        outline = outline_of(built)
+        note = outline.metadata.get(NOTE_KEY)
         notes = [note] if note else []
         session = None
         if note is not None and "int8" in outline.precisions and _int8_can_saturate():
-            guarded = SessionSettings.from_options({**_EXACT_INT8, **case.options})
+            exact = SessionSettings.from_options({**_EXACT_INT8, **case.options})
             try:
-                session = open_session(built, CPU_PROVIDER, case.threads, guarded)
-                settings = guarded
-            except EngineError:  # The guard fails where layers share a weight.
+                session = open_session(built, CPU_PROVIDER, case.threads, exact)
+                settings = exact
+            except EngineError:  # The exact kernels fail to load where layers share a weight.
                 notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
         session = session or open_session(built, CPU_PROVIDER, case.threads, settings)
         precision = case.precision if case.precision in outline.precisions else outline.precisions[0]
@@ -70,7 +72,7 @@ class CpuBackend:
 
 @functools.cache
 def _int8_can_saturate() -> bool:
-    """The guard is slower, so it is left off where the CPU is known not to need it."""
+    """False if this CPU is known not to need the exact int8 kernels, which are slower."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     try:

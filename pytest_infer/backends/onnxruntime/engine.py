@@ -51,6 +51,8 @@ SESSION_PARSERS: Parsers = {**_FIELD_PARSERS, **{f"{prefix}*": _config_value for
 
 @dataclass(frozen=True)
 class SessionSettings:
+    """The options that configure an ONNX Runtime session, whichever provider it runs on."""
+
     graph_optimization: str = "all"
     spinning: bool = True
     memory_arena: bool = True
@@ -84,7 +86,7 @@ def open_session(
     *,
     trace: Path | None = None,
 ) -> Any:
-    """A session that is on `provider`, and that will not move to another."""
+    """Opens a session on `provider`. It raises an error where ONNX Runtime would fall back to another."""
     ort = import_runtime()
     if provider not in (available := ort.get_available_providers()):
         raise Unavailable(f"This build of ONNX Runtime lacks {provider}. It has {', '.join(available)}.")
@@ -105,7 +107,7 @@ def open_session(
         session = ort.InferenceSession(
             str(path), options, providers=[(provider, dict(provider_options))], enable_fallback=0
         )
-    except Exception as error:  # Its exceptions share no other base.
+    except Exception as error:  # ONNX Runtime's exceptions have no narrower base class.
         raise EngineError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
     session.disable_fallback()
     if (active := session.get_providers()[0]) != provider:
@@ -132,6 +134,8 @@ def inputs_of(session: Any) -> list[Tensor]:
 
 
 class OrtEngine:
+    """An open ONNX Runtime session, as an `Engine`."""
+
     def __init__(self, session: Any, info: EngineInfo) -> None:
         self.info = info
         self._session = session
@@ -158,7 +162,10 @@ class OrtEngine:
 
 
 class ProfilingOrtEngine(OrtEngine):
-    """`reopen(trace=)` gives the same session with profiling on, which cannot be switched on later."""
+    """An engine that can also time each layer.
+
+    Profiling cannot be turned on in an open session, so `reopen(trace=...)` opens another one like it.
+    """
 
     def __init__(self, session: Any, info: EngineInfo, reopen: Callable[..., Any]) -> None:
         super().__init__(session, info)
@@ -173,7 +180,7 @@ class ProfilingOrtEngine(OrtEngine):
 
 
 def _layers_of(trace: Path) -> list[Layer]:
-    """Each kernel's median time over the calls, the first of which is a warm-up."""
+    """Each kernel's median time in a trace. The first call is left out as a warm-up."""
     events = json.loads(trace.read_text(encoding="utf-8", errors="replace"), strict=False)
     calls: list[defaultdict[str, float]] = [defaultdict(float)]
     facts: dict[str, Mapping[str, Any]] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.backends import drivers
-from pytest_infer.backends.onnxruntime import build as onnx_build
+from pytest_infer.backends.onnxruntime.build import model_for, outline_of
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     SESSION_PARSERS,
@@ -37,7 +37,7 @@ _PARSERS: Parsers = {
 
 
 class ProviderBackend:
-    """Any provider, named by the option `provider`."""
+    """Runs ONNX models on whichever execution provider the option `provider` names."""
 
     precisions: Sequence[str] = ("fp32", "fp16", "int8")
     device_kind = "provider"
@@ -47,21 +47,21 @@ class ProviderBackend:
         return ["0"]
 
     def shared_resource(self, options: Mapping[str, Any]) -> str | None:
-        """The GPU that other backends lease too, where the provider runs on one."""
+        """The provider's GPU, if it uses one, so that other backends are kept off it."""
         kind = _KINDS.get(str(options.get("provider", "")).lower().removesuffix("executionprovider"))
         return f"{kind}:{options.get('provider.device_id', 0)}" if kind and self.device_kind != kind else None
 
     def build(self, job: BuildJob) -> Path:
         _session_settings(job.case.options)
         self._provider(job.case)
-        return onnx_build.model_for(job)
+        return model_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         provider, own = self._provider(case)
         own |= with_prefix(_parsed(case.options), _PROVIDER_PREFIX)
         reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
         session = reopen()
-        stored = onnx_build.outline_of(built).precisions
+        stored = outline_of(built).precisions
         info = EngineInfo(
             device=case.device,
             device_name=provider,
@@ -89,6 +89,8 @@ class ProviderBackend:
 
 
 class _GpuBackend(ProviderBackend):
+    """A backend with a fixed provider, whose devices are the GPUs that a driver lists."""
+
     # These providers run a quantised model's layers in float, or on the CPU.
     precisions = ("fp32", "fp16")
     _driver: drivers.Driver
@@ -115,6 +117,8 @@ class _GpuBackend(ProviderBackend):
 
 
 class CudaBackend(_GpuBackend):
+    """Runs ONNX models on NVIDIA GPUs."""
+
     device_kind = "gpu"
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     _driver = drivers.CUDA
@@ -123,11 +127,13 @@ class CudaBackend(_GpuBackend):
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
         provider, options = super()._provider(case)
-        # By default it computes fp32 convolutions with a 10-bit mantissa.
+        # By default, the provider computes fp32 convolutions with a 10-bit mantissa.
         return provider, {**options, "use_tf32": "0"}
 
 
 class DcuBackend(_GpuBackend):
+    """Runs ONNX models on Hygon DCUs and AMD GPUs."""
+
     device_kind = "dcu"
     visibility_variables = ("HIP_VISIBLE_DEVICES|CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     _driver = drivers.HIP

@@ -19,7 +19,7 @@ _CPU_NEEDS = {"fp16": "AMX-FP16", "bf16": "AVX-512"}
 
 
 class SavedModelBackend:
-    """What the backends that take a SavedModel share."""
+    """The base of the backends that take a SavedModel. Its build only checks the model."""
 
     precisions: Sequence[str]
     reference: tuple[str, str, Mapping[str, Any]] = ("tensorflow", "fp32", {})
@@ -54,6 +54,8 @@ class SavedModelBackend:
 
 
 class TensorFlowBackend(SavedModelBackend):
+    """Runs a SavedModel on the CPU. TensorFlow's optimiser lowers the precision when the model loads."""
+
     precisions = ("fp32", "bf16", "fp16")
     device_kind = "cpu"
 
@@ -76,12 +78,14 @@ class TensorFlowBackend(SavedModelBackend):
 
 
 class TensorFlowGpuBackend(SavedModelBackend):
+    """Runs a SavedModel on a GPU or a DCU, and reports the operators that stay on the CPU."""
+
     precisions: Sequence[str] = ("fp32", "fp16")
     emulator = "pytest_infer.backends.tensorflow.backend:TensorFlowEmulator"
     device_files = Path("/dev")
 
     def __init__(self) -> None:
-        # A device is leased under the name that the other backends use, and before TensorFlow is imported.
+        # Devices are leased by kind before TensorFlow is imported, so the kind is read from /dev.
         on_dcu = (self.device_files / "kfd").exists() and not (self.device_files / "nvidiactl").exists()
         self.device_kind = "dcu" if on_dcu else "gpu"
         self.visibility_variables: Sequence[str] = (
@@ -132,7 +136,7 @@ class TensorFlowGpuBackend(SavedModelBackend):
 
 
 class TensorFlowEmulator(SavedModelBackend):
-    """The CPU in place of a GPU, with TensorFlow's own emulation of its mixed precision."""
+    """Stands in for an absent GPU, with TensorFlow's own emulation of mixed precision on the CPU."""
 
     precisions = ("fp32", "fp16")
     device_kind = "cpu"

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_infer import settings
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
-from pytest_infer.backends.tensorflow import graph as tf_graph
+from pytest_infer.backends.tensorflow.graph import PlacedNode, SavedModel, operators_of
 from pytest_infer.errors import EngineError
 from pytest_infer.extras import import_optional
 
@@ -36,14 +36,14 @@ _ENVIRONMENT = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION": "false",
 }
-# These lower the precision where no graph shows it.
+# These variables lower the precision in a way that the graph does not show.
 _UNSET = (
     "TF_SET_ONEDNN_FPMATH_MODE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "DNNL_DEFAULT_FPMATH_MODE",
     "TF_ENABLE_AUTO_MIXED_PRECISION",
 )
-_LOAD_CURES = {
+_LOAD_ADVICE = {
     "Op type not registered": "If a library provides that operator, import it in a .py model.",
     "checkpoint|RestoreV2": "Its folder variables is missing or damaged. Copy the whole SavedModel again; "
     "if it is kept in Git LFS, run `git lfs pull`.",
@@ -54,7 +54,7 @@ _CALLERS_THREAD = -1
 
 @dataclass(frozen=True)
 class TfOptions:
-    """One set for all three backends, so that a marker can serve them together."""
+    """The options of all three TensorFlow backends. They are shared, so that one marker can serve all."""
 
     signature: str | None = None
     workspace_mb: int | None = None
@@ -78,13 +78,11 @@ def import_runtime() -> Any:
 
 
 class TfEngine:
-    """`rewriter` names the pass of TensorFlow's optimiser that lowers the precision."""
+    """A SavedModel in a session. `rewriter` names the optimiser's pass that lowers the precision."""
 
     info: EngineInfo
 
-    def __init__(
-        self, model: tf_graph.SavedModel, case: Case, *, on_gpu: bool, rewriter: str | None = None
-    ) -> None:
+    def __init__(self, model: SavedModel, case: Case, *, on_gpu: bool, rewriter: str | None = None) -> None:
         tf = import_runtime()
         self._inputs, self._feeds, self._fetches = model.inputs, model.feeds, dict(model.fetches)
         config = tf.compat.v1.ConfigProto(
@@ -104,16 +102,16 @@ class TfEngine:
                 tf.compat.v1.saved_model.load(
                     self._session, model.tags, str(model.folder), clear_devices=True
                 )
-        except Exception as error:  # Its exceptions share no other base.
+        except Exception as error:  # TensorFlow's exceptions have no narrower base class.
             self._session.close()
             cause = _cause(error)
-            cure = next((cure for sign, cure in _LOAD_CURES.items() if re.search(sign, cause)), "")
+            advice = next((advice for sign, advice in _LOAD_ADVICE.items() if re.search(sign, cause)), "")
             raise EngineError(
-                f"TensorFlow {tf.__version__} cannot load {model.folder}: {cause}\n{cure}".strip()
+                f"TensorFlow {tf.__version__} cannot load {model.folder}: {cause}\n{advice}".strip()
             ) from error
 
-    def trial(self, batch: int) -> Sequence[tf_graph.Operator]:
-        """The operators as they really run, which TensorFlow tells only after a call. It is on zeros."""
+    def trial(self, batch: int) -> Sequence[PlacedNode]:
+        """Calls the model on zeros, and returns the operators that ran. TensorFlow reports them only then."""
         import numpy as np
 
         v1 = import_runtime().compat.v1
@@ -130,7 +128,7 @@ class TfEngine:
                 cause = _cause(error)
             else:
                 parts = record.partition_graphs
-                return [each for part in parts for each in tf_graph.operators_of(part.node, part.library)]
+                return [each for part in parts for each in operators_of(part.node, part.library)]
         self.close()
         raise EngineError(
             f"The model failed a call on zeros, which would have shown its device and precision: {cause}\n"

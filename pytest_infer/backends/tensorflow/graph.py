@@ -19,13 +19,15 @@ _BOOKKEEPING = re.compile(
     r"(Host)?Const|Identity(N)?|NoOp|Placeholder.*|(Stateful)?PartitionedCall|Variable(V2)?|VarHandleOp"
     r"|(Disable)?(CopyOnRead|ReadVariables?Op)|_(Device)?(Arg|Retval)|_(Host)?(Send|Recv)|_ReadVariablesOp"
 )
-# By the number of each DataType, narrowest first: a model that mixes them is known by its narrowest.
+# The keys are TensorFlow's DataType numbers, narrowest first. A mixed model counts as its narrowest type.
 _PRECISIONS = {11: "int8", 12: "int8", 19: "fp16", 14: "bf16", 1: "fp32", 2: "fp64"}
 _NUMPY_NAMES = {"string": "object", "bfloat16": "float32"}
 
 
 @dataclass(frozen=True)
-class Operator:
+class PlacedNode:
+    """A node that computes, and where it runs."""
+
     node: Any
     device: str
     in_engine: bool = False
@@ -43,7 +45,7 @@ class SavedModel:
     feeds: Mapping[str, str]
     """The graph's tensor for each input."""
     fetches: Mapping[str, str]
-    operators: Sequence[Operator]
+    operators: Sequence[PlacedNode]
 
     @property
     def engines(self) -> list[Any]:
@@ -84,14 +86,16 @@ def fix_shapes(folder: Path, signature: str, shapes: Mapping[str, Sequence[int]]
     (folder / "saved_model.pb").write_bytes(whole.SerializeToString(deterministic=True))
 
 
-def operators_of(nodes: Iterable[Any], library: Any) -> Iterator[Operator]:
+def operators_of(nodes: Iterable[Any], library: Any) -> Iterator[PlacedNode]:
     """The nodes that compute, with those of the functions that they call."""
     functions = {function.signature.name: function for function in library.function}
 
-    def walk(body: Iterable[Any], device: str, in_engine: bool, callers: Sequence[str]) -> Iterator[Operator]:
+    def walk(
+        body: Iterable[Any], device: str, in_engine: bool, callers: Sequence[str]
+    ) -> Iterator[PlacedNode]:
         for node in body:
             if not _BOOKKEEPING.fullmatch(node.op):
-                yield Operator(node, device or node.device, in_engine)
+                yield PlacedNode(node, device or node.device, in_engine)
             for key in sorted(node.attr):
                 for called in (node.attr[key].func, *node.attr[key].list.func):
                     if called.name in functions and called.name not in callers:
@@ -105,8 +109,8 @@ def operators_of(nodes: Iterable[Any], library: Any) -> Iterator[Operator]:
     return walk(nodes, "", False, [])
 
 
-def precision_of(operators: Sequence[Operator]) -> str:
-    """That of the convolutions and matrix products or, if there are none, of the other operators."""
+def precision_of(operators: Sequence[PlacedNode]) -> str:
+    """The precision of the convolutions and matrix products or, if there are none, of all operators."""
     heavy = [operator for operator in operators if _ARITHMETIC.search(operator.node.op)]
     types = {
         operator.node.attr[key].type
@@ -117,12 +121,12 @@ def precision_of(operators: Sequence[Operator]) -> str:
     return next((precision for number, precision in _PRECISIONS.items() if number in types), "fp32")
 
 
-def rounds_to_fp16(operators: Sequence[Operator]) -> bool:
+def rounds_to_fp16(operators: Sequence[PlacedNode]) -> bool:
     casts = (operator.node for operator in operators if operator.node.op == "Cast")
     return any(_PRECISIONS.get(node.attr["DstT"].type) == "fp16" for node in casts)
 
 
-def placement(placed: Sequence[tuple[Operator, bool]], elsewhere: str) -> tuple[float, dict[str, str]]:
+def placement(placed: Sequence[tuple[PlacedNode, bool]], elsewhere: str) -> tuple[float, dict[str, str]]:
     """The share of the operators that are marked True, and the others by name."""
     fallbacks: dict[str, str] = {}
     for index, (operator, on_device) in enumerate(placed):
@@ -137,13 +141,13 @@ def _parsed(folder: Path) -> Any:
     whole = import_module("tensorflow.core.protobuf.saved_model_pb2").SavedModel()
     binary, text = folder / "saved_model.pb", folder / "saved_model.pbtxt"
     if not (binary.is_file() or text.is_file()):
-        raise InputError(f"{folder} is not a SavedModel, which this backend needs. {_cure(folder)}")
+        raise InputError(f"{folder} is not a SavedModel, which this backend needs. {_advice(folder)}")
     try:
         if binary.is_file():
             whole.ParseFromString(binary.read_bytes())
         else:
             import_module("google.protobuf.text_format").Parse(text.read_text(encoding="utf-8-sig"), whole)
-    except Exception as error:  # Each of protobuf's parsers has its own.
+    except Exception as error:  # Each of protobuf's parsers raises its own type.
         raise InputError(
             f"The SavedModel {folder} is damaged ({error}). Export or download it again; if it is kept in "
             "Git LFS, run `git lfs pull`."
@@ -151,7 +155,7 @@ def _parsed(folder: Path) -> Any:
     return whole
 
 
-def _cure(path: Path) -> str:
+def _advice(path: Path) -> str:
     if path.is_dir():
         inner = sorted(file.parent for file in path.glob("*/saved_model.pb*"))
         return f"Did you mean {inner[-1]}?" if inner else "It holds no saved_model.pb."

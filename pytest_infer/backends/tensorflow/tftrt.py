@@ -20,6 +20,8 @@ _BINDINGS = "tensorflow.compiler.tf2tensorrt._pywrap_py_utils"
 
 
 class TfTrtBackend(TensorFlowGpuBackend):
+    """Converts a SavedModel with TF-TRT for one precision and input shape, and runs it on a GPU."""
+
     precisions = ("fp32", "fp16", "int8")
 
     def devices(self) -> Sequence[str]:
@@ -148,12 +150,12 @@ def _convert(
             converter.save(str(folder))
     except OSError:
         raise
-    except Exception as error:  # Its exceptions share no other base.
+    except Exception as error:  # TensorFlow's exceptions have no narrower base class.
         raise EngineError(f"TF-TRT cannot convert {model.folder}: {error}") from error
     if not graph.read(folder, model.signature).engines:
         raise EngineError(
             f"TF-TRT made no TensorRT engine of {model.folder}, so all of it would run in TensorFlow. "
             "Lower the option min_segment_size, or use backend tensorflow-gpu."
         )
-    # Another shape would have a new engine built in the middle of a timed call.
+    # With any other shape, TensorFlow would build a new engine during a timed call.
     graph.fix_shapes(folder, model.signature, shapes)

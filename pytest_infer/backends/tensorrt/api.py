@@ -12,16 +12,17 @@ from pytest_infer.backends import drivers
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, inputs_of, open_session
 from pytest_infer.backends.protocol import BuildJob, Calibration, Case
-from pytest_infer.backends.tensorrt import build as trt_build
 from pytest_infer.backends.tensorrt import placement
-from pytest_infer.backends.tensorrt.build import Compiled, Order
-from pytest_infer.backends.tensorrt.cuda import Stream, import_cuda
+from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
+from pytest_infer.backends.tensorrt.cuda import CudaStream, import_cuda
 from pytest_infer.backends.tensorrt.engine import TrtEngine, deserialise, import_tensorrt
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
 from pytest_infer.errors import EngineError, Unavailable
 
 
 class _ApiBackend:
+    """Builds and loads engines through TensorRT's Python bindings."""
+
     device_kind: str
 
     def devices(self) -> Sequence[str]:
@@ -31,7 +32,7 @@ class _ApiBackend:
         import_cuda()
         if self.device_kind != "dla":
             return gpus
-        # With no core, TensorRT would build the whole network for the GPU without a word.
+        # With no core, TensorRT would silently build the whole network for the GPU.
         if not (cores := trt.Runtime(logger).num_DLA_cores):
             raise Unavailable(
                 f"TensorRT {trt.__version__} finds no DLA core. It needs a Xavier or Orin module that has "
@@ -44,8 +45,8 @@ class _ApiBackend:
 
     def build(self, job: BuildJob) -> Path:
         gpu, core = self._gpu_and_core(job.case)
-        with closing(Stream(gpu)) as stream:
-            return trt_build.build(
+        with closing(CudaStream(gpu)) as stream:
+            return build_engine(
                 job,
                 partial(_compile, stream, core),
                 partial(_calibration, job),
@@ -58,7 +59,7 @@ class _ApiBackend:
     def load(self, built: Path, case: Case) -> TrtEngine:
         gpu, core = self._gpu_and_core(case)
         describe = partial(
-            placement.Facts.read(built).info,
+            placement.EngineFacts.read(built).info,
             case,
             device_name=drivers.CUDA.name(gpu) + ("" if core is None else " DLA"),
             power_mode=drivers.power_mode(),
@@ -68,11 +69,11 @@ class _ApiBackend:
 
 
 class TensorRtBackend(OnGpu, _ApiBackend):
-    pass
+    """Backend `tensorrt`, on a GPU."""
 
 
 class DlaBackend(OnDla, _ApiBackend):
-    pass
+    """Backend `dla`, on a Jetson's DLA core."""
 
 
 def _calibration(job: BuildJob) -> Calibration:
@@ -82,54 +83,54 @@ def _calibration(job: BuildJob) -> Calibration:
     return job.calibration(inputs_of(session), job.case.batch)
 
 
-def _compile(stream: Stream, dla_core: int | None, order: Order) -> Compiled:
+def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) -> Compiled:
     trt, logger = import_tensorrt()
     builder = trt.Builder(logger)
-    flag = "STRONGLY_TYPED" if order.typed else "EXPLICIT_BATCH"
+    flag = "STRONGLY_TYPED" if request.typed else "EXPLICIT_BATCH"
     known = hasattr(trt.NetworkDefinitionCreationFlag, flag)
     network = builder.create_network(
         1 << int(getattr(trt.NetworkDefinitionCreationFlag, flag)) if known else 0
     )
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(order.model)):
+    if not parser.parse_from_file(str(request.model)):
         errors = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise EngineError(f"TensorRT {trt.__version__} cannot read the model: {errors}")
-    config = _configure(trt, builder.create_builder_config(), order, dla_core)
-    if order.calibration:
-        # Kept in a variable too: the config does not keep its calibrator alive in every release.
-        calibrator = _calibrator(trt, stream, network, order.calibration)
+    config = _configure(trt, builder.create_builder_config(), request, dla_core)
+    if request.calibration:
+        # A variable keeps the calibrator alive, which the config does not do in every release.
+        calibrator = _calibrator(trt, stream, network, request.calibration)
         config.int8_calibrator = calibrator
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise EngineError(f"TensorRT {trt.__version__} cannot build an engine for the model.")
-    order.plan.write_bytes(bytes(plan))
-    runtime, engine = deserialise(order.plan, dla_core)
+    request.plan.write_bytes(bytes(plan))
+    runtime, engine = deserialise(request.plan, dla_core)
     inspection = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
     del engine, runtime
     layers = placement.layers_of(inspection)
     return Compiled(layers, *placement.split_by_device(layers))
 
 
-def _configure(trt: Any, config: Any, order: Order, dla_core: int | None) -> Any:
+def _configure(trt: Any, config: Any, request: CompileRequest, dla_core: int | None) -> Any:
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)
-    if order.options.workspace_mb:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, order.options.workspace_mb * 2**20)
-    if not order.typed:
-        if order.precision == "int8":
+    if request.options.workspace_mb:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, request.options.workspace_mb * 2**20)
+    if not request.typed:
+        if request.precision == "int8":
             config.set_flag(trt.BuilderFlag.INT8)
         # A DLA computes some layers of an int8 network in fp16.
-        if order.precision == "fp16" or dla_core is not None:
+        if request.precision == "fp16" or dla_core is not None:
             config.set_flag(trt.BuilderFlag.FP16)
     if dla_core is not None:
         config.default_device_type = trt.DeviceType.DLA
         config.DLA_core = dla_core
-        # Always on, since even reformatting the inputs needs it. Layers that fall back are judged afterwards.
+        # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
         config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
     return config
 
 
-def _calibrator(trt: Any, stream: Stream, network: Any, calibration: Calibration) -> Any:
+def _calibrator(trt: Any, stream: CudaStream, network: Any, calibration: Calibration) -> Any:
     import numpy as np
 
     batches = iter(calibration.batches())
@@ -160,6 +161,6 @@ def _calibrator(trt: Any, stream: Stream, network: Any, calibration: Calibration
             return None
 
         def write_calibration_cache(self, cache: object) -> None:
-            """The engine is cached, and its scales with it."""
+            """Does nothing, because the scales are cached as part of the engine."""
 
     return Calibrator()

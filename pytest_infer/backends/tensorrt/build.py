@@ -12,7 +12,7 @@ from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.tensorrt import dla_rules, placement
 from pytest_infer.backends.tensorrt.options import TrtOptions
-from pytest_infer.backends.tensorrt.placement import Facts, Layer
+from pytest_infer.backends.tensorrt.placement import EngineFacts, InspectedLayer
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 
@@ -23,8 +23,8 @@ _FIRST_STRONGLY_TYPED = 11
 
 
 @dataclass(frozen=True)
-class Order:
-    """One engine to compile."""
+class CompileRequest:
+    """All that is needed to compile one engine, through the Python API or through trtexec."""
 
     model: Path
     """An ONNX file with fixed shapes, in a scratch folder."""
@@ -39,14 +39,16 @@ class Order:
 
 @dataclass(frozen=True)
 class Compiled:
-    layers: Sequence[Layer]
+    """The layers of a compiled engine, and the names of those on each device."""
+
+    layers: Sequence[InspectedLayer]
     on_dla: Sequence[str]
     on_gpu: Sequence[str]
 
 
-def build(
+def build_engine(
     job: BuildJob,
-    compile_engine: Callable[[Order], Compiled],
+    compile_engine: Callable[[CompileRequest], Compiled],
     calibrate: Callable[[], Calibration],
     *,
     tool: str,
@@ -54,7 +56,7 @@ def build(
     device: str,
     dla: bool,
 ) -> Path:
-    """A folder with one static engine and its facts. It does not depend on which of like devices built it."""
+    """Returns a folder with one static engine and its facts. Devices of the same model share it."""
     from pytest_infer.models.onnx import graph as onnx_graph
 
     options, case = TrtOptions.parse(job.case.options), job.case
@@ -75,8 +77,8 @@ def build(
             model = Path(scratch, "model.onnx")
             graph = onnx_graph.make_static(source, model, case.batch, job.shapes)
             plan = target / placement.PLAN_FILE
-            order = Order(model, graph, plan, case.precision, typed, calibration, options)
-            _facts(order, compile_engine(order), dla=dla).save(target)
+            request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options)
+            _facts(request, compile_engine(request), dla=dla).save(target)
 
     key = {
         tool: version,
@@ -90,26 +92,26 @@ def build(
         "workspace_mb": options.workspace_mb,
     }
     folder = job.cached(key, make) / "engine"
-    options.require_allowed(Facts.read(folder).fallbacks)
+    options.require_allowed(EngineFacts.read(folder).fallbacks)
     return folder
 
 
-def _facts(order: Order, compiled: Compiled, *, dla: bool) -> Facts:
-    graph = order.graph
-    precision, notes = placement.precision_of(compiled.layers, order.precision)
+def _facts(request: CompileRequest, compiled: Compiled, *, dla: bool) -> EngineFacts:
+    graph = request.graph
+    precision, notes = placement.precision_of(compiled.layers, request.precision)
     tensors = {
         role: [[value.name, value.dtype, value.shape] for value in values]
         for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
     }
     layer_types = {layer["Name"]: str(layer.get("LayerType", "")) for layer in compiled.layers}
-    facts = Facts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
+    facts = EngineFacts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
     if not dla:
         return facts
     # TensorRT gives no reasons. Xavier's rules are the stricter, so they explain what Orin's do not.
     reasons = {
         name: reason
         for chip in reversed(dla_rules.CHIPS)
-        for name, reason in dla_rules.fallbacks(graph.operators, chip, order.precision).items()
+        for name, reason in dla_rules.fallbacks(graph.operators, chip, request.precision).items()
     }
     coverage, fallbacks = placement.placement([op.name for op in graph.operators], compiled.on_gpu, reasons)
     return replace(facts, on_device=bool(compiled.on_dla), coverage=coverage, fallbacks=fallbacks)

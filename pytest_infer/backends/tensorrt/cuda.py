@@ -26,8 +26,8 @@ def _checked(outcome: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-class Stream:
-    """Work on one GPU. Closing it frees all that it allocated."""
+class CudaStream:
+    """A CUDA stream on one GPU, with two events for timing. Closing it frees the memory it allocated."""
 
     def __init__(self, gpu: int) -> None:
         self._cuda = cuda = import_cuda()

@@ -11,8 +11,8 @@ from time import perf_counter_ns
 from typing import Any
 
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
-from pytest_infer.backends.tensorrt.cuda import Stream
-from pytest_infer.backends.tensorrt.placement import Facts
+from pytest_infer.backends.tensorrt.cuda import CudaStream
+from pytest_infer.backends.tensorrt.placement import EngineFacts
 from pytest_infer.errors import EngineError, InputError, Unavailable
 from pytest_infer.extras import import_optional
 from pytest_infer.results.layers import Layer
@@ -64,6 +64,8 @@ def deserialise(plan: Path, dla_core: int | None) -> tuple[Any, Any]:
 
 
 class TrtEngine:
+    """An engine on a GPU or a DLA core, with device memory for its inputs and outputs."""
+
     def __init__(
         self, plan: Path, gpu: int, dla_core: int | None, describe: Callable[..., EngineInfo]
     ) -> None:
@@ -71,7 +73,7 @@ class TrtEngine:
 
         trt, _ = import_tensorrt()
         self._folder = plan.parent
-        self._stream = Stream(gpu)
+        self._stream = CudaStream(gpu)
         self._runtime, self._engine = deserialise(plan, dla_core)
         self._context = self._engine.create_execution_context()
         if self._context is None:
@@ -88,14 +90,14 @@ class TrtEngine:
                     f"{name!r} is {kind} {list(shape)} in the engine. Export the model with inputs and "
                     "outputs of numpy's types, whose shapes do not depend on the data."
                 )
-            host = np.empty(shape, _NUMPY_NAMES[kind])
-            address = self._stream.allocate(host.nbytes)
+            buffer = np.empty(shape, _NUMPY_NAMES[kind])
+            address = self._stream.allocate(buffer.nbytes)
             self._context.set_tensor_address(name, address)
             if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
                 self._inputs[name] = address
-                tensors.append(Tensor(name, host.dtype.name, shape))
+                tensors.append(Tensor(name, buffer.dtype.name, shape))
             else:
-                self._outputs[name] = (address, host)
+                self._outputs[name] = (address, buffer)
         self.info = describe(inputs=tensors)
         self._compute_ms = self._enqueue_ms = 0.0
 
@@ -113,14 +115,14 @@ class TrtEngine:
             raise EngineError("TensorRT could not start the engine.")
         self._enqueue_ms += (perf_counter_ns() - start_ns) / 1e6
         stream.mark(1)
-        for address, host in self._outputs.values():
-            stream.download(address, host)
+        for address, buffer in self._outputs.values():
+            stream.download(address, buffer)
         stream.wait()
         self._compute_ms += stream.marked_ms()
 
     def run(self, inputs: Arrays) -> Arrays:
         self.bind(inputs)()
-        return {name: host.copy() for name, (_, host) in self._outputs.items()}
+        return {name: buffer.copy() for name, (_, buffer) in self._outputs.items()}
 
     def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
         """The profiler stays attached, so this engine is not fit for timing afterwards."""
@@ -135,7 +137,7 @@ class TrtEngine:
         call = self.bind(inputs)
         for _ in range(calls):
             call()
-        return Facts.read(self._folder).profile(
+        return EngineFacts.read(self._folder).profile(
             (name, statistics.median(each)) for name, each in times_ms.items()
         )
 
@@ -143,6 +145,6 @@ class TrtEngine:
         return {"compute": self._compute_ms, "enqueue": self._enqueue_ms}
 
     def close(self) -> None:
-        # In this order, and at once: a DLA core holds only 16 loadables.
+        # TensorRT needs this order. It cannot wait for garbage collection: a DLA core holds only 16 engines.
         del self._context, self._engine, self._runtime
         self._stream.close()

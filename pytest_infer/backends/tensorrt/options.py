@@ -21,9 +21,11 @@ _PARSERS: Parsers = {
 
 @dataclass(frozen=True)
 class TrtOptions:
+    """The options of the TensorRT backends and of the DLA's emulator."""
+
     gpu_fallback: bool = False
     chip: str = CHIPS[0]
-    """Whose rules emulation follows."""
+    """The Jetson chip whose restrictions emulation applies."""
     workspace_mb: int | None = None
 
     @classmethod
@@ -39,7 +41,7 @@ class TrtOptions:
 
 
 class OnDla:
-    """What both DLA backends declare."""
+    """The attributes that both DLA backends share."""
 
     precisions: tuple[str, ...] = ("fp16", "int8")
     device_kind = "dla"
@@ -51,6 +53,8 @@ class OnDla:
 
 
 class OnGpu:
+    """The attributes that both GPU backends share."""
+
     precisions: tuple[str, ...] = ("fp32", "fp16", "int8")
     device_kind = "gpu"
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)

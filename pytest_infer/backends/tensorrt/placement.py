@@ -1,4 +1,4 @@
-"""What a built TensorRT engine really does, in the terms of the model's own operators."""
+"""Works out a built TensorRT engine's precision, and where each of the model's operators runs."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer.backends.protocol import Case, EngineInfo
-from pytest_infer.results import layers as profiles
+from pytest_infer.importers.trtexec.layers import NO_COMPUTE_TYPES, ON_GPU
+from pytest_infer.results.layers import Layer
 
 PLAN_FILE = "engine.plan"
 _FACTS_FILE = "facts.json"
-_NO_COMPUTE = {"reformat", "noop", "constant", "finishnvmregion", "signal", "wait"}
 _FORMATS = {"fp16": re.compile("fp16|half", re.I), "int8": re.compile("int8", re.I)}
 
-Layer = Mapping[str, Any]
+InspectedLayer = Mapping[str, Any]
+"""A layer as TensorRT's engine inspector describes it."""
 
 
 @dataclass(frozen=True)
-class Facts:
-    """Saved beside the engine, so that a load is quick and a baseline's copy is whole."""
+class EngineFacts:
+    """What the build learnt about an engine. It is saved beside it, so that a load need not inspect it."""
 
     precision: str
     on_device: bool = True
@@ -30,7 +31,7 @@ class Facts:
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     layer_types: Mapping[str, str] = field(default_factory=dict)
-    """By the name of each of the engine's own layers."""
+    """The type of each of the engine's layers, by its name."""
     tensors: Mapping[str, Any] = field(default_factory=dict)
     """The inputs and outputs, for a backend that cannot ask the engine."""
 
@@ -38,14 +39,14 @@ class Facts:
         (folder / _FACTS_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     @classmethod
-    def read(cls, folder: Path) -> Facts:
+    def read(cls, folder: Path) -> EngineFacts:
         return cls(**json.loads((folder / _FACTS_FILE).read_text(encoding="utf-8")))
 
-    def profile(self, times_ms: Iterable[tuple[str, float]]) -> list[profiles.Layer]:
-        """The profiler gives only names and times."""
+    def profile(self, times_ms: Iterable[tuple[str, float]]) -> list[Layer]:
+        """Adds each layer's type and device, since TensorRT's profiler gives only names and times."""
         kinds = self.layer_types
         return [
-            profiles.Layer(
+            Layer(
                 name=name,
                 type=kinds.get(name, ""),
                 ms=ms,
@@ -65,25 +66,25 @@ class Facts:
         )
 
 
-def layers_of(inspection: str) -> list[Layer]:
+def layers_of(inspection: str) -> list[InspectedLayer]:
     """The layers in the engine inspector's JSON. Without detail, it lists only their names."""
     layers = json.loads(inspection, strict=False).get("Layers", [])
     return [layer if isinstance(layer, dict) else {"Name": layer} for layer in layers]
 
 
-def split_by_device(layers: Sequence[Layer]) -> tuple[list[str], list[str]]:
+def split_by_device(layers: Sequence[InspectedLayer]) -> tuple[list[str], list[str]]:
     """The names of the layers that compute on the DLA, and on the GPU."""
     on_dla, on_gpu = [], []
     for layer in layers:
         kind = str(layer.get("LayerType", "")).lower()
         if kind == "dla":
             on_dla.append(layer["Name"])
-        elif kind not in _NO_COMPUTE:
+        elif kind not in NO_COMPUTE_TYPES:
             on_gpu.append(f"{layer['Name']} {layer.get('Metadata', '')}".strip())
     return on_dla, on_gpu
 
 
-def precision_of(layers: Sequence[Layer], asked: str) -> tuple[str, list[str]]:
+def precision_of(layers: Sequence[InspectedLayer], asked: str) -> tuple[str, list[str]]:
     """TensorRT's flags permit a precision and do not force it. Returns the one in use, and notes."""
     formats = [
         str(tensor.get("Format/Datatype") or tensor.get("Datatype") or "")
@@ -93,7 +94,7 @@ def precision_of(layers: Sequence[Layer], asked: str) -> tuple[str, list[str]]:
     found = [name for name, pattern in _FORMATS.items() if any(map(pattern.search, formats))]
     if asked in found or (asked == "fp32" and any(formats)):
         return asked, []
-    # A fused region, such as a DLA segment, shows only what crosses its border.
+    # A fused region, such as a DLA segment, shows only the types of its inputs and outputs.
     if not any(formats) or any(str(layer.get("LayerType")).lower() in ("myelin", "dla") for layer in layers):
         return asked, [f"TensorRT was asked for {asked}, and does not show what these layers compute in"]
     return (found or ["fp32"])[0], []
@@ -119,5 +120,5 @@ def placement(
             unknown.append(layer)
     names = [operators[position] for position in sorted(fallen)] + unknown
     total = len(operators) + len(unknown)
-    fallbacks = {name: reasons.get(name, "TensorRT placed it on the GPU") for name in names}
+    fallbacks = {name: reasons.get(name, ON_GPU) for name in names}
     return (total - len(names)) / total if total else 1.0, fallbacks

@@ -18,11 +18,10 @@ from pytest_infer.backends import drivers
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, open_session
 from pytest_infer.backends.protocol import Arrays, BuildJob, Calibration, Case, EngineInfo, Tensor
-from pytest_infer.backends.tensorrt import build as trt_build
-from pytest_infer.backends.tensorrt import placement as trt_facts
 from pytest_infer.backends.tensorrt import trtexec_program
-from pytest_infer.backends.tensorrt.build import Compiled, Order
+from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
+from pytest_infer.backends.tensorrt.placement import PLAN_FILE, EngineFacts, layers_of, split_by_device
 from pytest_infer.errors import EngineError, Unavailable
 from pytest_infer.importers.trtexec import queries
 from pytest_infer.results.layers import Layer
@@ -30,24 +29,26 @@ from pytest_infer.results.layers import Layer
 _WARM_UP_MS = 200
 _OLD_WORKSPACE_MB = 1024
 _RAW_TYPES = {"fp32": "float32", "fp16": "float16"}
-# Version 11 leaves out the copies by default, and its figures would not compare with anything else.
+# By default, version 11 does not time the copies to and from the device, as every other backend does.
 _HOST_TO_HOST = ("--includeDataTransfers", "--noCudaGraph", "--noSpinWait")
 
 
 class _ProgramBackend:
+    """Builds and runs engines by starting trtexec."""
+
     device_kind: str
 
     def _device(self, case: Case) -> tuple[str, str]:
-        """Its name, and the argument that selects it."""
+        """The device's name, and the argument that selects it."""
         if self.device_kind == "dla":
             return f"{drivers.CUDA.name(0)} DLA", f"--useDLACore={case.device}"
         return drivers.CUDA.name(int(case.device)), f"--device={case.device}"
 
     def build(self, job: BuildJob) -> Path:
         name, selector = self._device(job.case)
-        return trt_build.build(
+        return build_engine(
             job,
-            partial(_compile, job, selector),
+            partial(_compile, job, selector, dla=self.device_kind == "dla"),
             partial(onnx_build.calibration_for, job),
             tool="trtexec",
             version=trtexec_program.find().version,
@@ -57,7 +58,7 @@ class _ProgramBackend:
 
     def load(self, built: Path, case: Case) -> TrtexecEngine:
         name, selector = self._device(case)
-        facts, version = trt_facts.Facts.read(built), trtexec_program.find().version
+        facts, version = EngineFacts.read(built), trtexec_program.find().version
         narrows = int(version.partition(".")[0]) < 10
         inputs = [
             Tensor(name, "int32" if narrows and dtype == "int64" else dtype, shape)
@@ -67,16 +68,20 @@ class _ProgramBackend:
         info = facts.info(
             case, inputs=inputs, device_name=name, power_mode=drivers.power_mode(), runtime=runtime
         )
-        return TrtexecEngine(info, [f"--loadEngine={built / trt_facts.PLAN_FILE}", selector], facts)
+        return TrtexecEngine(info, [f"--loadEngine={built / PLAN_FILE}", selector], facts)
 
 
 class TrtexecBackend(OnGpu, _ProgramBackend):
+    """Backend `trtexec`, on a GPU."""
+
     def devices(self) -> Sequence[str]:
         trtexec_program.find()
         return drivers.CUDA.devices()
 
 
 class TrtexecDlaBackend(OnDla, _ProgramBackend):
+    """Backend `trtexec-dla`, on a Jetson's DLA core."""
+
     device_files = Path("/dev")
 
     def devices(self) -> Sequence[str]:
@@ -87,10 +92,10 @@ class TrtexecDlaBackend(OnDla, _ProgramBackend):
         return cores
 
 
-def _compile(job: BuildJob, selector: str, order: Order) -> Compiled:
-    program, folder, dla = trtexec_program.find(), order.model.parent, "DLA" in selector
-    workspace_mb = order.options.workspace_mb
-    arguments = [f"--onnx={order.model.name}", f"--saveEngine={order.plan}", selector, "--verbose"]
+def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool) -> Compiled:
+    program, folder = trtexec_program.find(), request.model.parent
+    workspace_mb = request.options.workspace_mb
+    arguments = [f"--onnx={request.model.name}", f"--saveEngine={request.plan}", selector, "--verbose"]
     arguments += program.known("--skipInference", "--buildOnly")[:1] + program.known("--noTF32")
     if program.version == "7":
         arguments += program.known("--explicitBatch")
@@ -100,19 +105,19 @@ def _compile(job: BuildJob, selector: str, order: Order) -> Compiled:
         arguments += [f"--memPoolSize=workspace:{workspace_mb}"]
     if "--exportLayerInfo" in program.flags:
         arguments += ["--exportLayerInfo=layers.json", "--profilingVerbosity=detailed"]
-    if not order.typed:
-        arguments += ["--int8"] * (order.precision == "int8") + ["--fp16"] * (
-            order.precision == "fp16" or dla
+    if not request.typed:
+        arguments += ["--int8"] * (request.precision == "int8") + ["--fp16"] * (
+            request.precision == "fp16" or dla
         )
-    if order.calibration:
-        # With no scales, trtexec makes some up: the timing would hold, and the accuracy would not.
-        (folder / "scales.cache").write_text(_scales(job.model, order.calibration, folder, program.version))
+    if request.calibration:
+        # With no scales, trtexec makes some up: the timing would be right, and the accuracy wrong.
+        (folder / "scales.cache").write_text(_scales(job.model, request.calibration, folder, program.version))
         arguments += ["--calib=scales.cache"]
-    # Even reformatting the inputs needs the GPU. Layers that fall back are judged afterwards.
+    # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
     log = program.run(arguments + ["--allowGPUFallback"] * dla, folder)
     exported = folder / "layers.json"
-    layers = trt_facts.layers_of(exported.read_text(errors="replace")) if exported.exists() else []
-    placement = trt_facts.split_by_device(layers) if layers else queries.placement_of(log)
+    layers = layers_of(exported.read_text(errors="replace")) if exported.exists() else []
+    placement = split_by_device(layers) if layers else queries.placement_of(log)
     if dla and placement is None:
         raise EngineError("trtexec did not say which layers run on the DLA, so it may have used none.")
     return Compiled(layers, *(placement or ([], [])))
@@ -139,9 +144,9 @@ def _scales(model: Path, calibration: Calibration, folder: Path, version: str) -
 
 
 class TrtexecEngine:
-    """Each call is a run of the program, so nothing stays loaded."""
+    """An engine file that trtexec runs. Each call starts the program, so nothing stays loaded."""
 
-    def __init__(self, info: EngineInfo, arguments: list[str], facts: trt_facts.Facts) -> None:
+    def __init__(self, info: EngineInfo, arguments: list[str], facts: EngineFacts) -> None:
         self.info = info
         self._program = trtexec_program.find()
         self._arguments = arguments + self._program.known(*_HOST_TO_HOST)
@@ -195,16 +200,16 @@ class TrtexecEngine:
         return dict(self._totals_ms)
 
     def close(self) -> None:
-        """The program has ended, and freed the device, after every call."""
+        """Does nothing, because trtexec exits and frees the device after every call."""
 
 
 def _plain(name: str) -> str:
-    """A tensor's name as it survives in a file's."""
+    """A tensor's name as trtexec writes it in a file name."""
     return re.sub(r"[\W_]", "_", name, flags=re.ASCII)
 
 
 def _read_raw(path: Path) -> tuple[str, Any]:
-    """Files are named `tensor.output.1.10.fp32.raw`."""
+    """Reads an output's name and values from a file named like `tensor.output.1.10.fp32.raw`."""
     import numpy as np
 
     name, _, rest = path.stem.rpartition(".output.")

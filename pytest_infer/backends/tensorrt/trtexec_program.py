@@ -18,6 +18,8 @@ _ON_JETSON = "/usr/src/tensorrt/bin/trtexec"
 
 @dataclass(frozen=True)
 class Program:
+    """An installed trtexec, with its version and the flags that it accepts. Get it from `find`."""
+
     path: str
     version: str
     flags: frozenset[str]
@@ -27,7 +29,7 @@ class Program:
         return [argument for argument in arguments if argument.partition("=")[0] in self.flags]
 
     def run(self, arguments: list[str], folder: Path) -> str:
-        """Its log. Files are named relative to `folder`, since its lists cannot hold every path."""
+        """Runs in `folder`, and returns the log. Use relative paths: trtexec splits at commas and colons."""
         log = _output([self.path, *arguments], folder)
         if (failure := queries.failure_of(log)) is None:
             return log

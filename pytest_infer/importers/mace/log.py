@@ -7,7 +7,16 @@ import re
 
 from pytest_infer.importers.log_text import COUNT, NUMBER
 from pytest_infer.importers.mace.tables import OPERATOR_SUMS, PLAIN_RUNS, WARM_UP, Tables
-from pytest_infer.importers.runs import CALLS_PER_S, LastWords, Reader, damaged, failed, known, new_run
+from pytest_infer.importers.reader import (
+    CALLS_PER_S,
+    LogExcerpt,
+    Reader,
+    damaged,
+    directions,
+    failed,
+    known,
+    new_run,
+)
 from pytest_infer.results.schema import Result
 
 _SOURCE = r"[\w/.-]{1,200}\.(?:cc|h):\d+"
@@ -32,6 +41,8 @@ _MAX_SQNR_DB = 200
 
 
 class MaceReader(Reader):
+    """Splits a MACE log into runs. A run ends at a banner, or where a line that it has printed repeats."""
+
     mark = re.compile(
         r"mace_run\.cc:\d|benchmark_model\.cc:\d|statistics\.cc:\d| MACE VS \w+ similarity|capability\(CPU\)"
         r"|[EF] mace/\S{1,200}:\d|ERROR: \[Mace|Creating MaceEngine"
@@ -64,7 +75,7 @@ class MaceReader(Reader):
 
     def _take_setting(self, name: str, value: str) -> None:
         earlier = self._run
-        if name in earlier.settings or (name == "model name" and earlier.has_figures()):
+        if name in earlier.settings or (name == "model name" and earlier.has_metrics()):
             if earlier.settings.get("round") == "0" and earlier.result().outcome == "passed":
                 # That run only tuned the GPU's kernels for this one, under the same banner.
                 self._run = _Run()
@@ -75,11 +86,13 @@ class MaceReader(Reader):
 
     def close(self) -> None:
         run, self._run = self._run, _Run()
-        if run.settings or run.has_figures() or run.crashed_in_mace:
+        if run.settings or run.has_metrics() or run.crashed_in_mace:
             self.results.append(run.result())
 
 
 class _Run:
+    """What the log has said so far about one run."""
+
     def __init__(self) -> None:
         self.settings: dict[str, str] = {}
         self.version: str | None = None
@@ -92,9 +105,9 @@ class _Run:
         self._outputs: list[tuple[str, dict[str, float]]] = []
         self._validations = 0
         self._last_validation = ""
-        self._words = LastWords()
+        self._excerpt = LogExcerpt()
 
-    def has_figures(self) -> bool:
+    def has_metrics(self) -> bool:
         return bool(self._latencies_ms or self._rounded_ms or self._tables or self._validations)
 
     def repeats(self, text: str) -> bool:
@@ -105,15 +118,15 @@ class _Run:
 
     def take(self, level: str | None, source: str | None, text: str) -> None:
         self._exited |= "Running finished!" in text
-        # Once mace_run has ended well, a shell's word of a crash is about another program.
+        # After mace_run has finished, a crash that the shell reports is another program's.
         is_crash = _CRASH.match(text) and (not self._exited or text.startswith(_SCRIPTS_ERRORS))
         if level in ("E", "F") or is_crash:
             self._take_error(level, source, text)
         elif latency := _LATENCY.match(text):
             self._latencies_ms[_LATENCY_NAMES[latency[1]]] = float(latency[2])
         elif row := _TIME_ROW.match(text):
-            figures = zip(_LATENCY_NAMES.values(), map(float, row.groups()[1:]), strict=True)
-            self._rounded_ms = {name: ms for name, ms in figures if ms >= 0}
+            values = zip(_LATENCY_NAMES.values(), map(float, row.groups()[1:]), strict=True)
+            self._rounded_ms = {name: ms for name, ms in values if ms >= 0}
         elif fallback := _FALLBACK.match(text):
             self._fallbacks[fallback[1]] = f"MACE runs this {fallback[2]} on the CPU"
         elif version := _VERSION.search(text):
@@ -122,16 +135,16 @@ class _Run:
             self._tables.take(text)
         if " MACE VS " in text:
             self._take_validation(text)
-        self._words.add(text)
+        self._excerpt.add(text)
 
     def _take_error(self, level: str | None, source: str | None, text: str) -> None:
         # mace_run retries after an error of level E, and may get through.
         self._crashed |= level != "E"
         self.crashed_in_mace |= bool(level) or text.startswith(_SCRIPTS_ERRORS)
         if text.startswith("Similarity"):
-            self._words.add_error(self._last_validation)
+            self._excerpt.add_error(self._last_validation)
         if not text.startswith(("backtrace", "pc 0x")):
-            self._words.add_error(f"{source}: {text}" if source else text)
+            self._excerpt.add_error(f"{source}: {text}" if source else text)
 
     def _take_validation(self, text: str) -> None:
         self._validations += text.count(" MACE VS ")
@@ -150,9 +163,9 @@ class _Run:
     def result(self) -> Result:
         run, timings = self._described(), self._timings()
         if self._crashed:
-            return failed(run, self._words.after("MACE failed:"))
+            return failed(run, self._excerpt.after("MACE failed:"))
         if not self._is_finished(timings):
-            return failed(run, self._words.unfinished("MACE"))
+            return failed(run, self._excerpt.unfinished("MACE"))
         expected = len(self.settings.get("output node", "").split(",")) if self._validations else 0
         if len(self._outputs) < max(expected, self._validations):
             return damaged(
@@ -167,8 +180,8 @@ class _Run:
             run.note(f"the log's table leaves out {unlisted} operators, which are summed by type")
         if self._tables and self._has_only_operators():
             run.note("the timings are sums over the operators, since the log has none of whole calls")
-        if self._words.errors:
-            run.note(f"MACE logged an error, and went on: {self._words.errors[0]}")
+        if self._excerpt.errors:
+            run.note(f"MACE logged an error, and went on: {self._excerpt.errors[0]}")
         self._add_agreement(run)
         return run
 
@@ -212,7 +225,7 @@ class _Run:
             return "mean_ms" in timings and bool(self._tables.timings(OPERATOR_SUMS))
         if "input dir" in self.settings:
             # It runs each file once, and times nothing.
-            return "load_ms" in timings and not self._words.errors
+            return "load_ms" in timings and not self._excerpt.errors
         if self.settings.get("round") == "0":
             return "first_ms" in timings
         return "mean_ms" in timings or bool(self._validations and not timings)
@@ -222,7 +235,7 @@ class _Run:
         for name in ("cosine", "sqnr_db", "top1_agreement"):
             if self._outputs and all(name in scores for _, scores in self._outputs):
                 run.metrics[name] = min(scores[name] for _, scores in self._outputs)
-                run.better |= {} if name == "sqnr_db" else {name: "higher"}
+                run.better |= directions([name])
         if len(self._outputs) > 1:
             worst, _ = min(self._outputs, key=lambda output: output[1]["cosine"])
             run.note(f"the output that agrees least is {worst!r}")

@@ -19,6 +19,8 @@ _Row = dict[str, str]
 
 
 class Tables:
+    """The tables of one run, by their titles."""
+
     def __init__(self) -> None:
         self._tables: dict[str, list[_Row]] = {}
         self._title: str | None = None
@@ -47,7 +49,7 @@ class Tables:
         return not self._tables.keys() & _TITLES[:3]
 
     def timings(self, title: str) -> dict[str, float]:
-        """Empty unless the table is there, and whole."""
+        """The timings in the table with this title, or none if it is missing or cut short."""
         row = (self._tables.get(title) or [{}])[0]
         values = {name: _number(row, column) for column, name in _TIMINGS.items()}
         if None in values.values() or not re.fullmatch(COUNT, row.get("round", "")):
@@ -108,7 +110,7 @@ def _macs(kind: str, weights: list[int], output: list[int], is_quantised: bool) 
     if not (weights and output):
         return None
     if kind in ("DepthwiseConv2d", "DepthwiseDeconv2d"):
-        # A quantised filter is HWIO. MACE counts it as OIHW all the same, and gets far too many.
+        # A quantised filter is HWIO. MACE's own count reads it as OIHW, and is far too high.
         return math.prod(output) * math.prod(weights[:2] if is_quantised else weights[2:])
     if kind == "MatMul":
         return math.prod(output) * weights[-1]

@@ -6,16 +6,15 @@ import json
 import re
 from typing import Any
 
-from pytest_infer.importers.runs import CALLS_PER_S, json_number, json_records, new_run
+from pytest_infer.importers.reader import CALLS_PER_S, json_number, json_records, new_run
 from pytest_infer.importers.trtexec import queries
-from pytest_infer.importers.trtexec.layers import ON_GPU, layer
+from pytest_infer.importers.trtexec.layers import NO_COMPUTE_TYPES, ON_GPU, layer
 from pytest_infer.results.schema import Result, quantile_ranks
 
 MARK = re.compile(r'"(?:startComputeMs|startEnqMs|averageMs|Layers)"')
 
 _DEFAULT_WARM_UP_MS = 200
 _RAW_NAME = re.compile(r'(?<="name" : )"(.{0,100000}?)"(?=, "timeMs")')
-_NO_COMPUTE = {"reformat", "noop", "constant", "finishnvmregion", "signal", "wait"}
 _STAMPS = ("startH2dMs", "endD2hMs", "startEnqMs", "endEnqMs")
 _OLD_STAMPS = ("inMs", "endOutMs")
 
@@ -82,5 +81,7 @@ def _layer_info(layers: object) -> Result:
         str(each.get("Name")): str(each.get("LayerType")).lower() for each in layers if isinstance(each, dict)
     }
     if "dla" in kinds.values():
-        run.fallbacks = {name: ON_GPU for name, kind in kinds.items() if kind not in {"dla", *_NO_COMPUTE}}
+        run.fallbacks = {
+            name: ON_GPU for name, kind in kinds.items() if kind not in {"dla", *NO_COMPUTE_TYPES}
+        }
     return run

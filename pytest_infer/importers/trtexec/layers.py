@@ -10,21 +10,23 @@ from pytest_infer.results.layers import Layer
 from pytest_infer.results.schema import Result
 
 ON_GPU = "TensorRT placed it on the GPU"
+NO_COMPUTE_TYPES = {"reformat", "noop", "constant", "finishnvmregion", "signal", "wait"}
+"""The types of TensorRT's layers that only move data or wait, so they never count as fallbacks."""
 
 _TITLE = re.compile(rf"=== Profile \(({COUNT}) iterations")
 _SECTION = re.compile(r"-{1,100} Layers running on (DLA|GPU)", re.I)
 _KIND = re.compile(r"^[A-Z_]+: ")
-_FIGURE = re.compile(NUMBER)
+_VALUE = re.compile(NUMBER)
 _ROUNDING_MS = 0.01
 
 
 def layer(name: str, ms: float) -> Layer:
-    """A profile has no types. Only the copies between formats show in their names."""
+    """A profiled layer. trtexec prints no types, but a copy between formats is known by its name."""
     reformats = name.startswith("Reformatting") or name.endswith(" nvm") or " reformatter " in name
     return Layer(name=name, type="Reformat" if reformats else "unknown", ms=ms)
 
 
-class Profile:
+class ProfileTable:
     """The table of --dumpProfile. Old versions put the name first, and the oldest have no median."""
 
     def __init__(self) -> None:
@@ -51,19 +53,19 @@ class Profile:
     def _take_row(self, text: str) -> None:
         columns = 4 if "Median" in self._header else 3
         if self._header.startswith("Layer"):
-            name, *figures = text.rsplit(" ", columns)
+            name, *values = text.rsplit(" ", columns)
         else:
-            *figures, name = text.split(" ", columns)
-        if len(figures) < columns or not all(map(_FIGURE.fullmatch, figures)):
+            *values, name = text.split(" ", columns)
+        if len(values) < columns or not all(map(_VALUE.fullmatch, values)):
             return
-        total_ms = float(figures[0])
+        total_ms = float(values[0])
         if name == "Total":
             self._total_ms = total_ms
             return
         self._sum_ms += total_ms
         # Version 7 rounds the average to 0.01 ms, which makes most layers 0.
-        is_fine = len(figures[1].partition(".")[2]) > 2
-        self.layers.append(layer(name, float(figures[1]) if is_fine else total_ms / self._calls))
+        is_fine = len(values[1].partition(".")[2]) > 2
+        self.layers.append(layer(name, float(values[1]) if is_fine else total_ms / self._calls))
 
     def fault(self) -> str | None:
         if not self.started:
@@ -76,6 +78,8 @@ class Profile:
 
 
 class Placement:
+    """The lines of a build's log that say which layers run on the DLA and which on the GPU."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._sections: set[str] = set()
@@ -117,4 +121,4 @@ class Placement:
         else:
             run.metrics["coverage"] = len(on_dla) / (len(on_dla) + len(on_gpu))
         if run.layers:
-            run.note("a profile books most of the DLA's time to the copy that follows it")
+            run.note("a profile attributes most of the DLA's time to the copy that follows it")

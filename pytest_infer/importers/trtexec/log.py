@@ -6,9 +6,9 @@ import re
 from pathlib import PureWindowsPath
 
 from pytest_infer.importers.log_text import COUNT, NUMBER, OPEN_END
-from pytest_infer.importers.runs import (
+from pytest_infer.importers.reader import (
     CALLS_PER_S,
-    LastWords,
+    LogExcerpt,
     Reader,
     damaged,
     failed,
@@ -18,7 +18,7 @@ from pytest_infer.importers.runs import (
     scaled,
 )
 from pytest_infer.importers.trtexec import queries
-from pytest_infer.importers.trtexec.layers import Placement, Profile
+from pytest_infer.importers.trtexec.layers import Placement, ProfileTable
 from pytest_infer.results.schema import Result
 
 _BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\.trtexec")
@@ -32,7 +32,7 @@ _SETTING = re.compile(
 _SHAPE = rf"({COUNT}(?:x[0-9]+)+)"
 _BINDING = re.compile(rf"(?:Created i|I)nput binding for .{{1,500}} with dimensions {_SHAPE}(?!\S)")
 _GIVEN_SHAPE = re.compile(rf"Input inference shape ?: .{{1,500}}={_SHAPE}$")
-_FIGURES = {
+_VALUES = {
     "throughput": re.compile(rf"[Tt]hroughput: ({NUMBER}) qps"),
     "queries": re.compile(rf"Timing trace has ({COUNT}) queries"),
     "build_s": re.compile(rf"Engine built in ({NUMBER}) sec"),
@@ -41,7 +41,7 @@ _FIGURES = {
     "enqueue_ms": re.compile(rf"Enqueue Time: .{{0,80}}? mean = ({NUMBER}) ms,"),
 }
 _STATISTIC = re.compile(rf" (min|max|mean|median|percentile\(({NUMBER})%\)) = ({NUMBER}) ms")
-# Version 7 prints one a line. Only the host's have a second figure.
+# Version 7 prints one statistic on each line. Only whole calls' are followed by "end to end".
 _OLD_STATISTIC = re.compile(
     rf"(min|max|mean|median|percentile): ({NUMBER}) ms(?: at ({NUMBER})%)? \(end to end"
 )
@@ -52,6 +52,8 @@ _PRECISIONS = ("int8", "fp8", "fp16", "bf16")
 
 
 class TrtexecReader(Reader):
+    """Splits a trtexec log into runs, at its banners or, if it has none, after each summary."""
+
     mark = re.compile(
         r"TensorRT\.trtexec|=== Performance summary ===|=== Profile \(|Timing trace has "
         r"|- Layers [Rr]unning on DLA"
@@ -83,20 +85,22 @@ class TrtexecReader(Reader):
 
 
 class _Run:
+    """What the log has said so far about one run."""
+
     def __init__(self) -> None:
         self.banners: set[str] = set()
         self.has_summary = self.summary_ended = False
-        self.profile = Profile()
+        self.profile = ProfileTable()
         self.placement = Placement()
         self._version: str | None = None
         self._flags: dict[str, str] = {}
         self._settings: dict[str, str] = {}
         self._bindings: list[str] = []
         self._given_shapes: list[str] = []
-        self._figures: dict[str, float] = {}
+        self._values: dict[str, float] = {}
         self._latencies_ms: dict[str, float] = {}
         self._notes: list[str] = []
-        self._words = LastWords()
+        self._excerpt = LogExcerpt()
 
     def take_banner(self, state: str, line: str) -> None:
         if not self.banners:
@@ -105,9 +109,9 @@ class _Run:
         self.banners.add(state)
 
     def take(self, level: str, text: str) -> None:
-        self._words.add(text)
+        self._excerpt.add(text)
         if level in ("E", "F"):
-            self._words.add_error(text)
+            self._excerpt.add_error(text)
         elif level == "W":
             if text.startswith("* GPU compute time is unstable"):
                 self._notes = [f"trtexec warns that {text[2:200].rstrip('.')}"]
@@ -129,9 +133,9 @@ class _Run:
             for statistic, percent, ms in _STATISTIC.findall(text):
                 self._take_latency(statistic, percent, ms)
         else:
-            for name, pattern in _FIGURES.items():
+            for name, pattern in _VALUES.items():
                 if match := pattern.match(text):
-                    self._figures.setdefault(name, float(match[1]))
+                    self._values.setdefault(name, float(match[1]))
 
     def _take_latency(self, statistic: str, percent: str | None, ms: str) -> None:
         if name := percentile_name(percent) if percent else _NAMES.get(statistic):
@@ -140,9 +144,9 @@ class _Run:
     def result(self) -> Result:
         run = self._described()
         if "FAILED" in self.banners:
-            return failed(run, self._words.after("trtexec failed:"))
+            return failed(run, self._excerpt.after("trtexec failed:"))
         if self.banners == {"RUNNING"}:
-            return failed(run, self._words.unfinished("trtexec"))
+            return failed(run, self._excerpt.unfinished("trtexec"))
         if fault := self._fault():
             return damaged(run, fault)
         if self._core() is not None and self.placement.is_all_on_gpu():
@@ -154,9 +158,9 @@ class _Run:
         return run
 
     def _fault(self) -> str | None:
-        if self.has_summary or self._latencies_ms or "throughput" in self._figures:
+        if self.has_summary or self._latencies_ms or "throughput" in self._values:
             ended = self.banners or self.summary_ended
-            if not (ended and "throughput" in self._figures and "mean_ms" in self._latencies_ms):
+            if not (ended and "throughput" in self._values and "mean_ms" in self._latencies_ms):
                 return "trtexec's summary is not whole"
         return self.profile.fault()
 
@@ -192,13 +196,13 @@ class _Run:
         return core[0] if core else None
 
     def _precision(self) -> str | None:
-        """A saved engine, or a typed model, has its own, whatever the header says."""
+        """The precision that the flags allow. None for a saved engine or a typed model, which ignore them."""
         typed = "stronglyTyped" in self._flags or not re.match(r"([789]|10)\b", self._version or "7")
         if self._engine() or typed or not self._built_from():
             return None
         allowed = {*self._settings.get("Precision", "").lower().replace("+", " ").split(), *self._flags}
         allowed |= {"int8"} if "best" in allowed else set()
-        # The DLA has no fp32, and trtexec turns fp16 on without a word.
+        # The DLA has no fp32, and trtexec silently turns fp16 on.
         return next((name for name in _PRECISIONS if name in allowed), "fp16" if self._core() else "fp32")
 
     def _queries_a_call(self) -> int:
@@ -221,21 +225,21 @@ class _Run:
         return leading.pop() if len(leading) == 1 else None
 
     def _metrics(self) -> dict[str, float]:
-        figures, metrics = self._figures, dict(self._latencies_ms)
-        if "throughput" in figures:
-            metrics[CALLS_PER_S] = figures["throughput"] / self._queries_a_call()
-        if "queries" in figures:
-            metrics["calls"] = int(figures["queries"]) // self._queries_a_call()
-        metrics |= {name: figures[name] for name in ("compute_ms", "enqueue_ms") if name in figures}
-        stages = [stage for stage in ("build", "load") if f"{stage}_s" in figures]
-        return metrics | {f"{stage}_ms": scaled(figures[f"{stage}_s"], 1e3) for stage in stages}
+        values, metrics = self._values, dict(self._latencies_ms)
+        if "throughput" in values:
+            metrics[CALLS_PER_S] = values["throughput"] / self._queries_a_call()
+        if "queries" in values:
+            metrics["calls"] = int(values["queries"]) // self._queries_a_call()
+        metrics |= {name: values[name] for name in ("compute_ms", "enqueue_ms") if name in values}
+        stages = [stage for stage in ("build", "load") if f"{stage}_s" in values]
+        return metrics | {f"{stage}_ms": scaled(values[f"{stage}_s"], 1e3) for stage in stages}
 
     def _add_notes(self, run: Result) -> None:
         run.note(*self._notes)
         if not self._latencies_ms:
-            cure = "; to get them with a profile, add --separateProfileRun" if run.layers else ""
-            run.note(f"the log has no timings of whole calls{cure}")
+            advice = "; to get them with a profile, add --separateProfileRun" if run.layers else ""
+            run.note(f"the log has no timings of whole calls{advice}")
         elif self._settings.get("Data transfers") == "Disabled" or "noDataTransfers" in self._flags:
             run.note("the timings leave out the copies to and from the device")
-        if self._words.errors:
-            run.note(f"trtexec logged an error, and went on: {self._words.errors[0]}")
+        if self._excerpt.errors:
+            run.note(f"trtexec logged an error, and went on: {self._excerpt.errors[0]}")

@@ -15,6 +15,8 @@ _NO_COMPUTE = ("CONSTANT:", "COPY:", "REFORMAT:", "NOOP:")
 
 @dataclass(frozen=True)
 class Times:
+    """The timed calls of one --exportTimes file."""
+
     latencies_ms: list[float]
     wall_ms: float
     """Less than the sum of the latencies where copies overlap computing."""
@@ -22,7 +24,7 @@ class Times:
 
 
 def version_of(log: str) -> str:
-    """Such as "8.6.1". Version 7 prints none."""
+    """TensorRT's version, such as "8.6.1". A log with no version is from 7."""
     if not (match := re.search(r"\[TensorRT v(\d{4,6})\]", log)):
         return "7"
     digits = match[1]
@@ -33,7 +35,7 @@ def version_of(log: str) -> str:
 
 
 def failure_of(log: str) -> str | None:
-    """The tool's own words, unless it ended PASSED."""
+    """trtexec's last errors or lines, or None if it passed."""
     if "&&&& PASSED" in log:
         return None
     lines = [line for line in log.splitlines() if line.strip()]
@@ -62,7 +64,7 @@ def placement_of(log: str) -> tuple[list[str], list[str]] | None:
 
 
 def times_of(text: str, warm_up_ms: float) -> Times:
-    """From --exportTimes. Before version 8.5 that includes the warm-up, which is dropped here."""
+    """Reads --exportTimes. Before version 8.5 that includes the warm-up, which is dropped here."""
     return times_in(json.loads(text), warm_up_ms)
 
 
@@ -82,7 +84,7 @@ def times_in(exported: Iterable[Mapping[str, float]], warm_up_ms: float) -> Time
 
 
 def outputs_of(text: str) -> dict[str, tuple[list[int], list[float]]]:
-    """From --exportOutput: each output's shape and flat values. It prints nan and inf as C does."""
+    """Each output's shape and flat values, from --exportOutput. That is not JSON: it can hold nan and inf."""
     outputs = {}
     for name, sizes, values in re.findall(
         r'"name"\s*:\s*"(.*?)"\s*,\s*"dimensions"\s*:\s*"(.*?)"\s*,\s*"values"\s*:\s*\[(.*?)\]', text, re.S

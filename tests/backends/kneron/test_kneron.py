@@ -12,8 +12,8 @@ import pytest
 from locations import DOUBLES
 
 from pytest_infer.backends.kneron import script
-from pytest_infer.backends.kneron import toolchain as kneron_toolchain
 from pytest_infer.backends.kneron.backend import KneronBackend
+from pytest_infer.backends.kneron.toolchain import Toolchain
 from pytest_infer.conformance import models
 from pytest_infer.errors import Unavailable
 
@@ -241,7 +241,7 @@ def test_an_absent_or_old_toolchain_is_unavailable(workspace, monkeypatch):
 
 def test_the_newer_optimiser_is_preferred_and_nothing_is_left_behind(workspace):
     (workspace / "kneronnxopt.py").write_text("def optimize(m):\n    m.doc_string = 'new'\n    return m\n")
-    with closing(kneron_toolchain.Toolchain()) as toolchain:
+    with closing(Toolchain()) as toolchain:
         models.stack(toolchain.folder / "in.onnx")
         toolchain.ask("optimise", source="in.onnx", target="out.onnx")
         assert onnx.load(toolchain.folder / "out.onnx").doc_string == "new"

@@ -8,7 +8,7 @@ from prerequisites import require_module
 
 from conftest import compile_library
 from pytest_infer.backends.litert.engine import dequantised, quantised
-from pytest_infer.backends.litert.model import Port
+from pytest_infer.backends.litert.model import LiteRtTensor
 
 MODELS = """
 import os
@@ -198,7 +198,7 @@ def test_a_converters_int8_model_follows_its_float_one(suite, shared):
     st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=8),
 )
 def test_scaling_gives_the_nearest_value_in_range(dtype, scale, zero_point, values):
-    port, limits = Port("x", 0, dtype, None, scale, zero_point), np.iinfo(dtype)
+    port, limits = LiteRtTensor("x", 0, dtype, None, scale, zero_point), np.iinfo(dtype)
     nearest = np.clip(values, (limits.min - zero_point) * scale, (limits.max - zero_point) * scale)
     back = dequantised(quantised(np.array(values), port), port)
     np.testing.assert_allclose(back, nearest, rtol=1e-6, atol=scale / 2)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from pytest_infer.backends.mace import deployment as mace_deployment
-from pytest_infer.backends.mace.mace_run import Port
+from pytest_infer.backends.mace.deployment import as_yaml, read_deployment
+from pytest_infer.backends.mace.mace_run import MaceTensor
 from pytest_infer.errors import InputError
 
 GRAPH, WEIGHTS = (hashlib.sha256(content).hexdigest() for content in (b"graph", b"weights"))
@@ -47,7 +47,7 @@ def read(tmp_path):
 
     def read(text, name=None, encoding="utf-8"):
         (tmp_path / "net.yml").write_bytes(text.encode(encoding))
-        return mace_deployment.read(tmp_path / "net.yml", name, tmp_path / "mace")
+        return read_deployment(tmp_path / "net.yml", name, tmp_path / "mace")
 
     return read
 
@@ -55,14 +55,14 @@ def read(tmp_path):
 def test_a_deployment_is_read_and_written_back(read, tmp_path):
     deployment = read(YAML)
     assert deployment.inputs == [
-        Port("data", [1, 112, 112, 3], "float32", "NHWC"),
-        Port("7", [1], "int32", "NHWC"),
+        MaceTensor("data", [1, 112, 112, 3], "float32", "NHWC"),
+        MaceTensor("7", [1], "int32", "NHWC"),
     ]
-    assert deployment.outputs == [Port("fc1", [1, 512], "float32", "NHWC")]
+    assert deployment.outputs == [MaceTensor("fc1", [1, 512], "float32", "NHWC")]
     assert (deployment.runtime, deployment.abis) == ("gpu", ["armeabi-v7a", "arm64-v8a"])
     assert list(deployment.files.values()) == [tmp_path / "net.prototxt", tmp_path / "mace/net.caffemodel"]
     assert deployment.rest == {"platform": "caffe", "winograd": 0}
-    again = read(mace_deployment.as_yaml(deployment, "model"))
+    again = read(as_yaml(deployment, "model"))
     assert vars(again) == vars(deployment) | {"abis": []}
 
 

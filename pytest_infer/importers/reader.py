@@ -1,4 +1,4 @@
-"""What the readers of all tools share: how a run becomes a result, and how it fails."""
+"""The base class of every tool's reader, and the functions that turn a run into a result."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_infer.importers.log_text import OPEN_END
+from pytest_infer.results.metrics import built_in
 from pytest_infer.results.schema import Result
 
 CALLS_PER_S = "calls_per_s"
@@ -24,11 +25,12 @@ _EXCEPTION = re.compile(r"(?<!\S)[\w.]{0,200}(?:Error|Exception|Interrupt)(?::.*
 
 
 class Reader(ABC):
-    """Takes a log line by line, and keeps only what the results need."""
+    """Collects a result for each run in one tool's log. It reads line by line, so any size fits."""
 
     mark: ClassVar[re.Pattern[str]]
-    """Found only in this tool's output."""
+    """Matches text that only this tool prints, which is how a log's format is recognised."""
     line_start: ClassVar[re.Pattern[str]]
+    """Matches where one of the tool's lines begins, so that lost line breaks can be restored."""
 
     def __init__(self) -> None:
         self.results: list[Result] = []
@@ -41,8 +43,8 @@ class Reader(ABC):
         """Adds the open run, if there is one, to `results`."""
 
 
-class LastWords:
-    """A run's first errors, or its last lines if it logged none."""
+class LogExcerpt:
+    """The lines to quote when a run fails: its first errors, or its last lines if it logged none."""
 
     def __init__(self) -> None:
         self.errors: list[str] = []
@@ -60,7 +62,7 @@ class LastWords:
             self.errors.append(line)
 
     def add_from_python(self, line: str) -> None:
-        """Also follows tracebacks, apart from the harmless ones of an interpreter that is shutting down."""
+        """Adds a line, and records a traceback's exception as an error, unless Python ignored it at exit."""
         self.add(line)
         if line.startswith("Exception ignored in"):
             self._ignored = True
@@ -84,7 +86,7 @@ def new_run(tool: str, *name: object, **facts: Any) -> Result:
 
 
 def failed(run: Result, message: str) -> Result:
-    """The run without its figures."""
+    """A copy of the run that is marked as failed and has no metrics."""
     empty: dict[str, Any] = {
         "metrics": {},
         "better": {},
@@ -99,13 +101,21 @@ def damaged(run: Result, fault: str) -> Result:
     return failed(run, f"The log is cut off or damaged: {fault}. Save the tool's whole output again.")
 
 
+def directions(names: Iterable[str]) -> dict[str, str]:
+    """The value of `Result.better` for these metrics. Only scores from 0 to 1 have an entry."""
+    meanings = {name: info for name in names if (info := built_in(name))}
+    return {
+        name: info.better for name, info in meanings.items() if (info.kind, info.unit) == ("score", "share")
+    }
+
+
 def percentile_name(percent: str) -> str | None:
-    """Such as `p99_9_ms` for "99.90"."""
+    """A percentile's metric, such as `p99_9_ms` for "99.90". None if no metric can name it."""
     return f"p{round(float(percent), 4):g}_ms".replace(".", "_") if 1 <= float(percent) < 99.99995 else None
 
 
 def scaled(value: float, factor: float) -> float:
-    """The product, without digits that only binary arithmetic put there."""
+    """The product, rounded to remove floating-point noise."""
     return float(f"{value * factor:.12g}")
 
 
@@ -114,7 +124,7 @@ def known(facts: Mapping[str, str | None]) -> dict[str, str]:
 
 
 def json_number(record: Mapping[str, Any], key: str) -> float:
-    """Raises ValueError, to which `logs` adds the file's name."""
+    """A number of at least 0. Anything else raises ValueError, to which `logs` adds the file's name."""
     value = record.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < sys.maxsize:
         raise ValueError(f"{key!r} is {'missing' if value is None else format(repr(value), '.40')}")

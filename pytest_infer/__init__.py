@@ -7,6 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pytest_infer.backends.abilities import (
+        HasEmulator,
+        HasReference,
+        HasSource,
+        HasVisibilityVariables,
+        SupportsBind,
+        SupportsFigures,
+        SupportsFromOnnx,
+        SupportsProfile,
+        SupportsSharedResource,
+        SupportsTime,
+        SupportsTotals,
+    )
     from pytest_infer.backends.protocol import (
         Backend,
         BuildJob,
@@ -27,8 +40,7 @@ if TYPE_CHECKING:
         Unsupported,
     )
     from pytest_infer.gate.infer import Infer
-    from pytest_infer.gate.metrics import Comparison, Metrics
-    from pytest_infer.gate.profile import Profile, ProfiledLayer
+    from pytest_infer.gate.returns import Comparison, Metrics, Profile, ProfiledLayer
     from pytest_infer.models.model import Model
     from pytest_infer.results.layer_changes import LayerChange
     from pytest_infer.results.layers import Layer
@@ -38,11 +50,23 @@ _HOMES = {
     "datasets.dataset": ["Dataset"],
     "datasets.imagenet": ["imagenet_preprocess"],
     "models.model": ["Model"],
+    "backends.abilities": [
+        "HasEmulator",
+        "HasReference",
+        "HasSource",
+        "HasVisibilityVariables",
+        "SupportsBind",
+        "SupportsFigures",
+        "SupportsFromOnnx",
+        "SupportsProfile",
+        "SupportsSharedResource",
+        "SupportsTime",
+        "SupportsTotals",
+    ],
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
-    "gate.metrics": ["Comparison", "Metrics"],
-    "gate.profile": ["Profile", "ProfiledLayer"],
+    "gate.returns": ["Comparison", "Metrics", "Profile", "ProfiledLayer"],
     "results.layers": ["Layer"],
     "results.layer_changes": ["LayerChange"],
 }
@@ -57,6 +81,10 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineInfo",
+    "HasEmulator",
+    "HasReference",
+    "HasSource",
+    "HasVisibilityVariables",
     "Infer",
     "InputError",
     "Layer",
@@ -67,6 +95,13 @@ __all__ = [
     "Profile",
     "ProfiledLayer",
     "Regressed",
+    "SupportsBind",
+    "SupportsFigures",
+    "SupportsFromOnnx",
+    "SupportsProfile",
+    "SupportsSharedResource",
+    "SupportsTime",
+    "SupportsTotals",
     "Tensor",
     "Unavailable",
     "Unsupported",

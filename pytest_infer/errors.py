@@ -1,4 +1,4 @@
-"""The failures that the plugin raises. Each message names the cause and the cure."""
+"""The failures that the plugin raises. Each message names the cause and the fix."""
 
 from __future__ import annotations
 
@@ -21,8 +21,20 @@ class Unavailable(InferError):
     """The backend's device or SDK is absent from this machine."""
 
 
+class BackendUnavailable(Unavailable):
+    """As `Unavailable`, with the backend's own reason kept apart for `doctor`."""
+
+    def __init__(self, backend: str, reason: str) -> None:
+        super().__init__(f"Backend {backend} is not available. {reason}")
+        self.reason = reason
+
+
 class EngineError(InferError):
     """The runtime crashed, hung, raised, fell back, or gave a non-finite output."""
+
+
+class EngineKilled(EngineError):
+    """The engine got SIGKILL, which most often means that memory ran out."""
 
 
 class LimitBreached(InferError, AssertionError):
@@ -34,7 +46,15 @@ class Regressed(InferError, AssertionError):
 
 
 class BreachedAndRegressed(LimitBreached, Regressed):
-    """Both at once."""
+    """A limit was breached, and the model also regressed."""
+
+
+_SHOWN = (InputError, Unsupported, Unavailable, EngineError, BreachedAndRegressed, LimitBreached, Regressed)
+
+
+def public_name(error: InferError) -> str:
+    """The name that users know the error by. Other subclasses only carry details for our own code."""
+    return next((kind for kind in _SHOWN if isinstance(error, kind)), InferError).__name__
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

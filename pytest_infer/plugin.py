@@ -6,7 +6,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures import axes, infer
-from pytest_infer.fixtures.stash import SOURCES, WORKBENCH
+from pytest_infer.fixtures.stash import SESSION, SOURCES
 from pytest_infer.hooks import options, specs, xdist
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
@@ -48,5 +48,5 @@ def pytest_configure(config: pytest.Config) -> None:
 # Last, so that an interrupted test has closed its engines first.
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if workbench := session.config.stash.get(WORKBENCH, None):
-        workbench.close()
+    if ours := session.config.stash.get(SESSION, None):
+        ours.close()

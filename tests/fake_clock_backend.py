@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from pytest_infer import EngineInfo
-from pytest_infer.child import linux, sequential
+from pytest_infer.child import linux, sequential, trackers
 
 now_ns = 0
 loads = random.Random(0)
@@ -24,7 +24,7 @@ class FakeClock:
     device_kind = "cpu"
 
     def devices(self):
-        sequential.perf_counter_ns = lambda: now_ns
+        sequential.perf_counter_ns = trackers.perf_counter_ns = lambda: now_ns
         linux.foreign_waits = lambda: nullcontext(lambda: 0)
         linux.cpu_waits_ns = lambda: {"main": int(now_ns * float(os.environ.get("FAKE_CPU_WAIT", 0)))}
         return []

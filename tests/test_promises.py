@@ -26,9 +26,6 @@ PRIVATE_CONSTRUCTORS = (
     "Infer",
     "Metrics",
     "Profile",
-    "Backend",
-    "BuildJob",
-    "Engine",
 )
 
 
@@ -41,7 +38,8 @@ def arguments(function):
 def python_names():
     for name, value in EXPORTED.items():
         failure = inspect.isclass(value) and issubclass(value, BaseException)
-        yield name if failure or name in PRIVATE_CONSTRUCTORS else name + arguments(value)
+        protocol = getattr(value, "_is_protocol", False)
+        yield name if failure or protocol or name in PRIVATE_CONSTRUCTORS else name + arguments(value)
         own = vars(value).keys() if inspect.isclass(value) else ()
         fields = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
         for member in sorted(each for each in own if not each.startswith("_") and each not in fields):

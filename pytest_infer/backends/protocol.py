@@ -99,20 +99,7 @@ class BuildJob(Protocol):
 
 
 class Engine(Protocol):
-    """A model loaded on a device.
-
-    It may also have:
-
-    - `bind(inputs)`, which returns a callable of no arguments that does one call. It is timed in place
-      of `run`, to keep the engine's own bookkeeping out of the figures.
-    - `time(inputs, seconds, min_calls)`, for a tool with its own timing loop. It warms up, and returns
-      the latencies of the calls and their wall clock, all in ms.
-    - `figures(inputs, seconds)`, for a tool that gives only a summary. It returns metrics by name, with
-      `mean_ms` among them. They are all that a benchmark reports, beside `qps`, which follows if absent.
-    - `profile(inputs, calls)`, which returns a `Layer` for each layer, with its time in one of that many
-      calls. The engine is closed afterwards. For an ONNX model, the plugin adds names, shapes and MACs.
-    - `totals_ms()`, the time so far in each part of a call. `{"compute": ...}` gives the metric `compute_ms`.
-    """
+    """A model loaded on a device. The protocols in `abilities` describe what else it may offer."""
 
     @property
     def info(self) -> EngineInfo: ...
@@ -126,16 +113,7 @@ class Engine(Protocol):
 class Backend(Protocol):
     """A runtime on one kind of device. It is made with no arguments.
 
-    It may also have:
-
-    - `visibility_variables`, such as `("CUDA_VISIBLE_DEVICES",)`, if `devices` are indexes into them.
-    - `shared_resource(options)`, which returns the name of something that its devices share, or None.
-      A test holds that too. "gpu:0" is device 0 of kind "gpu".
-    - `emulator`, the `module:Class` of a backend of kind "cpu" that stands in for it when it is absent.
-    - `source`, "estimated" if its `figures` are a tool's predictions.
-    - `reference`, the backend, precision and options that `agreement()` runs its models with by default,
-      if ONNX Runtime cannot read them. The options are laid over the case's.
-    - `from_onnx(path)`, which converts the conformance kit's models and returns the new path.
+    The protocols in `abilities` describe what else it may offer.
     """
 
     @property
@@ -147,7 +125,7 @@ class Backend(Protocol):
         """Backends of one kind share its devices. Kind "cpu" runs on cores, which the plugin finds."""
 
     def devices(self) -> Sequence[str]:
-        """The devices on this machine. Raises Unavailable, with the cure, if the SDK is absent.
+        """The devices on this machine. Raises Unavailable, with the fix, if the SDK is absent.
 
         For kind "cpu" the answer is not used, but Unavailable is.
         """

@@ -13,6 +13,7 @@ from pytest_infer.results import results_file
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import SHA256, Key, Result
 from pytest_infer.storage import atomic
+from pytest_infer.verdicts.match import Entries
 
 _RESULTS = "results.json"
 _MODELS = "models"
@@ -21,10 +22,12 @@ _LOCK = ".lock"
 
 @dataclass(frozen=True)
 class Baseline:
+    """The saved results that a run is compared with, and their models. Get one from `Baseline.open`."""
+
     file: Path
     entries: dict[Key, Result]
     on_controller: frozenset[str] = frozenset()
-    """On a worker, the models that the baseline has, and so this host should."""
+    """On a worker, the models that the controller's copy has. This host's copy must have them too."""
     host: str = ""
 
     @classmethod
@@ -51,28 +54,8 @@ class Baseline:
         )
 
     @cached_property
-    def _cases(self) -> set[tuple[object, ...]]:
-        return {key[:-1] for key in self.entries}
-
-    def knows(self, result: Result) -> bool:
-        """True if it has this case, from any source."""
-        return result.key[:-1] in self._cases or bool(self.namesakes(result))
-
-    @cached_property
-    def _by_test(self) -> dict[tuple[object, ...], list[Result]]:
-        found: dict[tuple[object, ...], list[Result]] = {}
-        for entry in self.entries.values():
-            if entry.source in ("imported", "estimated"):
-                found.setdefault((entry.test or entry.id, entry.target, entry.source), []).append(entry)
-        return found
-
-    def namesakes(self, result: Result) -> list[Result]:
-        """The entries of a test that reads a log, whose id stays when the log names another model."""
-        return self._by_test.get((result.test or result.id, result.target, result.source), [])
-
-    def entry_for(self, result: Result) -> Result | None:
-        namesakes = self.namesakes(result)
-        return self.entries.get(result.key) or (namesakes[0] if len(namesakes) == 1 else None)
+    def index(self) -> Entries:
+        return Entries(self.entries.values())
 
     def to_text(self) -> str:
         return results_file.render(Run(list(self.entries.values())))
@@ -148,7 +131,7 @@ def save(folder: Path, results: Sequence[Result], staged: Path, against: Baselin
 
 
 def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path]) -> None:
-    """Models go in before the file that names them, and out after it, so each moment has a whole baseline."""
+    """Adds models before the file that names them and removes them after it, so a kill breaks nothing."""
     ordered = sorted(entries, key=lambda entry: [str(part) for part in entry.key])
     needed = {entry.model_sha256 for entry in ordered if entry.model_sha256}
     for sha256 in sorted(needed):

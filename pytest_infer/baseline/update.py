@@ -5,6 +5,7 @@ from __future__ import annotations
 from copy import deepcopy
 from dataclasses import replace
 
+from pytest_infer.results.metrics import direction_of
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import stored
 from pytest_infer.verdicts.differences import differences
@@ -32,19 +33,19 @@ def accepted(result: Result) -> Result:
     entry.metrics = {
         name: value if name in result.better or isinstance(value, int) else _rounded(value)
         for name, value in result.metrics.items()
-        if name != "build_ms" and not result.is_hosts_own(name)
+        if name != "build_ms" and not result.is_emulator_timing(name)
     }
     entry.history = {
-        prefix + "qps": [_rounded(stored.unhindered_qps(result.timings(prefix)))]
+        prefix + "qps": [_rounded(stored.unhindered_qps(result.measurement(prefix).metrics))]
         for prefix in result.timed_on
     }
     return entry
 
 
 def advanced(saved: Result, result: Result) -> Result:
-    """The entry after a run that was held against it. Only what is new or better replaces anything.
+    """The entry after a run that was compared with it. Only what is new or better replaces anything.
 
-    Speed and each score move apart, or a gain in one would let a small loss in another through.
+    Speed and each score are updated separately, so that a gain in one lets no loss in another through.
     """
     today = accepted(result)
     takes_timings = _faster(result) or (bool(result.timed_on) and not saved.timed_on)
@@ -66,7 +67,9 @@ def _faster(result: Result) -> bool:
     ]
     verdicts = {check.verdict for check in speeds if check.kind == "paired"} or {c.verdict for c in speeds}
     # A faster model with a worse tail would lower the bar for the next one's tail.
-    worse_tail = any(check.metric.endswith("_ms") and (check.low or 0) > 0 for check in result.checks)
+    worse_tail = any(
+        direction_of(check.metric) == "lower" and (check.low or 0) > 0 for check in result.checks
+    )
     return not worse_tail and "improved" in verdicts and verdicts <= {"improved", "new"}
 
 

@@ -1,4 +1,4 @@
-"""Several engines in one host, each called from a thread of its own."""
+"""Several engines in one process, each called from a thread of its own."""
 
 from __future__ import annotations
 
@@ -10,24 +10,16 @@ from time import perf_counter_ns
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Engine
+from pytest_infer.child.scenario import Series, bound_calls
 
 _T = TypeVar("_T")
 _WARM_UP_CALLS = 3
 
-Timed = tuple[NDArray[np.int64], float]
-"""Latencies in ns, and the seconds of wall clock that they took together."""
-
-
-def bound_calls(engine: Engine, batches: Sequence[Arrays]) -> list[Callable[[], Any]]:
-    bind = getattr(engine, "bind", partial(partial, engine.run))
-    return [bind(inputs) for inputs in batches]
-
 
 class Stream:
-    """Its engine is made on its own thread, since CUDA binds a device to a thread."""
+    """One engine and the thread that loads and calls it, since CUDA binds a device to a thread."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -63,10 +55,16 @@ class Stream:
         self._thread.shutdown()
 
 
-def run_flat_out(streams: Sequence[Stream], seconds: float) -> Timed:
-    """Each stream starts its next call as soon as it has ended one."""
-    deadline_ns = perf_counter_ns() + int(seconds * 1e9)
-    running = [stream.start(partial(stream.loop, deadline_ns)) for stream in streams]
-    stamps_ns = [each.result() for each in running]
-    wall_ns = max(each[-1] for each in stamps_ns) - min(each[0] for each in stamps_ns)
-    return np.concatenate([np.diff(each) for each in stamps_ns]).astype(np.int64), wall_ns / 1e9
+class Concurrent:
+    """The scenario in which each stream starts its next call as soon as it has ended one."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
+
+    def run(self, seconds: float) -> Series:
+        deadline_ns = perf_counter_ns() + int(seconds * 1e9)
+        running = [stream.start(partial(stream.loop, deadline_ns)) for stream in self._streams]
+        stamps_ns = [each.result() for each in running]
+        wall_ns = max(each[-1] for each in stamps_ns) - min(each[0] for each in stamps_ns)
+        latencies_ns = np.concatenate([np.diff(each) for each in stamps_ns]).astype(np.int64)
+        return Series(latencies_ns=latencies_ns, wall_s=wall_ns / 1e9)

@@ -19,11 +19,11 @@ _PR_SET_PDEATHSIG = 1
 
 def follow_parent(parent_pid: int) -> None:
     """Makes this process end with its parent, even while it is suspended."""
-    # The kernel hangs up on an orphaned group with a stopped member. The group also keeps Ctrl-C away.
+    # In its own group it gets no Ctrl-C, and the kernel sends it SIGHUP if it is orphaned while stopped.
     os.setpgid(0, 0)
     if _LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # When memory runs out, the kernel is to kill the engine and not pytest.
+        # When memory runs out, the kernel should kill the engine and not pytest.
         _write("/proc/self/oom_score_adj", "800")
     if os.getppid() != parent_pid:
         os._exit(1)
@@ -52,7 +52,7 @@ def reset_peak_rss() -> None:
 
 
 def memory_mb(field: str) -> float | None:
-    """`VmRSS` or `VmHWM` of this process, where the system tells."""
+    """`VmRSS` or `VmHWM` of this process, or None where the system does not say."""
     with suppress(OSError):
         if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(match[1]) * 1024 / 1e6

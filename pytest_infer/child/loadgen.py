@@ -6,6 +6,7 @@ import math
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.child.concurrent import Stream, Timed
+from pytest_infer.child.concurrent import Stream
+from pytest_infer.child.scenario import Series
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.extras import import_optional
@@ -58,28 +60,40 @@ class _Server:
             self.answer(stream, *sample)
 
 
-def run_scenario(streams: Sequence[Stream], traffic: Traffic, batch: int, seconds: float, seed: int) -> Timed:
-    """Each query's latency, from the moment for which it was scheduled."""
-    loadgen = import_loadgen()
-    server, settings = _Server(loadgen), _settings(loadgen, streams, traffic, batch, seconds, seed)
-    with tempfile.TemporaryDirectory() as name:
-        test = partial(_test, loadgen, settings, len(streams[0].calls), Path(name))
-        if len(streams) == 1 and traffic.scenario != "server":
-            # With nothing to overlap, handing queries to another thread would only add to their latency.
-            streams[0].start(partial(test, partial(server.answer_at_once, streams[0]))).result()
-        else:
-            serving = [stream.start(partial(server.serve, stream)) for stream in streams]
-            try:
-                test(server.enqueue)
-            finally:
-                for _ in serving:
-                    server.queue.put(None)
-                for each in serving:
-                    each.result()
-        if server.errors:
-            raise server.errors[0]
-        # Offline, all the samples are one query.
-        return _read_trace(Path(name, "mlperf_log_trace.json"), by_query=traffic.scenario != "offline")
+@dataclass(frozen=True)
+class LoadGenScenario:
+    """One of MLPerf's scenarios. A query's latency counts from the moment for which it was scheduled."""
+
+    streams: Sequence[Stream]
+    traffic: Traffic
+    batch: int
+    seed: int
+
+    def run(self, seconds: float) -> Series:
+        streams, traffic = self.streams, self.traffic
+        loadgen = import_loadgen()
+        server, settings = (
+            _Server(loadgen),
+            _settings(loadgen, streams, traffic, self.batch, seconds, self.seed),
+        )
+        with tempfile.TemporaryDirectory() as name:
+            test = partial(_test, loadgen, settings, len(streams[0].calls), Path(name))
+            if len(streams) == 1 and traffic.scenario != "server":
+                # With nothing to overlap, handing queries to another thread would only add to their latency.
+                streams[0].start(partial(test, partial(server.answer_at_once, streams[0]))).result()
+            else:
+                serving = [stream.start(partial(server.serve, stream)) for stream in streams]
+                try:
+                    test(server.enqueue)
+                finally:
+                    for _ in serving:
+                        server.queue.put(None)
+                    for each in serving:
+                        each.result()
+            if server.errors:
+                raise server.errors[0]
+            # Offline, all the samples are one query.
+            return _read_trace(Path(name, "mlperf_log_trace.json"), by_query=traffic.scenario != "offline")
 
 
 def _settings(
@@ -118,7 +132,7 @@ def _test(loadgen: Any, settings: Any, batches: int, folder: Path, issue: Any) -
         loadgen.DestroySUT(system)
 
 
-def _read_trace(path: Path, *, by_query: bool) -> Timed:
+def _read_trace(path: Path, *, by_query: bool) -> Series:
     latencies_ns: dict[int, int] = {}
     first_ns, last_ns = math.inf, 0.0
     with path.open(encoding="utf-8", errors="replace") as lines:
@@ -129,4 +143,6 @@ def _read_trace(path: Path, *, by_query: bool) -> Timed:
             first_ns, last_ns = min(first_ns, scheduled_ns), max(last_ns, scheduled_ns + latency_ns)
     if not latencies_ns:
         raise EngineError("LoadGen's trace holds no query. This release of it may write another format.")
-    return np.array(list(latencies_ns.values()), np.int64), (last_ns - first_ns) / 1e9
+    return Series(
+        latencies_ns=np.array(list(latencies_ns.values()), np.int64), wall_s=(last_ns - first_ns) / 1e9
+    )

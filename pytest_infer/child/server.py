@@ -1,7 +1,7 @@
 """The engine's side of the protocol: it builds, loads, runs and times on request.
 
 A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
-Before it answers a build, the host may send `{"ask": ...}` for calibration data, or to claim a cache entry.
+Before it answers a build, the server may send `{"ask": ...}` for calibration data, or to claim a cache entry.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,13 +20,16 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.backends import registry
+from pytest_infer.backends import abilities, registry
+from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
-from pytest_infer.child import linux, loadgen
-from pytest_infer.child.concurrent import Stream, bound_calls, run_flat_out
-from pytest_infer.child.sequential import Stopwatch, SummaryStopwatch, ToolStopwatch
+from pytest_infer.child import linux, loadgen, trackers
+from pytest_infer.child.concurrent import Concurrent, Stream
+from pytest_infer.child.scenario import Scenario, Series, bound_calls
+from pytest_infer.child.sequential import Sequential
+from pytest_infer.child.tools import ToolLoop, ToolSummary
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.errors import InferError
+from pytest_infer.errors import InferError, public_name
 from pytest_infer.storage import frames
 
 PROTOCOL = 1
@@ -39,6 +41,8 @@ Ask = Callable[[Message], Message]
 
 @dataclass
 class _Job:
+    """The `BuildJob` that a backend is given."""
+
     case: Case
     model: Path
     model_sha256: str
@@ -62,15 +66,19 @@ class _Job:
         return entry.folder
 
 
-class Host:
-    """Holds one backend, and at most one loaded engine."""
+class EngineServer:
+    """Answers the requests of pytest's process, one `op_` method each.
+
+    It holds one backend, and at most one loaded engine.
+    """
 
     _backend: Backend
     _engine: Engine
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
-        self._stopwatch: Stopwatch | ToolStopwatch | SummaryStopwatch = Stopwatch([])
+        self._loop: Sequential | ToolLoop | ToolSummary = Sequential([])
+        self._trackers: list[trackers.Tracker] = []
         self._streams: list[Stream] = []
         self._first_ms: float | None = None
 
@@ -105,7 +113,9 @@ class Host:
         return {
             "load_ms": load_ms,
             "info": asdict(self._engine.info),
-            "members": [name for name in ("time", "figures", "profile") if _member(self._engine, name)],
+            "summarises": has(self._engine, abilities.SupportsFigures),
+            "times_itself": has(self._engine, abilities.SupportsTime),
+            "profiles": has(self._engine, abilities.SupportsProfile),
         }
 
     def op_run(self, inputs: Arrays) -> Arrays:
@@ -116,52 +126,51 @@ class Host:
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def op_prepare(self, batches: list[Arrays]) -> None:
-        self._batches = batches
-        if summary := _member(self._engine, "figures"):
-            self._stopwatch = SummaryStopwatch([partial(summary, inputs) for inputs in batches])
-        elif timer := _member(self._engine, "time"):
-            self._stopwatch = ToolStopwatch([partial(timer, inputs) for inputs in batches], self._case.batch)
+        engine, self._batches = self._engine, batches
+        self._cpu_wait = trackers.CpuWait()
+        if has(engine, abilities.SupportsFigures):
+            self._loop, self._trackers = ToolSummary(engine, batches), []
+        elif has(engine, abilities.SupportsTime):
+            self._loop, self._trackers = (
+                ToolLoop(engine, batches),
+                [trackers.ToolThroughput(self._case.batch)],
+            )
         else:
-            on_cpu = self._backend.device_kind == "cpu"
-            self._stopwatch = Stopwatch(bound_calls(self._engine, batches), on_cpu=on_cpu)
-        self._timed_calls = 0
-        self._parts_ms: dict[str, float] = {}
+            self._loop, self._trackers = Sequential(bound_calls(engine, batches)), [self._cpu_wait]
+            if self._backend.device_kind == "cpu":
+                self._trackers.append(trackers.CoreSpeed(len(batches)))
+        if has(engine, abilities.SupportsTotals):
+            self._trackers.append(trackers.CallParts(engine))
 
-    def op_time(self, seconds: float, min_calls: int, only: int | None) -> Any:
-        totals_ms: Callable[[], dict[str, float]] = getattr(self._engine, "totals_ms", dict)
-        before_ms = totals_ms()
-        assert not isinstance(self._stopwatch, SummaryStopwatch)
-        latencies_ns = self._stopwatch.wall(seconds, min_calls, only)
-        if only is None:
-            self._timed_calls += len(latencies_ns)
-            for part, total_ms in totals_ms().items():
-                self._parts_ms[part] = self._parts_ms.get(part, 0) + total_ms - before_ms.get(part, 0)
-        return latencies_ns
+    def op_warm_up(self, seconds: float, batch: int) -> Series:
+        assert isinstance(self._loop, Sequential)
+        return self._loop.warm_up(seconds, batch)
 
-    def op_time_net(self, calls: int, only: int) -> list[int]:
-        return self._stopwatch.net(calls, only)
+    def op_time(self, seconds: float) -> Series:
+        assert not isinstance(self._loop, ToolSummary)
+        return trackers.run_tracked(self._loop, seconds, self._trackers)
 
-    def op_figures(self, seconds: float) -> Message:
-        assert isinstance(self._stopwatch, SummaryStopwatch)
-        return dict(self._stopwatch.summaries[0](seconds))
+    def op_time_net(self, calls: int, batch: int) -> list[int]:
+        return self._loop.time_net(calls, batch)
 
-    def op_time_traffic(self, traffic: Message, seconds: float, seed: int) -> list[Any]:
+    def op_summary(self, seconds: float) -> Message:
+        assert isinstance(self._loop, ToolSummary)
+        return dict(self._loop.metrics(seconds))
+
+    def op_time_traffic(self, traffic: Message, seconds: float, seed: int) -> Series:
         load = Traffic(**traffic)
+        scenario: Scenario = Concurrent(self._streams)
         if load.scenario:
             loadgen.import_loadgen()
+            scenario = loadgen.LoadGenScenario(self._streams, load, self._case.batch, seed)
         # The streams share the case's cores.
         case = replace(self._case, threads=max(1, self._case.threads // load.streams))
+        load_engine = partial(self._backend.load, self._built, case)
         while len(self._streams) < load.streams:
             self._streams.append(stream := Stream())
-            stream.start(
-                partial(stream.load, partial(self._backend.load, self._built, case), self._batches)
-            ).result()
-        assert isinstance(self._stopwatch, Stopwatch)
+            stream.start(partial(stream.load, load_engine, self._batches)).result()
         # A server idles between queries, so a share of its wall clock says little.
-        with nullcontext() if load.scenario == "server" else self._stopwatch.counting_waits():
-            if load.scenario:
-                return list(loadgen.run_scenario(self._streams, load, case.batch, seconds, seed))
-            return list(run_flat_out(self._streams, seconds))
+        return trackers.run_tracked(scenario, seconds, [] if load.scenario == "server" else [self._cpu_wait])
 
     def op_close_streams(self) -> None:
         while self._streams:
@@ -173,34 +182,24 @@ class Host:
             self._engine.run(inputs)
         calls = int(seconds * 1e3 / max(_ms_since(start_ns), 1e-3))
         calls = min(_MAX_PROFILED_CALLS, max(_MIN_PROFILED_CALLS, calls))
-        return [asdict(layer) for layer in _member(self._engine, "profile")(inputs, calls)]
+        assert has(self._engine, abilities.SupportsProfile)
+        return [asdict(layer) for layer in self._engine.profile(inputs, calls)]
 
     def op_usage(self) -> Message:
-        parts = {f"{part}_ms": total_ms / self._timed_calls for part, total_ms in self._parts_ms.items()}
-        return {
-            "first_ms": self._first_ms,
-            "peak_rss_mb": linux.memory_mb("VmHWM"),
-            **self._stopwatch.metrics(),
-            **parts,
-        }
+        tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
+        return {"first_ms": self._first_ms, "peak_rss_mb": linux.memory_mb("VmHWM"), **tracked}
 
     def op_footprint(self) -> Message:
         return linux.footprint()
 
     def op_unload(self) -> float | None:
-        self._stopwatch, self._batches = Stopwatch([]), []
+        self._loop, self._trackers, self._batches = Sequential([]), [], []
         self.op_close_streams()
         self._engine.close()
         del self._engine
         gc.collect()
         linux.release_memory()
         return linux.memory_mb("VmRSS")
-
-
-def _member(engine: Engine, name: str) -> Any:
-    """An optional method, or None. An engine's own attribute of that name is not one."""
-    member = getattr(engine, name, None)
-    return member if callable(member) else None
 
 
 def _ms_since(start_ns: int) -> float:
@@ -210,7 +209,7 @@ def _ms_since(start_ns: int) -> float:
 def describe(error: BaseException) -> Message:
     """An exception as an answer. It keeps the frames in the user's own code."""
     if isinstance(error, InferError):
-        return {"error": type(error).__name__, "message": str(error)}
+        return {"error": public_name(error), "message": str(error)}
     ours = str(Path(__file__).parents[1]) + os.sep
     theirs = [
         frame
@@ -232,14 +231,14 @@ def serve(descriptor: int) -> None:
         frames.write(channel.sendall, {"ask": question})
         return dict(frames.read(source))
 
-    host = Host(ask)
+    server = EngineServer(ask)
     while True:
         try:
             request = frames.read(source)
         except (EOFError, OSError):
             return
         try:
-            frames.write(channel.sendall, {"value": host.handle(request)})
+            frames.write(channel.sendall, {"value": server.handle(request)})
         except (Exception, SystemExit) as error:
             frames.write(channel.sendall, describe(error))
         if request["op"] == "devices":

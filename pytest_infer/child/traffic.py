@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.results.timed_on import describe_load
 
 _SCENARIOS = ("single-stream", "multi-stream", "server", "offline")
 _MULTI_STREAM_SAMPLES = 8
@@ -16,13 +17,15 @@ _MAX_STREAMS = 256
 
 @dataclass(frozen=True)
 class Traffic:
+    """How many streams call at once, and which of MLPerf's scenarios, if any, sends their queries."""
+
     streams: int = 1
     scenario: str | None = None
     queries_per_s: float | None = None
 
     @classmethod
     def parse(cls, concurrency: object, scenario: object, queries_per_s: object) -> Traffic | None:
-        """None for plain calls."""
+        """Checks the arguments of `benchmark()`. Returns None for plain calls."""
         streams = settings.checked(settings.count, concurrency, "benchmark(concurrency=)")
         if streams > _MAX_STREAMS:
             raise InputError(f"benchmark(concurrency=) cannot be {streams}: give at most {_MAX_STREAMS}.")
@@ -42,10 +45,7 @@ class Traffic:
         return math.ceil(_MULTI_STREAM_SAMPLES / batch) if self.scenario == "multi-stream" else 1
 
     def __str__(self) -> str:
-        """Baselines store this text and match on it, so its wording is fixed."""
-        parts = [f"scenario {self.scenario}"] if self.scenario else []
-        parts += [f"{self.queries_per_s:g} queries a second"] if self.queries_per_s else []
-        return ", ".join(parts + [f"{self.streams} streams"] * (self.streams > 1))
+        return describe_load(self.streams, self.scenario, self.queries_per_s)
 
 
 def _scenario(word: str) -> str:

@@ -1,4 +1,4 @@
-"""Holds new results against old ones, and measures nothing.
+"""Compares new results with old ones, and measures nothing.
 
 Exits 1 on a regression, and 2 if nothing could be compared.
 """
@@ -20,12 +20,12 @@ from pytest_infer.reports.rows import (
 from pytest_infer.results import layer_changes
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
-from pytest_infer.verdicts import saved
+from pytest_infer.verdicts import scores, stored
+from pytest_infer.verdicts.match import Entries, Match, match_of, unmeasured
+from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import counted
 
 _NOT_COMPARED = ("new", "unjudged")
-
-_Pair = tuple[Result, Result | None]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,23 +56,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tolerances = {name: _tolerance(arguments, name) for name in ("stored_tolerance", "accuracy_tolerance")}
+    tolerances = Tolerances(
+        stored=_tolerance(arguments, "stored_tolerance"),
+        accuracy=_tolerance(arguments, "accuracy_tolerance"),
+        flag_prefix="--",
+    )
     olds, news = _read(arguments, "old"), _read(arguments, "new")
     files.require_writable(arguments.output, keep=[arguments.old, arguments.new])
-    pairs = _pairs(olds, news, chosen=arguments.select_old is not None or arguments.select_new is not None)
-    results = [_judged(new, old, arguments.strict, **tolerances) for new, old in pairs]
+    chosen = arguments.select_old is not None or arguments.select_new is not None
+    matches, missing = _matches(olds, news, chosen=chosen)
+    results = [
+        _judged(new, match, tolerances, strict=arguments.strict)
+        for new, match in zip(news, matches, strict=True)
+    ]
     compared = sum(map(_was_compared, results))
-    # A case that crashes has no figures to compare, and has failed all the same.
+    # A case that crashes has no metrics to compare, and has failed all the same.
     if not compared and not any(new.outcome == "failed" for new in news):
-        raise InputError(_why_not(arguments, olds, pairs, results))
+        raise InputError(_why_not(arguments, olds, matches, results))
 
     files.write(arguments.output, Run(results))
     terminal.show_results(Run(results), with_layers=False)
-    for name, result, (_, old) in zip(case_names(results), results, pairs, strict=True):
-        if old and old.layers and result.layers and _was_compared(result):
+    for name, result, match in zip(case_names(results), results, matches, strict=True):
+        if (old := match.entry) and old.layers and result.layers and _was_compared(result):
             _show_layers(name, result, old)
-    matched = {old.key for new, old in pairs if old and new.outcome != "skipped"}
-    absent = list(dict.fromkeys(old.id for old in olds if _has_figures(old) and old.key not in matched))
+    absent = list(dict.fromkeys(old.id for old in missing))
     failed = sum(result.outcome == "failed" for result in results)
     print()
     if absent:
@@ -83,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tolerance(arguments: argparse.Namespace, name: str) -> float | None:
-    """As the setting of the same name."""
+    """Parses a flag as the setting of the same name does."""
     (setting,) = (setting for setting in settings.SETTINGS if setting.name == name)
     text = getattr(arguments, name)
     return None if text is None else settings.checked(setting.parse, text, "--" + name.replace("_", "-"))
@@ -97,69 +104,44 @@ def _read(arguments: argparse.Namespace, side: str) -> list[Result]:
     return list(files.selected(path, run, select, batch, f"--select-{side}").results)
 
 
-def _has_figures(result: Result) -> bool:
+def _has_metrics(result: Result) -> bool:
     return bool(result.metrics) and result.outcome != "skipped"
 
 
-def _pairs(olds: Sequence[Result], news: Sequence[Result], *, chosen: bool) -> list[_Pair]:
-    """Each new result, with the old one of its case."""
+def _matches(
+    olds: Sequence[Result], news: Sequence[Result], *, chosen: bool
+) -> tuple[list[Match], list[Result]]:
+    """The match of each new result, and the old results that no new one measured."""
+    measured = [old for old in olds if _has_metrics(old)]
     # A log's run is named after whatever the tool printed, so two lone runs need not be named alike.
-    if len(olds) == len(news) == 1 and (chosen or olds[0].test is None or news[0].test is None):
-        return [(news[0], olds[0] if _has_figures(olds[0]) else None)]
-    cases: dict[object, list[Result]] = {}
-    for old in filter(_has_figures, olds):
-        # Without the source, so that an emulated row against a measured one is unjudged and not new.
-        cases.setdefault(old.key[:-1], []).append(old)
-
-    def likest(new: Result) -> Result | None:
-        return max(
-            cases.get(new.key[:-1], []),
-            key=lambda old: (old.source == new.source, old.machine == new.machine, old.worker == new.worker),
-            default=None,
-        )
-
-    return [(new, likest(new)) for new in news]
+    if measured and len(olds) == len(news) == 1 and (chosen or olds[0].test is None or news[0].test is None):
+        return [match_of(news[0], olds[0])], measured if news[0].outcome == "skipped" else []
+    entries = Entries(measured)
+    return list(map(entries.match, news)), entries.without_result(
+        new for new in news if new.outcome != "skipped"
+    )
 
 
-def _judged(
-    new: Result,
-    old: Result | None,
-    strict: bool,
-    stored_tolerance: float | None,
-    accuracy_tolerance: float | None,
-) -> Result:
+def _checks(new: Result, match: Match, tolerances: Tolerances) -> list[Check]:
+    if (old := match.entry) is None:
+        speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks()]
+        return [match.without_entry(name) for name in new.gated_scores + speeds]
+    checks = [scores.check(name, new, old, tolerances) for name in new.gated_scores]
+    checks += [check for each in new.benchmarks() for check in stored.checks(each, new, old, tolerances)]
+    return checks + unmeasured(new, old)
+
+
+def _judged(new: Result, match: Match, tolerances: Tolerances, *, strict: bool) -> Result:
     """The new result with its limits, and these checks in place of those against its own run's baseline."""
     checks = [check for check in new.checks if check.kind == "limit"]
-    if old and _has_figures(new):
-        checks += saved.checks(new, old, tolerance=stored_tolerance, accuracy_tolerance=accuracy_tolerance)
-        checks += _dropped(new, old)
-    elif _has_figures(new):
-        checks += [Check(metric=name, kind="stored", verdict="new") for name in (*new.better, *_speeds(new))]
+    checks += _checks(new, match, tolerances) if _has_metrics(new) else []
     failing = (*FAILING, *UNSETTLED) if strict else FAILING
     reasons = [c.message or f"{c.metric} is {c.verdict}" for c in checks if c.verdict in failing]
     if not reasons or new.outcome in ("xfailed", "skipped"):
         return replace(new, checks=checks)
     own = [new.message] if new.message and new.outcome == "failed" else []
     message = "\n".join([*own, *(reason for reason in reasons if reason not in "".join(own))])
-    # The advice is worded for pytest's flags.
-    message = message.replace("--infer-stored-", "--stored-").replace("--infer-accuracy-", "--accuracy-")
     return replace(new, checks=checks, outcome="failed", message=message)
-
-
-def _speeds(result: Result) -> list[str]:
-    speeds = [name for name in result.metrics if name.endswith("qps")]
-    return speeds or [name for name in result.metrics if name.endswith("mean_ms")]
-
-
-def _dropped(new: Result, old: Result) -> list[Check]:
-    """A figure that only the old result has must not pass in silence."""
-    scores = [name for name in old.gated_scores if name not in new.metrics]
-    prefixes = {name: name.removesuffix("qps").removesuffix("mean_ms") for name in _speeds(old)}
-    speeds = [name for name, each in prefixes.items() if not {"qps", "mean_ms"} & new.timings(each).keys()]
-    return [
-        Check(metric=name, kind="stored", verdict="unjudged", message=f"only the old result has {name}")
-        for name in dict.fromkeys(scores + speeds)
-    ]
 
 
 def _was_compared(result: Result) -> bool:
@@ -175,14 +157,14 @@ def _show_layers(name: str, new: Result, old: Result) -> None:
 
 
 def _why_not(
-    arguments: argparse.Namespace, olds: Sequence[Result], pairs: Sequence[_Pair], results: Sequence[Result]
+    arguments: argparse.Namespace, olds: Sequence[Result], matches: Sequence[Match], results: Sequence[Result]
 ) -> str:
     opening = "Nothing was compared."
     for path, side in ((arguments.old, olds), (arguments.new, results)):
-        if not any(map(_has_figures, side)):
+        if not any(map(_has_metrics, side)):
             reason = next((f" {each.id}: {each.message}" for each in side if each.message), "")
-            return f"{opening} {path} holds no figures.{reason}"
-    if not any(old for _, old in pairs):
+            return f"{opening} {path} holds no metrics.{reason}"
+    if all(match == Match() for match in matches):
         return (
             f"{opening} No case is in both files: {arguments.old} has {_named(olds[0])}, and {arguments.new} "
             f"has {_named(results[0])}. Choose a run on each side with --select-old and --select-new."

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
+from pytest_infer.backends.abilities import SupportsFromOnnx, has
 from pytest_infer.backends.litert.backend import LiteRtBackend
 from pytest_infer.backends.tensorflow.backend import SavedModelBackend
 from pytest_infer.conformance import models, to_litert, to_tensorflow
-from pytest_infer.fixtures.stash import LEDGER, workbench_of
+from pytest_infer.fixtures.stash import CONTEXT, session_of
 
 # Signal to noise against fp32 on the CPU, in dB. Above the range, the precision was not really lowered.
 _SQNR_DB = {"fp32": (80, 200), "bf16": (25, 70), "fp16": (45, 90), "int8": (15, 60)}
@@ -52,12 +53,12 @@ def source(request: pytest.FixtureRequest, tmp_path: Path) -> Path:
 @pytest.fixture
 def convert(request: pytest.FixtureRequest, infer_backend: str, infer_precision: str) -> Convert:
     """Turns an ONNX file into what the backend takes."""
-    backend = workbench_of(request.config).backend(infer_backend)
+    backend = session_of(request.config).inventory.backend(infer_backend)
     translate = next((each for kind, each in _TRANSLATORS.items() if isinstance(backend, kind)), Path)
 
     def converted(path: Path) -> Model:
         if infer_backend != "python":
-            return Model(getattr(backend, "from_onnx", translate)(path))
+            return Model(backend.from_onnx(path) if has(backend, SupportsFromOnnx) else translate(path))
         if infer_precision != "fp32":
             pytest.skip("on backend python, the precision is up to the model's own code")
         path.with_suffix(".py").write_text(_AS_CODE.format(path=str(path)))
@@ -108,7 +109,7 @@ def test_a_layer_that_falls_back_is_named(
         _require_right_outputs(infer, source, infer_precision)
     except EngineError as error:
         refusal = str(error)
-    result = request.node.stash[LEDGER].result
+    result = request.node.stash[CONTEXT].recorder.result
     if refusal:
         assert models.RARE_LAYER in refusal or "Erf" in refusal, (
             f"the refusal does not name the layer: {refusal}"
@@ -125,7 +126,7 @@ def test_a_layer_that_falls_back_is_named(
 def test_timing_waits_for_the_device(
     request: pytest.FixtureRequest, infer: Infer, convert: Convert, tmp_path: Path
 ) -> None:
-    if request.node.stash[LEDGER].result.source == "estimated":
+    if request.node.stash[CONTEXT].recorder.result.source == "estimated":
         pytest.skip("an estimate has no device to wait for")
     # As many layers and as much data, so that only waiting for the arithmetic tells the two apart.
     light = convert(models.stack(tmp_path / "light.onnx", width=8, depth=8, image=models.LARGE_IMAGE))
@@ -134,7 +135,7 @@ def test_timing_waits_for_the_device(
 
 @_model(models.stack)
 @pytest.mark.infer(dataset=_samples("x"), batches=[1], duration=0.1)
-def test_a_benchmark_gives_consistent_figures(infer: Infer) -> None:
+def test_a_benchmark_gives_consistent_metrics(infer: Infer) -> None:
     timed = infer.benchmark()
     # A tool that gives only a summary may have no extremes.
     min_ms, max_ms = (timed.get(name, timed.mean_ms) for name in ("min_ms", "max_ms"))
@@ -167,7 +168,7 @@ def test_a_damaged_model_is_an_error_and_no_crash(infer: Infer, infer_model: Mod
 def test_closing_an_engine_releases_what_it_held(infer: Infer) -> None:
     inputs = {"x": np.ones((1, *models.IMAGE), np.float32)}
     first = infer.run(inputs)["y"]
-    footprints = [infer._own.reload().footprint() for _ in range(_LOADS)]
+    footprints = [infer._context.runner.reload().footprint() for _ in range(_LOADS)]
     np.testing.assert_allclose(infer.run(inputs)["y"], first, rtol=1e-2, atol=1e-2)
     # The first loads may fill a runtime's pools.
     settled, last = footprints[_LOADS // 4], footprints[-1]

@@ -20,7 +20,7 @@ _POLL_S = 0.01
 
 
 @dataclass(frozen=True)
-class Want:
+class DeviceRequest:
     """`count` devices of a kind, out of `candidates`."""
 
     kind: str
@@ -43,26 +43,26 @@ class Lease:
     def __init__(self, folder: Path, waiting: Callable[[str], None]) -> None:
         self._folder = folder
         self._waiting = waiting
-        self._granted: dict[str, Want] = {}
+        self._granted: dict[str, DeviceRequest] = {}
         self._locks: list[BaseFileLock] = []
 
-    def take(self, want: Want) -> tuple[str, ...]:
+    def take(self, request: DeviceRequest) -> tuple[str, ...]:
         """Waits for the devices. Asking again for a kind gives the same ones."""
-        if want.kind not in self._granted:
-            wants = [want]
-            if any(kind > want.kind for kind in self._granted):
-                wants += self._granted.values()
+        if request.kind not in self._granted:
+            requests = [request]
+            if any(kind > request.kind for kind in self._granted):
+                requests += self._granted.values()
                 self.release()
             try:
                 self._make_folder()
-                for each in sorted(wants, key=lambda each: each.kind):
+                for each in sorted(requests, key=lambda each: each.kind):
                     self._granted[each.kind] = replace(each, candidates=self._wait_for(each))
             except OSError as error:
                 raise InputError(
                     f"Devices cannot be locked in {self._folder}: {error.strerror}. Let every user write "
                     "there, or give all runs on this host the same --infer-lease-dir=DIR."
                 ) from None
-        return self._granted[want.kind].candidates
+        return self._granted[request.kind].candidates
 
     def release(self) -> None:
         while self._locks:
@@ -75,27 +75,27 @@ class Lease:
             # Not sticky: Linux refuses to open another user's file for writing in a sticky folder.
             self._folder.chmod(0o777)
 
-    def _wait_for(self, want: Want) -> tuple[str, ...]:
-        # Only the head of the queue tries, so a test that wants several devices is not passed for ever.
-        rivals = hashlib.sha256(repr(want.candidates).encode()).hexdigest()[:12]
+    def _wait_for(self, request: DeviceRequest) -> tuple[str, ...]:
+        # Only the head of the queue tries, so a test that wants several devices is not overtaken for ever.
+        rivals = hashlib.sha256(repr(request.candidates).encode()).hexdigest()[:12]
         turn = None
         try:
             while True:
-                turn = turn or self._try_lock(f"{want.kind}-queue-{rivals}")
-                if turn and (devices := self._try_devices(want)):
+                turn = turn or self._try_lock(f"{request.kind}-queue-{rivals}")
+                if turn and (devices := self._try_devices(request)):
                     return devices
-                self._waiting(f"waiting for a free {want.kind} device")
+                self._waiting(f"waiting for a free {request.kind} device")
                 time.sleep(_POLL_S)
         finally:
             if turn:
                 turn.release()
 
-    def _try_devices(self, want: Want) -> tuple[str, ...]:
+    def _try_devices(self, request: DeviceRequest) -> tuple[str, ...]:
         held: dict[str, BaseFileLock] = {}
-        for device in want.candidates:
-            if lock := self._try_lock(f"{want.kind}-{device}"):
+        for device in request.candidates:
+            if lock := self._try_lock(f"{request.kind}-{device}"):
                 held[device] = lock
-            if len(held) == want.count:
+            if len(held) == request.count:
                 self._locks += held.values()
                 return tuple(held)
         for lock in held.values():

@@ -8,25 +8,39 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
+from pytest_infer.child.scenario import Series
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.launchers import request
-from pytest_infer.engine.pool import HostKind, HostPool
+from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.errors import EngineError, InferError, Unsupported
 from pytest_infer.results.layers import Layer
 
 _T = TypeVar("_T")
 
 
+class NonFiniteOutput(EngineError):
+    """An output holds NaN or infinity. The parts are kept, so that the gate can name the layer."""
+
+    def __init__(self, title: str, inputs: Arrays, problem: str, last_output: str) -> None:
+        super().__init__(problem + last_output)
+        self.title = title
+        self.inputs = inputs
+        self.problem = problem
+        self.last_output = last_output
+
+
 class LoadedEngine:
-    """`title` names the model and its case in failures."""
+    """One load of a build in an engine process. Get one from `Runner.load`.
+
+    `title` names the model and its case in failures.
+    """
 
     def __init__(
         self,
-        pool: HostPool,
-        kind: HostKind,
+        pool: ProcessPool,
+        kind: ProcessKind,
         built: Path,
         case: Case,
         *,
@@ -39,27 +53,27 @@ class LoadedEngine:
         self.closed = False
         self._pool = pool
         self._timeout_s = timeout_s
-        self._link = pool.take(kind, timeout_s)
-        self.isolated = self._link.isolated
+        self._connection = pool.take(kind, timeout_s)
+        self.isolated = self._connection.isolated
         loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
         inputs = loaded["info"].pop("inputs")
         self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
         self.load_ms: float = loaded["load_ms"]
-        self._members: list[str] = loaded["members"]
-        self.summarises = "figures" in self._members
+        self._profiles: bool = loaded["profiles"]
+        self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
-        self.explain_non_finite: Callable[[Arrays], str] = lambda inputs: ""
         self._traffic_runs = 0
-        self.self_timed = self.summarises or "time" in self._members
+        self.self_timed: bool = self.summarises or loaded["times_itself"]
         """True for a tool that warms up and times by itself, and that is slow to start."""
         for aspect, asked, active in [
             ("device", case.device, self.info.device),
             ("precision", case.precision, self.info.precision),
         ]:
             if active != asked:
-                self._abandon(
+                raise EngineError(
                     f"The runtime fell back: {title} asked for {aspect} {asked} and got {active}. "
-                    f"Nothing was measured. Mend the runtime's set-up, or ask for a {aspect} that it has."
+                    f"Nothing was measured. Fix the runtime's set-up, or ask for a {aspect} that it has."
+                    + self._discard()
                 )
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -77,9 +91,11 @@ class LoadedEngine:
         while current is not None:
             tag, inputs = current
             try:
-                self._link.send({"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s)
+                self._connection.send(
+                    {"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s
+                )
                 current = next(upcoming, None)
-                outputs = self._link.receive()
+                outputs = self._connection.receive()
             except BaseException:
                 self.close()
                 raise
@@ -89,32 +105,35 @@ class LoadedEngine:
         """Hands over the inputs that `time` cycles through."""
         self._request("prepare", "preparing", batches=list(batches))
 
-    def time(self, seconds: float, min_calls: int = 1, only: int | None = None) -> NDArray[np.int64]:
-        """Latencies in ns of calls made for this long, on every prepared batch or `only` on one."""
-        wait_s = self._timeout_s * min_calls + seconds
-        return np.asarray(
-            self._request("time", "timing", wait_s, seconds=seconds, min_calls=min_calls, only=only)
-        )
+    def warm_up(self, seconds: float, batch: int) -> Series:
+        """Calls one prepared batch for this long. No tracker watches."""
+        return self._series("warm_up", seconds, batch=batch)
 
-    def time_net(self, calls: int, only: int) -> list[int]:
-        """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
-        return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, only=only))
+    def time(self, seconds: float) -> Series:
+        """Calls the prepared batches in turn for this long."""
+        return self._series("time", seconds)
 
-    def figures(self, seconds: float) -> dict[str, float]:
-        """The summary of a tool that has no more to give."""
-        return dict(self._request("figures", "timing", self._timeout_s + seconds, seconds=seconds))
-
-    def time_traffic(self, traffic: Traffic, seconds: float) -> tuple[NDArray[np.int64], float]:
-        """Latencies in ns of queries on the prepared batches, and their wall clock in seconds."""
+    def time_traffic(self, traffic: Traffic, seconds: float) -> Series:
+        """Sends queries on the prepared batches for this long."""
         if self.self_timed:
             raise Unsupported(f"{self.title} is timed by a tool's own loop, so it cannot be put under load.")
         self._traffic_runs += 1
-        arguments = {"traffic": asdict(traffic), "seconds": seconds, "seed": self._traffic_runs}
-        latencies_ns, wall_s = self._request("time_traffic", "timing", self._timeout_s + seconds, **arguments)
-        return np.asarray(latencies_ns), wall_s
+        return self._series("time_traffic", seconds, traffic=asdict(traffic), seed=self._traffic_runs)
+
+    def time_net(self, calls: int, batch: int) -> list[int]:
+        """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
+        return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, batch=batch))
+
+    def summary(self, seconds: float) -> dict[str, float]:
+        """The metrics of a tool that gives no call's own time."""
+        return dict(self._request("summary", "timing", self._timeout_s + seconds, seconds=seconds))
+
+    def _series(self, op: str, seconds: float, **arguments: Any) -> Series:
+        series: Series = self._request(op, "timing", self._timeout_s + seconds, seconds=seconds, **arguments)
+        return series
 
     def traffic_usage(self) -> dict[str, float]:
-        """The one figure of the host's that describes the streams, and not the idle engine beside them."""
+        """Only `cpu_wait` describes the streams. The other metrics describe the idle engine beside them."""
         return {name: value for name, value in self.usage().items() if name == "cpu_wait"}
 
     def close_streams(self) -> None:
@@ -122,12 +141,12 @@ class LoadedEngine:
 
     def profile(self, inputs: Arrays, seconds: float) -> list[Layer]:
         """The runtime's kernels, under its own names."""
-        if "profile" not in self._members:
+        if not self._profiles:
             raise Unsupported(f"The backend of {self.title} gives no profile.")
         return [Layer(**row) for row in self._request("profile", "profiling", inputs=inputs, seconds=seconds)]
 
     def usage(self) -> dict[str, float]:
-        """The host's metrics, less those that would describe another process than the engine's."""
+        """The process's metrics, less those that would describe something other than the engine."""
         usage = {"load_ms": self.load_ms, **self._request("usage", "running")}
         foreign = (
             ("load_ms", "first_ms", "peak_rss_mb")
@@ -139,13 +158,13 @@ class LoadedEngine:
         return {name: value for name, value in usage.items() if value is not None and name not in foreign}
 
     def footprint(self) -> dict[str, int]:
-        """The host's `pid`, and its counts of `threads` and open `files`."""
+        """The process's `pid`, and its counts of `threads` and open `files`."""
         return dict(self._request("footprint", "running"))
 
     def suspend(self) -> None:
         """Keeps the engine off its cores until the next request."""
         if not self.closed:
-            self._link.suspend()
+            self._connection.suspend()
 
     def close(self) -> None:
         if self.closed:
@@ -153,15 +172,15 @@ class LoadedEngine:
         self.closed = True
         rss_mb = None
         try:
-            if self._link.reusable and hasattr(self, "info"):
-                rss_mb = request(self._link, {"op": "unload"}, f"closing {self.title}", self._timeout_s)
+            if self._connection.usable and hasattr(self, "info"):
+                rss_mb = request(self._connection, {"op": "unload"}, f"closing {self.title}", self._timeout_s)
         finally:
-            self._pool.give_back(self._link, rss_mb)
+            self._pool.give_back(self._connection, rss_mb)
 
     def _request(self, op: str, verb: str, wait_s: float | None = None, **arguments: Any) -> Any:
         try:
             return request(
-                self._link, {"op": op, **arguments}, f"{verb} {self.title}", wait_s or self._timeout_s
+                self._connection, {"op": op, **arguments}, f"{verb} {self.title}", wait_s or self._timeout_s
             )
         except InferError:
             self.close()
@@ -171,15 +190,17 @@ class LoadedEngine:
         for name, values in outputs.items():
             if values.dtype.kind in "fc" and not np.isfinite(values).all():
                 nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
-                self._abandon(
+                problem = (
                     f"Output {name!r} of {self.title} is not finite{where}: "
                     f"{nans} NaN and {infinities} infinite of {values.size} values. Check the range of the "
-                    "inputs, and whether this precision overflows." + self.explain_non_finite(inputs)
+                    "inputs, and whether this precision overflows."
                 )
+                raise NonFiniteOutput(self.title, inputs, problem, self._discard())
         return outputs
 
-    def _abandon(self, message: str) -> None:
-        message += self._link.last_output()
+    def _discard(self) -> str:
+        """Ends the process, and returns its last output."""
+        output = self._connection.last_output()
         self.closed = True
-        self._pool.discard(self._link)
-        raise EngineError(message)
+        self._pool.discard(self._connection)
+        return output

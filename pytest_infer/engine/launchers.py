@@ -1,43 +1,117 @@
-"""Requests to a host, wherever it runs, with its errors raised again here."""
+"""The ways to start an engine server, and the connection that each one gives."""
 
 from __future__ import annotations
 
 import copy
 import io
-from typing import Any
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from pytest_infer import errors
-from pytest_infer.child.server import Ask, Host, Message
+from pytest_infer.child.server import Ask, EngineServer, Message
+from pytest_infer.engine.environment import NO_TELEMETRY, Environment
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.storage import frames
 
 _ERRORS = {kind.__name__: kind for kind in (errors.InputError, errors.Unsupported, errors.Unavailable)}
 
 
-class ChildLink:
+class Connection(Protocol):
+    """Carries requests to one engine server, and raises its errors again in pytest's process."""
+
+    @property
+    def isolated(self) -> bool:
+        """True if the server has a process of its own, so that a crash or a hang fails only one test."""
+
+    @property
+    def usable(self) -> bool:
+        """False after an error, an interrupted request, or the end of the process."""
+
+    def send(self, request: Message, doing: str, timeout_s: float) -> None:
+        """`doing` completes "The engine failed while ..." in a failure."""
+
+    def receive(self, answer: Ask | None = None) -> Any:
+        """The value of the last request. `answer` replies to what the server asks meanwhile."""
+
+    def last_output(self) -> str:
+        """The end of what the runtime printed, as a paragraph for a failure."""
+
+    def forget_output(self) -> None: ...
+
+    def suspend(self) -> None:
+        """Keeps the server off its cores until the next request."""
+
+    def close(self) -> None: ...
+
+
+class Launcher(Protocol):
+    """Starts engine servers. A new place to run them, such as another machine, is a new launcher."""
+
+    def launch(self, environment: Environment, variables: Mapping[str, str]) -> Connection: ...
+
+
+def request(
+    connection: Connection, message: Message, doing: str, timeout_s: float, answer: Ask | None = None
+) -> Any:
+    connection.send(message, doing, timeout_s)
+    return connection.receive(answer)
+
+
+class ChildLauncher:
+    """Starts a child process. `tick` is called while pytest waits for it."""
+
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
+
+    def launch(self, environment: Environment, variables: Mapping[str, str]) -> Connection:
+        if os.name != "posix":
+            raise errors.InputError(
+                "Engines run in a child process on Linux and macOS only. Use --infer-in-process."
+            )
+        return _ChildConnection(ChildProcess(environment.executable, variables, self._tick))
+
+
+class InProcessLauncher:
+    """Runs engines inside pytest, for a debugger. Another environment still needs a child process."""
+
+    def __init__(self, for_other_environments: Launcher) -> None:
+        self._for_other_environments = for_other_environments
+
+    def launch(self, environment: Environment, variables: Mapping[str, str]) -> Connection:
+        if environment != Environment():
+            return self._for_other_environments.launch(environment, variables)
+        os.environ.update(NO_TELEMETRY)
+        return _InProcessConnection()
+
+
+class _ChildConnection:
     isolated = True
 
     def __init__(self, process: ChildProcess) -> None:
-        self.process = process
-        self.reusable = True
-        self.idle_rss_mb: float | None = None
+        self._process = process
+        self._answered = True
+
+    @property
+    def usable(self) -> bool:
+        return self._answered and self._process.alive
 
     def send(self, request: Message, doing: str, timeout_s: float) -> None:
-        # Until its answer is in, whatever interrupts a request leaves the host in an unknown state.
-        self.reusable = False
+        # If anything interrupts a request before its answer is in, the server's state is unknown.
+        self._answered = False
         self._doing, self._timeout_s = doing, timeout_s
         try:
-            self.process.send(request, doing, timeout_s)
+            self._process.send(request, doing, timeout_s)
         except TypeError as error:
             raise errors.InputError(f"The model's inputs cannot be sent to it: {error}.") from None
 
     def receive(self, answer: Ask | None = None) -> Any:
-        reply = self.process.receive()
+        reply = self._process.receive()
         while "ask" in reply and answer:
-            self.process.send(answer(reply["ask"]), self._doing, self._timeout_s)
-            reply = self.process.receive()
+            self._process.send(answer(reply["ask"]), self._doing, self._timeout_s)
+            reply = self._process.receive()
         if "value" in reply:
-            self.reusable = True
+            self._answered = True
             return reply["value"]
         if reply["error"] in _ERRORS:
             raise _ERRORS[reply["error"]](reply["message"])
@@ -45,24 +119,30 @@ class ChildLink:
         raise errors.EngineError(opening + reply["message"] + self.last_output())
 
     def last_output(self) -> str:
-        return self.process.last_output()
+        return self._process.last_output()
+
+    def forget_output(self) -> None:
+        self._process.forget_output()
 
     def suspend(self) -> None:
-        self.process.suspend()
+        self._process.suspend()
+
+    def close(self) -> None:
+        self._process.close()
 
 
-class InProcessLink:
-    """For a debugger: exceptions keep their tracebacks, and nothing guards against a crash or hang."""
+class _InProcessConnection:
+    """Exceptions keep their tracebacks, and nothing guards against a crash or a hang."""
 
     isolated = False
-    reusable = True
+    usable = True
 
     def __init__(self) -> None:
         self._answer: Ask | None = None
-        self._host = Host(lambda question: self._answer(question) if self._answer else {})
+        self._server = EngineServer(lambda question: self._answer(question) if self._answer else {})
 
     def send(self, request: Message, doing: str, timeout_s: float) -> None:
-        # Copied, so that a model which writes to its inputs spoils no more than it would in a child.
+        # The request is copied, so that a model which writes to its inputs behaves as it would in a child.
         wire = io.BytesIO()
         frames.write(wire.write, {**request, "cpus": []} if "cpus" in request else request)
         wire.seek(0)
@@ -70,19 +150,17 @@ class InProcessLink:
 
     def receive(self, answer: Ask | None = None) -> Any:
         self._answer = answer
-        # Copied, since a model may reuse its output buffers.
-        return copy.deepcopy(self._host.handle(self._request))
+        # The value is copied, since a model may reuse its output buffers.
+        return copy.deepcopy(self._server.handle(self._request))
 
     def last_output(self) -> str:
         return ""
 
+    def forget_output(self) -> None:
+        """pytest captures the output itself."""
+
     def suspend(self) -> None:
         """pytest's own process cannot be suspended."""
 
-
-Link = ChildLink | InProcessLink
-
-
-def request(link: Link, message: Message, doing: str, timeout_s: float, answer: Ask | None = None) -> Any:
-    link.send(message, doing, timeout_s)
-    return link.receive(answer)
+    def close(self) -> None:
+        """There is no process to end."""

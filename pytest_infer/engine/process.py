@@ -1,4 +1,4 @@
-"""A host in a child process, so that a crash or a hang costs one test."""
+"""An engine server in a child process, so that a crash or a hang costs one test."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pytest_infer.child.server import Message
-from pytest_infer.errors import EngineError, InputError
+from pytest_infer.errors import EngineError, EngineKilled, InputError
 from pytest_infer.storage import frames
 
 _POLL_S = 0.2
@@ -39,7 +39,7 @@ _lasting_thread = ThreadPoolExecutor(1, "pytest-infer")
 
 
 class ChildProcess:
-    """Carries messages to and from a host. `tick` is called while it waits."""
+    """Carries messages to and from the process. `tick` is called while it waits."""
 
     def __init__(self, python: str, environment: Mapping[str, str], tick: Callable[[], None]) -> None:
         self._tick = tick
@@ -115,12 +115,13 @@ class ChildProcess:
             self._fail(f"The engine exited with status {status} while {self._doing}.")
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         cause = f" ({_CAUSES[name]})" if name in _CAUSES else ""
-        self._fail(f"The engine was killed by {name}{cause} while {self._doing}.")
+        kind = EngineKilled if status == -signal.SIGKILL else EngineError
+        self._fail(f"The engine was killed by {name}{cause} while {self._doing}.", kind)
 
-    def _fail(self, message: str) -> NoReturn:
+    def _fail(self, message: str, kind: type[EngineError] = EngineError) -> NoReturn:
         message += self.last_output()
         self.close()
-        raise EngineError(message)
+        raise kind(message)
 
     def last_output(self) -> str:
         """The end of what the runtime printed, as a paragraph for a failure."""

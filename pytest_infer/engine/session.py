@@ -1,4 +1,4 @@
-"""What the tests of one pytest process share: hosts, builds and preprocessed samples."""
+"""What the tests of one pytest process share: engine processes, builds and preprocessed samples."""
 
 from __future__ import annotations
 
@@ -7,48 +7,41 @@ import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from pytest_infer.backends import registry
-from pytest_infer.backends.protocol import Backend, Tensor
+from pytest_infer.backends.protocol import Tensor
 from pytest_infer.child.server import Message
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples, SampleStore
 from pytest_infer.devices import locks
-from pytest_infer.devices.cores import allowed_cpus, usable_cores
-from pytest_infer.devices.visibility import physical_names
+from pytest_infer.devices.allocator import DeviceAllocator
+from pytest_infer.devices.inventory import Inventory
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.launchers import request
-from pytest_infer.engine.pool import HostKind, HostPool
-from pytest_infer.errors import Unavailable
+from pytest_infer.engine.launchers import ChildLauncher, InProcessLauncher, request
+from pytest_infer.engine.pool import ProcessKind, ProcessPool
+from pytest_infer.engine.progress import Progress
 from pytest_infer.settings import Settings
 from pytest_infer.storage import cache, frames
 from pytest_infer.storage.eviction import Evictor
 from pytest_infer.storage.run_folder import RunFolder
 
 
-class Progress(Protocol):
-    def show(self, text: str) -> None: ...
+class Session:
+    """The state that outlasts a test: idle engine processes, known devices, the cache, and samples.
 
-    def tick(self) -> None: ...
+    Each pytest process has one, from `stash.session_of`. A command makes its own.
+    """
 
-    def clear(self) -> None: ...
-
-
-class Workbench:
     def __init__(self, settings: Settings, run_id: str, progress: Progress) -> None:
         self.progress = progress
         self.cache_folder = settings.cache or cache.default_folder()
-        self.pool = HostPool(in_process=settings.in_process, tick=progress.tick)
-        self.cpus = allowed_cpus()
-        self.cores = usable_cores()
+        launcher = ChildLauncher(progress.tick)
+        self.pool = ProcessPool(InProcessLauncher(launcher) if settings.in_process else launcher)
+        self.inventory = Inventory(self._probe, emulate=settings.missing == "emulate")
         self._settings = settings
         self._run_id = run_id
         self._evictor = Evictor(self.cache_folder, settings.cache_size_bytes)
         self._claimed: set[str] = set()
-        self._backends: dict[str, Backend] = {}
-        self._devices: dict[str, dict[str, str] | Unavailable] = {}
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
@@ -71,49 +64,18 @@ class Workbench:
             self._claimed.add(entry)
             self._evictor.trim()
 
-    def stand_in(self, name: str, threads: int = 1) -> str:
-        """The backend that does the work: this one, or its emulator if it is absent and may be emulated."""
-        backend = self.backend(name)
-        if self._settings.missing == "emulate" and backend.device_kind != "cpu":
-            try:
-                self.devices(name, threads)
-            except Unavailable:
-                return str(getattr(backend, "emulator", registry.DEFAULT_EMULATOR))
-        return name
+    def allocator(self, settings: Settings, backend: str, *, confine: bool = False) -> DeviceAllocator:
+        """The allocator for one test on this backend."""
+        lease = locks.Lease(self._settings.lease_dir or locks.default_folder(), self.progress.waiting)
+        return DeviceAllocator(self.inventory, lease, settings, backend, confine=confine)
 
-    def backend(self, name: str) -> Backend:
-        if name not in self._backends:
-            self._backends[name] = registry.create(name)
-        return self._backends[name]
-
-    def devices(self, backend: str, threads: int = 1) -> dict[str, str]:
-        """Each of the backend's devices here, with its lease's name. Raises Unavailable if there is none."""
-        if backend not in self._devices:
-            try:
-                self._devices[backend] = self._discover(backend, threads)
-            except Unavailable as error:
-                self._devices[backend] = error
-        found = self._devices[backend]
-        if isinstance(found, Unavailable):
-            raise Unavailable(f"Backend {backend} is not available. {found}")
-        return found
-
-    def _discover(self, backend: str, threads: int) -> dict[str, str]:
+    def _probe(self, backend: str, threads: int) -> list[str]:
         timeout_s = max(self._settings.timeout_s, 60)
-        link = self.pool.take(HostKind(backend, threads, "build"), timeout_s)
+        connection = self.pool.take(ProcessKind(backend, threads, "build"), timeout_s)
         try:
-            found = request(link, {"op": "devices"}, "looking for devices", timeout_s)
+            return list(request(connection, {"op": "devices"}, "looking for devices", timeout_s))
         finally:
-            self.pool.give_back(link)
-        if self.backend(backend).device_kind == "cpu":
-            return {core: core for core in self.cores}
-        visible = physical_names(found, getattr(self.backend(backend), "visibility_variables", ()))
-        if not visible:
-            raise Unavailable("It found no device." + " The visible-device variables hide all." * bool(found))
-        return visible
-
-    def new_lease(self) -> locks.Lease:
-        return locks.Lease(self._settings.lease_dir or locks.default_folder(), self.progress.show)
+            self.pool.give_back(connection)
 
     def share(self, dataset: Dataset, name: str) -> None:
         """Declares that every worker's dataset of this name is the same, so that one preprocesses it."""
@@ -125,7 +87,7 @@ class Workbench:
     def calibration(
         self, samples: Samples, count: int | None, inputs: Sequence[Tensor], batch: int
     ) -> Message:
-        """Writes calibration batches where a host can read them, and digests them."""
+        """Writes calibration batches where a build can read them, and digests them."""
         known = self._calibrations.setdefault(samples, {})
         key = repr((count, inputs, batch))
         if key not in known:

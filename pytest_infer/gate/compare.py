@@ -1,69 +1,77 @@
-"""Sets two builds against each other, for a paired check or for compare()."""
+"""`infer.compare()`: times the case against a variant."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.runner import Build, Rig
-from pytest_infer.measure import timing
-from pytest_infer.measure.pairing import Pairing
+from pytest_infer.engine.spec import CaseSpec, comparable
+from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.gate import profiling
+from pytest_infer.gate.context import Context
+from pytest_infer.gate.pairs import PairedBuilds
+from pytest_infer.gate.returns import Comparison, EmulatedComparison
+from pytest_infer.measure.batches import timing_batches
+from pytest_infer.results import layer_changes
+from pytest_infer.results.measurement import Measurement
 from pytest_infer.verdicts import intervals, paired
-from pytest_infer.verdicts.intervals import Interval, Pair
+from pytest_infer.verdicts.intervals import Interval
 from pytest_infer.verdicts.limits import Limit
 
 _PRECISE_WIDTH = math.log(1.05)
 _PAIRS_FOR_PRECISION = 24
 
 
-class Duel:
-    def __init__(
-        self, rig: Rig, today: Build, other: Build, batches: Sequence[Arrays], stall_spacing: int = 0
-    ) -> None:
-        self._rig = rig
-        self._batches = batches
-        self._other = other
-        self.other_runtime: dict[str, str] = {}
-        loads = (partial(self._load, today), partial(self._load, other))
-        self._pairing = Pairing(loads, len(batches), rig.settings.max_duration_s, stall_spacing=stall_spacing)
+def compare(
+    context: Context, variant: CaseSpec, inputs: object, prefix: str, *, by_layer: bool
+) -> Comparison:
+    runner, recorder = context.runner, context.recorder
+    source, speedup = recorder.result.source, prefix + "speedup"
+    recorder.require_new([speedup])
+    context.engine()
+    batches = timing_batches(runner, inputs)
+    emulated = source == "emulated"
+    if not emulated:
+        _require_same_source(source, variant, runner.allocator.source(variant.backend))
+    runner.unload()
+    names = [] if emulated else [speedup, f"{speedup}_low", f"{speedup}_high"]
+    limits = [limit for limit in recorder.limits if limit.metric in names]
+    changes: list[layer_changes.LayerChange] = []
+    with comparable(variant):
+        other = runner.build(variant)
+        sides = PairedBuilds(runner, runner.own_build, other, batches)
+        seen = _estimate(sides, limits)
+        if by_layer and not emulated:
+            changes = profiling.changes(runner, runner.own_build, other, batches[0])
+    notes = sides.notes
+    if lines := layer_changes.describe(changes):
+        notes.append(f"against {variant}: {'; '.join(lines)}")
+    doubtful = [limit for limit in limits if limit.metric == speedup and paired.straddles(limit, seen)]
+    measured = recorder.add(
+        Measurement(prefix=prefix, metrics=paired.speedups(seen), notes=notes),
+        {limit: paired.unsettled_speedup(limit, seen) for limit in doubtful},
+    )
+    return EmulatedComparison(measured.metrics) if emulated else Comparison(measured.metrics, changes)
 
-    def _load(self, build: Build) -> LoadedEngine:
-        engine = self._rig.load(build)
-        if build is self._other:
-            self.other_runtime = dict(engine.info.runtime)
-        batches = [bind_batch(inputs, engine.info.inputs) for inputs in self._batches]
-        # The first call on each shape is slow, and a side that gives NaN is no yardstick.
-        for index in timing.distinct_shapes(batches):
-            engine.run(batches[index])
-        engine.prepare(batches)
-        return engine
 
-    def pairs(self, spare: int = 0) -> Iterator[Pair]:
-        for done, (log_ratios, spent) in enumerate(self._pairing.pairs(spare), 1):
-            self._rig.progress(f"timed {done} pairs against {self._other}")
-            yield Pair(log_ratios, spent)
-
-    def estimate(self, limits: Sequence[Limit]) -> Interval:
-        """The ratio of typical calls: precise, and clear of these limits on the speed-up if time allows."""
-        log_ratios = []
-        for pair in self.pairs():
-            log_ratios.append(pair.log_ratios["qps"])
-            if len(log_ratios) in intervals.LOOKS:
-                seen = intervals.interval(log_ratios)
-                precise = (
-                    math.log(seen.high / seen.low) <= _PRECISE_WIDTH or seen.pairs >= _PAIRS_FOR_PRECISION
-                )
-                if precise and not any(paired.straddles(limit, seen) for limit in limits):
-                    break
-        return intervals.interval(log_ratios)
-
-    @property
-    def notes(self) -> list[str]:
-        alternated = (
-            "the two engines did not run side by side, so their loads alternated, which is less precise"
+def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> None:
+    if other_source == "emulated":
+        raise Unsupported(f"Backend {variant.backend} is emulated, so there is no timing to compare with.")
+    if other_source != source:
+        raise InputError(
+            f"This case's timings are {source} and those of {variant} are {other_source}, so they "
+            "cannot be compared. Give compare() a variant on a backend of the same kind."
         )
-        return [alternated] if self._pairing.alternating else []
+
+
+def _estimate(sides: PairedBuilds, limits: Sequence[Limit]) -> Interval:
+    """Times pairs until the ratio of typical calls is precise and clear of these limits, or time is up."""
+    log_ratios = []
+    for pair in sides.pairs():
+        log_ratios.append(pair.log_ratios["qps"])
+        if len(log_ratios) in intervals.CHECKPOINTS:
+            seen = intervals.interval(log_ratios)
+            precise = math.log(seen.high / seen.low) <= _PRECISE_WIDTH or seen.pairs >= _PAIRS_FOR_PRECISION
+            if precise and not any(paired.straddles(limit, seen) for limit in limits):
+                break
+    return intervals.interval(log_ratios)

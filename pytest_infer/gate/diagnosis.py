@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.runner import Build, Rig
-from pytest_infer.errors import InferError, Unsupported
+from pytest_infer.engine.client import LoadedEngine, NonFiniteOutput
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
+from pytest_infer.errors import EngineError, InferError, Unsupported
 from pytest_infer.measure import divergence
 from pytest_infer.models.model import Model
 
@@ -25,6 +26,8 @@ _NAMED = 3
 
 @dataclass(frozen=True)
 class _Exposed:
+    """An engine whose outputs include the result of every layer."""
+
     engine: LoadedEngine
     tapped: Tapped
 
@@ -38,34 +41,35 @@ class _Exposed:
 
 
 @contextmanager
-def _exposed(rig: Rig, build: Build, batch: int | None = None) -> Iterator[_Exposed]:
+def _exposed(runner: Runner, build: Build, batch: int | None = None) -> Iterator[_Exposed]:
     source = build.onnx_file()
-    if source is None or rig.seat.source(build.subject.backend) == "estimated":
+    if source is None or runner.allocator.source(build.spec.backend) == "estimated":
         raise Unsupported(f"the layers of {build} are not accessible")
     from pytest_infer.models.onnx.taps import write_tapped
 
-    rig.progress(f"looking into the layers of {build}")
-    with tempfile.TemporaryDirectory(dir=rig.workbench.scratch_folder) as folder:
+    runner.progress(f"looking into the layers of {build}")
+    with tempfile.TemporaryDirectory(dir=runner.session.scratch_folder) as folder:
         path = Path(folder, "tapped.onnx")
         try:
             tapped = write_tapped(source, path)
         except Exception as error:  # onnx's and protobuf's exceptions share no other base.
             raise Unsupported(f"{source} cannot be rewritten: {error}") from None
-        subject = replace(
-            build.subject, batch=batch or (1 if tapped.takes_any_batch else build.subject.batch)
-        )
+        spec = replace(build.spec, batch=batch or (1 if tapped.takes_any_batch else build.spec.batch))
         if source == build.path:
-            copy = replace(build, subject=subject, path=path)
+            copy = replace(build, spec=spec, path=path)
         else:
-            copy = rig.build(replace(subject, model=Model(path, shapes=subject.model.shapes)))
-        with closing(rig.load(copy)) as engine:
+            copy = runner.build(replace(spec, model=Model(path, shapes=spec.model.shapes)))
+        with closing(runner.load(copy)) as engine:
             yield _Exposed(engine, tapped)
 
 
-def diverging_layers(rig: Rig, build: Build, reference: Build, inputs: Arrays) -> str:
-    """A note on where the two part ways."""
+def diverging_layers(runner: Runner, reference: Build, inputs: Arrays) -> str:
+    """A note on the first layer at which the case differs from the reference."""
     try:
-        with _exposed(rig, build) as ours, _exposed(rig, reference, ours.engine.batch) as theirs:
+        with (
+            _exposed(runner, runner.own_build) as ours,
+            _exposed(runner, reference, ours.engine.batch) as theirs,
+        ):
             steps = divergence.steps(
                 ours.tapped.taps, ours.run(inputs, 0), theirs.tapped.taps, theirs.run(inputs, 0)
             )
@@ -81,15 +85,29 @@ def diverging_layers(rig: Rig, build: Build, reference: Build, inputs: Arrays) -
     )
 
 
-def non_finite_layers(rig: Rig, build: Build, inputs: Arrays) -> str:
+@contextmanager
+def explaining_non_finite(runner: Runner) -> Iterator[None]:
+    """Adds the first layer that is not finite to a failure of the case's own engine."""
+    try:
+        yield
+    except NonFiniteOutput as error:
+        if error.title != str(runner.own_build):
+            raise
+        layers = _non_finite_layers(runner, runner.own_build, error.inputs)
+        raise EngineError(error.problem + layers + error.last_output) from None
+
+
+def _non_finite_layers(runner: Runner, build: Build, inputs: Arrays) -> str:
     """A sentence for the failure, or nothing."""
     try:
-        with _exposed(rig, build) as ours:
-            for sample in range(0, build.subject.batch, ours.engine.batch):
-                if spoilt := divergence.not_finite(ours.tapped.taps, ours.run(inputs, sample)):
-                    later = ", ".join(tap.layer for tap in spoilt[1 : _NAMED + 1])
-                    spread = f" It spreads to {len(spoilt) - 1} more, starting with {later}." if later else ""
-                    first = spoilt[0]
+        with _exposed(runner, build) as ours:
+            for sample in range(0, build.spec.batch, ours.engine.batch):
+                if affected := divergence.not_finite(ours.tapped.taps, ours.run(inputs, sample)):
+                    later = ", ".join(tap.layer for tap in affected[1 : _NAMED + 1])
+                    spread = (
+                        f" It spreads to {len(affected) - 1} more, starting with {later}." if later else ""
+                    )
+                    first = affected[0]
                     return f" The first layer that is not finite is {first.layer} ({first.type}).{spread}"
     except InferError:
         pass

@@ -1,31 +1,28 @@
-"""The object behind the `infer` fixture."""
+"""The object behind the `infer` fixture. It checks arguments, and leaves the work to its neighbours."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from pytest_infer import settings
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.backends.python import is_code
 from pytest_infer.child.traffic import Traffic
+from pytest_infer.engine import variants
 from pytest_infer.engine.binding import bind
-from pytest_infer.engine.runner import Rig, Subject, comparable, is_onnx
-from pytest_infer.errors import InputError, Unsupported, suggest
-from pytest_infer.gate import diagnosis, ingest, profiling, scoring
-from pytest_infer.gate.case_engine import CaseEngine
-from pytest_infer.gate.metrics import Comparison, Metrics
-from pytest_infer.gate.profile import Profile
-from pytest_infer.gate.recorder import Ledger, prefix_of
-from pytest_infer.gate.timer import Timer
-from pytest_infer.measure.scores import agreement
+from pytest_infer.errors import InputError
+from pytest_infer.gate import diagnosis, profiling, scores
+from pytest_infer.gate.benchmark import benchmark
+from pytest_infer.gate.compare import compare
+from pytest_infer.gate.context import Context
+from pytest_infer.gate.ingest import ingest
+from pytest_infer.gate.returns import Comparison, Metrics, Profile
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
-from pytest_infer.models import model_files
 from pytest_infer.models.model import Model, as_model
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts import scores
 
 Better = Literal["higher", "lower", "neither"]
 ModelSource = Model | str | PathLike[str]
@@ -35,20 +32,14 @@ Selection = int | str | Sequence[str]
 class Infer:
     """Measures one case. Get it from the `infer` fixture; its constructor is private."""
 
-    def __init__(
-        self, rig: Rig, ledger: Ledger, subject: Subject | None, folder: Path, staging: Path | None
-    ) -> None:
-        self._rig = rig
-        self._ledger = ledger
-        self._result = ledger.result
-        self._own = CaseEngine(rig, subject, ledger.result)
-        self._folder = folder
-        self._timer = Timer(rig, ledger, self._own, staging)
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     def run(self, inputs: object) -> Arrays:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
-        engine = self._own.get()
-        return engine.run(bind(inputs, engine.info.inputs))
+        with self._measuring() as context:
+            engine = context.engine()
+            return engine.run(bind(inputs, engine.info.inputs))
 
     def accuracy(
         self,
@@ -64,29 +55,9 @@ class Infer:
         returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
         `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
         """
-        prefix = prefix_of(label)
-        scorer = Scorer(metrics, postprocess)
-        samples = self._rig.samples()
-        if samples is None:
-            raise InputError(
-                "accuracy() needs samples. Give the infer marker dataset=, or override infer_dataset."
-            )
-        if not samples.labelled:
-            raise InputError(f"{samples.name} has no labels. Add them, or use agreement(), which needs none.")
-        indices = samples.subset(self._rig.settings.samples)
-        scored = scoring.score(self._rig, self._own.get(), samples, indices, scorer, output)
-        chosen = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
-        for name in chosen.keys() - scored.values.keys():
-            raise InputError(
-                f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
-            )
-        directions = {name: chosen.get(name, "higher") for name in scored.values}
-        values = self._ledger.enter(scored.values, prefix, directions | scored.better)
-        self._result.metrics[prefix + "samples"] = len(indices)
-        self._result.note(*samples.notes, *scored.notes)
-        rights = {prefix + name: scores.pack(right.tolist()) for name, right in scored.right.items()}
-        self._check_scores((prefix + name for name in values), rights)
-        return Metrics({**values, "samples": len(indices)})
+        prefix, scorer = _prefix_of(label), Scorer(metrics, postprocess)
+        with self._measuring() as context:
+            return scores.accuracy(context, scorer, output, better, prefix)
 
     def benchmark(
         self,
@@ -105,9 +76,9 @@ class Infer:
         `concurrency` is the number of streams that call at once. `scenario` has MLPerf's LoadGen send the
         queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
         """
-        return self._timer.benchmark(
-            inputs, Traffic.parse(concurrency, scenario, queries_per_s), prefix_of(label)
-        )
+        traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
+        with self._measuring() as context:
+            return benchmark(context, inputs, traffic, prefix)
 
     def agreement(
         self,
@@ -122,27 +93,11 @@ class Infer:
         It needs no labels. With several outputs, each metric is that of its worst output.
         With `postprocess(outputs, meta)`, what it returns is compared: arrays, or detections.
         """
-        prefix, subject, engine = prefix_of(label), self._own.subject, self._own.get()
-        model = subject.model if reference is None else as_model(reference, self._folder)
-        variant = self._reference(model)
-        with comparable(variant):
-            built = self._rig.build(variant)
-            other = self._rig.load(built)
-        agreed = scoring.agree(self._rig, subject.model, engine, other, output, postprocess)
-        other.close()
-        worst, name = agreed.worst()
-        if name:
-            self._result.note(f"the output that agrees least is {name!r}")
-        if self._rig.dataset is None:
-            self._result.note("agreement is on one batch of random inputs; give the test dataset=")
-        values = self._ledger.enter(worst, prefix, agreement.SCORES)
-        self._result.differences.update(agreed.differences(prefix))
-        self._result.note(*agreed.notes())
-        self._check_scores(prefix + name for name in agreement.SCORES if name in values)
-        if self._ledger.fails(prefix + name for name in values):
-            inputs = self._rig.timing_inputs(engine, subject.model)[0]
-            self._result.note(diagnosis.diverging_layers(self._rig, self._own.build, built, inputs))
-        return Metrics(values)
+        prefix = _prefix_of(label)
+        with self._measuring() as context:
+            context.engine()
+            spec = variants.reference(context.runner, self._model(reference))
+            return scores.agreement(context, spec, output, postprocess, prefix)
 
     def compare(
         self,
@@ -160,22 +115,16 @@ class Infer:
         `speedup` is above 1 if this case is the faster. `speedup_low` and `speedup_high` are its interval.
         With `layers`, both sides are also profiled, and the result's `layers` says how each layer differs.
         """
-        prefix, subject = prefix_of(label), self._own.subject
+        prefix, other = _prefix_of(label), self._model(model)
         if all(argument is None for argument in (model, precision, backend, options)):
             raise InputError("compare() needs a variant: give it model=, precision=, backend= or options=.")
         for name, value in (("precision", precision), ("backend", backend)):
             if not isinstance(value, str | None):
                 raise InputError(f"compare({name}=) cannot be {value!r}: give one name, as text.")
-        other = subject.model if model is None else as_model(model, self._folder)
-        if backend is None and is_code(other.path) != is_code(subject.model.path):
-            backend = "python" if is_code(other.path) else "cpu"
-        variant = self._variant(
-            other,
-            settings.name(backend or subject.backend),
-            settings.name(precision or subject.precision),
-            settings.checked(settings.backend_options, options or {}, "compare(options=)"),
-        )
-        return self._timer.compare(variant, inputs, prefix, by_layer=layers)
+        options = settings.checked(settings.backend_options, options or {}, "compare(options=)")
+        with self._measuring() as context:
+            variant = variants.variant(context.runner, other, backend, precision, options)
+            return compare(context, variant, inputs, prefix, by_layer=layers)
 
     def profile(
         self,
@@ -187,26 +136,14 @@ class Infer:
         batch: int | None = None,
     ) -> Profile:
         """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
-        if path is not None or self._ledger.ingested:
-            run = self._result if path is None else self._read_log(path, format, select, batch)
-            if not run.layers:
-                raise InputError("The log has no table of layers. Run its tool with profiling switched on.")
-            return Profile(run.layers)
-        own = self._own
-        batches = self._rig.timing_inputs(own.get(), own.subject.model, inputs)
-        own.unload()
-        try:
-            self._result.layers = profiling.profile(self._rig, own.build, batches[0])
-        except Unsupported as error:
-            if unmeasured := [
-                each for each in self._ledger.limits if each.metric not in self._result.metrics
-            ]:
-                raise InputError(
-                    f"{error} Skipping here would leave {unmeasured[0]} unchecked. Call profile() after "
-                    "measuring, or in a test of its own."
-                ) from None
-            raise
-        return Profile(self._result.layers)
+        recorder = self._context.recorder
+        if path is None and not recorder.ingested:
+            with self._measuring() as context:
+                return profiling.profile(context, inputs)
+        run = recorder.result if path is None else self._read_log(path, format, select, batch)
+        if not run.layers:
+            raise InputError("The log has no table of layers. Run its tool with profiling switched on.")
+        return Profile(run.layers)
 
     def ingest(
         self,
@@ -218,23 +155,30 @@ class Infer:
         label: str | None = None,
     ) -> Metrics:
         """Reads a vendor tool's log as this test's result. `select` or `batch` picks one of several runs."""
-        prefix, run = prefix_of(label), self._read_log(path, format, select, batch)
-        values = ingest.adopt(self._ledger, run, Path(path), prefix)
-        self._own.replaced_by_log = True
-        return Metrics(values)
+        prefix, run = _prefix_of(label), self._read_log(path, format, select, batch)
+        with self._measuring() as context:
+            return ingest(context, run, Path(path), prefix)
 
     def record(
         self, name: str, value: SupportsFloat, better: Better = "higher", *, imported: bool = False
     ) -> None:
-        """Adds a metric of your own. A baseline holds it like accuracy, unless `better` is "neither".
+        """Adds a metric of your own. A baseline compares it like accuracy, unless `better` is "neither".
 
         `imported` marks the row as read from elsewhere, as `ingest()` does.
         """
-        if imported and not self._ledger.ingested:
-            ingest.become(self._ledger, Result(id="", source="imported"), "record(imported=True)")
-            self._own.replaced_by_log = True
-        self._ledger.enter({name: value}, better={name: better})
-        self._check_scores([name], counted=False)
+        with self._measuring() as context:
+            if imported and not context.recorder.ingested:
+                context.recorder.describe_log(Result(id="", source="imported"), "record(imported=True)")
+            scores.record(context, name, value, better)
+
+    @contextmanager
+    def _measuring(self) -> Iterator[Context]:
+        with diagnosis.explaining_non_finite(self._context.runner):
+            yield self._context
+        self._context.recorder.note(*self._context.runner.dataset_notes)
+
+    def _model(self, given: ModelSource | None) -> Model:
+        return self._context.runner.spec.model if given is None else as_model(given, self._context.folder)
 
     def _read_log(
         self, path: str | PathLike[str], format: str | None, select: Selection | None, batch: int | None
@@ -243,38 +187,14 @@ class Infer:
 
         if not isinstance(path, str | PathLike):
             raise InputError(f"A log must be a path, not a {type(path).__name__}. Save it to a file.")
-        return logs.read_one(self._folder / Path(path).expanduser(), format, select=select, batch=batch)
+        return logs.read_one(
+            self._context.folder / Path(path).expanduser(), format, select=select, batch=batch
+        )
 
-    def _variant(self, model: Model, backend: str, precision: str, options: Mapping[str, Any]) -> Subject:
-        given = self._rig.settings.options
-        if backend != self._own.subject.backend:
-            # Options with no backend's name before them were written for the case's backend.
-            given = {key: value for key, value in given.items() if ":" in key}
-        inherited = settings.options_for(backend, given)
-        return Subject(model, backend, precision, self._own.subject.batch, {**inherited, **options})
 
-    def _reference(self, model: Model) -> Subject:
-        own = self._own.subject
-        if is_code(model.path):
-            return self._variant(model, "python", "fp32", {})
-        declared = getattr(self._rig.workbench.backend(own.backend), "reference", None)
-        if declared and not is_onnx(model_files.locate(model.path)):
-            backend, precision, options = declared
-            return Subject(model, backend, precision, own.batch, {**own.options, **options})
-        # With the case's options, an option that changes the answers would be held against itself.
-        return Subject(model, "cpu", "fp32", own.batch)
-
-    def _check_scores(
-        self, names: Iterable[str], rights: Mapping[str, str] = {}, *, counted: bool = True
-    ) -> None:
-        """Notes the data behind these scores, and holds them against the baseline."""
-        names, run = list(names), self._rig.settings
-        samples = self._rig.samples() if run.baseline or run.save_baseline or run.reports else None
-        indices = samples.subset(run.samples) if samples is not None else []
-        if samples is not None:
-            data: dict[str, Any] = {"dataset": samples.fingerprint(indices)[:16]}
-            data |= {"samples": len(indices)} if counted else {}
-            for name in names:
-                self._result.scored_on[name] = data | ({"right": rights[name]} if name in rights else {})
-        if regression := self._ledger.regression:
-            regression.check_scores(names, lambda: samples.ids(indices) if samples is not None else [])
+def _prefix_of(label: str | None) -> str:
+    if label is not None and not (isinstance(label, str) and label.isidentifier()):
+        raise InputError(
+            f"label= cannot be {label!r}: it starts metrics' names, so use letters, digits and _."
+        )
+    return f"{label}_" if label else ""

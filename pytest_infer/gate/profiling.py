@@ -8,24 +8,46 @@ from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.runner import Build, Rig
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
+from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.gate.context import Context
+from pytest_infer.gate.returns import Profile
+from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.profile import attributed
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layers import Layer, merged
+from pytest_infer.results.measurement import Measurement
 
 _SECONDS = 0.5
 # The sides take turns, so that a busy moment cannot pass for a slow layer.
 _ROUNDS = 3
 
 
-def profile(rig: Rig, build: Build, inputs: Arrays) -> list[Layer]:
-    kernels, inputs = _kernels(rig, build, inputs, _SECONDS)
-    return _named(kernels, build.onnx_file(), inputs)
+def profile(context: Context, given: object) -> Profile:
+    """`infer.profile()` of the case itself."""
+    runner, recorder = context.runner, context.recorder
+    context.engine()
+    inputs = timing_batches(runner, given)[0]
+    runner.unload()
+    try:
+        kernels, inputs = _kernels(runner, runner.own_build, inputs, _SECONDS)
+    except Unsupported as error:
+        if unmeasured := [each for each in recorder.limits if each.metric not in recorder.result.metrics]:
+            raise InputError(
+                f"{error} Skipping here would leave {unmeasured[0]} unchecked. Call profile() after "
+                "measuring, or in a test of its own."
+            ) from None
+        raise
+    return Profile(
+        recorder.add(Measurement(layers=_named(kernels, runner.own_build.onnx_file(), inputs))).layers
+    )
 
 
-def changes(rig: Rig, today: Build, other: Build, inputs: Arrays) -> list[layer_changes.LayerChange]:
+def changes(runner: Runner, today: Build, other: Build, inputs: Arrays) -> list[layer_changes.LayerChange]:
     rounds = [
-        [_kernels(rig, build, inputs, _SECONDS / _ROUNDS) for build in (today, other)] for _ in range(_ROUNDS)
+        [_kernels(runner, build, inputs, _SECONDS / _ROUNDS) for build in (today, other)]
+        for _ in range(_ROUNDS)
     ]
     new, old = (
         _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
@@ -34,9 +56,9 @@ def changes(rig: Rig, today: Build, other: Build, inputs: Arrays) -> list[layer_
     return layer_changes.changes(new, old)
 
 
-def _kernels(rig: Rig, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
-    rig.progress(f"profiling {build}")
-    engine = rig.load(build)
+def _kernels(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
+    runner.progress(f"profiling {build}")
+    engine = runner.load(build)
     try:
         inputs = bind_batch(inputs, engine.info.inputs)
         return engine.profile(inputs, seconds), inputs

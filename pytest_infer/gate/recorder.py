@@ -1,39 +1,51 @@
-"""One test's result as it fills, and the verdict on it."""
+"""The one writer of a test's result."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
+from pytest_infer.devices import machine
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.spec import Build
 from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
-from pytest_infer.gate.regression import Regression
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.metrics import Direction
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
-_DIRECTIONS = ("higher", "lower", "neither")
+_FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
-def prefix_of(label: str | None) -> str:
-    if label is not None and not (isinstance(label, str) and label.isidentifier()):
-        raise InputError(
-            f"label= cannot be {label!r}: it starts metrics' names, so use letters, digits and _."
-        )
-    return f"{label}_" if label else ""
+@dataclass(frozen=True)
+class Judgement:
+    """The outcome of comparing something with the baseline."""
+
+    checks: Sequence[Check] = ()
+    notes: Sequence[str] = ()
+    covers_runtime: bool = False
+    """True if these checks would have seen a slower runtime."""
 
 
-class Ledger:
-    def __init__(
-        self, result: Result, marked: Mapping[str, LimitSet], regression: Regression | None, *, strict: bool
-    ) -> None:
-        self.regression = regression
+class Recorder:
+    """Takes a test's measurements and checks, judges its limits at the end, and raises its failures.
+
+    Others may read `result`, and only this class changes it.
+    """
+
+    def __init__(self, result: Result, marked: Mapping[str, LimitSet], *, strict: bool) -> None:
         self.result = result
         self.ingested = False
+        """True once the row describes a log, and not a model that runs here."""
+        self.runtime_judged = False
         self._marked = marked
         self._strict = strict
-        self._judged: dict[Limit, Check] = {}
+        self._settled: dict[Limit, Check] = {}
 
     @property
     def covering(self) -> list[str]:
@@ -57,32 +69,80 @@ class Ledger:
                 "another name, or give record() another name."
             )
 
-    def enter(
-        self, values: Mapping[str, Any], prefix: str = "", better: Mapping[str, str] = {}
-    ) -> dict[str, float]:
-        """Adds metrics, and returns them as plain numbers. `better` is for those that are scores."""
-        plain = {name: _number(name, value) for name, value in values.items()}
-        self.require_new(prefix + name for name in plain)
-        for direction in better.values():
-            if direction not in _DIRECTIONS:
-                raise InputError(f"better= cannot be {direction!r}. {suggest(str(direction), _DIRECTIONS)}")
-        self.result.metrics.update({prefix + name: value for name, value in plain.items()})
-        self.result.better.update({prefix + name: better[name] for name in plain if name in better})
-        return plain
+    def describe(self, engine: LoadedEngine, build: Build, device_kind: str) -> None:
+        """Records where and how the case's engine runs, as the runtime reports it."""
+        result, info = self.result, engine.info
+        device = {
+            "device": info.device_name or (device_kind != "cpu" and device_kind),
+            "power_mode": info.power_mode,
+        }
+        # An estimate is the same whichever host works it out.
+        host = {} if result.source == "estimated" else machine.fingerprint()
+        result.machine = host | {key: str(value) for key, value in device.items() if value}
+        result.device, result.runtime = info.device, dict(info.runtime)
+        coverage = {} if info.coverage is None else {"coverage": info.coverage}
+        self._store(
+            Measurement(
+                metrics={"build_ms": build.build_ms, **coverage},
+                fallbacks=info.fallbacks,
+                notes=[*build.notes, *info.notes],
+            )
+        )
+        if info.computed_in not in (None, info.precision):
+            result.computed_in = info.computed_in
+            result.note(
+                f"{info.precision} is computed in {info.computed_in} on this device: only the weights are "
+                f"rounded, so neither an overflow nor a speed-up of real {info.precision} shows"
+            )
+        if not engine.isolated:
+            result.note("ran inside pytest's process, with no guard against a crash or hang")
 
-    def settle(self, checks: Mapping[Limit, Check]) -> None:
-        """Takes the verdicts on limits that needed more than a look at the value."""
-        self._judged.update(checks)
+    def describe_log(self, run: Result, method: str) -> None:
+        """Makes the row describe a run that was read from elsewhere. `method` is for the error."""
+        result = self.result
+        if result.metrics:
+            raise InputError(
+                f"{method} must come first in a test: a row is either measured here or read from a log. "
+                f"Measure in a test of its own, and call record() after {method}."
+            )
+        for name in _FROM_A_LOG:
+            setattr(result, name, getattr(run, name))
+        result.host, result.options = None, {}
+        result.machine, result.runtime = dict(run.machine), dict(run.runtime)
+        self.ingested = True
 
-    def close(self, *, completed: bool) -> None:
-        """A test that ended early has its own failure, so what it never measured is not held against it."""
+    def add(self, measured: Measurement, settled: Mapping[Limit, Check] = {}) -> Measurement:
+        """Stores a measurement, and returns it with plain numbers.
+
+        `settled` has the verdicts on those limits that took more than comparing one value.
+        """
+        measured = replace(measured, metrics={n: _number(n, value) for n, value in measured.metrics.items()})
+        self.require_new(map(measured.name, measured.metrics))
+        for direction in measured.better.values():
+            if direction not in get_args(Direction):
+                advice = suggest(str(direction), get_args(Direction))
+                raise InputError(f"better= cannot be {direction!r}. {advice}")
+        self._store(measured)
+        self._settled.update(settled)
+        return measured
+
+    def add_judgement(self, judgement: Judgement) -> None:
+        self.result.checks += judgement.checks
+        self.result.note(*judgement.notes)
+        self.runtime_judged |= judgement.covers_runtime
+
+    def note(self, *notes: str) -> None:
+        self.result.note(*notes)
+
+    def judge_limits(self, *, completed: bool) -> None:
+        """A test that ended early has its own failure, so a limit that it never reached is not a second."""
         metrics = self.result.metrics
         checks = []
         for limit in self.limits:
-            if limit.metric in metrics and self.result.is_hosts_own(limit.metric):
+            if limit.metric in metrics and self.result.is_emulator_timing(limit.metric):
                 checks.append(limit.check("unjudged", None, "limits on timings need the real device"))
-            elif limit in self._judged:
-                checks.append(self._judged[limit])
+            elif limit in self._settled:
+                checks.append(self._settled[limit])
             elif limit.metric in metrics:
                 checks.append(limits.judge_reported(limit, metrics))
             elif completed and limit.metric == "coverage" and self.result.source == "emulated":
@@ -90,8 +150,6 @@ class Ledger:
             elif completed:
                 checks.append(limits.unmeasured(limit, metrics))
         self.result.checks[:0] = checks
-        if self.regression and completed:
-            self.regression.finish()
 
     def raise_failures(self) -> None:
         failing = FAILING + UNSETTLED if self._strict else FAILING
@@ -102,15 +160,19 @@ class Ledger:
             f"{check.message}" + ("" if check.verdict in FAILING else " (--infer-strict fails this)")
             for check in failed
         ]
+        message = "\n".join([*lines, *(f"Note: {note}" for note in self.result.notes)])
         are_limits = {check.kind == "limit" for check in failed}
-        failure = (
-            BreachedAndRegressed
-            if len(are_limits) > 1
-            else LimitBreached
-            if True in are_limits
-            else Regressed
-        )
-        raise failure("\n".join([*lines, *(f"Note: {note}" for note in self.result.notes)]))
+        if len(are_limits) > 1:
+            raise BreachedAndRegressed(message)
+        raise LimitBreached(message) if True in are_limits else Regressed(message)
+
+    def set_outcome(self, outcome: str, message: str | None) -> None:
+        self.result.outcome, self.result.message = outcome, message
+
+    def _store(self, measured: Measurement) -> None:
+        self.result.add(measured)
+        if measured.fallbacks:
+            self.result.note(f"layers that fall back from the device: {listed_fallbacks(measured.fallbacks)}")
 
 
 def _number(name: object, value: Any) -> float:

@@ -18,10 +18,13 @@ from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import cache
 from pytest_infer.storage.run_folder import RunFolder
+from pytest_infer.verdicts.match import Match
 from pytest_infer.wording import counted
 
 
 class Baselines:
+    """Checks the baseline's settings before the run, gathers the models to keep, and saves."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings = config.stash[SOURCES].resolve()
@@ -74,7 +77,7 @@ class Baselines:
             return
         # An ini file's baseline is no reason to fail a run of other tests.
         expected = results or "baseline" in self._config.stash[SOURCES].flags
-        if expected and not any(map(against.knows, results)):
+        if expected and all(against.index.match(result) == Match() for result in results):
             example = next((f" It has {entry.id}{_target(entry)}." for entry in against.entries.values()), "")
             ran = next((f" This run has {result.test}{_target(result)}." for result in results), "")
             raise InputError(

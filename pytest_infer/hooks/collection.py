@@ -17,14 +17,15 @@ from pytest_infer.fixtures.stash import (
     UNSWEPT,
     WIDE_DATASET,
     Plan,
-    workbench_of,
+    session_of,
 )
 
-_AXES = {"infer_model", "infer_backend", "infer_precision", "infer_batch"}
 _MAX_PROBLEMS = 10
 
 
 class Collection:
+    """The hooks that turn markers into cases. Mistakes are gathered, and reported together."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._sources = config.stash[SOURCES]
@@ -40,7 +41,7 @@ class Collection:
 
         try:
             marker = markers.read_infer(test)
-            taken = _parametrized(test) & _AXES
+            taken = _parametrized(test) & {axis.fixture for axis in sweep.AXES}
             overridden = (
                 "infer_model" in metafunc.fixturenames and NOT_OVERRIDDEN_FIXTURE not in metafunc.fixturenames
             )
@@ -139,7 +140,7 @@ class Collection:
                 if (value := getattr(plan, role, None)) is not None:
                     from pytest_infer.datasets.dataset import as_dataset
 
-                    workbench_of(self._config).share(
+                    session_of(self._config).share(
                         as_dataset(value, item.path.parent), f"{item.nodeid} {role}"
                     )
 

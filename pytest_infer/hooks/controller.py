@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Controller:
+    """Turns the rows of a run into the table, the reports and the saved baseline."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = config.stash[SOURCES].resolve()

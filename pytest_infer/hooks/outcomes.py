@@ -11,9 +11,9 @@ from types import TracebackType
 
 import pytest
 
-from pytest_infer.errors import InferError, Unavailable, Unsupported
+from pytest_infer.errors import InferError, Unavailable, Unsupported, public_name
 from pytest_infer.fixtures.baselines import parcel_for_controller
-from pytest_infer.fixtures.stash import LEDGER, LIMITS, SOURCES, WORKBENCH
+from pytest_infer.fixtures.stash import CONTEXT, LIMITS, SESSION, SOURCES
 
 REPORT_ATTRIBUTE = "infer"
 MODEL_ATTRIBUTE = "infer_model_files"
@@ -22,15 +22,17 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 class Outcomes:
+    """The hooks around each test. They run wherever the test does, so on xdist's workers too."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._missing = config.stash[SOURCES].resolve().missing
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        if LEDGER in item.stash:
-            # An earlier attempt's.
-            del item.stash[LEDGER]
+        if CONTEXT in item.stash:
+            # This one is left from an earlier attempt at the test.
+            del item.stash[CONTEXT]
         with self._skipping():
             yield
 
@@ -44,11 +46,15 @@ class Outcomes:
         except pytest.skip.Exception as skip:
             skipped = skip
         finally:
-            if ledger := item.stash.get(LEDGER, None):
-                ledger.close(completed=completed)
+            if context := item.stash.get(CONTEXT, None):
+                context.recorder.judge_limits(completed=completed)
         # What a test measured before it skipped still counts.
-        if ledger:
-            ledger.raise_failures()
+        if context:
+            from pytest_infer.gate import regression
+
+            if completed:
+                context.recorder.add_judgement(regression.whole_case(context))
+            context.recorder.raise_failures()
         if not completed:
             raise skipped
 
@@ -63,8 +69,8 @@ class Outcomes:
                 raise Unavailable(f"{error} {advice}") from None
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         finally:
-            if workbench := self._config.stash.get(WORKBENCH, None):
-                workbench.progress.clear()
+            if session := self._config.stash.get(SESSION, None):
+                session.progress.clear()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -72,15 +78,15 @@ class Outcomes:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo
         brief = not self._config.getoption("fulltrace")
-        if error and brief and LEDGER in item.stash:
+        if error and brief and CONTEXT in item.stash:
             _hide_our_frames(error.tb)
         report = yield
         if error and brief and isinstance(error.value, InferError):
             report.longrepr = explained = error.getrepr(style="value", chain=False)
             if explained.reprcrash:
-                explained.reprcrash.message = f"{error.typename}: {error.value}"
+                explained.reprcrash.message = f"{public_name(error.value)}: {error.value}"
         # The setup's report says which case is running, should its worker die.
-        if LEDGER in item.stash and (call.when != "teardown" or not report.passed):
+        if CONTEXT in item.stash and (call.when != "teardown" or not report.passed):
             _attach(item, report, error)
         return report
 
@@ -99,14 +105,14 @@ def _hide_our_frames(first: TracebackType) -> None:
 def _attach(
     item: pytest.Item, report: pytest.TestReport, error: pytest.ExceptionInfo[BaseException] | None
 ) -> None:
-    result = item.stash[LEDGER].result
-    result.outcome = report.outcome
-    if hasattr(report, "wasxfail"):
-        result.outcome = "xpassed" if report.passed else "xfailed"
-    result.message = (str(error.value) or error.typename) if error else None
+    recorder = item.stash[CONTEXT].recorder
+    expected_to_fail = hasattr(report, "wasxfail")
+    outcome = ("xpassed" if report.passed else "xfailed") if expected_to_fail else report.outcome
+    recorder.set_outcome(outcome, (str(error.value) or error.typename) if error else None)
+    result = recorder.result
     ran = result.outcome != "skipped"
-    limits = {text: ran and text in item.stash[LEDGER].covering for text in item.stash.get(LIMITS, {})}
-    # As JSON text, since xdist refuses several kinds of plain Python value.
+    limits = {text: ran and text in recorder.covering for text in item.stash.get(LIMITS, {})}
+    # It travels as JSON text, since xdist refuses several kinds of plain Python value.
     setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
     if report.passed and (parcel := parcel_for_controller(item.config, result.model_sha256)):
         setattr(report, MODEL_ATTRIBUTE, parcel)

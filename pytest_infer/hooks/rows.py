@@ -14,6 +14,8 @@ _CRASH_PHASE = "???"
 
 
 class Rows:
+    """The results that have reached the controller so far."""
+
     def __init__(self, *, each_worker: bool) -> None:
         self._each_worker = each_worker
         self._attempts: Counter[tuple[str, str | None]] = Counter()

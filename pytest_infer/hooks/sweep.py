@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -17,42 +18,84 @@ from pytest_infer.settings import name as backend_name
 _NOT_SETTINGS = ("model", "models", "dataset", "calibration")
 
 
-def plans(sources: Sources, marker: Mapping[str, Any], taken: Set[str]) -> Iterator[tuple[str, Plan]]:
-    """Each case and its id. `taken` are the fixtures that the test parametrizes itself."""
-    given = {key: value for key, value in marker.items() if key not in _NOT_SETTINGS}
-    for source in (given, sources.flags, sources.ini):
-        _require_known(source, sources, given)
-    for model in marker.get("models") or [marker.get("model")]:
-        own = {"batches": model.batches} if model and model.batches else {}
-        settings = sources.resolve(given | own)
-        dataset = model.dataset if model and model.dataset is not None else marker.get("dataset")
-        backends = _backends(settings, model, listed="backends" in given, asked="backends" in sources.flags)
-        for backend in backends[: 1 if "infer_backend" in taken else None]:
-            default = None if "infer_backend" in taken else precisions_of(backend)[0]
-            precisions = (default,) if settings.precisions is None else settings.precisions
-            for precision in precisions[: 1 if "infer_precision" in taken else None]:
-                for batch in settings.batches[: 1 if "infer_batch" in taken else None]:
-                    parts = {
-                        "infer_model": model.name if "models" in marker else None,
-                        "infer_backend": backend,
-                        "infer_precision": precision,
-                        "infer_batch": f"b{batch}",
-                    }
-                    name = "-".join(part for axis, part in parts.items() if part and axis not in taken)
-                    plan = Plan(
-                        settings, backend, precision, batch, model, dataset, marker.get("calibration")
-                    )
-                    yield name or "infer", plan
+@dataclass(frozen=True)
+class _Test:
+    """What decides a test's cases."""
+
+    sources: Sources
+    marker: Mapping[str, Any]
+    taken: Set[str]
+    """The axes' fixtures that the test parametrizes itself."""
+
+    def settings(self, model: Model | None) -> Settings:
+        given = {key: value for key, value in self.marker.items() if key not in _NOT_SETTINGS}
+        return self.sources.resolve(given | ({"batches": model.batches} if model and model.batches else {}))
 
 
-def _backends(settings: Settings, model: Model | None, *, listed: bool, asked: bool) -> tuple[str, ...]:
+_Chosen = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Something that a test can sweep. A new axis is a row of `AXES` and a field of `Plan`."""
+
+    name: str
+    """Its field in `Plan`."""
+    values: Callable[[_Test, _Chosen], Sequence[Any]]
+    """Its values, given those chosen on the earlier axes."""
+    label: Callable[[_Test, Any], str | None] = lambda test, value: value
+    """A value's part of the case's id."""
+
+    @property
+    def fixture(self) -> str:
+        return f"infer_{self.name}"
+
+
+def _models(test: _Test, chosen: _Chosen) -> Sequence[Model | None]:
+    return test.marker.get("models") or [test.marker.get("model")]
+
+
+def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
     """Unless a marker lists backends, code runs on `python` alone, and nothing else does."""
-    names = ("cpu",) if settings.backends is None else settings.backends
-    if listed or model is None:
+    model, listed = chosen["model"], test.settings(chosen["model"]).backends
+    names = ("cpu",) if listed is None else listed
+    if "backends" in test.marker or model is None:
         return names
     if is_code(model.path):
-        return ("python",) if "python" in names or not asked else ()
+        return ("python",) if "python" in names or "backends" not in test.sources.flags else ()
     return tuple(name for name in names if name != "python")
+
+
+def _precisions(test: _Test, chosen: _Chosen) -> Sequence[str | None]:
+    if (listed := test.settings(chosen["model"]).precisions) is not None:
+        return listed
+    return [None if "infer_backend" in test.taken else precisions_of(chosen["backend"])[0]]
+
+
+AXES = (
+    Axis("model", _models, lambda test, model: model.name if "models" in test.marker else None),
+    Axis("backend", _backends),
+    Axis("precision", _precisions),
+    Axis("batch", lambda test, chosen: test.settings(chosen["model"]).batches, lambda test, size: f"b{size}"),
+)
+
+
+def plans(sources: Sources, marker: Mapping[str, Any], taken: Set[str]) -> Iterator[tuple[str, Plan]]:
+    """Each case and its id. `taken` are the fixtures that the test parametrizes itself."""
+    for source in (marker, sources.flags, sources.ini):
+        _require_known(source, sources, marker)
+    test = _Test(sources, marker, taken)
+    cases: list[dict[str, Any]] = [{}]
+    for axis in AXES:
+        # The test's own parameter replaces the value, so one case is enough.
+        most = 1 if axis.fixture in taken else None
+        cases = [case | {axis.name: value} for case in cases for value in axis.values(test, case)[:most]]
+    for case in cases:
+        model = case["model"]
+        dataset = model.dataset if model and model.dataset is not None else marker.get("dataset")
+        labels = (axis.label(test, case[axis.name]) for axis in AXES if axis.fixture not in taken)
+        plan = Plan(test.settings(model), dataset=dataset, calibration=marker.get("calibration"), **case)
+        yield "-".join(filter(None, labels)) or "infer", plan
 
 
 @cache

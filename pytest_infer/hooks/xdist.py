@@ -19,21 +19,22 @@ def worker_count(config: pytest.Config) -> int | None:
         return None
     if not settings.backends or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
-    from pytest_infer.engine.allocator import Seat
-    from pytest_infer.engine.session import Workbench
+    from pytest_infer.engine.session import Session
     from pytest_infer.fixtures.progress import TerminalProgress
 
-    workbench = Workbench(settings, uuid.uuid4().hex, TerminalProgress(config))
+    session = Session(settings, uuid.uuid4().hex, TerminalProgress(config))
     by_kind = {}
     try:
         for backend in settings.backends:
-            seat = Seat(workbench, settings, backend)
+            allocator = session.allocator(settings, backend)
             try:
-                want = seat.want(backend)
-                by_kind[want.kind] = 1 if seat.shared(backend) else len(want.candidates) // want.count
+                request = allocator.request_for(backend)
+                by_kind[request.kind] = (
+                    1 if allocator.shared(backend) else len(request.candidates) // request.count
+                )
             except InferError:
                 # The tests on this backend will say what is wrong.
                 continue
     finally:
-        workbench.close()
+        session.close()
     return sum(by_kind.values()) or 1

@@ -1,4 +1,4 @@
-"""Runs a dataset through an engine, and parts the outputs by sample."""
+"""Runs a dataset through an engine, and splits the outputs by sample."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def by_sample(outputs: Arrays, batch: Batch, size: int) -> Arrays:
             rows[name] = values[None]
         else:
             raise InputError(
-                f"Output {name!r} has shape {list(values.shape)} at batch {size}, so it cannot be parted "
+                f"Output {name!r} has shape {list(values.shape)} at batch {size}, so it cannot be split "
                 "by sample. Choose another with output=, or score at batch 1."
             )
     return rows

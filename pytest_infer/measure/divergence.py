@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,17 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.measure.scores.agreement import MAX_SQNR_DB, sqnr_db
 
 if TYPE_CHECKING:
     from pytest_infer.models.onnx.taps import Tap
 
-_EXACT_DB = 200.0
 # Errors this far below the worst one do not matter, however much they grow.
 _RELEVANT_DB = 20
 
 
 @dataclass(frozen=True)
 class Step:
+    """One layer that both models have."""
+
     layer: str
     type: str
     sqnr_db: float
@@ -38,7 +39,7 @@ def steps(
     levels_db: dict[str, float] = {}
     compared = []
     for tap in taps:
-        before_db = min((levels_db[source] for source in tap.sources), default=_EXACT_DB)
+        before_db = min((levels_db[source] for source in tap.sources), default=MAX_SQNR_DB)
         levels_db[tap.tensor] = before_db
         twin = by_tensor.get(tap.tensor) or by_layer.get(tap.layer)
         ours, theirs = outputs.get(tap.output or ""), other_outputs.get((twin and twin.output) or "")
@@ -70,8 +71,5 @@ def _sqnr_db(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     usable = np.isfinite(theirs)
     reference = theirs[usable].astype(np.float64)
     signal, noise = np.square(reference).sum(), np.square(ours[usable] - reference).sum()
-    if not noise:
-        return _EXACT_DB
-    if not signal or not np.isfinite(noise):
-        return 0.0
-    return min(_EXACT_DB, 10 * math.log10(signal / noise))
+    # A reference of all zeros, or a layer that overflowed, has no meaningful ratio.
+    return 0.0 if noise and not (signal and np.isfinite(noise)) else sqnr_db(signal, noise)

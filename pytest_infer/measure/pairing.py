@@ -13,7 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
-from pytest_infer.errors import EngineError
+from pytest_infer.errors import EngineError, EngineKilled
 from pytest_infer.measure.timing import Latencies, percentile
 
 # A shared machine's speed changes within milliseconds, so the sides take turns that often.
@@ -39,9 +39,11 @@ _Sides = Sequence[list[int]]
 
 
 class Side(Protocol):
+    """What pairing needs of a loaded engine."""
+
     self_timed: bool
 
-    def time_net(self, calls: int, only: int) -> list[int]: ...
+    def time_net(self, calls: int, batch: int) -> list[int]: ...
 
     def suspend(self) -> None: ...
 
@@ -54,6 +56,8 @@ Load = Callable[[], Side]
 
 @dataclass
 class Pairing:
+    """Loads both sides again and again, and times each pair of loads."""
+
     loads: tuple[Load, Load]
     """Today's side, then the other."""
     batches: int
@@ -103,7 +107,7 @@ class Pairing:
                 return self._interleaved()
             except EngineError as error:
                 # Two may not fit in memory. Any other fault is the model's, even if it would not recur.
-                if not (self._loading_second or "SIGKILL" in str(error)):
+                if not (self._loading_second or isinstance(error, EngineKilled)):
                     raise
                 self.alternating = True
         return self._alternated()

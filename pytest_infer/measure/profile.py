@@ -22,7 +22,7 @@ _REGION = re.compile(r"\[(.+)\.\.\.(.+)\]")
 _LONE_REGION = re.compile(r"^\{ForeignNode\[(.+)\]\}$")
 _MULTIPLIES = re.compile(r"Conv|Gemm|MatMul|FullyConnected")
 # They prepare data for other layers, and their names change with every edit of the model.
-_PLUMBING = re.compile(r"Reorder\w*|Reformat\w*|Memcpy\w*|Convert|\w*uantizeLinear")
+_DATA_MOVEMENT = re.compile(r"Reorder\w*|Reformat\w*|Memcpy\w*|Convert|\w*uantizeLinear")
 _MAX_FUSED_LAYERS = 4
 
 
@@ -42,7 +42,7 @@ class _Index:
     def layer_of(self, kernel: Layer) -> Layer:
         if region := self._region(kernel.name):
             return replace(kernel, macs=self._macs(region, None, None))
-        fused = [] if _PLUMBING.fullmatch(kernel.type) else self._fused(kernel)
+        fused = [] if _DATA_MOVEMENT.fullmatch(kernel.type) else self._fused(kernel)
         if not fused:
             return replace(kernel, name=f"({kernel.type})", shapes=None) if kernel.type else kernel
         node = next((each for each in fused if each.multiplies), fused[0])
@@ -75,7 +75,7 @@ class _Index:
     def _fused(self, kernel: Layer) -> list[Node]:
         whole = self._find(kernel.name)
         parts = [whole] if whole else [self._find(part) for part in _JOINTS.split(kernel.name) if part]
-        found = [node for node in parts if node and not _PLUMBING.fullmatch(node.type)]
+        found = [node for node in parts if node and not _DATA_MOVEMENT.fullmatch(node.type)]
         if found and _MULTIPLIES.search(kernel.type) and not any(node.multiplies for node in found):
             # It is named after the activation or the scaling that was fused into it.
             return [next((node for node in self._upstream(found[0]) if node.multiplies), found[0])]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.scenario import Series
 from pytest_infer.results.schema import quantile_ranks
 
 _BLOCK_S = 0.1
@@ -20,11 +21,14 @@ _COLD_FACTOR = 2
 _QUEUED_FACTOR = 10
 
 Latencies = NDArray[np.int64]
-_Run = tuple[Latencies, float]
 
 
 class Timed(Protocol):
-    def time(self, seconds: float, min_calls: int = 1, only: int | None = None) -> Latencies: ...
+    """What timing needs of a loaded engine."""
+
+    def warm_up(self, seconds: float, batch: int) -> Series: ...
+
+    def time(self, seconds: float) -> Series: ...
 
 
 def distinct_shapes(batches: Sequence[Arrays]) -> list[int]:
@@ -38,7 +42,7 @@ def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
     for index in shapes:
         best_ns, steady, spent_ns = math.inf, 0, 0
         while steady < 2 and spent_ns < max_s * 1e9 / len(shapes):
-            window_ns = engine.time(_WARM_UP_WINDOW_S, only=index)
+            window_ns = engine.warm_up(_WARM_UP_WINDOW_S, index)["latencies_ns"]
             typical_ns = float(np.median(window_ns))
             steady = steady + 1 if typical_ns >= _SETTLED_SHARE * best_ns else 0
             best_ns = min(best_ns, typical_ns)
@@ -73,7 +77,7 @@ class Timing:
         blocks = [self.latencies_ns]
         calls, left_ns = 0, round(seconds * 1e9)
         while left_ns > 0 or not calls:
-            blocks.append(self._engine.time(min(max(left_ns, 0) / 1e9, self._block_s)))
+            blocks.append(self._engine.time(min(max(left_ns, 0) / 1e9, self._block_s))["latencies_ns"])
             left_ns -= int(blocks[-1].sum())
             calls += len(blocks[-1])
             self._progress(f"timed {self.calls + calls} calls")
@@ -111,7 +115,7 @@ class TrafficTiming(Timing):
     """Latencies under load. They overlap or leave gaps, so they do not add up to the wall clock."""
 
     def __init__(
-        self, engine: Timed, samples: int, progress: Callable[[str], None], run: Callable[[float], _Run]
+        self, engine: Timed, samples: int, progress: Callable[[str], None], run: Callable[[float], Series]
     ) -> None:
         super().__init__(engine, samples, progress)
         self._run = run
@@ -122,17 +126,18 @@ class TrafficTiming(Timing):
         return max(self.wall_s, self._asked_s)
 
     def extend(self, seconds: float) -> None:
-        """In one run, since a queue that grows slowly shows only in a long one."""
+        """Makes one long run, since a queue that grows slowly shows only in a long one."""
         seconds = max(seconds, _BLOCK_S)
         self._progress(f"under load for {seconds:.3g} s")
-        latencies_ns, wall_s = self._run(seconds)
+        series = self._run(seconds)
+        latencies_ns = series["latencies_ns"]
         self.latencies_ns = np.concatenate([self.latencies_ns, latencies_ns])
         self.queue_grows = keeps_rising(latencies_ns)
-        self.wall_s += wall_s
+        self.wall_s += series["wall_s"]
         self._asked_s += seconds
 
     def drop_cold_start(self) -> None:
-        """Slow opening queries are a queue's, and count."""
+        """Under load, slow opening queries waited in the queue, so they count."""
 
 
 def keeps_rising(latencies_ns: Latencies) -> bool:
@@ -149,8 +154,10 @@ def percentile(values: Latencies, percent: float) -> int:
     return int(np.partition(values, index)[index])
 
 
-def describe_shapes(batches: Sequence[Arrays]) -> str:
-    """Such as `4x3x224x224`. Timings are comparable only between equal descriptions."""
-    shapes = [["x".join(map(str, values.shape)) for values in inputs.values()] for inputs in batches]
-    texts = [",".join(each) for each in shapes]
-    return texts[0] if len(set(texts)) == 1 else " ".join(texts)
+def percentiles_of(latencies_ns: Latencies | None) -> Callable[[float], float] | None:
+    """A function from a percent to that percentile in ms, if there are latencies."""
+    return None if latencies_ns is None else lambda percent: percentile(latencies_ns, percent) / 1e6
+
+
+def shapes_of(batches: Sequence[Arrays]) -> list[list[tuple[int, ...]]]:
+    return [[values.shape for values in inputs.values()] for inputs in batches]

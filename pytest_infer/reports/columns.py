@@ -45,7 +45,7 @@ def value_and_marks(result: Result, metric: str) -> tuple[str, str]:
     mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
     if metric not in result.metrics:
         return "none" if mark else "", mark
-    if result.is_hosts_own(metric):
+    if result.is_emulator_timing(metric):
         mark = "*"
     elif parts := percentile_of(metric):
         calls = result.metrics.get(parts[0] + "calls")

@@ -53,7 +53,7 @@ def _values(result: Result) -> dict[str, float]:
     return {
         f"metric.{name}" if name in _FIRST + _LAST else name: value
         for name, value in result.metrics.items()
-        if not result.is_hosts_own(name)
+        if not result.is_emulator_timing(name)
     }
 
 

@@ -89,7 +89,7 @@ def _tracked(result: Result) -> Iterator[tuple[str, str, str]]:
     for metric in result.metrics:
         if metric in result.better:
             yield metric, result.better[metric], "score"
-        elif not result.is_hosts_own(metric) and (info := built_in(metric)) and info.tracked:
+        elif not result.is_emulator_timing(metric) and (info := built_in(metric)) and info.tracked:
             yield metric, info.better, info.unit
 
 

@@ -84,6 +84,12 @@ def built_in(name: str) -> MetricInfo | None:
     return _parse(name)[1]
 
 
+def direction_of(name: str) -> Direction:
+    """Which way a built-in metric is better. It is "neither" for any other name."""
+    info = built_in(name)
+    return info.better if info else "neither"
+
+
 def split_label(name: str) -> tuple[str, str]:
     """A built-in metric's label prefix and the rest of its name: `cold_qps` gives `cold_` and `qps`."""
     prefix = _parse(name)[0]

@@ -126,7 +126,7 @@ def _int(text: str) -> int:
 
 
 def _has_usable_metrics(result: Result) -> bool:
-    timings = [result.timings(prefix) for prefix in result.timed_on]
+    timings = [result.measurement(prefix).metrics for prefix in result.timed_on]
     return result.better.keys() <= result.metrics.keys() and all(
         each.get("qps", 0) > 0 and each.get("p99_ms", 1) > 0 and 0 <= each.get("cpu_wait", 0) < 1
         for each in timings

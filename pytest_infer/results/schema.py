@@ -1,21 +1,21 @@
-"""The results format, which reports and hooks share."""
+"""A case's result, as reports, baselines and hooks share it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pytest_infer.results.layers import Layer
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.metrics import built_in, split_label
 
 SCHEMA = 1
 
+_T = TypeVar("_T")
 Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
 Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
-_ANY_DEVICE = re.compile(
-    r"(\w+_)?(samples|coverage|cosine|sqnr_db|max_abs_diff|mean_abs_diff|max_score_diff)"
-)
 SHA256 = re.compile(r"[0-9a-f]{64}")
 FAILING = ("breached", "regressed")
 UNSETTLED = ("inconclusive", "unjudged")
@@ -43,7 +43,7 @@ class Check:
 
 @dataclass(kw_only=True)
 class Result:
-    """What one case measured, and the checks on it."""
+    """What one case measured, and the checks on it. During a test, only its `Recorder` writes to it."""
 
     id: str
     test: str | None = None
@@ -82,7 +82,7 @@ class Result:
     quantiles_ms: dict[str, list[float]] = field(default_factory=dict)
     """For each benchmark, by the prefix of its metrics: the fastest call, then percentiles 1 to 100."""
     differences: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each output held against a reference: its `metrics`, and `counts` of its values by their error.
+    """For each output compared with a reference: its `metrics`, and `counts` of its values by their error.
 
     A key of `counts` is the upper end of a decade, such as "0.001", or "0" for the values that are equal.
     """
@@ -106,7 +106,7 @@ class Result:
 
     @property
     def gated_scores(self) -> list[str]:
-        """The scores that have a direction, which a baseline holds."""
+        """The scores that have a direction, which are compared with a baseline."""
         return [name for name, better in self.better.items() if better != "neither"]
 
     @property
@@ -114,13 +114,49 @@ class Result:
         reasons = (check.message for check in self.checks if check.verdict in FAILING and check.message)
         return self.message or "\n".join(reasons)
 
-    def is_hosts_own(self, metric: str) -> bool:
-        """True for an emulated row's timings and costs, which say nothing of the device."""
-        return self.source == "emulated" and metric not in self.better and not _ANY_DEVICE.fullmatch(metric)
+    def is_emulator_timing(self, metric: str) -> bool:
+        """True for an emulated row's timings and resources, which say nothing about the device."""
+        info = built_in(metric)
+        return (
+            self.source == "emulated" and metric not in self.better and (not info or info.depends_on_device)
+        )
 
-    def timings(self, prefix: str) -> dict[str, float]:
-        """The metrics with this prefix, without it."""
-        return {n.removeprefix(prefix): value for n, value in self.metrics.items() if n.startswith(prefix)}
+    def add(self, measured: Measurement) -> None:
+        """Stores a measurement, with its label before each metric's name."""
+        prefix = measured.prefix
+        self.metrics |= _labelled(prefix, measured.metrics)
+        self.better |= _labelled(prefix, measured.better)
+        self.scored_on |= {prefix + name: dict(data) for name, data in measured.scored_on.items()}
+        self.differences |= {prefix + name: dict(data) for name, data in measured.differences.items()}
+        if measured.timed_on is not None:
+            self.timed_on[prefix] = measured.timed_on
+        if measured.quantiles_ms:
+            self.quantiles_ms[prefix] = list(measured.quantiles_ms)
+        self.model_sha256 = measured.model_sha256 or self.model_sha256
+        self.layers = list(measured.layers) or self.layers
+        self.fallbacks |= measured.fallbacks
+        self.note(*measured.notes)
+
+    def measurement(self, prefix: str = "") -> Measurement:
+        """Everything stored under a label's prefix, without that prefix."""
+        return Measurement(
+            prefix=prefix,
+            metrics=_unlabelled(prefix, self.metrics),
+            better=_unlabelled(prefix, self.better),
+            scored_on=_unlabelled(prefix, self.scored_on),
+            differences=_unlabelled(prefix, self.differences),
+            timed_on=self.timed_on.get(prefix),
+            quantiles_ms=self.quantiles_ms.get(prefix, ()),
+            model_sha256=self.model_sha256,
+            layers=self.layers,
+            fallbacks=self.fallbacks,
+        )
+
+    def benchmarks(self) -> list[Measurement]:
+        """A measurement for each label that has a speed."""
+        names = (split_label(name) for name in self.metrics if name not in self.better)
+        prefixes = dict.fromkeys(prefix for prefix, metric in names if metric in ("qps", "mean_ms"))
+        return [self.measurement(prefix) for prefix in prefixes]
 
     def note(self, *notes: str) -> None:
         self.notes.extend(note for note in dict.fromkeys(notes) if note not in self.notes)
@@ -139,6 +175,14 @@ class Result:
 
 
 _ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")
+
+
+def _labelled(prefix: str, values: Mapping[str, _T]) -> dict[str, _T]:
+    return {prefix + name: value for name, value in values.items()}
+
+
+def _unlabelled(prefix: str, values: Mapping[str, _T]) -> dict[str, _T]:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
 
 
 def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from pytest_infer.results.schema import Verdict
 
 CONFIDENCE = 0.98
 MIN_PAIRS = 3
-# Every look is a chance of a false verdict, so there are few.
-LOOKS = (6, 12, 24, 48, 96, 192, 384)
+# Each check of the interval risks a false verdict, so it is checked only at these counts of pairs.
+CHECKPOINTS = (6, 12, 24, 48, 96, 192, 384)
 _TRIMMED_SHARE = 0.2
 
 
@@ -32,6 +32,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Pair:
+    """One pair of loads: for each metric, the log of today's time over the other side's."""
+
     log_ratios: Mapping[str, float]
     budget_spent: float
     """The share of the time allowed that had gone when this pair ended."""
@@ -39,6 +41,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Finding:
+    """What the pairs showed about one metric."""
+
     verdict: Verdict
     interval: Interval | None
 
@@ -59,22 +63,22 @@ def settle(pairs: Iterable[Pair], tolerances: Mapping[str, float]) -> dict[str, 
     trials = {metric: _Trial(tolerance) for metric, tolerance in tolerances.items()}
     spent_before = 0.0
     for drawn, pair in enumerate(pairs, 1):
-        # A slow model gets few pairs. A look at half time leaves it the other half to confirm in.
+        # A slow model gets few pairs. A check at half time leaves the other half for confirming.
         half_time = spent_before < 0.5 <= pair.budget_spent
         spent_before = pair.budget_spent
         for metric in trials.keys() & pair.log_ratios.keys():
-            trials[metric].add(pair.log_ratios[metric], look=half_time)
+            trials[metric].add(pair.log_ratios[metric], check=half_time)
         # Once the time is up, pairs are drawn only to confirm a slowdown.
         if pair.budget_spent >= 1 and drawn >= MIN_PAIRS:
             for trial in trials.values():
-                trial.look()
+                trial.check()
             if not any(trial.confirming for trial in trials.values()):
                 break
         verdicts = {trial.finding.verdict for trial in trials.values()}
         if "regressed" in verdicts or "inconclusive" not in verdicts:
             break
     for trial in trials.values():
-        trial.look()
+        trial.check()
     return {metric: trial.finding for metric, trial in trials.items()}
 
 
@@ -91,12 +95,12 @@ class _Trial:
     def confirming(self) -> bool:
         return self._suspected and len(self._log_ratios) < MIN_PAIRS
 
-    def add(self, log_ratio: float, *, look: bool) -> None:
+    def add(self, log_ratio: float, *, check: bool) -> None:
         self._log_ratios.append(log_ratio)
-        if look or len(self._log_ratios) in LOOKS:
-            self.look()
+        if check or len(self._log_ratios) in CHECKPOINTS:
+            self.check()
 
-    def look(self) -> None:
+    def check(self) -> None:
         if self.finding.verdict != "inconclusive" or len(self._log_ratios) < MIN_PAIRS:
             return
         seen = interval(self._log_ratios)

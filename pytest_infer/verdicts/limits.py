@@ -1,4 +1,4 @@
-"""Absolute limits: reading them from a marker's arguments, and holding values against them."""
+"""Absolute limits: reading them from a marker's arguments, and comparing values with them."""
 
 from __future__ import annotations
 
@@ -10,23 +10,19 @@ from typing import Any, Literal
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.metrics import built_in, percentile_of
 from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
 from pytest_infer.wording import figure
 
 _SELECTORS = ("backend", "precision", "batch", "model", "target")
 _COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_cosine")
-_MEASURED_BY = {
-    "accuracy": ("top1", "top5", "samples"),
-    "agreement": ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement"),
-    "compare": ("speedup", "speedup_low", "speedup_high"),
-    "benchmark": ("qps", "calls", "peak_rss_mb", "_ms"),
-}
 
 
 @dataclass(frozen=True)
 class Limit:
+    """One bound on one metric, such as `min_top1=0.75`."""
+
     bound: Literal["min", "max"]
     metric: str
     value: float
@@ -86,6 +82,7 @@ def _limit(key: str, value: object) -> Limit:
         )
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"infer_limits({key}=) cannot be {value!r}: give a finite number.")
+    # A user may record the other built-in names, such as f1, as percentages.
     if metric in ("top1", "top5", "coverage", "top1_agreement") and float(value) > 1:
         raise InputError(f"infer_limits({key}=) cannot be {value!r}: {metric} is a fraction from 0 to 1.")
     return Limit("min" if bound == "min" else "max", metric, float(value))
@@ -98,7 +95,7 @@ def judge(limit: Limit, value: float) -> Check:
 
 
 def judge_reported(limit: Limit, metrics: Mapping[str, float]) -> Check:
-    """A figure that cannot be taken again. A percentile of too few calls cannot show a limit to hold."""
+    """Judges a value that cannot be measured again. A percentile of too few calls settles nothing."""
     check = judge(limit, metrics[limit.metric])
     if (parts := percentile_of(limit.metric)) and limit.bound == "max" and check.verdict == "ok":
         needed = percentiles.calls_needed(parts[1])
@@ -122,13 +119,18 @@ def judge_percentile(limit: Limit, percent: float, value: float, calls: int, slo
 
 
 def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
-    methods = [method for method, endings in _MEASURED_BY.items() if limit.metric.endswith(endings)]
+    method = _method_behind(limit.metric)
     advice = suggest(limit.metric, measured) if measured else "The test measured nothing."
-    if methods and not any(name.endswith(_MEASURED_BY[methods[-1]][:1]) for name in measured):
-        advice = f"Call infer.{methods[-1]}() in the test."
+    if method and method not in map(_method_behind, measured):
+        advice = f"Call infer.{method}() in the test."
     return limit.check(
         "breached", None, f"{limit.metric} was never measured, so {limit} cannot hold. {advice}"
     )
+
+
+def _method_behind(metric: str) -> str | None:
+    info = built_in(metric)
+    return info.measured_by if info else None
 
 
 def _breach(limit: Limit, value: float) -> str:

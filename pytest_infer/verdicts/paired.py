@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 
+from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check
-from pytest_infer.settings import Settings
 from pytest_infer.verdicts.intervals import CONFIDENCE, Finding, Interval
 from pytest_infer.verdicts.limits import Limit
+from pytest_infer.verdicts.tolerances import Tolerances
 
 _SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
 
 
-def tolerances(settings: Settings) -> dict[str, float]:
-    """The mean goes with the tail: it is there for stalls too rare for p99, and is as noisy."""
-    tail = max(settings.tolerance, settings.tail_tolerance)
-    return {"qps": settings.tolerance, "p99_ms": tail, "mean_ms": tail}
+def tolerance_by_metric(tolerances: Tolerances) -> dict[str, float]:
+    """The mean has the tail's tolerance. It is there for stalls too rare for p99, and is as noisy."""
+    tail = max(tolerances.paired, tolerances.tail)
+    return {"qps": tolerances.paired, "p99_ms": tail, "mean_ms": tail}
 
 
-def check(metric: str, prefix: str, finding: Finding, tolerance: float) -> Check:
-    name, seen = prefix + metric, finding.interval
+def check(measured: Measurement, metric: str, finding: Finding, tolerance: float) -> Check:
+    name, seen = measured.name(metric), finding.interval
     message: str | None = None
     if seen is None:
         message = f"{name} is not settled: there was time for too few pairs; raise --infer-max-duration"

@@ -1,24 +1,23 @@
-"""Holds today's accuracy, and other scores, against a baseline's."""
+"""Compares today's accuracy, and other scores, with a baseline's."""
 
 from __future__ import annotations
 
 import base64
 import math
-import re
 import zlib
 from collections.abc import Callable, Sequence
 
 from pytest_infer.errors import InputError
+from pytest_infer.results.metrics import built_in
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences
-from pytest_infer.wording import figure
+from pytest_infer.verdicts.tolerances import Tolerances
+from pytest_infer.wording import figure, listed
 
 _DEFAULT_TOLERANCE = 0.001
 _NAMED_SAMPLES = 10
 _MAX_SAMPLES = 10**7
 _ROUNDING = 1e-9
-# These are no share of the samples, so one sample in ten would excuse far too much.
-_CONTINUOUS = re.compile(r"(\w+_)?(cosine|box_iou|miou|auc|ma[pr](\d+|_\w+)?)")
 
 
 def pack(right: Sequence[bool]) -> str:
@@ -45,8 +44,8 @@ def check(
     metric: str,
     today: Result,
     saved: Result,
-    tolerance: float | None,
-    sample_ids: Callable[[], Sequence[str]],
+    tolerances: Tolerances,
+    sample_ids: Callable[[], Sequence[str]] = tuple,
 ) -> Check:
     if metric not in saved.metrics:
         return Check(metric=metric, kind="stored", verdict="new")
@@ -56,16 +55,18 @@ def check(
     if changed := differences(ours, theirs, ("dataset", "samples")):
         message = f"scores are not compared, since the data is not the baseline's: {changed}"
         return Check(metric=metric, kind="stored", verdict="unjudged", message=message)
-    if tolerance is None:
+    if (tolerance := tolerances.accuracy) is None:
         is_fraction = today.better[metric] == "higher" and 0 <= before <= 1 and "samples" in ours
-        is_share = is_fraction and not _CONTINUOUS.fullmatch(metric)
+        # In a score that counts no samples, one sample in ten would excuse far too much.
+        is_share = is_fraction and (not (info := built_in(metric)) or info.counted)
         tolerance = max(_DEFAULT_TOLERANCE, 1 / ours["samples"] if is_share else 0)
     loss = before - value if today.better[metric] == "higher" else value - before
     verdict: Verdict = "regressed" if loss > tolerance + _ROUNDING else "ok"
     if verdict == "regressed":
         lines = [
             f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}, and "
-            f"{tolerance:.4g} is allowed. --infer-accuracy-tolerance={_rounded_up(loss):g} would pass."
+            f"{tolerance:.4g} is allowed. "
+            f"{tolerances.flag_prefix}accuracy-tolerance={_rounded_up(loss):g} would pass."
         ]
         if "right" in ours and "right" in theirs and "samples" in ours:
             ids = sample_ids() or [str(position) for position in range(min(ours["samples"], _MAX_SAMPLES))]
@@ -94,8 +95,7 @@ def _flips(today: str, saved: str, ids: Sequence[str]) -> str:
     states = list(zip(ids, unpack(saved, len(ids)), unpack(today, len(ids)), strict=True))
     lost = [name for name, before, now in states if before and not now]
     gained = sum(now and not before for _, before, now in states)
-    more = f" and {len(lost) - _NAMED_SAMPLES} more" if len(lost) > _NAMED_SAMPLES else ""
     return (
         f"{len(lost)} of {len(ids)} samples went from right to wrong, and {gained} the other way. "
-        f"Now wrong: {', '.join(lost[:_NAMED_SAMPLES])}{more}."
+        f"Now wrong: {listed(lost, _NAMED_SAMPLES)}."
     )

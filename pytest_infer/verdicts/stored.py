@@ -1,14 +1,21 @@
-"""Holds today's timings against those that a baseline stored."""
+"""The stored check: today's timings against those that a baseline stored.
+
+Live benchmarks, logs, estimates and the `compare` command all go through `checks`.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from pytest_infer.results.schema import Check, Verdict
+from pytest_infer.results import timed_on
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts import percentiles
+from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import figure
 
 _FIRST_TOLERANCE = 0.5
@@ -18,9 +25,47 @@ _RUNS_FOR_SPREAD = 5
 _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
-_STEADY = {"relative_time": "against the core's speed, a call", "min_ms": "the fastest call"}
+_BUSY_CPU_WAIT = 0.01
+_STEADY = {"relative_time": "relative to the core's speed, a call", "min_ms": "the fastest call"}
 
-Figures = Mapping[str, float]
+
+def checks(measured: Measurement, today: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
+    """Judges one benchmark of `today`. `measured` is that benchmark, or a repeat of it on a fresh load."""
+    metric, before = measured.speed_metric, saved.measurement(measured.prefix)
+    if metric is None:
+        return []
+    name = measured.name(metric)
+    if today.is_emulator_timing(name):
+        return [unjudged(name, "checks on timings need the real device")]
+    if metric not in before.metrics:
+        return [Check(metric=name, kind="stored", verdict="new")]
+    if changed := _changed_conditions(measured, today, before, saved):
+        return [unjudged(name, f"not compared: the baseline was measured under other conditions: {changed}")]
+    if min(measured.metrics[metric], before.metrics[metric]) <= 0:
+        return [unjudged(name, f"{name} is not above 0, so it cannot be compared")]
+    tolerance = tolerances.stored
+    if tolerance is None:
+        # An estimate has no noise.
+        exact = today.source == "estimated"
+        tolerance = Tolerances.paired if exact else default_tolerance(saved.history.get(name, ()))
+    sides = _Sides(measured, before.metrics, tolerance, f"{tolerances.flag_prefix}stored-tolerance")
+    if sides.is_server:
+        return [sides.check_server()]
+    speed = sides.check_qps() if metric == "qps" else sides.check_mean()
+    has_tail = "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0
+    return [speed, sides.check_tail()] if has_tail else [speed]
+
+
+def overall(loads: Sequence[Check]) -> Check:
+    """One metric over several loads. Noise only slows a model, so one good load clears it."""
+    if not_red := [check for check in loads if check.verdict != "regressed"]:
+        return min(not_red, key=lambda check: check.verdict == "inconclusive")
+    best = min(loads, key=lambda check: abs(check.change or 0))
+    return replace(best, message=f"{best.message} It was so on each of {len(loads)} loads.")
+
+
+def unjudged(metric: str, reason: str) -> Check:
+    return Check(metric=metric, kind="stored", verdict="unjudged", message=reason)
 
 
 def default_tolerance(qps_on_record: Sequence[float]) -> float:
@@ -30,128 +75,136 @@ def default_tolerance(qps_on_record: Sequence[float]) -> float:
     return round(min(_MAX_TOLERANCE, max(_MIN_TOLERANCE, math.expm1(_DEVIATIONS * spread))), 2)
 
 
-def tail_tolerance(tolerance: float) -> float:
-    return max(_MIN_TAIL_TOLERANCE, 2 * tolerance)
-
-
-def unhindered_qps(figures: Figures) -> float:
+def unhindered_qps(metrics: Mapping[str, float]) -> float:
     """QPS without the time that the engine spent ready to run while other work had its cores."""
-    return figures["qps"] / (1 - figures.get("cpu_wait", 0))
+    return metrics["qps"] / (1 - metrics.get("cpu_wait", 0))
 
 
-def check_qps(prefix: str, today: Figures, saved: Figures, tolerance: float) -> Check:
-    """On a shared host the mean can swing by half for seconds, and an undisturbed call far less.
-
-    So that call decides if the mean bears it out, and the mean alone only when it is far off.
-    """
-    mean = unhindered_qps(saved) / unhindered_qps(today) - 1
-    raw = saved["qps"] / today["qps"] - 1
-    steadiest = next((name for name in _STEADY if today.get(name, 0) > 0 and saved.get(name, 0) > 0), None)
-    fastest = today[steadiest] / saved[steadiest] - 1 if steadiest else mean
-    call = _STEADY.get(steadiest or "", "the mean call")
-    passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
-    facts = f"{figure(today['qps'])} against the stored {figure(saved['qps'])}"
-    verdict: Verdict = "ok"
-    message = None
-    if passing > tolerance and raw > 0:
-        verdict = "regressed"
-        message = (
-            f"{prefix}qps regressed: {facts}; {call} takes {fastest:+.0%}"
-            + (f", and the mean one, less waits for the CPU, {mean:+.0%}" if steadiest else "")
-            + f"; {tolerance * 100:g}% is allowed. "
-            f"--infer-stored-tolerance={math.ceil(passing * 100)}% would pass."
-        )
-    elif max(raw, mean) > tolerance:
-        verdict = "inconclusive"
-        doubt = _busy(today) if mean <= tolerance else f"{call} takes only {fastest:+.0%}"
-        if passing > tolerance:
-            doubt = f"{call} takes {fastest:+.0%}: the baseline may have been saved on a busy machine"
-        message = f"{prefix}qps is not settled: {facts}, but {doubt}"
-    elif 1 + max(fastest, mean, raw) < 1 / (1 + tolerance):
-        verdict = "improved"
-    return checked(prefix, "qps", verdict, today, saved, tolerance, message)
-
-
-def is_server(timed_on: str, *sides: Figures) -> bool:
-    has_latencies = all(side.get(name, 0) > 0 for side in sides for name in ("p50_ms", "min_ms"))
-    return "scenario server" in timed_on and has_latencies
-
-
-def check_server(prefix: str, today: Figures, saved: Figures, tolerance: float) -> Check:
-    """A server's QPS is only the rate at which queries came, and its queue magnifies any noise.
-
-    So the median decides, if the fastest query bears it out.
-    """
-    median, fastest = (today[name] / saved[name] - 1 for name in ("p50_ms", "min_ms"))
-    facts = f"{figure(today['p50_ms'])} against the stored {figure(saved['p50_ms'])}"
-    verdict: Verdict = "improved" if 1 + max(median, fastest) < 1 / (1 + tolerance) else "ok"
-    message = None
-    if (passing := min(median, fastest)) > tolerance:
-        verdict = "regressed"
-        message = (
-            f"{prefix}p50_ms regressed: {facts}; the fastest query takes {fastest:+.0%}; "
-            f"{tolerance * 100:g}% is allowed. "
-            f"--infer-stored-tolerance={math.ceil(passing * 100)}% would pass."
-        )
-    elif median > tolerance:
-        verdict = "inconclusive"
-        message = f"{prefix}p50_ms is not settled: {facts}, but the fastest query takes only {fastest:+.0%}"
-    return checked(prefix, "p50_ms", verdict, today, saved, tolerance, message)
-
-
-def check_tail(
-    prefix: str, today: Figures, saved: Figures, tolerance: float, calls_slower_than: Callable[[float], int]
-) -> Check:
-    tolerance = tail_tolerance(tolerance)
-    limit_ms = saved["p99_ms"] * (1 + tolerance)
-    if today["p99_ms"] <= limit_ms:
-        return checked(prefix, "p99_ms", "ok", today, saved, tolerance, None)
-    calls, slow_calls = int(today["calls"]), calls_slower_than(limit_ms)
-    facts = (
-        f"{figure(today['p99_ms'])} against the stored {figure(saved['p99_ms'])}, with {slow_calls} of "
-        f"{calls} calls above the {figure(limit_ms)} ms allowed"
+def _changed_conditions(measured: Measurement, today: Result, before: Measurement, saved: Result) -> str:
+    ours, theirs = (
+        {**row.machine, "batch": row.batch, "threads": row.threads, "inputs": each.timed_on}
+        for row, each in ((today, measured), (saved, before))
     )
-    # As many calls as the waits for the CPU could have pushed over the limit are forgiven.
-    waited_ms = today.get("cpu_wait", 0) * today["mean_ms"] * calls
-    forgiven = int(waited_ms / (limit_ms - saved["p99_ms"]))
-    if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
-        message = f"{prefix}p99_ms regressed: {facts}."
-        return checked(prefix, "p99_ms", "regressed", today, saved, tolerance, message)
-    doubt = _busy(today) if forgiven else "that is too few to tell; raise --infer-duration"
-    message = f"{prefix}p99_ms is not settled: {facts}, but {doubt}"
-    return checked(prefix, "p99_ms", "inconclusive", today, saved, tolerance, message)
+    if None in (ours["inputs"], theirs["inputs"]):
+        del ours["inputs"], theirs["inputs"]
+    return differences(ours, theirs)
 
 
-def overall(checks: Sequence[Check]) -> Check:
-    """One metric over several loads. Noise only slows a model, so one good load clears it."""
-    if good := [check for check in checks if check.verdict in ("ok", "improved")]:
-        return good[0]
-    if doubtful := [check for check in checks if check.verdict == "inconclusive"]:
-        return doubtful[0]
-    best = min(checks, key=lambda check: abs(check.change or 0))
-    return replace(best, message=f"{best.message} It was so on each of {len(checks)} loads.")
+@dataclass(frozen=True)
+class _Sides:
+    """Two benchmarks that were measured under the same conditions."""
 
+    measured: Measurement
+    saved: Mapping[str, float]
+    tolerance: float
+    flag: str
 
-def _busy(today: Figures) -> str:
-    return f"the machine was busy: the engine waited for its cores {today.get('cpu_wait', 0):.0%} of the time"
+    @property
+    def today(self) -> Mapping[str, float]:
+        return self.measured.metrics
 
+    @property
+    def is_server(self) -> bool:
+        return timed_on.scenario_of(self.measured.timed_on or "") == "server" and self._both(
+            "p50_ms", "min_ms"
+        )
 
-def checked(
-    prefix: str,
-    metric: str,
-    verdict: Verdict,
-    today: Figures,
-    saved: Figures,
-    tolerance: float,
-    message: str | None,
-) -> Check:
-    return Check(
-        metric=prefix + metric,
-        kind="stored",
-        verdict=verdict,
-        value=today[metric],
-        baseline=saved[metric],
-        change=today[metric] / saved[metric] - 1,
-        tolerance=tolerance,
-        message=message,
-    )
+    def check_qps(self) -> Check:
+        """Fails if an undisturbed call and the mean both slowed, or if the mean slowed by far more.
+
+        On a shared machine the mean can swing by half for seconds, and an undisturbed call far less.
+        """
+        tolerance = self.tolerance
+        mean = unhindered_qps(self.saved) / unhindered_qps(self.today) - 1
+        raw = self.saved["qps"] / self.today["qps"] - 1
+        steadiest = next(filter(self._both, _STEADY), None)
+        fastest = self._change(steadiest) if steadiest else mean
+        call = _STEADY.get(steadiest or "", "the mean call")
+        passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
+        if passing > tolerance and raw > 0:
+            also = f", and the mean one, less waits for the CPU, {mean:+.0%}" if steadiest else ""
+            return self._regressed("qps", f"; {call} takes {fastest:+.0%}{also};", passing)
+        if max(raw, mean) > tolerance:
+            doubt = self._busy() if mean <= tolerance else f"{call} takes only {fastest:+.0%}"
+            if passing > tolerance:
+                doubt = f"{call} takes {fastest:+.0%}: the baseline may have been saved on a busy machine"
+            return self._unsettled("qps", f", but {doubt}")
+        return self._passed("qps", max(fastest, mean, raw))
+
+    def check_mean(self) -> Check:
+        """For a log that has no throughput."""
+        change = self._change("mean_ms")
+        if change > self.tolerance:
+            return self._regressed("mean_ms", ", and", change)
+        return self._passed("mean_ms", change)
+
+    def check_server(self) -> Check:
+        """Fails if the median and the fastest query both slowed.
+
+        A server's QPS is only the rate at which queries came, and its queue magnifies any noise.
+        """
+        median, fastest = self._change("p50_ms"), self._change("min_ms")
+        if (passing := min(median, fastest)) > self.tolerance:
+            return self._regressed("p50_ms", f"; the fastest query takes {fastest:+.0%};", passing)
+        if median > self.tolerance:
+            return self._unsettled("p50_ms", f", but the fastest query takes only {fastest:+.0%}")
+        return self._passed("p50_ms", max(median, fastest))
+
+    def check_tail(self) -> Check:
+        return replace(self, tolerance=max(_MIN_TAIL_TOLERANCE, 2 * self.tolerance))._check_p99()
+
+    def _check_p99(self) -> Check:
+        limit_ms = self.saved["p99_ms"] * (1 + self.tolerance)
+        if self.today["p99_ms"] <= limit_ms:
+            return self._check("p99_ms", "ok")
+        calls, cpu_wait = int(self.today.get("calls", 0)), self.today.get("cpu_wait", 0)
+        slow_calls = self.measured.calls_slower_than(limit_ms)
+        if slow_calls is None or "mean_ms" not in self.today:
+            needed = percentiles.calls_needed(99)
+            if calls >= needed and cpu_wait < _BUSY_CPU_WAIT:
+                return self._regressed("p99_ms", ", and", None)
+            return self._unsettled("p99_ms", f", but it takes {needed} undisturbed calls to tell")
+        count = f", with {slow_calls} of {calls} calls above the {figure(limit_ms)} ms allowed"
+        # This many slow calls could come from waits for the CPU alone, so they are not counted.
+        forgiven = int(cpu_wait * self.today["mean_ms"] * calls / (limit_ms - self.saved["p99_ms"]))
+        if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
+            return self._check("p99_ms", "regressed", f"regressed: {self._values('p99_ms')}{count}.")
+        doubt = self._busy() if forgiven else "that is too few to tell; raise --infer-duration"
+        return self._unsettled("p99_ms", f"{count}, but {doubt}")
+
+    def _both(self, *metrics: str) -> bool:
+        return all(side.get(metric, 0) > 0 for side in (self.today, self.saved) for metric in metrics)
+
+    def _change(self, metric: str) -> float:
+        return self.today[metric] / self.saved[metric] - 1
+
+    def _values(self, metric: str) -> str:
+        return f"{figure(self.today[metric])} against the stored {figure(self.saved[metric])}"
+
+    def _busy(self) -> str:
+        share = self.today.get("cpu_wait", 0)
+        return f"the machine was busy: the engine waited for its cores {share:.0%} of the time"
+
+    def _passed(self, metric: str, slowdown: float) -> Check:
+        return self._check(metric, "improved" if 1 + slowdown < 1 / (1 + self.tolerance) else "ok")
+
+    def _regressed(self, metric: str, details: str, passing: float | None) -> Check:
+        advice = "" if passing is None else f" {self.flag}={math.ceil(passing * 100)}% would pass."
+        text = f"regressed: {self._values(metric)}{details} {self.tolerance * 100:g}% is allowed.{advice}"
+        return self._check(metric, "regressed", text)
+
+    def _unsettled(self, metric: str, details: str) -> Check:
+        return self._check(metric, "inconclusive", f"is not settled: {self._values(metric)}{details}")
+
+    def _check(self, metric: str, verdict: Verdict, text: str | None = None) -> Check:
+        name = self.measured.name(metric)
+        return Check(
+            metric=name,
+            kind="stored",
+            verdict=verdict,
+            value=self.today[metric],
+            baseline=self.saved[metric],
+            change=self._change(metric),
+            tolerance=self.tolerance,
+            message=text and f"{name} {text}",
+        )

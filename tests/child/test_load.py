@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+from stored_check import stored_checks
 
 from pytest_infer import InputError
 from pytest_infer.child import loadgen
 from pytest_infer.child.concurrent import Stream
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.measure.timing import keeps_rising, percentile
-from pytest_infer.verdicts import stored
 
 SLEEPER = """
 import itertools, threading, time
@@ -92,8 +92,13 @@ def test_a_servers_baseline_judges_latency_since_its_qps_is_fixed(sleeper):
 
 def test_a_slow_median_alone_does_not_fail_a_server():
     saved = {"p50_ms": 2, "min_ms": 1}
-    assert stored.check_server("", {"p50_ms": 20, "min_ms": 1.1}, saved, 0.5).verdict == "inconclusive"
-    assert stored.check_server("", saved, saved, 0.5).verdict == "ok"
+
+    def verdict(today):
+        (check,) = stored_checks(today | {"qps": 50}, saved | {"qps": 50}, 0.5, "1x4, scenario server")
+        return check.verdict
+
+    assert verdict({"p50_ms": 20, "min_ms": 1.1}) == "inconclusive"
+    assert verdict(saved) == "ok"
 
 
 def test_the_wording_that_baselines_store_stays():
@@ -154,7 +159,7 @@ def test_latencies_are_those_of_loadgens_own_summary(monkeypatch, traffic):
     streams = [Stream() for _ in range(traffic.streams)]
     for stream in streams:
         stream.load(Engine, [{}])
-    latencies_ns, _ = loadgen.run_scenario(streams, traffic, batch=1, seconds=0.1, seed=1)
+    latencies_ns = loadgen.LoadGenScenario(streams, traffic, batch=1, seed=1).run(0.1)["latencies_ns"]
     for stream in streams:
         stream.close()
     stated = {

@@ -212,11 +212,16 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
             [case(metrics={"top1": 0.9}, timed_on={}), case("b")],
             [],
             0,
-            "unjudged: only the old result has qps",
+            "unjudged: the baseline has qps, and this run did not",
         ),
-        ([case(metrics={"qps": 100}, better={}), case("b")], ["--strict"], 1, "only the old result has top1"),
+        (
+            [case(metrics={"qps": 100}, better={}), case("b")],
+            ["--strict"],
+            1,
+            "the baseline has top1, and this run did not",
+        ),
         ([case(ms=30, target="x")], ["--select-old=test_a"], 1, "qps regressed"),
-        ([], [], 2, "Nothing was compared. new.json holds no figures"),
+        ([], [], 2, "Nothing was compared. new.json holds no metrics"),
         ([case(**SKIPPED)], [], 2, "no device"),
         ([case("c")], [], 2, "No case is in both files"),
         ([case(target="orin")], [], 2, "(target orin)"),
@@ -280,7 +285,7 @@ def test_compare_logs():
     assert command("compare", old, log("new.log", 5.1, "renamed")).status == 0
     assert command("compare", old, log("new.log", 20)).status == 1
     assert command("compare", old, log("crash.log", None)).status == 1
-    assert "crash.log holds no figures" in refusal("compare", "crash.log", old)
+    assert "crash.log holds no metrics" in refusal("compare", "crash.log", old)
 
 
 def test_compare_finds_what_int8_made_slower_on_a_phone(shared):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_infer.devices import cores
-from pytest_infer.devices.locks import Lease, Want
+from pytest_infer.devices.locks import DeviceRequest, Lease
 from pytest_infer.devices.visibility import physical_names
 
 BOARD = """
@@ -147,19 +147,19 @@ def test_a_cgroups_quota_caps_the_devices(machine, tmp_path, group, files, count
 
 def test_a_test_that_waits_holds_nothing_that_another_could_need(tmp_path):
     first, second, third = (lease(tmp_path) for _ in range(3))
-    assert first.take(Want("cpu", ("1",))) == ("1",)
-    assert second.take(Want("gpu", ("0",))) == ("0",)
+    assert first.take(DeviceRequest("cpu", ("1",))) == ("1",)
+    assert second.take(DeviceRequest("gpu", ("0",))) == ("0",)
     with pytest.raises(Waited):
-        second.take(Want("cpu", ("0", "1"), 2))
-    assert third.take(Want("cpu", ("0", "1"))) == ("0",)
-    assert first.take(Want("gpu", ("0",))) == ("0",)
+        second.take(DeviceRequest("cpu", ("0", "1"), 2))
+    assert third.take(DeviceRequest("cpu", ("0", "1"))) == ("0",)
+    assert first.take(DeviceRequest("gpu", ("0",))) == ("0",)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root to be another user")
 def test_another_user_waits_for_a_lease_and_then_gets_it():
     parent = Path(tempfile.mkdtemp(dir="/tmp"))
     parent.chmod(0o1777)
-    want, mine = Want("cpu", ("0",)), lease(parent / "leases")
+    want, mine = DeviceRequest("cpu", ("0",)), lease(parent / "leases")
 
     def as_nobody():
         os.seteuid(65534)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import scores
+from pytest_infer.verdicts.tolerances import Tolerances
 
 SUITE = """
     import os
@@ -127,4 +128,4 @@ def test_one_sample_is_forgiven_only_in_a_share_of_the_samples(metric, verdict):
         Result(id="", metrics={metric: value}, better={metric: "higher"}, scored_on={metric: {"samples": 8}})
         for value in (0.875, 1.0)
     )
-    assert scores.check(metric, today, saved, None, tuple).verdict == verdict
+    assert scores.check(metric, today, saved, Tolerances()).verdict == verdict

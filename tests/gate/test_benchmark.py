@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pytest_infer.gate.benchmark import Benchmark
+from pytest_infer.gate.settling import BenchmarkPlan
 from pytest_infer.verdicts.limits import LimitSet
 
 
@@ -26,26 +26,28 @@ class FakeEngine:
     def usage(self):
         return {}
 
-    def time(self, seconds, min_calls=1, only=None):
+    def time(self, seconds, batch=None):
         latencies_ns = []
-        while len(latencies_ns) < min_calls or sum(latencies_ns) < seconds * 1e9:
+        while not latencies_ns or sum(latencies_ns) < seconds * 1e9:
             latencies_ns.append(int(next(self._times_ms) * 1e6))
-        return np.array(latencies_ns)
+        return {"latencies_ns": np.array(latencies_ns)}
+
+    warm_up = time
 
 
 def measure(*loads, max_s=60, prefix="", **limits):
-    """Benchmarks on exactly these loads, and adds the verdicts by metric to the reading."""
+    """Benchmarks on exactly these loads, and gives the metrics, the notes and the verdicts by metric."""
     engines = map(FakeEngine, loads)
     settings = SimpleNamespace(duration_s=1, max_duration_s=max_s)
     parsed = LimitSet.parse(limits).limits if limits else ()
-    benchmark = Benchmark([{"x": np.ones(1)}], parsed, prefix, settings, lambda text: None)
-    reading = benchmark.run(next(engines), lambda: next(engines))
+    plan = BenchmarkPlan([{"x": np.ones(1)}], settings, lambda text: None, prefix, limits=parsed)
+    measured, checks = plan.measure_until_settled(next(engines), lambda: next(engines))
     assert next(engines, None) is None
-    reading.verdicts = {limit.metric: check.verdict for limit, check in reading.checks.items()}
-    return reading
+    verdicts = {limit.metric: check.verdict for limit, check in checks.items()}
+    return SimpleNamespace(metrics=measured.metrics, notes=measured.notes, verdicts=verdicts)
 
 
-def test_a_slow_first_call_is_in_no_figure():
+def test_a_slow_first_call_is_in_no_metric():
     metrics = measure(chain([4500], repeat(10))).metrics
     assert (metrics["max_ms"], metrics["qps"], metrics["calls"]) == (10, 100, 100)
 
@@ -163,12 +165,13 @@ def test_the_slow_first_call_of_each_shape_is_not_timed(suite):
     suite.write(
         "compiling.py",
         """
-        from pytest_infer.child import sequential, server
+        from pytest_infer.child import sequential, server, trackers
 
         def load(case):
-            # The host's clock moves only as this model says, whatever the machine does.
+            # The engine's clock moves only as this model says, whatever the machine does.
             now_ns, seen = [0], set()
-            server.perf_counter_ns = sequential.perf_counter_ns = lambda: now_ns[0]
+            for module in (sequential, server, trackers):
+                module.perf_counter_ns = lambda: now_ns[0]
 
             def call(inputs):
                 now_ns[0] += 10_000_000 if inputs["x"].shape in seen else 4_500_000_000

@@ -5,7 +5,7 @@ from onnx.helper import make_node
 from onnx_models import tensor
 from prerequisites import require_module
 
-from pytest_infer.gate.profile import Profile
+from pytest_infer.gate.returns import Profile
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layers import Layer
 

@@ -10,21 +10,24 @@ from pytest_infer.measure import timing
 
 
 class Scripted:
-    """The host's real timing loop on a fake clock. Each shape's calls take its listed times, in ms."""
+    """The engine's real timing loop on a fake clock. Each shape's calls take its listed times, in ms."""
 
     def __init__(self, monkeypatch, *scripts):
         self.now_ns = 0
         self.order = []
         self._scripts = [chain(script, repeat(script[-1])) for script in scripts]
         monkeypatch.setattr(sequential, "perf_counter_ns", lambda: self.now_ns)
-        self._stopwatch = sequential.Stopwatch([partial(self._run, shape) for shape in range(len(scripts))])
+        self.loop = sequential.Sequential([partial(self._run, shape) for shape in range(len(scripts))])
 
     def _run(self, shape):
         self.order.append(shape)
         self.now_ns += int(next(self._scripts[shape]) * 1e6)
 
-    def time(self, seconds, min_calls=1, only=None):
-        return self._stopwatch.wall(seconds, min_calls, only)
+    def warm_up(self, seconds, batch):
+        return self.loop.warm_up(seconds, batch)
+
+    def time(self, seconds):
+        return self.loop.run(seconds)
 
 
 def timed(engine, seconds=1, batch=1):
@@ -97,4 +100,4 @@ def test_paired_calls_leave_out_waits_for_other_processes(monkeypatch):
     engine = Scripted(monkeypatch, [1, 5, 1, 0.01])
     waits_ns = iter([0, 4_000_000, 3_000_000])
     monkeypatch.setattr(sequential.linux, "foreign_waits", lambda: nullcontext(lambda: next(waits_ns)))
-    assert engine._stopwatch.net(4, 0) == [1_000_000, 1_000_000, 1_000_000, 10_000]
+    assert engine.loop.time_net(4, 0) == [1_000_000, 1_000_000, 1_000_000, 10_000]

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from prerequisites import import_required
+from stored_check import stored_checks
 
 from pytest_infer.measure.pairing import Pairing
 from pytest_infer.verdicts import intervals, stored
@@ -148,4 +149,4 @@ def test_a_model_too_slow_for_the_budget_gets_spare_pairs_to_confirm_in():
 )
 def test_a_core_that_is_slow_today_is_not_a_slow_model(today, verdict):
     saved = {"qps": 1000, "min_ms": 1, "relative_time": 20}
-    assert stored.check_qps("", today, saved, 0.5).verdict == verdict
+    assert stored_checks(today, saved, 0.5)[0].verdict == verdict

@@ -21,10 +21,12 @@ import numpy as np
 from pytest_infer.backends.protocol import Case
 from pytest_infer.backends.tensorrt import trtexec_program
 from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.pool import HostKind
-from pytest_infer.engine.session import Workbench
-from pytest_infer.errors import EngineError, InferError, Unavailable
+from pytest_infer.engine.pool import ProcessKind
+from pytest_infer.engine.progress import Progress
+from pytest_infer.engine.session import Session
+from pytest_infer.errors import BackendUnavailable, EngineError, InferError
 from pytest_infer.settings import Settings
+from pytest_infer.wording import listed
 
 _AT_ONCE = 6
 _TIMEOUT_S = 90
@@ -40,12 +42,12 @@ _PACKAGES = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class BackendStatus:
     state: Literal["ok", "absent", "broken"]
     text: str
 
 
-def each(backends: Sequence[str]) -> Iterator[Finding]:
+def each(backends: Sequence[str]) -> Iterator[BackendStatus]:
     """In the order given, each as soon as it is known."""
     stop = threading.Event()
     with ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -55,7 +57,7 @@ def each(backends: Sequence[str]) -> Iterator[Finding]:
             stop.set()
 
 
-class _Patience:
+class _Deadline(Progress):
     """Progress that shows nothing, and gives up on a backend that hangs."""
 
     def __init__(self, stop: threading.Event) -> None:
@@ -69,28 +71,24 @@ class _Patience:
     def show(self, text: str) -> None:
         self.tick()
 
-    def clear(self) -> None:
-        """Nothing was shown."""
 
-
-def _probe(stop: threading.Event, name: str) -> Finding:
-    with closing(Workbench(Settings(), uuid.uuid4().hex, _Patience(stop))) as workbench:
+def _probe(stop: threading.Event, name: str) -> BackendStatus:
+    with closing(Session(Settings(), uuid.uuid4().hex, _Deadline(stop))) as session:
         try:
-            devices = list(workbench.devices(name))
+            devices = list(session.inventory.devices(name))
             if name == "cpu":
-                _compute(workbench)
+                _compute(session)
             versions = _versions(name)
-        except Unavailable as error:
-            return Finding("absent", str(error).removeprefix(f"Backend {name} is not available. "))
+        except BackendUnavailable as error:
+            return BackendStatus("absent", error.reason)
         except InferError as error:
-            return Finding("broken", str(error))
-        backend = workbench.backend(name)
-    more = f" and {len(devices) - _NAMED_DEVICES} more" if len(devices) > _NAMED_DEVICES else ""
-    places = f"{'cores' if backend.device_kind == 'cpu' else 'devices'} {', '.join(devices[:_NAMED_DEVICES])}"
-    return Finding("ok", "; ".join(filter(None, [versions, places + more, " ".join(backend.precisions)])))
+            return BackendStatus("broken", str(error))
+        backend = session.inventory.backend(name)
+    places = f"{'cores' if backend.device_kind == 'cpu' else 'devices'} {listed(devices, _NAMED_DEVICES)}"
+    return BackendStatus("ok", "; ".join(filter(None, [versions, places, " ".join(backend.precisions)])))
 
 
-def _compute(workbench: Workbench) -> None:
+def _compute(session: Session) -> None:
     """An import can succeed where the first kernel crashes, so the default backend runs a model."""
     from onnx import TensorProto, helper, save
 
@@ -100,10 +98,10 @@ def _compute(workbench: Workbench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "square.onnx")
         save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
-        # The host that looked for devices is idle, and has imported the runtime.
-        kind = HostKind("cpu", 1, "build")
+        # The process that looked for devices is idle, and has imported the runtime.
+        kind = ProcessKind("cpu", 1, "build")
         engine = LoadedEngine(
-            workbench.pool, kind, path, case, title="a tiny model", cpus=(), timeout_s=_TIMEOUT_S
+            session.pool, kind, path, case, title="a tiny model", cpus=(), timeout_s=_TIMEOUT_S
         )
         square = engine.run({"x": np.full((1, 1), 3, np.float32)})["y"].item()
     if square != 9:

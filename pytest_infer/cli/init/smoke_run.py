@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
-from pytest_infer.backends.protocol import Case, Tensor
+from pytest_infer.backends.protocol import Tensor
 from pytest_infer.cli.init.dummy_inputs import GUESSES, GuessedInput, guess_inputs
 from pytest_infer.engine import binding, dummy_inputs
-from pytest_infer.engine.allocator import Seat
-from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.pool import HostKind
-from pytest_infer.engine.runner import Rig, Subject
-from pytest_infer.engine.session import Workbench
+from pytest_infer.engine.progress import Progress
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.session import Session
+from pytest_infer.engine.spec import CaseSpec
 from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.models import model_files
 from pytest_infer.models.model import Model
@@ -41,81 +40,64 @@ class Fit:
     """Why the test will not pass as it is."""
 
 
-class _Waiting:
-    """Progress that speaks only of a wait for a device, and once."""
+class _Waiting(Progress):
+    """Says only that it waits for a device, and says so once."""
 
     _said = False
 
-    def show(self, text: str) -> None:
-        if text.startswith("waiting") and not self._said:
+    def waiting(self, text: str) -> None:
+        if not self._said:
             print(text, file=sys.stderr)
             self._said = True
-
-    def tick(self) -> None:
-        """There is no spinner."""
-
-    def clear(self) -> None:
-        """What was said stays."""
 
 
 def fit(model: Model, backend: str, batches: tuple[int, ...], hints: Mapping[str, Sequence[int]]) -> Fit:
     """Raises if the model does not load. `hints` are shapes to use where they fit an input."""
     with ExitStack() as stack:
-        workbench = stack.enter_context(closing(Workbench(_SETTINGS, uuid.uuid4().hex, _Waiting())))
-        seat = Seat(workbench, _SETTINGS, backend)
-        stack.callback(seat.leave)
-        rig = stack.enter_context(closing(Rig(workbench, seat, _SETTINGS, None, None)))
-        offered = workbench.backend(backend).precisions
-        subject, tensors = _open(rig, Subject(model, backend, offered[0], 1), offered)
-        found = _find_inputs(rig, subject, tensors, batches, hints)
-        return replace(found, precision=None if subject.precision == offered[0] else subject.precision)
+        session = stack.enter_context(closing(Session(_SETTINGS, uuid.uuid4().hex, _Waiting())))
+        allocator = session.allocator(_SETTINGS, backend)
+        stack.callback(allocator.release)
+        runner = stack.enter_context(closing(Runner(session, allocator, _SETTINGS)))
+        offered = session.inventory.backend(backend).precisions
+        spec, tensors = _open(runner, CaseSpec(model, backend, offered[0], 1), offered)
+        found = _find_inputs(runner, spec, tensors, batches, hints)
+        return replace(found, precision=None if spec.precision == offered[0] else spec.precision)
 
 
-def _open(rig: Rig, subject: Subject, offered: Sequence[str]) -> tuple[Subject, Sequence[Tensor]]:
-    """The subject at the precision that the model is stored in, and its inputs."""
-    path = model_files.locate(subject.model.path)
+def _open(runner: Runner, spec: CaseSpec, offered: Sequence[str]) -> tuple[CaseSpec, Sequence[Tensor]]:
+    """The spec at the precision that the model is stored in, and its inputs."""
+    path = model_files.locate(spec.model.path)
     if outline := read_outline(path) if path.is_file() else None:
         offered = offered[:1] if outline.precisions == ["fp32"] else outline.precisions[:1]
     elif path.suffix.lower() in (".onnx", ".py"):
         offered = offered[:1]
     failures = []
     for precision in offered:
-        stored = replace(subject, precision=precision)
+        stored = replace(spec, precision=precision)
         try:
-            return stored, _declared_inputs(rig, stored)
+            return stored, _declared_inputs(runner, stored)
         except _FAILURES as error:
             failures.append(error)
     raise failures[0]
 
 
-def _declared_inputs(rig: Rig, subject: Subject) -> Sequence[Tensor]:
-    # Not `rig.load`, which refuses a model whose fixed batch size is not the one asked for.
-    built, place = rig.build(subject), rig.seat.place(subject.backend)
-    case = Case(batch=subject.batch, precision=subject.precision, device=place.device, threads=1, options={})
-    engine = LoadedEngine(
-        rig.workbench.pool,
-        HostKind(subject.backend, 1, "build"),
-        built.path,
-        case,
-        title=str(subject),
-        cpus=place.cpus,
-        timeout_s=rig.settings.timeout_s,
-    )
-    with closing(engine):
+def _declared_inputs(runner: Runner, spec: CaseSpec) -> Sequence[Tensor]:
+    # `load` would refuse a model whose fixed batch size is not the one asked for.
+    with closing(runner.load_unchecked(runner.build(spec))) as engine:
         if (tensors := engine.info.inputs) is None:
-            return [Tensor(name, "float32", None) for name in subject.model.shapes]
-    binding.sized(tensors, subject.model.shapes)
+            return [Tensor(name, "float32", None) for name in spec.model.shapes]
+    binding.sized(tensors, spec.model.shapes)
     return tensors
 
 
 def _find_inputs(
-    rig: Rig,
-    subject: Subject,
+    runner: Runner,
+    spec: CaseSpec,
     tensors: Sequence[Tensor],
     batches: tuple[int, ...],
     hints: Mapping[str, Sequence[int]],
 ) -> Fit:
-    given = {t.name: hints[t.name] for t in tensors if _suits(t, hints.get(t.name))} | subject.model.shapes
+    given = {t.name: hints[t.name] for t in tensors if _suits(t, hints.get(t.name))} | spec.model.shapes
     candidates = list(dict.fromkeys(guess_inputs(tensors, given, *guess) for guess in GUESSES))
     notes = []
     leading = [each.shape[0] for each in candidates[0] if each.shape]
@@ -125,7 +107,7 @@ def _find_inputs(
     smallest, *larger = sorted(batches)[:_TRIED_BATCHES]
     problems = []
     for inputs in candidates:
-        if (problem := _try(rig, replace(subject, batch=smallest), inputs)) is None:
+        if (problem := _try(runner, replace(spec, batch=smallest), inputs)) is None:
             break
         problems.append(problem)
     else:
@@ -134,7 +116,7 @@ def _find_inputs(
         sizes = ", ".join(f"{each.name} {each.shape[1:]}" for each in inputs if each.sized)
         notes.append(f"Sizes that the model leaves open were guessed: {sizes}. Set those of your data.")
     for batch in larger:
-        if _try(rig, replace(subject, batch=batch), inputs):
+        if _try(runner, replace(spec, batch=batch), inputs):
             batches = (smallest,)
             notes.append(f"The model fails at batch size {batch}, so only {smallest} is tested.")
     return Fit(batches=batches, inputs=inputs, notes=notes)
@@ -147,11 +129,11 @@ def _suits(tensor: Tensor, shape: Sequence[int] | None) -> bool:
         return False
 
 
-def _try(rig: Rig, subject: Subject, inputs: Sequence[GuessedInput]) -> str | None:
+def _try(runner: Runner, spec: CaseSpec, inputs: Sequence[GuessedInput]) -> str | None:
     """Makes one call, and returns what went wrong."""
     try:
-        with closing(rig.load(rig.build(subject))) as engine:
-            arrays = dummy_inputs.generate(inputs, subject.batch)
+        with closing(runner.load(runner.build(spec))) as engine:
+            arrays = dummy_inputs.generate(inputs, spec.batch)
             engine.run(binding.bind(arrays, engine.info.inputs))
     except (*_FAILURES, MemoryError) as error:
         return str(error)

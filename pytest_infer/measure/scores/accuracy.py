@@ -19,6 +19,7 @@ from pytest_infer.measure.scores.mae_rmse import Residuals
 from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
 from pytest_infer.measure.scores.segmentation import MeanIou
 from pytest_infer.measure.scores.squad import Answers
+from pytest_infer.results.metrics import direction_of
 
 Metric = str | Callable[[list[Any], list[Any]], Any]
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
@@ -93,7 +94,7 @@ class Scorer:
             scores.better[f"top{depth}"] = "higher"
         for tally in self._tallies:
             tally.finish(scores)
-            scores.better.update(dict.fromkeys(tally.names, tally.better))
+            scores.better.update({name: direction_of(name) for name in tally.names})
         for metric in self._callables:
             for name, value in _called(metric, self._predictions, self._labels).items():
                 if name in scores.values:

@@ -18,27 +18,29 @@ from pytest_infer.measure.scores.box_agreement import BoxAgreement
 from pytest_infer.measure.scores.class_axis import Shape, class_axis
 from pytest_infer.measure.scores.detections import FORMS, Detections, are_detections, read_detections
 from pytest_infer.measure.scores.predictions import as_numbers
+from pytest_infer.results.metrics import direction_of
 
 # Equal outputs have an infinite ratio, which JSON cannot hold.
-_MAX_SQNR_DB = 200.0
+MAX_SQNR_DB = 200.0
 # Keeps an error of exactly 1000 in its own decade, however the logarithm rounds.
 _LOG_ROUNDING = 1e-12
 
-BETTER = {
-    "cosine": "higher",
-    "sqnr_db": "higher",
-    "max_abs_diff": "lower",
-    "mean_abs_diff": "lower",
-    "top1_agreement": "higher",
-}
-# What a baseline holds. The others are not fractions, so one absolute tolerance does not suit them.
+# A baseline compares these. The others are not fractions, so one absolute tolerance does not suit them.
 SCORES = dict.fromkeys(
     ("cosine", "top1_agreement", "box_f1", "box_precision", "box_recall", "box_iou"), "higher"
 )
 
 
+def sqnr_db(signal_energy: float, noise_energy: float) -> float:
+    """The signal-to-noise ratio of two sums of squares."""
+    ratio = signal_energy / noise_energy if noise_energy else math.inf
+    return max(-MAX_SQNR_DB, min(MAX_SQNR_DB, 10 * math.log10(ratio) if ratio else -math.inf))
+
+
 @dataclass
 class _Totals:
+    """The running sums of one output."""
+
     dot: float = 0.0
     energy: float = 0.0
     reference_energy: float = 0.0
@@ -72,11 +74,9 @@ class _Totals:
 
     def metrics(self) -> dict[str, float]:
         norms = math.sqrt(self.energy) * math.sqrt(self.reference_energy)
-        ratio = self.reference_energy / self.error_energy if self.error_energy else math.inf
-        sqnr_db = 10 * math.log10(ratio) if ratio else -math.inf
         metrics = {
             "cosine": max(-1.0, min(1.0, self.dot / norms)) if norms and self.error_energy else 0.0,
-            "sqnr_db": max(-_MAX_SQNR_DB, min(_MAX_SQNR_DB, sqnr_db)),
+            "sqnr_db": sqnr_db(self.reference_energy, self.error_energy),
             "max_abs_diff": self.error_max,
             "mean_abs_diff": self.error_sum / self.values,
         }
@@ -93,6 +93,8 @@ class _Totals:
 
 
 class Agreement:
+    """Takes both sides' outputs batch by batch, and keeps only running totals."""
+
     def __init__(self) -> None:
         self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
         self._boxes: BoxAgreement | None = None
@@ -142,9 +144,9 @@ class Agreement:
         except InputError as error:
             raise InputError(f"agreement() cannot compare sample {meta['id']}. {error}") from None
 
-    def differences(self, prefix: str = "") -> dict[str, dict[str, Any]]:
+    def differences(self) -> dict[str, dict[str, Any]]:
         return {
-            prefix + name: {"metrics": totals.metrics(), "counts": totals.counts()}
+            name: {"metrics": totals.metrics(), "counts": totals.counts()}
             for name, totals in self._totals.items()
         }
 
@@ -159,14 +161,14 @@ class Agreement:
             raise InputError("The model gave no numbers to compare. Score it with accuracy() instead.")
         each = {name: totals.metrics() for name, totals in self._totals.items()}
         worst = {}
-        for metric, better in BETTER.items():
-            if values := [metrics[metric] for metrics in each.values() if metric in metrics]:
-                worst[metric] = min(values) if better == "higher" else max(values)
+        for metric in dict.fromkeys(metric for metrics in each.values() for metric in metrics):
+            values = [metrics[metric] for metrics in each.values() if metric in metrics]
+            worst[metric] = min(values) if direction_of(metric) == "higher" else max(values)
         return worst, min(each, key=lambda name: each[name]["sqnr_db"]) if len(each) > 1 else None
 
 
 def _renamed(outputs: Arrays, reference: Arrays) -> Arrays | None:
-    """The reference's outputs under ours' names. Converters rename outputs, and keep their order."""
+    """The reference's outputs under the model's names. Converters rename outputs, and keep their order."""
     if outputs.keys() <= reference.keys():
         return {name: reference[name] for name in outputs}
     if len(outputs) == len(reference) and outputs.keys().isdisjoint(reference):
@@ -178,9 +180,9 @@ def _prediction(value: Any) -> Detections | Arrays:
     """Arrays get a batch axis. They are copies, since user code may fill one buffer for both sides."""
     if are_detections(value):
         return read_detections(value)
-    cure = f"Return an array, a dict of arrays or detections from postprocess. {FORMS}"
+    fix = f"Return an array, a dict of arrays or detections from postprocess. {FORMS}"
     named = value if isinstance(value, Mapping) else {"prediction": value}
-    return {str(name): as_numbers(each, "The prediction", cure)[None].copy() for name, each in named.items()}
+    return {str(name): as_numbers(each, "The prediction", fix)[None].copy() for name, each in named.items()}
 
 
 def _shapes(arrays: Arrays) -> dict[str, list[int]]:

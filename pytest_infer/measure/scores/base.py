@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 @dataclass
 class Scores:
+    """What a pass over a labelled dataset gives."""
+
     values: dict[str, Any] = field(default_factory=dict)
     better: dict[str, str] = field(default_factory=dict)
     """The directions of the named metrics. Those of callables are the user's to say."""
@@ -25,7 +27,6 @@ class Tally(ABC):
     """The running totals behind some of the metrics in `offers`."""
 
     offers: ClassVar[tuple[str, ...]]
-    better: ClassVar[str] = "higher"
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
@@ -36,4 +37,4 @@ class Tally(ABC):
 
     @abstractmethod
     def finish(self, scores: Scores) -> None:
-        """Enters a value for each of `names`."""
+        """Adds a value for each of `names`."""

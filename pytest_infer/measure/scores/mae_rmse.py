@@ -15,7 +15,6 @@ from pytest_infer.measure.scores.predictions import as_numbers
 
 class Residuals(Tally):
     offers = ("mae", "rmse")
-    better = "lower"
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)

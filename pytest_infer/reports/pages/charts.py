@@ -58,7 +58,7 @@ class _Benchmark:
         result = self.case.result
         values = result.quantiles_ms.get(self.prefix) or [
             value
-            for name, value in result.timings(self.prefix).items()
+            for name, value in result.measurement(self.prefix).metrics.items()
             if name in ("min_ms", "max_ms") or ((parts := percentile_of(name)) and not parts[0])
         ]
         return sorted(value for value in values if value > 0)

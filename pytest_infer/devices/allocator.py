@@ -7,53 +7,50 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_infer.devices.locks import Want
-from pytest_infer.engine.session import Workbench
+from pytest_infer.backends.abilities import SupportsSharedResource, has
+from pytest_infer.devices.inventory import Inventory
+from pytest_infer.devices.locks import DeviceRequest, Lease
 from pytest_infer.errors import Unavailable
 from pytest_infer.settings import Settings, options_for
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where an engine runs: its device, and the CPUs that its process may use."""
+
     device: str
     cpus: tuple[int, ...]
 
 
-class Seat:
-    """Leases on first use, and holds on until the test ends.
+class DeviceAllocator:
+    """Chooses and leases the devices of one test. It leases on first use, and keeps them until `release`.
 
     With `confine`, the test's own thread moves to its leased cores, and off those of other workers.
     """
 
     def __init__(
-        self, workbench: Workbench, settings: Settings, backend: str, *, confine: bool = False
+        self, inventory: Inventory, lease: Lease, settings: Settings, backend: str, *, confine: bool = False
     ) -> None:
-        self._workbench = workbench
+        self._inventory = inventory
         self._settings = settings
         self._backend = backend
-        self._lease = workbench.new_lease()
+        self._lease = lease
         self._confine = confine and hasattr(os, "sched_setaffinity")
 
     def stand_in(self, backend: str) -> str:
-        return self._workbench.stand_in(backend, self._settings.threads)
-
-    def emulates(self, backend: str) -> bool:
-        return self.stand_in(backend) != backend
+        return self._inventory.stand_in(backend, self._settings.threads)
 
     def source(self, backend: str) -> str:
-        """Where the backend's figures come from, on this machine."""
-        if self.emulates(backend):
-            return "emulated"
-        return str(getattr(self._workbench.backend(backend), "source", "measured"))
+        return self._inventory.source(backend, self._settings.threads)
 
-    def want(self, backend: str) -> Want:
-        """Raises Unavailable if this machine cannot give the backend a device."""
-        emulated, backend = self.emulates(backend), self.stand_in(backend)
-        kind = self._workbench.backend(backend).device_kind
-        found = self._workbench.devices(backend, self._settings.threads)
+    def request_for(self, backend: str) -> DeviceRequest:
+        """The devices to choose from. Raises Unavailable if this machine has none for the backend."""
+        emulated, backend = self.stand_in(backend) != backend, self.stand_in(backend)
+        kind = self._inventory.backend(backend).device_kind
+        found = self._inventory.devices(backend, self._settings.threads)
         chosen = None if emulated else self._settings.devices
         # --infer-devices names the case's devices, not those of a reference on another kind.
-        if chosen and kind == self._workbench.backend(self._backend).device_kind:
+        if chosen and kind == self._inventory.backend(self._backend).device_kind:
             if absent := [device for device in chosen if device not in found]:
                 raise Unavailable(
                     f"Backend {backend} has no device {', '.join(absent)}. "
@@ -66,32 +63,32 @@ class Seat:
                 f"An engine with {count} threads needs {count} cores, and this run may use {len(found)} "
                 f"({', '.join(found)}). Lower --infer-threads."
             )
-        return Want(kind, tuple(found.values()), count)
+        return DeviceRequest(kind, tuple(found.values()), count)
 
-    def shared(self, backend: str, options: Mapping[str, Any] | None = None) -> Want | None:
+    def shared(self, backend: str, options: Mapping[str, Any] | None = None) -> DeviceRequest | None:
         """What the backend's devices share, such as the GPU that layers fall back to."""
-        declare = getattr(self._workbench.backend(self.stand_in(backend)), "shared_resource", None)
+        working = self._inventory.backend(self.stand_in(backend))
         options = options_for(backend, self._settings.options) if options is None else options
-        if resource := declare(options) if declare else None:
+        if has(working, SupportsSharedResource) and (resource := working.shared_resource(options)):
             kind, _, device = resource.partition(":")
-            return Want(kind, (device or "0",))
+            return DeviceRequest(kind, (device or "0",))
         return None
 
     def place(self, backend: str, options: Mapping[str, Any] | None = None) -> Place:
-        want = self.want(backend)
+        request = self.request_for(backend)
         if shared := self.shared(backend, options):
             self._lease.take(shared)
-        leased = self._lease.take(want)
-        found = self._workbench.devices(self.stand_in(backend), self._settings.threads)
+        leased = self._lease.take(request)
+        found = self._inventory.devices(self.stand_in(backend), self._settings.threads)
         devices = [device for device, name in found.items() if name in leased] or list(leased)
-        if want.kind != "cpu":
-            return Place(devices[0], self._workbench.cpus)
-        cpus = tuple(self._workbench.cores[core] for core in devices)
+        if request.kind != "cpu":
+            return Place(devices[0], self._inventory.cpus)
+        cpus = tuple(self._inventory.cores[core] for core in devices)
         if self._confine:
             os.sched_setaffinity(0, cpus)
         return Place(",".join(devices), cpus)
 
-    def leave(self) -> None:
+    def release(self) -> None:
         if self._confine:
-            os.sched_setaffinity(0, self._workbench.cpus)
+            os.sched_setaffinity(0, self._inventory.cpus)
         self._lease.release()

@@ -1,0 +1,73 @@
+"""What to run, before and after it is built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.backends.python import is_code
+from pytest_infer.engine.environment import Environment
+from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.models import model_files
+from pytest_infer.models.model import Model
+from pytest_infer.models.onnx.outline import read_outline
+
+
+@dataclass(frozen=True)
+class CaseSpec:
+    """A model, and how to run it: the case of a test, or a variant that it is compared with."""
+
+    model: Model
+    backend: str
+    precision: str
+    batch: int
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.model.name} ({self.backend}, {self.precision}, batch {self.batch})"
+
+    def model_file(self) -> Path:
+        """The user's own file for this precision, downloaded if it is on the hub."""
+        return model_files.locate(self.model.variants.get(self.precision) or self.model.path)
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a backend built for a spec, ready to load. Get one from `Runner.build`."""
+
+    spec: CaseSpec
+    path: Path
+    build_ms: float = 0.0
+    notes: Sequence[str] = ()
+    environment: Environment = field(default_factory=Environment)
+    owner: str = ""
+    """What comes before the model's name in messages, such as "the baseline's "."""
+
+    def __str__(self) -> str:
+        return f"{self.owner}{self.spec}"
+
+    @cached_property
+    def sha256(self) -> str | None:
+        """The digest of the model as it runs, after any quantising. Code has none, since it is never kept."""
+        return None if is_code(self.path) else model_files.sha256_of(self.path)
+
+    def onnx_file(self) -> Path | None:
+        """The graph that runs or, where that is compiled, the one that it was compiled from."""
+        return next(filter(is_onnx, (self.path, self.spec.model_file())), None)
+
+
+@contextmanager
+def comparable(variant: CaseSpec) -> Iterator[None]:
+    """Fails a test whose variant is unsupported. A skip would hide that its check was not made."""
+    try:
+        yield
+    except Unsupported as error:
+        raise InputError(f"{variant} cannot be compared with. {error}") from None
+
+
+def is_onnx(path: Path) -> bool:
+    return path.is_file() and read_outline(path) is not None

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_infer.errors import EngineError, InferError
 from pytest_infer.extras import import_optional
-from pytest_infer.models.model_files import files_of
 from pytest_infer.models.onnx import files
 from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 from pytest_infer.storage.cache import copy_files
@@ -72,7 +71,10 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
     import onnx
 
     fix = f"Give a file of your own with Model(..., variants={{{recipe.precision!r}: PATH}})."
-    originals = {file.relative_to(source.parent).as_posix(): file for file in files_of(source)}
+    outline = read_outline(source)
+    originals = {
+        name: source.parent / name for name in (source.name, *(outline.external_data if outline else ()))
+    }
     is_large = sum(file.stat().st_size for file in originals.values()) > files.INLINE_LIMIT_BYTES
     # The tools write beside their input, which may be read-only or in use by another worker.
     with tempfile.TemporaryDirectory(dir=folder) as temporary:

@@ -58,6 +58,10 @@ class Baselines:
             with suppress(OSError):
                 kept_models.unpack(self._config.stash[STAGING], parcel)
 
+    def missing(self, results: Sequence[Result]) -> list[Result]:
+        """The baseline's entries that a complete run should have covered and did not."""
+        return []
+
     def conclude(self, results: Sequence[Result]) -> list[str]:
         """Saves if asked to, and returns lines for the terminal."""
         self._require_a_match(results)

@@ -69,7 +69,8 @@ class Controller:
         from pytest_infer.devices.machine import fingerprint
         from pytest_infer.results.run import Run
 
-        return Run(results, fingerprint())
+        missing = self._baselines.missing(results) if self._baselines else []
+        return Run(results, fingerprint(), missing, self._rows.idle_limits() if self._rows else ())
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # A run that was refused must not replace a good report with an empty one.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -17,19 +18,30 @@ from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
 
 _FIX = "Restore it from version control, or delete it and save again."
 _MAX_BYTES = 10**9
+_OPTIONAL_TYPES = {"missing": list[dict[str, Any]], "unused_limits": list[str], "incomplete": str | None}
 
 
 def render(run: Run, *, sort_keys: bool = False) -> str:
     """The file's text. A result lists its machine only if that differs from the run's."""
-    rows = [result.to_json() for result in run.results]
+    document = {"schema": SCHEMA, "machine": dict(run.machine), "results": _rows(run.results, run)}
+    optional = {
+        "missing": _rows(run.missing, run),
+        "unused_limits": list(run.unused_limits),
+        "incomplete": run.incomplete,
+    }
+    document |= {key: value for key, value in optional.items() if value}
+    return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
+
+
+def _rows(results: Sequence[Result], run: Run) -> list[dict[str, Any]]:
+    rows = [result.to_json() for result in results]
     for row in rows:
         if row.get("machine") == run.machine:
             del row["machine"]
         elif row["source"] in ("imported", "estimated"):
             # Without this, a log that names no machine would be read back with the run's machine.
             row.setdefault("machine", {})
-    document = {"schema": SCHEMA, "machine": dict(run.machine), "results": rows}
-    return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
+    return rows
 
 
 def read(path: Path) -> Run:
@@ -63,7 +75,14 @@ def parse(content: bytes | str, path: Path) -> Run:
         _result({"machine": machine, **row}, f"{path} is damaged: result {number}")
         for number, row in enumerate(rows, 1)
     ]
-    return Run(results, machine)
+    for key, expected in _OPTIONAL_TYPES.items():
+        if key in document and (problem := _mismatch(document[key], expected)):
+            raise InputError(f"{path} is damaged: it has a wrong {key!r} ({problem}). {_FIX}")
+    missing = [
+        _result({"machine": machine, **row}, f"{path} is damaged: missing entry {number}")
+        for number, row in enumerate(document.get("missing", ()), 1)
+    ]
+    return Run(results, machine, missing or (), document.get("unused_limits", ()), document.get("incomplete"))
 
 
 def _result(row: dict[str, Any], subject: str) -> Result:

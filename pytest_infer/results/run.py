@@ -19,3 +19,12 @@ class Run:
     results: Sequence[Result]
     machine: Mapping[str, str] = field(default_factory=dict)
     """The machine of each measured result that does not name its own."""
+    missing: Sequence[Result] = ()
+    """The baseline's entries that the run should have covered and did not.
+
+    Each has the outcome "missing", the fields that name its case, no metrics, and the reason in `message`.
+    """
+    unused_limits: Sequence[str] = ()
+    """The limits that covered no case that ran."""
+    incomplete: str | None = None
+    """Why the run did not finish, or None if it did."""

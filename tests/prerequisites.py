@@ -17,10 +17,19 @@ def absent(reason):
     pytest.skip(reason, allow_module_level=True)
 
 
+def is_installed(name):
+    try:
+        spec = find_spec(name)
+    except ModuleNotFoundError:
+        return False
+    # A folder of tests that is named after its runtime is found too, as a namespace package with no origin.
+    return bool(spec and spec.origin)
+
+
 def require_module(name):
-    """Checks for a top-level module of the extra `test-all`. It is not imported, which can take seconds."""
+    """Checks for a module of the extra `test-all`. It is not imported, which can take seconds."""
     __tracebackhide__ = True
-    if not find_spec(name):
+    if not is_installed(name):
         absent(f"needs {name}, from the extra `test-all`: {INSTALL}")
 
 
@@ -33,7 +42,7 @@ def import_required(name):
 def require_downloads():
     """Only those who installed the extra `test-all`, which has the hub's client, wait for downloads."""
     __tracebackhide__ = True
-    if not find_spec("huggingface_hub"):
+    if not is_installed("huggingface_hub"):
         absent(f"needs downloads, which are made only with the extra `test-all`: {INSTALL}")
 
 

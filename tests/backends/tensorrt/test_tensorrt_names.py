@@ -84,7 +84,7 @@ def test_the_double_of_tensorrt_matches_the_real_bindings(tmp_path, version):
 
 
 def test_the_double_of_cuda_matches_the_real_bindings():
-    require_module("cuda")
+    require_module("cuda.bindings")
     real, double = (
         names_in("cuda.bindings.runtime"),
         names_in("cuda.bindings.runtime", PYTHONPATH=str(DOUBLES)),

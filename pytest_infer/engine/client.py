@@ -47,13 +47,14 @@ class LoadedEngine:
         title: str,
         cpus: Sequence[int],
         timeout_s: float,
+        new_process: bool = False,
     ) -> None:
         self.title = title
         self.batch = case.batch
         self.closed = False
         self._pool = pool
         self._timeout_s = timeout_s
-        self._connection = pool.take(kind, timeout_s)
+        self._connection = pool.take(kind, timeout_s, new=new_process)
         self.isolated = self._connection.isolated
         loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
         inputs = loaded["info"].pop("inputs")

@@ -30,6 +30,7 @@ class ProcessKind:
 @dataclass
 class _Pooled:
     key: object
+    reusable: bool
     idle_rss_mb: float | None = None
     """Its memory after it first unloaded an engine."""
 
@@ -42,18 +43,19 @@ class ProcessPool:
         self._idle: list[Connection] = []
         self._pooled: dict[Connection, _Pooled] = {}
 
-    def take(self, kind: ProcessKind, timeout_s: float) -> Connection:
+    def take(self, kind: ProcessKind, timeout_s: float, *, new: bool = False) -> Connection:
+        """With `new`, the process has never loaded anything, and it is not kept afterwards."""
         variables = kind.environment.variables(kind.threads)
         # A test that sets a variable or changes folder expects its engine to see that.
         key = (kind, variables, Path.cwd())
         for idle in reversed(self._idle):
-            if self._pooled[idle].key == key and idle.usable:
+            if not new and self._pooled[idle].key == key and idle.usable:
                 self._idle.remove(idle)
                 idle.forget_output()
                 return idle
         connection = self._launcher.launch(kind.environment, variables)
         if connection.isolated:
-            self._pooled[connection] = _Pooled(key)
+            self._pooled[connection] = _Pooled(key, reusable=not new)
         try:
             _start(connection, kind, max(timeout_s, _START_TIMEOUT_S))
         except BaseException as error:
@@ -72,7 +74,7 @@ class ProcessPool:
         # Memory that one case left behind would count in the next one's peak.
         pooled.idle_rss_mb = pooled.idle_rss_mb or rss_mb
         grown = (rss_mb or 0) - (pooled.idle_rss_mb or 0) > _MAX_GROWTH_MB
-        if grown or not connection.usable:
+        if grown or not (pooled.reusable and connection.usable):
             self.discard(connection)
             return
         connection.suspend()

@@ -108,14 +108,17 @@ class Runner:
             pool.give_back(connection)
         return Build(spec, Path(built["path"]), built["build_ms"], notes)
 
-    def load(self, build: Build) -> LoadedEngine:
-        """A fresh engine, whose inputs suit the spec's batch size and shapes."""
-        spec, engine = build.spec, self.load_unchecked(build)
+    def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
+        """A fresh engine, whose inputs suit the spec's batch size and shapes.
+
+        With `new_process`, nothing else is loaded in its process, before it or after it.
+        """
+        spec, engine = build.spec, self.load_unchecked(build, new_process=new_process)
         engine.info = replace(engine.info, inputs=binding.sized(engine.info.inputs, spec.model.shapes))
         binding.require_batch(engine.info.inputs, spec.batch, spec.model.name)
         return engine
 
-    def load_unchecked(self, build: Build) -> LoadedEngine:
+    def load_unchecked(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine. It is closed at the end of the test, if not before."""
         spec = build.spec
         purpose = str(build.path) if is_code(build.path) else "run"
@@ -129,6 +132,7 @@ class Runner:
             title=str(build),
             cpus=self._place(spec).cpus,
             timeout_s=self.settings.timeout_s,
+            new_process=new_process,
         )
         self._engines.callback(engine.close)
         return engine

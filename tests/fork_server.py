@@ -184,6 +184,8 @@ def become_pytest(arguments, environment, folder):
             os.dup2(file.fileno(), descriptor)
     sys.path[:0] = [str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep)]
     importlib.invalidate_caches()
+    # xdist gives its workers the path that it saw when it was imported.
+    sys.modules["xdist.plugin"]._sys_path[:] = sys.path
     fork_workers(max(int(word[2:]) if re.fullmatch(r"-n\d", word) else 0 for word in arguments))
     sys.argv[1:] = arguments
     runpy.run_module("pytest", run_name="__main__", alter_sys=True)

@@ -42,7 +42,7 @@ def test_a_copy_of_a_derived_model_is_near_its_source(
     if storage != "inline":
         onnx_models.with_external_data(source, "weights/all.bin")
     if storage == "too large for one file":
-        monkeypatch.setattr(onnx_precision.onnx_files, "INLINE_LIMIT_BYTES", 0)
+        monkeypatch.setattr(onnx_precision.files, "INLINE_LIMIT_BYTES", 0)
     before = source.parent.stat().st_mtime_ns
     built = BACKEND.build(job(source, precision, samples=x))
     assert source.parent.stat().st_mtime_ns == before

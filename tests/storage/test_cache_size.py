@@ -171,8 +171,8 @@ def test_a_run_keeps_its_builds_and_leaves_the_cache_within_its_size(suite, work
         def test_m(infer):
             infer.benchmark()
             assert not list(Path("cache").rglob("old"))
-            infer._own.unload()
-            infer._rig.workbench.pool.close()  # The process that built it is gone.
+            infer._context.runner.unload()
+            infer._context.runner.session.pool.close()  # The process that built it is gone.
             eviction.clear(Path("cache"))
             infer.benchmark(label="again")
     """)

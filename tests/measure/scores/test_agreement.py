@@ -56,11 +56,11 @@ def test_errors_are_counted_by_decade_for_each_output():
     for errors in ([0, 0, 2e-5, 0.001, -0.0011], [1, 1000, 1001, 0.5]):
         zeros = np.zeros(len(errors))
         agreement.add({"y": np.array(errors), "z": zeros}, {"y": zeros, "z": zeros})
-    differences = agreement.differences("int8_")
+    differences = agreement.differences()
     counts = {"0": 2, "0.0001": 1, "0.001": 1, "0.01": 1, "1": 2, "1000": 1, "10000": 1}
-    assert list(differences["int8_y"]["counts"].items()) == list(counts.items())
-    assert differences["int8_y"]["metrics"]["max_abs_diff"] == 1001
-    assert differences["int8_z"]["counts"] == {"0": 9}
+    assert list(differences["y"]["counts"].items()) == list(counts.items())
+    assert differences["y"]["metrics"]["max_abs_diff"] == 1001
+    assert differences["z"]["counts"] == {"0": 9}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InferError(Exception):
@@ -33,7 +33,15 @@ class EngineError(InferError):
     """The runtime crashed, hung, raised, fell back, or gave a non-finite output."""
 
 
-class EngineKilled(EngineError):
+class EngineCrashed(EngineError):
+    """The engine's process crashed, exited or hung, and not for a lack of memory."""
+
+
+class OutOfMemory(EngineError):
+    """The engine ran out of the machine's or the device's memory."""
+
+
+class EngineKilled(OutOfMemory):
     """The engine got SIGKILL, which most often means that memory ran out."""
 
 
@@ -55,6 +63,15 @@ _SHOWN = (InputError, Unsupported, Unavailable, EngineError, BreachedAndRegresse
 def public_name(error: InferError) -> str:
     """The name that users know the error by. Other subclasses only carry details for our own code."""
     return next((kind for kind in _SHOWN if isinstance(error, kind)), InferError).__name__
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one that it was raised from."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""What the child process asks of the operating system. Calls that only Linux has are guarded here."""
+"""What an engine's process needs of the operating system. Calls that only Linux has are guarded here."""
 
 from __future__ import annotations
 
@@ -27,6 +27,46 @@ def follow_parent(parent_pid: int) -> None:
         _write("/proc/self/oom_score_adj", "800")
     if os.getppid() != parent_pid:
         os._exit(1)
+
+
+class GroupGuard:
+    """Has the kernel kill a process group when the process that made this object ends, however it ends.
+
+    The guard holds both ends of a pipe. When either closes, Linux signals the owner of the other, and the
+    signal is set to SIGKILL. No code has to run for that, so it also ends a suspended or stuck group.
+    """
+
+    def __init__(self, group: int) -> None:
+        self._ends: list[int] = []
+        if sys.platform == "linux":
+            import fcntl
+
+            self._ends += os.pipe()
+            _guards.add(self)
+            # Some sandboxes lack these calls. The engine itself still ends there, through `follow_parent`.
+            with suppress(OSError):
+                for end in self._ends:
+                    fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                    fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                    fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        _guards.discard(self)
+        while self._ends:
+            os.close(self._ends.pop())
+
+
+_guards: set[GroupGuard] = set()
+
+
+def _close_inherited_guards() -> None:
+    """A fork of pytest, such as a data loader's worker, would keep the pipes open after pytest ends."""
+    for guard in list(_guards):
+        guard.close()
+
+
+if _LINUX:
+    os.register_at_fork(after_in_child=_close_inherited_guards)
 
 
 def pin(cpus: Sequence[int]) -> None:

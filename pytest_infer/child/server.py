@@ -1,6 +1,7 @@
 """The engine's side of the protocol: it builds, loads, runs and times on request.
 
 A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
+An error's `cause` is "memory" if memory ran out, or "exit" if the model asked to end the process.
 Before it answers a build, the server may send `{"ask": ...}` for calibration data, or to claim a cache entry.
 """
 
@@ -8,8 +9,10 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import socket
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -29,11 +32,13 @@ from pytest_infer.child.scenario import Scenario, Series, bound_calls
 from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.errors import InferError, public_name
-from pytest_infer.storage import frames
+from pytest_infer.errors import InferError, InputError, causes, public_name
+from pytest_infer.storage import frames, full_disk
 
 PROTOCOL = 1
 _MIN_PROFILED_CALLS, _MAX_PROFILED_CALLS = 3, 50
+OUT_OF_MEMORY = re.compile(r"bad_alloc|out.?of.?memory|failed to allocate|resource.?exhausted", re.IGNORECASE)
+"""How runtimes say that memory ran out. Most of them have no exception type for it."""
 
 Message = dict[str, Any]
 Ask = Callable[[Message], Message]
@@ -86,10 +91,10 @@ class EngineServer:
         arguments = dict(request)
         return getattr(self, "op_" + arguments.pop("op"))(**arguments)
 
-    def op_start(self, protocol: int, backend: str, import_paths: list[str]) -> None:
+    def op_start(self, protocol: int, backend: str, backend_paths: list[str]) -> None:
         if protocol != PROTOCOL:
             raise InferError("pytest-infer was upgraded during this run. Start the run again.")
-        sys.path.extend(path for path in import_paths if path not in sys.path)
+        sys.path.extend(path for path in backend_paths if path not in sys.path)
         self._backend = registry.create(backend)
 
     def op_devices(self) -> list[str]:
@@ -208,16 +213,30 @@ def _ms_since(start_ns: int) -> float:
 
 def describe(error: BaseException) -> Message:
     """An exception as an answer. It keeps the frames in the user's own code."""
-    if isinstance(error, InferError):
-        return {"error": public_name(error), "message": str(error)}
     ours = str(Path(__file__).parents[1]) + os.sep
     theirs = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith((ours, "<")) and "-packages" + os.sep not in frame.filename
     ]
+    # Outside the cache, our backends write only to the temporary folder. A user's code may write anywhere.
+    standard = sysconfig.get_path("stdlib") + os.sep
+    users_code = any(not frame.filename.startswith(standard) for frame in theirs)
+    if not isinstance(error, InputError):
+        error = full_disk.explain(error, full_disk.temporary_folder(), by_name_only=users_code) or error
+    cause = "exit" if isinstance(error, SystemExit) else "memory" if _lacked_memory(error) else None
+    if isinstance(error, InferError):
+        return {"error": public_name(error), "message": str(error), "cause": cause}
     lines = traceback.format_exception_only(error) + traceback.format_list(theirs[-5:])
-    return {"error": "foreign", "message": "".join(lines).strip()}
+    return {"error": "foreign", "message": "".join(lines).strip(), "cause": cause}
+
+
+def _lacked_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(cause, MemoryError) or OUT_OF_MEMORY.search(f"{type(cause).__name__}: {cause}")
+        for cause in causes(error)
+        if not isinstance(cause, InferError)
+    )
 
 
 def serve(descriptor: int) -> None:

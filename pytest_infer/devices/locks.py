@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from pytest_infer.errors import InputError
 
 _POLL_S = 0.01
+_NEW_FILE_S = 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Lease:
         self._folder = folder
         self._waiting = waiting
         self._granted: dict[str, DeviceRequest] = {}
-        self._locks: list[BaseFileLock] = []
+        self._locks: list[ExitStack] = []
 
     def take(self, request: DeviceRequest) -> tuple[str, ...]:
         """Waits for the devices. Asking again for a kind gives the same ones."""
@@ -66,13 +69,13 @@ class Lease:
 
     def release(self) -> None:
         while self._locks:
-            self._locks.pop().release()
+            self._locks.pop().close()
         self._granted.clear()
 
     def _make_folder(self) -> None:
         with suppress(FileExistsError):
             self._folder.mkdir(parents=True)
-            # Not sticky: Linux refuses to open another user's file for writing in a sticky folder.
+            # Not sticky: earlier releases may open a lock with O_CREAT, which Linux can refuse there.
             self._folder.chmod(0o777)
 
     def _wait_for(self, request: DeviceRequest) -> tuple[str, ...]:
@@ -88,10 +91,10 @@ class Lease:
                 time.sleep(_POLL_S)
         finally:
             if turn:
-                turn.release()
+                turn.close()
 
     def _try_devices(self, request: DeviceRequest) -> tuple[str, ...]:
-        held: dict[str, BaseFileLock] = {}
+        held: dict[str, ExitStack] = {}
         for device in request.candidates:
             if lock := self._try_lock(f"{request.kind}-{device}"):
                 held[device] = lock
@@ -99,13 +102,60 @@ class Lease:
                 self._locks += held.values()
                 return tuple(held)
         for lock in held.values():
-            lock.release()
+            lock.close()
         return ()
 
-    def _try_lock(self, name: str) -> BaseFileLock | None:
-        lock = FileLock(self._folder / f"{quote(name, safe='')}.lock", mode=0o666, thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            return None
-        return lock
+    def _try_lock(self, name: str) -> ExitStack | None:
+        """Gives None if the lock is taken. Closing the result releases the lock."""
+        path = self._folder / f"{quote(name, safe='')}.lock"
+        with ExitStack() as held, suppress(BlockingIOError, Timeout):
+            if not _flock(path, held):
+                held.enter_context(FileLock(path, timeout=0, mode=0o666, thread_local=False))
+            return held.pop_all()
+        return None
+
+
+def _flock(path: Path, held: ExitStack) -> bool:
+    """Locks the file as filelock does, or raises BlockingIOError. Returns False if the system has no flock.
+
+    Some versions of filelock always open with O_CREAT. With fs.protected_regular, Linux refuses that for
+    another user's file in a sticky folder.
+    """
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    descriptor = _open_for_every_user(path)
+    held.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno == errno.ENOSYS:
+            return False
+        raise
+    # Closing alone would leave the lock with any process that a test forked.
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+    # Some versions of filelock remove the file on release, and a lock on a removed file excludes nobody.
+    if os.fstat(descriptor).st_nlink == 0:
+        raise BlockingIOError
+    return True
+
+
+def _open_for_every_user(path: Path) -> int:
+    with suppress(FileExistsError):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        with suppress(PermissionError):
+            os.fchmod(descriptor, 0o666)
+        return descriptor
+    try:
+        # NFS needs a file that is open for writing. Other file systems also lock one that is not.
+        with suppress(PermissionError):
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        raise BlockingIOError from None
+    except PermissionError:
+        # The user who has just made the file may not have set its mode yet.
+        if abs(time.time() - path.stat().st_ctime) < _NEW_FILE_S:
+            raise BlockingIOError from None
+        raise

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
+import subprocess
 import sys
+import sysconfig
+from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -37,11 +42,44 @@ class Environment:
         inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         return inherited | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | NO_TELEMETRY
 
-    def import_paths(self, backend_address: str) -> list[str]:
-        """pytest's own paths. Another interpreter gets only the one that holds a user's backend."""
+    def import_paths(self) -> list[str]:
+        """What comes before the interpreter's own paths, in the order that the test has them.
+
+        Another interpreter gets only the project's paths, since it has a runtime of its own.
+        """
+        return list(dict.fromkeys(_project_paths() if self.python else map(str, sys.path)))
+
+    def backend_paths(self, backend_address: str) -> list[str]:
+        """The folder of a user's backend, which another interpreter searches last, wherever it came from."""
         if self.python is None:
-            return [str(path) for path in sys.path]
+            return []
         package = backend_address.partition(":")[0].partition(".")[0]
         file = Path(import_module(package).__file__ or "")
         folder = file.parents[1] if file.stem == "__init__" else file.parent
         return [] if package == "pytest_infer" or folder.name.endswith("-packages") else [str(folder)]
+
+
+def _project_paths() -> list[str]:
+    """What pytest and the tests added to sys.path: `pythonpath`, and the folders of conftests and tests."""
+    # A folder that is both on PYTHONPATH and added by pytest is in sys.path twice, and stays once.
+    added = Counter(map(str, sys.path)) - Counter(_startup_paths())
+    return [path for path in added if not _belongs_to_interpreter(Path(path).resolve())]
+
+
+@cache
+def _startup_paths() -> list[str]:
+    """The paths that this interpreter starts with, from its installation, `.pth` files and PYTHONPATH."""
+    # A project's json.py must not be found, so the working folder is dropped before the import.
+    code = (
+        "import sys; sys.path[:] = filter(None, sys.path); import json; print(); print(json.dumps(sys.path))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], stdin=subprocess.DEVNULL, capture_output=True, check=True
+    )
+    return list(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _belongs_to_interpreter(path: Path) -> bool:
+    standard, scripts = (Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "scripts"))
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return installed or path == scripts or path.is_relative_to(standard)

@@ -15,6 +15,7 @@ from pytest_infer.engine.process import ChildProcess
 from pytest_infer.storage import frames
 
 _ERRORS = {kind.__name__: kind for kind in (errors.InputError, errors.Unsupported, errors.Unavailable)}
+_ERRORS_BY_CAUSE = {"memory": errors.OutOfMemory, "exit": errors.EngineCrashed}
 
 
 class Connection(Protocol):
@@ -69,7 +70,9 @@ class ChildLauncher:
             raise errors.InputError(
                 "Engines run in a child process on Linux and macOS only. Use --infer-in-process."
             )
-        return _ChildConnection(ChildProcess(environment.executable, variables, self._tick))
+        return _ChildConnection(
+            ChildProcess(environment.executable, variables, environment.import_paths(), self._tick)
+        )
 
 
 class InProcessLauncher:
@@ -116,7 +119,8 @@ class _ChildConnection:
         if reply["error"] in _ERRORS:
             raise _ERRORS[reply["error"]](reply["message"])
         opening = f"The engine failed while {self._doing}: " if reply["error"] != "InferError" else ""
-        raise errors.EngineError(opening + reply["message"] + self.last_output())
+        kind = _ERRORS_BY_CAUSE.get(reply.get("cause", ""), errors.EngineError)
+        raise kind(opening + reply["message"] + self.last_output())
 
     def last_output(self) -> str:
         return self._process.last_output()

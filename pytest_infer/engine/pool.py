@@ -9,7 +9,7 @@ from pytest_infer.backends import registry
 from pytest_infer.child.server import PROTOCOL
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import Connection, Launcher, request
-from pytest_infer.errors import EngineError, InferError
+from pytest_infer.errors import EngineCrashed, EngineError, InferError, OutOfMemory
 
 _MAX_IDLE = 4
 _MAX_GROWTH_MB = 32
@@ -46,8 +46,8 @@ class ProcessPool:
     def take(self, kind: ProcessKind, timeout_s: float, *, new: bool = False) -> Connection:
         """With `new`, the process has never loaded anything, and it is not kept afterwards."""
         variables = kind.environment.variables(kind.threads)
-        # A test that sets a variable or changes folder expects its engine to see that.
-        key = (kind, variables, Path.cwd())
+        # A test that changes a variable, the folder or sys.path expects its engine to see that.
+        key = (kind, variables, Path.cwd(), kind.environment.import_paths())
         for idle in reversed(self._idle):
             if not new and self._pooled[idle].key == key and idle.usable:
                 self._idle.remove(idle)
@@ -61,7 +61,8 @@ class ProcessPool:
         except BaseException as error:
             self.discard(connection)
             if (python := kind.environment.python) and isinstance(error, InferError):
-                raise EngineError(
+                failure = type(error) if isinstance(error, EngineCrashed | OutOfMemory) else EngineError
+                raise failure(
                     f"{python} cannot run backend {kind.backend}. --infer-baseline-python must be "
                     f"Python 3.10 or newer, with numpy and the baseline's runtime.\n{error}"
                 ) from None
@@ -96,7 +97,7 @@ def _start(connection: Connection, kind: ProcessKind, timeout_s: float) -> None:
     address = registry.address_of(kind.backend)
     start = {"op": "start", "protocol": PROTOCOL, "backend": address}
     request(
-        connection, start | {"import_paths": kind.environment.import_paths(address)}, "starting", timeout_s
+        connection, start | {"backend_paths": kind.environment.backend_paths(address)}, "starting", timeout_s
     )
     # This imports the runtime, which would otherwise count in the first load's time.
     request(connection, {"op": "devices"}, "looking for devices", timeout_s)

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
-import tempfile
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from pytest_infer.child.server import Message
-from pytest_infer.errors import EngineError, EngineKilled, InputError
+from pytest_infer.child.linux import GroupGuard
+from pytest_infer.child.server import OUT_OF_MEMORY, Message
+from pytest_infer.errors import EngineCrashed, EngineError, EngineKilled, InputError, OutOfMemory
 from pytest_infer.storage import frames
 
 _POLL_S = 0.2
 _TAIL_BYTES = 8192
 _TAIL_LINES = 20
+_ABORT_LINES = 3
+_PIPE_BYTES = 256 << 10
+_GATHER_S = 0.002
 _CAUSES = {
     "SIGSEGV": "a segmentation fault",
     "SIGABRT": "the runtime aborted",
@@ -38,24 +43,83 @@ _T = TypeVar("_T")
 _lasting_thread = ThreadPoolExecutor(1, "pytest-infer")
 
 
+class _OutputTail:
+    """Keeps the end of what is written to a pipe, in memory.
+
+    A thread empties the pipe, so the writer does not depend on what pytest is waiting for. The thread sleeps
+    while nothing is written, and ends when the last writer does.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        os.set_blocking(descriptor, False)
+        self._pipe = os.fdopen(descriptor, "rb", buffering=0)
+        self._tail = b""
+        self._lock = threading.Lock()
+        threading.Thread(target=self._follow, name="pytest-infer-output", daemon=True).start()
+
+    def lines(self) -> list[str]:
+        with self._lock:
+            self._read()
+            text = self._tail.decode(errors="replace")
+        plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", text)
+        return [line for line in plain.splitlines() if line.strip()]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._read()
+            self._tail = b""
+
+    def _follow(self) -> None:
+        readable = select.poll()
+        readable.register(self._pipe, select.POLLIN)
+        while True:
+            readable.poll()
+            with self._lock:
+                if (chunk := self._read()) == b"":
+                    self._pipe.close()
+                    return
+            # Waking this thread for every line would add to the time of the call that prints it.
+            if len(chunk or b"") < _PIPE_BYTES // 8:
+                time.sleep(_GATHER_S)
+
+    def _read(self) -> bytes | None:
+        """Empties the pipe. Gives None if it was empty, and no bytes once all its writers have ended."""
+        chunk = b"" if self._pipe.closed else self._pipe.read(_PIPE_BYTES)
+        if chunk:
+            self._tail = (self._tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        return chunk
+
+
 class ChildProcess:
     """Carries messages to and from the process. `tick` is called while it waits."""
 
-    def __init__(self, python: str, environment: Mapping[str, str], tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        python: str,
+        environment: Mapping[str, str],
+        import_paths: Sequence[str],
+        tick: Callable[[], None],
+    ) -> None:
         self._tick = tick
-        self._suspended = False
+        self._suspended = self._closed = False
         self._doing = "starting"
         self._timeout_s = self._deadline_s = 0.0
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - closed in close()
+        output, their_output = os.pipe()
+        self._output = _OutputTail(output)
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_POLL_S)
         boot = str(Path(__file__).parents[1] / "child" / "boot.py")
         start = partial(
             subprocess.Popen,
-            [python, "-u", boot, str(theirs.fileno()), str(os.getpid())],
+            [python, "-u", boot, str(theirs.fileno()), str(os.getpid()), *import_paths],
             stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
+            stdout=their_output,
+            stderr=their_output,
             pass_fds=[theirs.fileno()],
             env=environment,
         )
@@ -64,10 +128,12 @@ class ChildProcess:
             self._process = start() if on_main else _lasting_thread.submit(start).result()
         except OSError as error:
             self._channel.close()
-            self._log.close()
             raise InputError(f"{python} cannot be started: {error.strerror}. Check the path.") from None
         finally:
             theirs.close()
+            os.close(their_output)
+        # The engine leads a process group, which also holds the processes that its model starts.
+        self._guard = GroupGuard(self._process.pid)
 
     @property
     def alive(self) -> bool:
@@ -115,26 +181,26 @@ class ChildProcess:
             self._fail(f"The engine exited with status {status} while {self._doing}.")
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         cause = f" ({_CAUSES[name]})" if name in _CAUSES else ""
-        kind = EngineKilled if status == -signal.SIGKILL else EngineError
+        kind: type[EngineError] = EngineKilled if status == -signal.SIGKILL else EngineCrashed
+        # C++ aborts on an uncaught std::bad_alloc, and only its last words tell that from another abort.
+        if status == -signal.SIGABRT and any(map(OUT_OF_MEMORY.search, self._output.lines()[-_ABORT_LINES:])):
+            kind = OutOfMemory
         self._fail(f"The engine was killed by {name}{cause} while {self._doing}.", kind)
 
-    def _fail(self, message: str, kind: type[EngineError] = EngineError) -> NoReturn:
+    def _fail(self, message: str, kind: type[EngineError] = EngineCrashed) -> NoReturn:
         message += self.last_output()
         self.close()
         raise kind(message)
 
     def last_output(self) -> str:
         """The end of what the runtime printed, as a paragraph for a failure."""
-        if self._log.closed:
+        if self._closed:
             return ""
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES)).decode(errors="replace")
-        plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", tail)
-        lines = [f"\n  {line}" for line in plain.splitlines() if line.strip()][-_TAIL_LINES:]
+        lines = [f"\n  {line}" for line in self._output.lines()[-_TAIL_LINES:]]
         return "\nThe runtime's last output:" + "".join(lines) if lines else ""
 
     def forget_output(self) -> None:
-        self._log.truncate(0)
+        self._output.forget()
 
     def suspend(self) -> None:
         """Stops the engine's threads, which would spin while they wait for work."""
@@ -152,12 +218,13 @@ class ChildProcess:
             os.killpg(self._process.pid, number)
 
     def close(self) -> None:
-        if self._log.closed:
+        if self._closed:
             return
+        self._closed = True
         self._signal(signal.SIGKILL)
         self._process.kill()
         # A process that is stuck in a driver cannot be killed, and must not hold up the next test.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         self._channel.close()
-        self._log.close()
+        self._guard.close()

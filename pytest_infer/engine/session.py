@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -53,6 +55,12 @@ class Session:
     def scratch_folder(self) -> Path:
         return self._scratch.folder
 
+    @contextmanager
+    def temporary_folder(self) -> Iterator[Path]:
+        """A folder inside the run's own, which is removed on leaving."""
+        with self._scratch.writing(), tempfile.TemporaryDirectory(dir=self.scratch_folder) as folder:
+            yield Path(folder)
+
     @cached_property
     def _store(self) -> SampleStore:
         return SampleStore(self.scratch_folder)
@@ -93,15 +101,20 @@ class Session:
         if key not in known:
             path = self.scratch_folder / f"{uuid.uuid4().hex}.calibration"
             digest = hashlib.sha256()
-            with path.open("wb") as file:
+            try:
+                with self._scratch.writing(), path.open("wb") as file:
 
-                def send(data: bytes) -> None:
-                    digest.update(data)
-                    file.write(data)
+                    def send(data: bytes) -> None:
+                        digest.update(data)
+                        file.write(data)
 
-                for each in samples.batches(samples.subset(count), batch):
-                    frames.write(send, bind_batch(each.inputs, inputs))
-                    self.progress.show("preparing calibration data")
+                    for each in samples.batches(samples.subset(count), batch):
+                        frames.write(send, bind_batch(each.inputs, inputs))
+                        self.progress.show("preparing calibration data")
+            except BaseException:
+                # The remains would keep the disk full for the tests that follow.
+                path.unlink(missing_ok=True)
+                raise
             known[key] = {"sha256": digest.hexdigest(), "path": str(path)}
         return known[key]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +47,7 @@ def _exposed(runner: Runner, build: Build, batch: int | None = None) -> Iterator
     from pytest_infer.models.onnx.taps import write_tapped
 
     runner.progress(f"looking into the layers of {build}")
-    with tempfile.TemporaryDirectory(dir=runner.session.scratch_folder) as folder:
+    with runner.session.temporary_folder() as folder:
         path = Path(folder, "tapped.onnx")
         try:
             tapped = write_tapped(source, path)

@@ -13,7 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
-from pytest_infer.errors import EngineError, EngineKilled
+from pytest_infer.engine.client import NonFiniteOutput
+from pytest_infer.errors import EngineCrashed, EngineError, OutOfMemory
 from pytest_infer.measure.timing import Latencies, percentile
 
 # A shared machine's speed changes within milliseconds, so the sides take turns that often.
@@ -106,8 +107,10 @@ class Pairing:
             try:
                 return self._interleaved()
             except EngineError as error:
-                # Two may not fit in memory. Any other fault is the model's, even if it would not recur.
-                if not (self._loading_second or isinstance(error, EngineKilled)):
+                # Two may not fit in memory, and a device that holds one engine at a time refuses the second.
+                # Any other fault is the model's, even if it would not recur.
+                refused = self._loading_second and not isinstance(error, EngineCrashed | NonFiniteOutput)
+                if not (refused or isinstance(error, OutOfMemory)):
                     raise
                 self.alternating = True
         return self._alternated()

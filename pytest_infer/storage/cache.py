@@ -7,7 +7,6 @@ time of `entry.json` records when the entry was last used.
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import json
 import os
@@ -18,10 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_infer.errors import InputError
+from pytest_infer.storage import full_disk
 
 RECORD = "entry.json"
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 def default_folder() -> Path:
@@ -57,7 +55,7 @@ class Cache:
         self, folder: Path, setting: str = "--infer-cache=DIR", claim: Callable[[str], object] | None = None
     ) -> None:
         self.folder = Path(folder).absolute()
-        self._setting = setting
+        self._named = full_disk.cache_folder(self.folder, setting)
         self._claim = claim
 
     def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
@@ -78,7 +76,7 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except (OSError, NotImplementedError) as error:
-            raise self._unwritable(error) from error
+            raise self._named.unwritable(error) from error
         try:
             return _read(entry_dir) or self._make(entry_dir, key_json, make)
         finally:
@@ -99,10 +97,13 @@ class Cache:
             record = {"key": json.loads(key_json), "build_ms": build_ms, "sizes": _sizes(files)}
             (draft / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
             draft.rename(entry_dir)
-        except OSError as error:
-            if in_make and error.errno not in _OUT_OF_SPACE:
-                raise
-            raise self._unwritable(error) from error
+        except Exception as error:
+            if isinstance(error, OSError) and not in_make:
+                raise self._named.unwritable(error) from error
+            # Quantisers and other tools also write to the temporary folder.
+            if explained := full_disk.explain(error, self._named, full_disk.temporary_folder()):
+                raise explained from None
+            raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return Entry(entry_dir / "files", build_ms, reused=False)
@@ -116,12 +117,6 @@ class Cache:
                     shutil.rmtree(draft, ignore_errors=True)
             except OSError:  # The build is still running, or the draft belongs to another user.
                 continue
-
-    def _unwritable(self, error: Exception) -> InputError:
-        return InputError(
-            f"Cannot write to the cache {self.folder}: {getattr(error, 'strerror', None) or error}. "
-            f"Make it writable with room to spare, or choose another folder with {self._setting}."
-        )
 
 
 def _read(entry_dir: Path) -> Entry | None:

@@ -19,6 +19,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pytest_infer.errors import InputError
+from pytest_infer.storage import full_disk
 
 _RUNS = "runs"
 _RUNS_LOCK = "runs.lock"
@@ -59,6 +60,20 @@ class RunFolder:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._presence.acquire()
             _remove_dead_runs(root)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a full disk into an error that names the folder in which this one was made."""
+        try:
+            yield
+        except OSError as error:
+            in_cache = self._root == self._cache
+            parent = (
+                full_disk.cache_folder(self._cache.absolute()) if in_cache else full_disk.temporary_folder()
+            )
+            if explained := full_disk.explain(error, parent):
+                raise explained from None
+            raise
 
     def claim(self, entry: str) -> None:
         """Protects a cache entry from eviction until the run ends. The entry need not exist yet."""

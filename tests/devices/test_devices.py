@@ -4,9 +4,11 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
+from filelock import FileLock, Timeout
 
 from pytest_infer.devices import cores
 from pytest_infer.devices.locks import DeviceRequest, Lease
@@ -46,6 +48,14 @@ BOARD = """
             with open("loads", "a") as loads:
                 print(self.start, time.time(), file=loads)
 """
+
+
+def open_with_protected_regular(real_open, path, flags, *rest, **options):
+    """Refuses what Linux refuses in a sticky folder, whatever this machine's fs.protected_regular is."""
+    creates = flags & os.O_CREAT and not flags & os.O_EXCL
+    if creates and Path(path).exists() and Path(path).stat().st_uid != os.geteuid():
+        raise PermissionError(13, "Permission denied")
+    return real_open(path, flags, *rest, **options)
 
 
 class Waited(Exception):
@@ -156,9 +166,14 @@ def test_a_test_that_waits_holds_nothing_that_another_could_need(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root to be another user")
-def test_another_user_waits_for_a_lease_and_then_gets_it():
+@pytest.mark.parametrize("sticky", [False, True])
+def test_another_user_waits_for_a_lease_and_then_gets_it(sticky, monkeypatch):
     parent = Path(tempfile.mkdtemp(dir="/tmp"))
     parent.chmod(0o1777)
+    if sticky:
+        (parent / "leases").mkdir()
+        (parent / "leases").chmod(0o1777)
+        monkeypatch.setattr(os, "open", partial(open_with_protected_regular, os.open))
     want, mine = DeviceRequest("cpu", ("0",)), lease(parent / "leases")
 
     def as_nobody():
@@ -176,3 +191,16 @@ def test_another_user_waits_for_a_lease_and_then_gets_it():
         assert as_nobody() == (("0",), None)
     finally:
         shutil.rmtree(parent)
+
+
+def test_a_lease_and_the_lock_of_an_earlier_release_exclude_each_other(tmp_path):
+    want, mine = DeviceRequest("cpu", ("0",)), lease(tmp_path)
+    earlier = FileLock(tmp_path / "cpu-0.lock", timeout=0)
+    with earlier, pytest.raises(Waited):
+        mine.take(want)
+    assert mine.take(want) == ("0",)
+    with pytest.raises(Timeout):
+        earlier.acquire()
+    mine.release()
+    with earlier:
+        assert earlier.is_locked

@@ -4,24 +4,88 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import os
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pytest_infer.datasets.named_files import NamedFiles
+
 _MAX_DEPTH = 32
+_MAX_ORDER_DEPTH = 4
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
+class SampleDigest(NamedTuple):
+    """The hashes of one raw sample and its label. `sample_digest` makes one."""
+
+    v1: bytes
+    """The hash of the first fingerprints, which stored baselines hold. It ignores files and key order."""
+    current: bytes
+    """It equals `v1` unless the sample names a file, or the order of its keys counts."""
+    files: Sequence[str] = ()
+    """The files whose content belongs to the sample. They may be large, so they are hashed only on demand."""
+
+
+class _Paths:
+    """Collects the files that one value names, while that value is hashed."""
+
+    def __init__(self, named: NamedFiles) -> None:
+        self._named = named
+        self.files: list[str] = []
+        self.changed_the_hash = False
+
+    def placeholder(self, value: str | os.PathLike[str]) -> bytes | None:
+        """What is hashed in place of this value, or None if it is hashed as it is."""
+        if file := self._named.find(value):
+            self.files.append(file)
+            self.changed_the_hash = True
+            return b""
+        # A folder counts by its name, as it does when it is given as a Path.
+        if isinstance(value, str) and os.path.isabs(value) and os.path.isdir(value):  # noqa: PTH112, PTH117
+            self.changed_the_hash = True
+            return os.fsencode(PurePath(value).name + "/")
+        return None
+
+    def names_any(self, texts: np.ndarray[Any, Any]) -> bool:
+        return any(map(self._named.find, texts.ravel().tolist()))
+
+
 def digest(value: object) -> bytes:
+    return _digest(value, None)
+
+
+def sample_digest(sample: object, orders: Sequence[Sequence[str]], named: NamedFiles) -> SampleDigest:
+    """`orders` are the lists of keys whose order can change what the model gets."""
+    paths = _Paths(named)
+    current = _digest(sample, paths)
+    v1 = digest(sample) if paths.changed_the_hash else current
+    if orders := [keys for keys in orders if len(keys) > 1]:
+        current = hashlib.sha256(current + ascii(orders).encode()).digest()
+    return SampleDigest(v1, current, tuple(paths.files))
+
+
+def key_orders(value: object, depth: int = 0) -> Iterator[list[str]]:
+    """The keys of each mapping in a value, in their order."""
+    if isinstance(value, Mapping):
+        yield [key if type(key) is str else digest(key).hex() for key in value]
+        value = list(value.values())
+    if isinstance(value, list | tuple) and depth < _MAX_ORDER_DEPTH:
+        for item in value:
+            if not isinstance(item, str | int | float):
+                yield from key_orders(item, depth + 1)
+
+
+def _digest(value: object, paths: _Paths | None) -> bytes:
     hasher = hashlib.sha256()
-    _feed(hasher.update, value, ())
+    _feed(hasher.update, value, (), paths)
     return hasher.digest()
 
 
-def _feed(update: Callable[[Any], None], value: Any, parents: tuple[int, ...]) -> None:
+def _feed(update: Callable[[Any], None], value: Any, parents: tuple[int, ...], paths: _Paths | None) -> None:
     def chunk(tag: str, data: bytes) -> None:
         update(f"{tag}:{len(data)}:".encode())
         update(data)
@@ -30,11 +94,17 @@ def _feed(update: Callable[[Any], None], value: Any, parents: tuple[int, ...]) -
         update(f"{tag}:{len(items)}:".encode())
         if id(value) not in parents and len(parents) < _MAX_DEPTH:
             for item in items:
-                _feed(update, item, (*parents, id(value)))
+                _feed(update, item, (*parents, id(value)), paths)
 
     if isinstance(value, np.generic) and value.dtype.kind in "biufSU" and value.dtype != np.longdouble:
         value = value.item()
-    if isinstance(value, str):
+    if (
+        paths
+        and isinstance(value, str | os.PathLike)
+        and (placeholder := paths.placeholder(value)) is not None
+    ):
+        chunk("file", placeholder)
+    elif isinstance(value, str):
         chunk("str", value.encode("utf-8", "surrogatepass"))
     elif value is None or isinstance(value, int | float):
         chunk("scalar", repr(value).encode())
@@ -45,12 +115,12 @@ def _feed(update: Callable[[Any], None], value: Any, parents: tuple[int, ...]) -
     elif isinstance(value, Mapping):
         nested("map", sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, Set):
-        nested("set", sorted(map(digest, value)))
+        nested("set", sorted(_digest(item, paths) for item in sorted(value, key=str)))
     elif isinstance(value, PurePath):
         # The folder differs from one checkout to the next.
         chunk("path", value.name.encode("utf-8", "surrogatepass"))
     elif (array := _as_array(value)) is not None:
-        if array.dtype.hasobject:
+        if array.dtype.hasobject or (paths and array.dtype.kind == "U" and paths.names_any(array)):
             nested(f"objects{array.shape}", array.ravel().tolist())
         else:
             chunk(f"{array.dtype.str}{array.shape}", array.tobytes())

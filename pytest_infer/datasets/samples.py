@@ -18,15 +18,18 @@ import numpy as np
 
 from pytest_infer.datasets.collate import Inputs, as_inputs, stack
 from pytest_infer.datasets.dataset import Dataset
-from pytest_infer.datasets.fingerprint import digest
+from pytest_infer.datasets.fingerprint import SampleDigest, digest, sample_digest
+from pytest_infer.datasets.named_files import NamedFiles
 from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import RawSample, Source
+from pytest_infer.datasets.sources.images import ImageSource
 from pytest_infer.errors import InputError
 from pytest_infer.storage import frames
 
-# A prepared sample is a dict with the keys "inputs", "label" and "meta".
+# A prepared sample is a dict with the keys "inputs", "label" and "meta". Its record adds "digest".
 _Parts = dict[str, Any]
+_FINGERPRINT_DIGITS = 16
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Samples:
         self._label_offset = dataset._label_offset
         self._cache = cache if self._preprocess is not None or source.slow else None
         self._unencodable: dict[int, _Parts] = {}
-        self._digests: dict[int, bytes] = {}
-        self._fingerprints: dict[bytes, str] = {}
+        self._named = NamedFiles(source.folder)
+        self._digests: dict[int, SampleDigest] = {}
+        self._fingerprints: dict[bytes, dict[str, str]] = {}
         self._release = weakref.finalize(self, _release, source, cache)
 
     def __len__(self) -> int:
@@ -83,19 +87,47 @@ class Samples:
             ]
             yield Batch(inputs, len(chosen), labels, metas)
 
-    def fingerprint(self, indices: Sequence[int]) -> str:
-        """A hash of the raw samples and their labels, the same on any machine."""
+    def fingerprints(self, indices: Sequence[int]) -> dict[str, str]:
+        """Hashes of the raw samples and their labels, the same on any machine and in any folder.
+
+        "dataset" covers the content of the files that samples name, and the order of columns and keys
+        where the model's input can depend on it. "dataset_v1" covers neither, and is the hash that
+        older baselines hold as "dataset". It is left out where the two are equal.
+        """
         key = digest(np.asarray(indices, np.int64))
         if key not in self._fingerprints:
-            hasher = hashlib.sha256(digest(self._label_offset))
-            if isinstance(self._source, ArraySource):
-                hasher.update(self._source.digest(indices))
-            else:
-                for index in map(int, indices):
-                    known = self._digests.get(index) or (self._cache and self._cache.digest(index))
-                    hasher.update(known or self._digest(self._source.read(index)))
-            self._fingerprints[key] = hasher.hexdigest()
-        return self._fingerprints[key]
+            current, v1 = (each[:_FINGERPRINT_DIGITS] for each in self._hashes(indices))
+            self._fingerprints[key] = {"dataset": current} | ({} if v1 == current else {"dataset_v1": v1})
+        return dict(self._fingerprints[key])
+
+    def _hashes(self, indices: Sequence[int]) -> tuple[str, str]:
+        source = self._source
+        current, v1 = (hashlib.sha256(digest(self._label_offset)) for _ in range(2))
+        in_blocks = isinstance(source, ArraySource)
+        if isinstance(source, ArraySource):
+            v1.update(source.digest(indices))
+            digests = (sample_digest(item, (), self._named) for item in source.non_numbers(indices))
+            if all(each.current == each.v1 for each in digests):
+                return v1.hexdigest(), v1.hexdigest()
+        for index in map(int, indices):
+            sample = self._known_digest(index) or self._digest(index, source.read(index))
+            current.update(b"".join([sample.current, *map(self._named.digest, sample.files)]))
+            if not in_blocks:
+                v1.update(sample.v1)
+        return current.hexdigest(), v1.hexdigest()
+
+    def _known_digest(self, index: int) -> SampleDigest | None:
+        """The digest that this process or another took before it preprocessed the sample."""
+        if index in self._digests or self._cache is None or isinstance(self._source, ArraySource):
+            return self._digests.get(index)
+        if isinstance(self._source, ImageSource):
+            # An image is bytes and a class, so its two hashes are equal, and its record need not be read.
+            v1 = self._cache.digest(index)
+            return SampleDigest(v1, v1) if v1 else None
+        if (record := self._cache.get(index)) is not None:
+            v1, current, *files = record["digest"]
+            self._digests[index] = SampleDigest(bytes.fromhex(v1), bytes.fromhex(current), files)
+        return self._digests.get(index)
 
     def _slice(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
         source = self._source
@@ -144,17 +176,20 @@ class Samples:
     def _store(self, cache: SampleCache, index: int) -> _Parts:
         raw = self._source.read(index)
         # The digest comes first, because preprocess may change the sample in place.
-        raw_digest = b"" if isinstance(self._source, ArraySource) else self._digest(raw)
+        hashes = SampleDigest(b"", b"") if isinstance(self._source, ArraySource) else self._digest(index, raw)
         sample = self._prepare(index, raw)
-        record, unencodable = {}, {}
+        record: _Parts = {"digest": [hashes.v1.hex(), hashes.current.hex(), *hashes.files]}
+        unencodable = {}
         for part, value in sample.items():
             try:
                 record[part] = frames.exact(value, DICT_TYPES)
             except (TypeError, RecursionError):
                 unencodable[part] = value
-        if "inputs" not in record or not (cache.digest(index) or cache.put(index, record, raw_digest)):
-            self._digests[index] = raw_digest
-        elif unencodable:
+        if (
+            "inputs" in record
+            and (cache.digest(index) or cache.put(index, record, hashes.v1))
+            and unencodable
+        ):
             self._unencodable[index] = unencodable
         return sample
 
@@ -170,8 +205,17 @@ class Samples:
             inputs = as_inputs(value, f"The result of preprocess, on {where},")
         return {"inputs": inputs, "label": raw.label, "meta": meta}
 
-    def _digest(self, raw: RawSample) -> bytes:
-        return digest((self._source.identity(raw), raw.label))
+    def _digest(self, index: int, raw: RawSample) -> SampleDigest:
+        source, preprocessed, collated = self._source, self._preprocess is not None, self._collate is not None
+        sample = (source.identity(raw), raw.label)
+        if isinstance(source, ImageSource):
+            found = SampleDigest(v1 := digest(sample), v1)
+        else:
+            orders = source.orders(raw, preprocessed=preprocessed, collated=collated)
+            found = sample_digest(sample, orders, self._named)
+        if self._cache is not None:
+            self._digests[index] = found
+        return found
 
     def _shift(self, label: Any, index: int) -> Any:
         if isinstance(label, numbers.Real):

@@ -83,7 +83,7 @@ def _record(context: Context, measured: Measurement, *, counted: bool = True) ->
     scored_on = {}
     if samples is not None:
         data = {
-            "dataset": samples.fingerprint(indices)[:16],
+            **samples.fingerprints(indices),
             **({"samples": len(indices)} if counted else {}),
         }
         scored_on = {name: {**data, **measured.scored_on.get(name, {})} for name in measured.better}

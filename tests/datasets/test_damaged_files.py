@@ -75,7 +75,7 @@ def read_or_explain(dataset, path, content):
             samples = store.open(dataset)
             indices = samples.subset(None)
             assert sum(batch.count for batch in samples.batches(indices, 1)) == len(samples)
-            assert samples.fingerprint(indices)
+            assert samples.fingerprints(indices)
         except InputError as error:
             return str(error)
     return None

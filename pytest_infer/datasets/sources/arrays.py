@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.errors import InputError
 
 _HASH_BLOCK_BYTES = 4 << 20
+_TEXT_BLOCK_ROWS = 256
 
 
 class ArrayReader(Protocol):
@@ -96,6 +97,19 @@ class ArraySource(Source):
                     block = block.astype("<i8")
                 hasher.update(b"".join(map(digest, block)) if block.dtype.hasobject else block.tobytes())
         return hasher.digest()
+
+    def non_numbers(self, indices: Sequence[int]) -> Iterator[Any]:
+        """The texts and objects among these samples and their labels. Only they can name a file."""
+        for column in (*self._inputs.values(), self._labels):
+            if column is not None and column.take(indices[:1]).dtype.kind in "OU":
+                for start in range(0, len(indices), _TEXT_BLOCK_ROWS):
+                    items = column.take(indices[start : start + _TEXT_BLOCK_ROWS]).ravel().tolist()
+                    yield from (
+                        x for x in items if not (isinstance(x, np.ndarray) and x.dtype.kind in "biuf")
+                    )
+
+    def orders(self, raw: RawSample, *, preprocessed: bool, collated: bool) -> list[list[str]]:
+        return []
 
     def close(self) -> None:
         for column in (*self._inputs.values(), self._labels):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from pytest_infer.datasets.fingerprint import key_orders
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import TextFile
 
@@ -32,6 +33,8 @@ class Source(ABC):
     text_files: Sequence[TextFile] = ()
     slow = False
     """Whether reading is slow enough that samples are cached even when there is no `preprocess`."""
+    folder: Path | None = None
+    """Where the relative paths in its samples start, if they were read from a file."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -53,6 +56,13 @@ class Source(ABC):
     def identity(self, raw: RawSample) -> object:
         """The part of a sample that its fingerprint covers, besides the label."""
         return raw.content
+
+    def orders(self, raw: RawSample, *, preprocessed: bool, collated: bool) -> list[list[str]]:
+        """The lists of keys in a sample whose order can change what the model gets.
+
+        Inputs are bound by name, so only the user's code can depend on that order.
+        """
+        return list(key_orders(raw.content)) if preprocessed or collated else []
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         """Releases open files."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_infer.datasets.fingerprint import key_orders
 from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source, text_file
 from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
 from pytest_infer.datasets.sources.numerals import Notation, number_or_text, plain, whole_or_text
@@ -23,7 +24,7 @@ class TableSource(Source):
     """The samples of `from_table`. It checks the whole file once, and keeps only each row's line number."""
 
     def __init__(self, path: Path, label: str | None, encoding: str | None) -> None:
-        self.name, self._path = path.name, path
+        self.name, self._path, self.folder = path.name, path, path.parent
         file = text_file(path, encoding)
         self.text_files = [file]
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
@@ -34,7 +35,8 @@ class TableSource(Source):
         self.labelled = self._label is not None
         if names and not self.labelled and label not in (None, "label"):
             raise InputError(f"{path} has no column {label!r}. {suggest(str(label), names)}")
-        self._features: list[str] | None = None
+        self._features = [name for name in self._table.numeric_names() if name != self._label]
+        self._folded = {name: fold(name) for name in names}
 
     def __len__(self) -> int:
         return len(self._table.lines)
@@ -64,9 +66,16 @@ class TableSource(Source):
     def identity(self, raw: RawSample) -> object:
         return {fold(name): value for name, value in raw.content.items()}
 
+    def orders(self, raw: RawSample, *, preprocessed: bool, collated: bool) -> list[list[str]]:
+        names, *nested = key_orders(raw.content) if preprocessed else [self._features]
+        # A last column of labels is left out, so that adding preprocess= keeps a plain table's fingerprint.
+        names = names[:-1] if names[-1:] == [self._label] else names
+        return [[self._folded.get(name) or fold(name) for name in names], *nested]
+
     def default_input(self, sample: Any, index: int) -> Any:
-        if self._features is None:
-            self._features = [name for name in self._table.numeric_names() if name != self._label]
+        if stray := self._table.stray_cell:
+            # One stray word must not take a whole column out of the input.
+            raise _not_a_number(self._path, *stray)
         if not self._features:
             raise InputError(
                 f"{self._path} has no column of numbers to give the model. Turn each row into arrays with "
@@ -132,6 +141,9 @@ class _Delimited:
                 spellings.require_one_each(file.path, "use JSON Lines if they really differ")
         file_marks = {mark for notation in numeric.values() for mark in notation.proofs}
         self._marks = {name: self._mark(name, file_marks) for name in numeric}
+        strays = ((name, notation.stray) for name, notation in self._notations.items())
+        self.stray_cell = next(((stray[0], name, stray[1]) for name, stray in strays if stray), None)
+        """The line, column and text of a word in a column of numbers."""
 
     def rows(self) -> Generator[Any, None, None]:
         layout = self._layout
@@ -147,10 +159,6 @@ class _Delimited:
         return name in self._marks
 
     def numeric_names(self) -> list[str]:
-        for name, notation in self._notations.items():
-            # One stray word must not take a whole column out of the input.
-            if stray := notation.stray:
-                raise _not_a_number(self._path, stray[0], name, stray[1])
         return list(self._marks)
 
     def _check_header(self) -> None:
@@ -203,6 +211,8 @@ class _Delimited:
 
 class _JsonLines:
     """The rows of a JSON Lines file, and which of its keys hold numbers."""
+
+    stray_cell = None
 
     def __init__(self, file: TextFile) -> None:
         self._file = file

@@ -1,6 +1,6 @@
 """Compares new results with old ones, and measures nothing.
 
-Exits 1 on a regression, and 2 if nothing could be compared.
+Exits 1 on a regression or if NEW is an incomplete run, and 2 if nothing could be compared.
 """
 
 from __future__ import annotations
@@ -15,10 +15,9 @@ from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.reports.rows import (
     case_names,
-    first_names,
 )
 from pytest_infer.results import layer_changes
-from pytest_infer.results.run import Run
+from pytest_infer.results.run import Run, as_missing
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import scores, stored
 from pytest_infer.verdicts.match import Entries, Match, match_of, unmeasured
@@ -61,7 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
         accuracy=_tolerance(arguments, "accuracy_tolerance"),
         flag_prefix="--",
     )
-    olds, news = _read(arguments, "old"), _read(arguments, "new")
+    old_run, new_run = _read(arguments, "old"), _read(arguments, "new")
+    olds, news = old_run.results, new_run.results
     files.require_writable(arguments.output, keep=[arguments.old, arguments.new])
     chosen = arguments.select_old is not None or arguments.select_new is not None
     matches, missing = _matches(olds, news, chosen=chosen)
@@ -71,22 +71,24 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     compared = sum(map(_was_compared, results))
     # A case that crashes has no metrics to compare, and has failed all the same.
-    if not compared and not any(new.outcome == "failed" for new in news):
+    if not compared and not new_run.incomplete and not any(new.outcome == "failed" for new in news):
         raise InputError(_why_not(arguments, olds, matches, results))
 
-    files.write(arguments.output, Run(results))
-    terminal.show_results(Run(results), with_layers=False)
+    absent = {old.key: as_missing(old, f"not measured in {arguments.new}") for old in missing}
+    judged = replace(new_run, results=results, missing=list(absent.values()))
+    files.write(arguments.output, judged)
+    terminal.show_results(judged, with_layers=False)
     for name, result, match in zip(case_names(results), results, matches, strict=True):
         if (old := match.entry) and old.layers and result.layers and _was_compared(result):
             _show_layers(name, result, old)
-    absent = list(dict.fromkeys(old.id for old in missing))
     failed = sum(result.outcome == "failed" for result in results)
     print()
-    if absent:
-        terminal.say(f"not measured in {arguments.new}: {first_names(absent)}")
-    print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing")
+    if old_run.incomplete:
+        terminal.say(f"{arguments.old} is from an incomplete run, so it may lack cases.")
+    ending = ", and the new run is incomplete" if new_run.incomplete else ""
+    print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing{ending}")
     files.announce(arguments.output)
-    return 1 if failed or (arguments.strict and absent) else 0
+    return 1 if failed or new_run.incomplete or (arguments.strict and absent) else 0
 
 
 def _tolerance(arguments: argparse.Namespace, name: str) -> float | None:
@@ -96,12 +98,12 @@ def _tolerance(arguments: argparse.Namespace, name: str) -> float | None:
     return None if text is None else settings.checked(setting.parse, text, "--" + name.replace("_", "-"))
 
 
-def _read(arguments: argparse.Namespace, side: str) -> list[Result]:
+def _read(arguments: argparse.Namespace, side: str) -> Run:
     path: Path = getattr(arguments, side)
     batch, select = files.batch_of(arguments), getattr(arguments, f"select_{side}")
     run = files.read(path, arguments.format, batch)
     run = replace(run, results=[result for result in run.results if result.outcome != "rerun"])
-    return list(files.selected(path, run, select, batch, f"--select-{side}").results)
+    return files.selected(path, run, select, batch, f"--select-{side}")
 
 
 def _has_metrics(result: Result) -> bool:

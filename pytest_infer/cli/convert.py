@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +31,7 @@ class Show:
     @staticmethod
     def run(arguments: argparse.Namespace) -> int:
         run = files.read(arguments.results)
-        if run.results:
+        if not run.is_empty:
             terminal.show_results(run)
         else:
             terminal.say(f"{arguments.results} holds no results.")
@@ -52,6 +52,7 @@ class Report:
         paths = arguments.output or [Path(_DEFAULT_REPORT)]
         files.require_writable(paths, keep=[arguments.results])
         files.write(paths, run)
+        terminal.show_incomplete(run)
         files.announce(paths)
         return 0
 
@@ -112,15 +113,33 @@ class Merge:
         files.write(arguments.output, run)
         failed = sum(result.outcome == "failed" for result in run.results)
         sources = counted(len(arguments.results), "file")
-        print(f"{counted(len(run.results), 'result')} from {sources}, {failed} failed")
+        missing = f", {len(run.missing)} missing" if run.missing else ""
+        print(f"{counted(len(run.results), 'result')} from {sources}, {failed} failed{missing}")
+        terminal.show_incomplete(run)
         files.announce(arguments.output)
         return 0
 
 
 def _merged(paths: Iterable[Path]) -> Run:
+    runs = {path: files.read(path) for path in paths}
+    results = _merged_results(runs)
+    ran = {key for key, rows in _by_case(results).items() if _ran(rows)}
+    missing = {entry.key: entry for run in runs.values() for entry in run.missing if entry.key not in ran}
+    used = {limit for run in runs.values() for limit in run.used_limits}
+    reasons = [f"In {path}: {run.incomplete}" for path, run in runs.items() if run.incomplete]
+    return Run(
+        results,
+        missing=list(missing.values()),
+        unused_limits=sorted({limit for run in runs.values() for limit in run.unused_limits} - used),
+        used_limits=sorted(used),
+        incomplete=" ".join(reasons) or None,
+    )
+
+
+def _merged_results(runs: Mapping[Path, Run]) -> list[Result]:
     cases: dict[Key, tuple[Path, list[Result]]] = {}
-    for path in paths:
-        for key, rows in _by_case(files.read(path).results).items():
+    for path, run in runs.items():
+        for key, rows in _by_case(run.results).items():
             first, known = cases.get(key, (path, []))
             if not _ran(known):
                 cases[key] = (path, rows)
@@ -129,7 +148,7 @@ def _merged(paths: Iterable[Path]) -> Run:
                     f"{first} and {path} both hold {rows[0].id}, with different results. Leave one out, "
                     "or give each job its own --infer-target."
                 )
-    return Run([result for _, rows in cases.values() for result in rows])
+    return [result for _, rows in cases.values() for result in rows]
 
 
 def _by_case(results: Iterable[Result]) -> dict[Key, list[Result]]:

@@ -29,13 +29,19 @@ def say(text: str, lead: str = "") -> None:
 
 
 def show_results(run: Run, *, with_layers: bool = True) -> None:
-    """Prints the same tables as pytest does, then each failure's message."""
+    """Prints the same tables as pytest does, then each failure's message, and last an early end."""
     room = width()
     for line in table.render(run, room) + changes.render(run, room):
         print(line)
-    for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, (), room):
+    for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, room):
         print(line)
     for name, result in zip(case_names(run.results), run.results, strict=True):
         if result.outcome == "failed":
             print(f"\nFAILED {name}")
             say(result.failure_text, "  ")
+    show_incomplete(run)
+
+
+def show_incomplete(run: Run) -> None:
+    for line in footnotes.incomplete(run, width()):
+        print(line)

@@ -12,12 +12,23 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.stash import SOURCES
+from pytest_infer.hooks.ending import Ending
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 
 if TYPE_CHECKING:
     from pytest_infer.hooks.rows import Rows
+    from pytest_infer.reports.pending import PendingReports
     from pytest_infer.results.run import Run
-    from pytest_infer.results.schema import Result
+
+# With any of these options pytest runs no test, so the run has nothing to report.
+_LISTING_OPTIONS = (
+    "collectonly",
+    "setuponly",
+    "setupplan",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "cacheshow",
+)
 
 
 class Controller:
@@ -30,6 +41,11 @@ class Controller:
         self._usage_error: str | None = None
         self._written: list[str] = []
         self._errors: list[str] = []
+        self._pending: PendingReports | None = None
+        self._run: Run | None = None
+        self._only_lists = any(config.getoption(name, None) for name in _LISTING_OPTIONS)
+        self._ending = Ending(config)
+        config.pluginmanager.register(self._ending, "infer-ending")
         self._baselines = None
         if self._settings.baseline or self._settings.save_baseline or self._settings.baseline_python:
             from pytest_infer.hooks.baselines import Baselines
@@ -41,6 +57,24 @@ class Controller:
 
             for path in self._settings.reports:
                 files.require_writable(path)
+
+    def pytest_sessionstart(self) -> None:
+        if self._only_lists:
+            return
+        if self._settings.reports or self._baselines:
+            self._ending.handle_sigterm()
+        if self._settings.reports:
+            from pytest_infer.devices.machine import fingerprint
+            from pytest_infer.reports.pending import PendingReports
+
+            # This does not wait for collection, during which a run can be killed too.
+            self._pending = PendingReports(self._settings.reports)
+            self._pending.start(fingerprint())
+
+    def pytest_unconfigure(self) -> None:
+        # A run that was refused must not replace a good report.
+        if self._pending and not (self._run or self._rows or self._ending.cause):
+            self._pending.undo()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -58,40 +92,57 @@ class Controller:
         if payload and not self._rows:
             from pytest_infer.hooks.rows import Rows
 
-            self._rows = Rows(each_worker=self._config.getoption("dist", None) == "each")
+            each_worker = self._config.getoption("dist", None) == "each"
+            self._rows = Rows(self._pending.add if self._pending else None, each_worker=each_worker)
+            self._ending.handle_sigterm()
         if self._rows:
             self._rows.add(report, payload)
 
-    def _results(self) -> list[Result]:
-        return self._rows.results() if self._rows else []
+    # This comes before xdist waits for its workers, since a CI runner soon follows SIGTERM with SIGKILL.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._only_lists or not (self._rows or self._pending or self._baselines):
+            return
+        incomplete = self._ending.conclude(session)
+        if exitstatus != pytest.ExitCode.USAGE_ERROR or self._rows or self._ending.cause:
+            self._run = self._gathered(incomplete)
+            self._publish(session, self._run)
+        self._ending.release_sigterm()
 
-    def _run(self, results: list[Result]) -> Run:
+    def _gathered(self, incomplete: str | None) -> Run:
         from pytest_infer.devices.machine import fingerprint
         from pytest_infer.results.run import Run
 
-        missing = self._baselines.missing(results) if self._baselines else []
-        return Run(results, fingerprint(), missing, self._rows.idle_limits() if self._rows else ())
+        rows = self._rows
+        results = rows.results() if rows else []
+        return Run(
+            results,
+            fingerprint(),
+            missing=self._baselines.missing(results) if self._baselines and not incomplete else (),
+            unused_limits=rows.limits(used=False) if rows else (),
+            used_limits=rows.limits(used=True) if rows else (),
+            incomplete=incomplete,
+        )
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        # A run that was refused must not replace a good report with an empty one.
-        if exitstatus == pytest.ExitCode.USAGE_ERROR or self._config.getoption("collectonly"):
-            return
-        results = self._results()
-        for path in self._settings.reports:
-            from pytest_infer.reports import files
-
-            with self._failing(session):
-                files.write(path, self._run(results))
-                self._written.append(f"report written to {path}")
+    def _publish(self, session: pytest.Session, run: Run) -> None:
+        if self._pending:
+            for path in self._settings.reports:
+                with self._failing(session):
+                    self._pending.finish(path, run)
+                    self._written.append(f"report written to {path}")
         if self._baselines:
             with self._failing(session):
-                self._written += self._baselines.conclude(results)
-        if results and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
-            self._summarise(Path(summary), self._run(results), int(session.exitstatus))
-        if results:
+                self._written += self._baselines.conclude(run.results)
+        if self._has_news(run) and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            self._summarise(Path(summary), run, int(session.exitstatus))
+        if run.results:
             self._config.hook.pytest_infer_results(
-                config=self._config, results=[r.to_json() for r in results]
+                config=self._config, results=[result.to_json() for result in run.results]
             )
+
+    def _has_news(self, run: Run) -> bool:
+        """False for a run of other tests, even one that stopped early, in a project that has a baseline."""
+        return bool(run.missing) or (not run.is_empty and bool(self._rows or self._pending))
 
     def _summarise(self, path: Path, run: Run, exit_status: int) -> None:
         from pytest_infer.reports.pages import step_summary
@@ -108,10 +159,10 @@ class Controller:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._rows and (results := self._rows.results()):
+        if self._run and self._has_news(self._run):
             from pytest_infer.hooks import terminal
 
-            terminal.write_table(terminalreporter, self._run(results), self._rows.idle_limits())
+            terminal.write_table(terminalreporter, self._run)
         for line in self._written:
             terminalreporter.write_line(line)
         for line in self._errors:

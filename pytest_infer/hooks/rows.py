@@ -5,18 +5,24 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 import pytest
 
+from pytest_infer.hooks.ending import CRASH_PHASE
 from pytest_infer.results.schema import Result
-
-_CRASH_PHASE = "???"
 
 
 class Rows:
-    """The results that have reached the controller so far."""
+    """The results that have reached the controller so far.
 
-    def __init__(self, *, each_worker: bool) -> None:
+    `on_row` gets each row as it is added or replaced, and whether each of its test's limits covered it.
+    """
+
+    def __init__(
+        self, on_row: Callable[[Result, Mapping[str, bool]], None] | None, *, each_worker: bool
+    ) -> None:
+        self._on_row = on_row
         self._each_worker = each_worker
         self._attempts: Counter[tuple[str, str | None]] = Counter()
         self._rows: dict[tuple[str, str | None, int], Result] = {}
@@ -25,6 +31,7 @@ class Rows:
 
     def add(self, report: pytest.TestReport, payload: str | None) -> None:
         worker = getattr(getattr(getattr(report, "node", None), "gateway", None), "id", "")
+        limits: dict[str, bool] = {}
         if payload is not None:
             sent = json.loads(payload)
             result = self._running[worker] = Result.from_json(sent["result"])
@@ -32,9 +39,10 @@ class Rows:
             self._attempts[result.id, result.worker] += report.when == "setup"
             if report.when == "setup" and report.passed:
                 return
-            for text, covered in sent["limits"].items():
+            limits = sent["limits"]
+            for text, covered in limits.items():
                 self._limits[text] = self._limits.get(text, False) or covered
-        elif report.when == _CRASH_PHASE and worker in self._running:
+        elif report.when == CRASH_PHASE and worker in self._running:
             result = self._running[worker]
             result.outcome, result.message = "failed", str(report.longrepr)
         else:
@@ -44,7 +52,9 @@ class Rows:
             result.attempt = attempt if attempt > 1 else None
             result.outcome = "rerun" if str(report.outcome) == "rerun" else result.outcome
             self._rows[result.id, result.worker, attempt] = result
-        if report.when in ("teardown", _CRASH_PHASE):
+            if self._on_row:
+                self._on_row(result, limits)
+        if report.when in ("teardown", CRASH_PHASE):
             self._running.pop(worker, None)
 
     def results(self) -> list[Result]:
@@ -53,8 +63,8 @@ class Rows:
             key=lambda row: (_natural(row.id), _natural(row.worker or ""), row.attempt or 1),
         )
 
-    def idle_limits(self) -> list[str]:
-        return sorted(text for text, covered in self._limits.items() if not covered)
+    def limits(self, *, used: bool) -> list[str]:
+        return sorted(text for text, covered in self._limits.items() if covered == used)
 
 
 def _natural(text: str) -> list[str]:

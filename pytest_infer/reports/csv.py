@@ -1,12 +1,14 @@
-"""The CSV report: a row for each case, and a column for each metric."""
+"""The CSV report: a row for each case, and a column for each metric. Facts about the run follow."""
 
 from __future__ import annotations
 
 import csv
 import io
 import re
+from dataclasses import replace
 
 from pytest_infer.reports import changes
+from pytest_infer.reports.remarks import HOW_TO_DROP
 from pytest_infer.reports.rows import (
     verdict_of,
 )
@@ -33,7 +35,8 @@ _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@])')
 
 
 def render(run: Run) -> str:
-    results = run.results
+    advised = [replace(entry, notes=[HOW_TO_DROP]) for entry in run.missing[:1]]
+    results = [*run.results, *advised, *run.missing[1:]]
     values, differences = [_values(result) for result in results], [_changes(result) for result in results]
     names = list(dict.fromkeys(name for each in values + differences for name in each))
     text = io.StringIO()
@@ -44,6 +47,11 @@ def render(run: Run) -> str:
         numbers = [own.get(name, changed.get(name)) for name in names]
         row = [result.id, result.outcome, verdict_of(result), result.source, *facts, *numbers]
         writer.writerow(map(_as_text, [*row, "; ".join(result.notes), result.message]))
+    about_run = [("unused_limit", limit) for limit in run.unused_limits]
+    about_run += [("incomplete", run.incomplete)] if run.incomplete else []
+    for kind, message in about_run:
+        cells = {"outcome": kind, "verdict": kind, "message": message}
+        writer.writerow(_as_text(cells.get(column)) for column in (*_FIRST, *names, *_LAST))
     # Without a byte order mark, Excel reads the file in a local code page.
     return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
 

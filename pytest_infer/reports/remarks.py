@@ -1,24 +1,29 @@
-"""Collects unsettled checks, skips and notes, so that a report states each of them once."""
+"""Collects unsettled checks, skips, missing entries and notes, so that a report states each of them once."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from pytest_infer.reports.rows import case_names, first_names
-from pytest_infer.results.schema import UNSETTLED, Result
+from pytest_infer.results.run import Run
+from pytest_infer.results.schema import UNSETTLED
 
+HOW_TO_DROP = (
+    "To drop missing entries from a baseline, run pytest with --infer-drop-missing and --infer-save-baseline."
+)
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
-def remarks_on(results: Sequence[Result]) -> list[tuple[str, str, str]]:
+def remarks_on(run: Run) -> list[tuple[str, str, str]]:
     """Each remark's kind and text, and the cases that it is about."""
+    results = [*run.results, *run.missing]
     cases_by_remark: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, result in zip(case_names(results), results, strict=True):
         remarks: list[tuple[str, str | None]]
         remarks = [(check.verdict, check.message) for check in result.checks if check.verdict in UNSETTLED]
-        remarks += [("skipped", result.message)] if result.outcome == "skipped" else []
-        remarks += [("emulated", _EMULATED.format(result.backend))] if result.source == "emulated" else []
+        remarks += [(result.outcome, result.message)] if result.outcome in ("skipped", "missing") else []
+        if result.source == "emulated" and result.outcome != "missing":
+            remarks.append(("emulated", _EMULATED.format(result.backend)))
         remarks += [("note", note) for note in result.notes]
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Result
 from pytest_infer.wording import listed, printable
 
@@ -37,12 +38,19 @@ class CaseRow:
         return with_source(self.name, self.result)
 
 
+def table_rows(run: Run) -> list[Result]:
+    """The results, then the missing entries. A case that is missing because it skipped gets one row."""
+    missing = {entry.key for entry in run.missing}
+    return [*(row for row in run.results if row.outcome != "skipped" or row.key not in missing), *run.missing]
+
+
 def cases_of(results: Sequence[Result]) -> list[CaseRow]:
     return failures_first(map(CaseRow, case_names(results), results))
 
 
 def failures_first(cases: Iterable[CaseRow]) -> list[CaseRow]:
-    return sorted(cases, key=lambda case: not case.failed)
+    """Missing entries come next, so that they stay in a table that is cut short."""
+    return sorted(cases, key=lambda case: (not case.failed, case.result.outcome != "missing"))
 
 
 def case_names(results: Sequence[Result]) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 from pytest_infer.errors import InputError
+from pytest_infer.results import journal
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
@@ -18,7 +19,12 @@ from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
 
 _FIX = "Restore it from version control, or delete it and save again."
 _MAX_BYTES = 10**9
-_OPTIONAL_TYPES = {"missing": list[dict[str, Any]], "unused_limits": list[str], "incomplete": str | None}
+_OPTIONAL_TYPES = {
+    "missing": list[dict[str, Any]],
+    "unused_limits": list[str],
+    "used_limits": list[str],
+    "incomplete": str | None,
+}
 
 
 def render(run: Run, *, sort_keys: bool = False) -> str:
@@ -27,6 +33,7 @@ def render(run: Run, *, sort_keys: bool = False) -> str:
     optional = {
         "missing": _rows(run.missing, run),
         "unused_limits": list(run.unused_limits),
+        "used_limits": list(run.used_limits),
         "incomplete": run.incomplete,
     }
     document |= {key: value for key, value in optional.items() if value}
@@ -45,22 +52,49 @@ def _rows(results: Sequence[Result], run: Run) -> list[dict[str, Any]]:
 
 
 def read(path: Path) -> Run:
+    """Reads a results file or a journal. A killed run's file gets its results from its journal."""
+    if path.suffix == journal.SUFFIX:
+        return _recovered(path)
+    run = parse(_content(path), path)
+    if run.incomplete and not run.results and journal.beside(path).is_file():
+        return _recovered(journal.beside(path))
+    return run
+
+
+def _content(path: Path) -> bytes:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"{path} is over 1 GB, too large for a results file. Check the path.")
-        return parse(path.read_bytes(), path)
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def _recovered(path: Path) -> Run:
+    from msgspec import defstruct
+
+    lines = [_decoded(line, path) for line in journal.whole_lines(_content(path))]
+    entry: Any = defstruct("Entry", [("result", dict[str, Any]), ("limits", dict[str, bool])])
+    if problem := _mismatch(lines[:1], tuple[dict[str, Any]]) or _mismatch(lines[1:], list[entry]):
+        raise InputError(f"{path} is damaged, or is not a journal ({problem}). Run the tests again.")
+    return _run(journal.as_document(lines[0], lines[1:]), path)
+
+
 def parse(content: bytes | str, path: Path) -> Run:
+    return _run(_decoded(content, path), path)
+
+
+def _decoded(content: bytes | str, path: Path) -> Any:
     if isinstance(content, bytes) and content.startswith(LFS_POINTER):
         raise lfs_pointer(path)
     try:
         # From bytes, json finds a BOM and UTF-16 by itself.
-        document = json_text.loads(content, parse_constant=_finite, parse_float=_finite, parse_int=_int)
+        return json_text.loads(content, parse_constant=_finite, parse_float=_finite, parse_int=_int)
     except ValueError as error:
         raise InputError(f"{path} is damaged: it is not JSON ({error}). {_FIX}") from None
+
+
+def _run(document: Any, path: Path) -> Run:
     schema = document.get("schema") if isinstance(document, dict) else None
     if type(schema) is not int or schema < 1:
         raise InputError(f"{path} is not a results file: it has no schema number. Check the path. {_FIX}")
@@ -82,7 +116,14 @@ def parse(content: bytes | str, path: Path) -> Run:
         _result({"machine": machine, **row}, f"{path} is damaged: missing entry {number}")
         for number, row in enumerate(document.get("missing", ()), 1)
     ]
-    return Run(results, machine, missing or (), document.get("unused_limits", ()), document.get("incomplete"))
+    return Run(
+        results,
+        machine,
+        missing=missing or (),
+        unused_limits=document.get("unused_limits", ()),
+        used_limits=document.get("used_limits", ()),
+        incomplete=document.get("incomplete"),
+    )
 
 
 def _result(row: dict[str, Any], subject: str) -> Result:

@@ -27,4 +27,17 @@ class Run:
     unused_limits: Sequence[str] = ()
     """The limits that covered no case that ran."""
     incomplete: str | None = None
-    """Why the run did not finish, or None if it did."""
+    """Why the run did not finish, or None if it did. It is written in whole sentences."""
+    used_limits: Sequence[str] = ()
+    """The limits that covered a case. A merge needs them to tell which limits no job used."""
+
+    @property
+    def is_empty(self) -> bool:
+        """True if a report would have nothing to say."""
+        return not (self.results or self.missing or self.unused_limits or self.incomplete)
+
+
+def as_missing(entry: Result, reason: str) -> Result:
+    """An item of `Run.missing` for a saved result."""
+    names = ("id", "test", "model", "backend", "precision", "batch", "threads", "target", "source")
+    return Result(**{name: getattr(entry, name) for name in names}, outcome="missing", message=reason)

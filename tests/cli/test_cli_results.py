@@ -204,7 +204,7 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
         ([case(top1=0.8), case("b")], ["--accuracy-tolerance=0.2"], 0, "0 failed"),
         ([case(ms=30, outcome="rerun"), case(attempt=2), case("b")], [], 0, "2 cases compared"),
         ([case(**CRASHED)], [], 1, "FAILED test_a SIGSEGV"),
-        ([case()], [], 0, "not measured in new.json: test_m.py::test_b"),
+        ([case()], [], 0, "missing: not measured in new.json (test_b)"),
         ([case(), case("b", **SKIPPED)], ["--strict"], 1, "1 missing"),
         ([case(machine={"cpu": "two"}), case("b")], [], 0, "unjudged"),
         ([case(machine={"cpu": "two"}), case("b")], ["--strict"], 1, "cpu is two and was one"),

@@ -151,7 +151,7 @@ def test_results(data, value):
         lines = (
             table.render(Run(results), 80)
             + changes.render(Run(results), 80)
-            + footnotes.render(Run(results), [], 80)
+            + footnotes.render(Run(results), 80)
         )
         assert "\n".join(lines).encode() or not results
         again = results_file.render(Run([update.carried(result) for result in results], {}))

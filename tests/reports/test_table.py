@@ -65,7 +65,7 @@ def test_tests_of_one_name_are_told_apart_by_their_files():
 def test_control_characters_cannot_drive_the_terminal():
     row = result("t[\x1b[2J\n]", top1=0.5)
     row.note("bell\a\r\u202e")
-    lines = table.render(Run([row]), 80) + footnotes.render(Run([row]), ["limit\x1b[0m"], 80)
+    lines = table.render(Run([row]), 80) + footnotes.render(Run([row], unused_limits=["limit\x1b[0m"]), 80)
     assert all(line.isprintable() for line in lines)
     assert r"t[\x1b[2J\n]" in lines[2]
 
@@ -74,7 +74,7 @@ def test_a_note_that_many_cases_share_is_said_once():
     rows = [result(f"t[{i}]") for i in range(5)]
     for row in rows:
         row.note("same")
-    assert footnotes.render(Run(rows), [], 80) == ["note: same (t[0], t[1] and 3 more)"]
+    assert footnotes.render(Run(rows), 80) == ["note: same (t[0], t[1] and 3 more)"]
 
 
 def test_a_row_with_neither_mean_nor_p99_shows_the_percentiles_that_it_has():

@@ -14,6 +14,7 @@ from pytest_infer.reports.rows import (
     CaseRow,
     cases_of,
     first_names,
+    table_rows,
 )
 from pytest_infer.results.layers import Layer, by_type
 from pytest_infer.results.metrics import PER_OUTPUT
@@ -29,27 +30,28 @@ _MAX_MACHINES = 8
 
 def build(run: Run) -> Document:
     results = run.results
-    cases = cases_of(results)
-    final = [case for case in cases if case.result.outcome != "rerun"]
+    cases = cases_of(table_rows(run))
+    final = [case for case in cases if case.result.outcome not in ("rerun", "missing")]
     final_results = [result for result in results if result.outcome != "rerun"]
     found = changes_of(final)
     sections = [
         overview.failures(final),
         overview.verdicts(cases),
+        _unused_limits(run.unused_limits),
         charts.speed(final),
         _changes(found),
         _layers(final),
         _fallbacks(final),
         _differences(final),
-        _notes(results),
+        _notes(run),
         _machines(run),
     ]
-    headline, tone = overview.headline(final_results)
+    headline, tone = overview.headline(run, final_results)
     return Document(
         headline,
         tone,
-        overview.tally(results),
-        overview.cautions(final_results),
+        overview.tally(run),
+        overview.cautions(run, final_results),
         overview.tiles(final_results, found),
         [section for section in sections if section.failures or section.charts or section.tables],
     )
@@ -61,6 +63,14 @@ def _bounded(columns: Sequence[tuple[str, Kind]], rows: Sequence[Sequence[Cell]]
 
 def _left_out(count: int, noun: str) -> str:
     return f"Left out: {counted(count, f'more {noun}')}. A .json report has them all." if count > 0 else ""
+
+
+def _unused_limits(limits: Sequence[str]) -> Section:
+    return Section(
+        "Limits that covered no case",
+        tables=_bounded([("limit", "name")], [[Cell(limit)] for limit in limits]),
+        note=_left_out(len(limits) - _MAX_ROWS, "limit"),
+    )
 
 
 def _changes(found: Sequence[Change]) -> Section:
@@ -171,8 +181,8 @@ def _differences(cases: Sequence[CaseRow]) -> Section:
     )
 
 
-def _notes(results: Sequence[Result]) -> Section:
-    remarks = sorted(remarks_on(results), key=lambda remark: remark[0] == "note")
+def _notes(run: Run) -> Section:
+    remarks = sorted(remarks_on(run), key=lambda remark: remark[0] == "note")
     rows = [[Cell(kind, tone_of(kind)), Cell(text), Cell(cases, "muted")] for kind, text, cases in remarks]
     return Section(
         "Notes",

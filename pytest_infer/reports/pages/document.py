@@ -30,6 +30,7 @@ _TONES: dict[str, Tone] = {
     "inconclusive": "unsure",
     "unjudged": "unsure",
     "emulated": "unsure",
+    "missing": "unsure",
     "improved": "good",
 }
 
@@ -75,6 +76,14 @@ class Failure:
     verdict: str
     cases: str
     lines: list[str]
+
+
+@dataclass(frozen=True)
+class Caution:
+    """A warning under the headline, about something that the run did not measure."""
+
+    title: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -185,6 +194,6 @@ class Document:
     headline: str
     tone: Tone
     tally: str
-    cautions: list[str]
+    cautions: list[Caution]
     tiles: list[Tile]
     sections: list[Section]

@@ -8,13 +8,26 @@ from collections.abc import Mapping, Sequence
 from pytest_infer.reports import changes
 from pytest_infer.reports.changes import Change, by_subject
 from pytest_infer.reports.columns import LEGEND, shown_metrics, value_and_marks
-from pytest_infer.reports.pages.document import Cell, Failure, Kind, Section, Table, Tile, Tone, tone_of
+from pytest_infer.reports.pages.document import (
+    Caution,
+    Cell,
+    Failure,
+    Kind,
+    Section,
+    Table,
+    Tile,
+    Tone,
+    tone_of,
+)
+from pytest_infer.reports.remarks import HOW_TO_DROP
 from pytest_infer.reports.rows import (
     CaseRow,
+    case_names,
     failures_first,
     first_names,
     verdict_of,
 )
+from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED, Result
 from pytest_infer.wording import counted
 
@@ -31,7 +44,17 @@ _SOURCES = {
 }
 
 
-def headline(results: Sequence[Result]) -> tuple[str, Tone]:
+def headline(run: Run, results: Sequence[Result]) -> tuple[str, Tone]:
+    """`results` are the run's, without the attempts that were rerun."""
+    text, tone = _outcome(results)
+    if run.missing:
+        text += f", {len(run.missing)} missing"
+    if run.incomplete:
+        text = f"Incomplete run: {text[0].lower()}{text[1:]}"
+    return text, "unsure" if tone == "good" and (run.missing or run.incomplete) else tone
+
+
+def _outcome(results: Sequence[Result]) -> tuple[str, Tone]:
     outcomes = Counter(result.outcome for result in results)
     sources = _unmeasured(results)
     aside = f" ({_tallied(sources)})" if sources else ""
@@ -45,19 +68,32 @@ def headline(results: Sequence[Result]) -> tuple[str, Tone]:
     return f"{part}{total} passed{aside}", "unsure" if in_doubt else "good"
 
 
-def tally(results: Sequence[Result]) -> str:
+def tally(run: Run) -> str:
+    results = [*run.results, *run.missing]
+    nothing = "none in this report" if run.incomplete else "no test used the infer fixture"
     models = list(dict.fromkeys(result.model for result in results if result.model))
     backends = list(dict.fromkeys(result.backend for result in results if result.backend))
     subject = " on ".join(first_names(names) for names in (models, backends) if names)
-    outcomes = _tallied(Counter(result.outcome for result in results)) or "no test used the infer fixture"
+    outcomes = _tallied(Counter(result.outcome for result in results)) or nothing
     return f"Results of {subject}: {outcomes}" if subject else f"Results: {outcomes}"
 
 
-def cautions(results: Sequence[Result]) -> list[str]:
-    return [
-        f"{count} of {counted(len(results), 'case')}: {source}. {_SOURCES.get(source, 'Not measured here.')}"
-        for source, count in _unmeasured(results).items()
-    ]
+def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
+    found = [Caution("The run did not finish", run.incomplete)] if run.incomplete else []
+    if run.missing:
+        entries, names = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
+        found.append(
+            Caution("Missing", f"This run did not cover {entries} of the baseline: {names}. {HOW_TO_DROP}")
+        )
+    if run.unused_limits:
+        limits = counted(len(run.unused_limits), "limit")
+        found.append(Caution("Not checked", f"{limits} covered no case that ran. See the list below."))
+    for source, count in _unmeasured(results).items():
+        meaning = _SOURCES.get(source, "Not measured here.")
+        found.append(
+            Caution("Not measured", f"{count} of {counted(len(results), 'case')}: {source}. {meaning}")
+        )
+    return found
 
 
 def _unmeasured(results: Sequence[Result]) -> Counter[str]:

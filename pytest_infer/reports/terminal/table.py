@@ -11,6 +11,7 @@ from tabulate import tabulate
 from pytest_infer.reports.columns import LEGEND, shown_metrics, value_and_marks
 from pytest_infer.reports.rows import (
     case_names,
+    table_rows,
     verdict_of,
 )
 from pytest_infer.results.run import Run
@@ -36,7 +37,8 @@ class TextColumn:
 def render(run: Run, width: int) -> list[str]:
     """The lines to print. Tests share a table while their columns fit the width."""
     sections: list[list[_Row]] = []
-    rows = zip(case_names(run.results), run.results, strict=True)
+    results = table_rows(run)
+    rows = zip(case_names(results), results, strict=True)
     for _, cases in groupby(rows, lambda row: row[1].id.partition("[")[0]):
         test = list(cases)
         if sections and _fit_together(sections[-1], test, width):

@@ -48,6 +48,7 @@ class Ending:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _on_sigterm(self, number: int, frame: object) -> None:
+        __tracebackhide__ = True
         # `timeout` signals twice, and a CI runner may follow SIGINT with SIGTERM. The reports come first.
         if self._stopping:
             return

@@ -8,9 +8,7 @@ from pytest_infer.reports.rows import case_names, first_names
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED
 
-HOW_TO_DROP = (
-    "To drop missing entries from a baseline, run pytest with --infer-drop-missing and --infer-save-baseline."
-)
+HOW_TO_DROP = "Run pytest with --infer-drop-missing and --infer-save-baseline to drop missing entries."
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 

@@ -66,12 +66,13 @@ def test_every_format_states_each_fact(results):
     ("run", "headline", "tone"),
     [
         (Run([HERE], missing=[GONE]), "1 case passed, 1 missing", "unsure"),
+        (Run([HERE], unused_limits=[LIMIT]), "1 case passed, 1 limit unused", "good"),
         (Run([], missing=[GONE]), "No results, 1 missing", "unsure"),
         (Run([HERE], incomplete=STOPPED), "Incomplete run: 1 case passed", "unsure"),
         (Run([timed(outcome="failed")], incomplete=STOPPED), "Incomplete run: 1 of 1 case failed", "bad"),
     ],
 )
-def test_the_headline_is_no_all_clear(run, headline, tone):
+def test_the_headline_says_what_was_not_covered(run, headline, tone):
     document = build.build(run)
     assert (document.headline, document.tone) == (headline, tone)
 

@@ -49,6 +49,9 @@ def headline(run: Run, results: Sequence[Result]) -> tuple[str, Tone]:
     text, tone = _outcome(results)
     if run.missing:
         text += f", {len(run.missing)} missing"
+    # This alone leaves the tone as it is, since a limit may be meant for another job's device.
+    if run.unused_limits:
+        text += f", {counted(len(run.unused_limits), 'limit')} unused"
     if run.incomplete:
         text = f"Incomplete run: {text[0].lower()}{text[1:]}"
     return text, "unsure" if tone == "good" and (run.missing or run.incomplete) else tone
@@ -83,7 +86,7 @@ def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     if run.missing:
         entries, names = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
         found.append(
-            Caution("Missing", f"This run did not cover {entries} of the baseline: {names}. {HOW_TO_DROP}")
+            Caution("Missing", f"This run did not cover {names} ({entries} of the baseline). {HOW_TO_DROP}")
         )
     if run.unused_limits:
         limits = counted(len(run.unused_limits), "limit")

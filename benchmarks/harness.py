@@ -24,7 +24,7 @@ _FIGURES = Path("figures.jsonl")
 _stamps_s = {}
 
 
-def run_pytest(folder, *arguments, plugins=("infer", "harness")):
+def run_pytest(folder, *arguments, plugins=("infer", "harness"), statuses=(0,)):
     """The seconds that it took."""
     paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {
@@ -42,7 +42,7 @@ def run_pytest(folder, *arguments, plugins=("infer", "harness")):
     command = [sys.executable, "-m", "pytest", "-q", *flags, *arguments]
     start_s = time.perf_counter()
     run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if run.returncode:
+    if run.returncode not in statuses:
         sys.exit(run.stdout[-4000:] + run.stderr[-4000:])
     return time.perf_counter() - start_s
 

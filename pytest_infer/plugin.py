@@ -6,6 +6,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures import axes, infer
+from pytest_infer.fixtures.baselines import baseline_of
 from pytest_infer.fixtures.stash import SESSION, SOURCES
 from pytest_infer.hooks import options, specs, xdist
 from pytest_infer.hooks.collection import Collection
@@ -39,6 +40,10 @@ def pytest_configure(config: pytest.Config) -> None:
         }
         if not hasattr(config, "workerinput"):
             plugins["controller"] = Controller(config)
+        if baseline := baseline_of(config):
+            from pytest_infer.hooks.accounting import Accounting
+
+            plugins["accounting"] = Accounting(config, baseline)
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
     for name, plugin in plugins.items():

@@ -18,6 +18,18 @@ _ALIASES = {"rocm": "dcu"}
 
 
 @dataclass(frozen=True)
+class Tolerance:
+    """How much worse one metric may get: in its own unit, or as a share of the baseline's value."""
+
+    amount: float
+    relative: bool
+
+    def of(self, baseline: float) -> float:
+        """The amount in the metric's own unit."""
+        return self.amount * abs(baseline) if self.relative else self.amount
+
+
+@dataclass(frozen=True)
 class Settings:
     """The settings of one test. None means that the backend or the dataset decides."""
 
@@ -41,7 +53,9 @@ class Settings:
     tail_tolerance: float = 0.5
     stored_tolerance: float | None = None
     accuracy_tolerance: float | None = None
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     strict: bool = False
+    drop_missing: bool = False
     in_process: bool = False
     cache: Path | None = None
     cache_size_bytes: int = 10 * 10**9
@@ -126,6 +140,16 @@ def _share(value: object) -> float:
 def _absolute(value: object) -> float:
     text = str(value).strip()
     return _share(text) if text.endswith("%") else _number(text, "a number such as 0.005")
+
+
+def tolerances(value: object) -> dict[str, Tolerance]:
+    """The marker's `tolerances=`. A number is in the metric's unit, and a percentage is relative."""
+    if not isinstance(value, Mapping) or not all(isinstance(metric, str) for metric in value):
+        raise ValueError('give a dict by metric, such as {"wer": 0.01, "peak_rss_mb": "20%"}')
+    return {
+        metric: Tolerance(_absolute(amount), relative=str(amount).strip().endswith("%"))
+        for metric, amount in value.items()
+    }
 
 
 def _size_bytes(value: object) -> int:
@@ -280,6 +304,8 @@ SETTINGS = (
     Setting("accuracy_tolerance", "DROP", _absolute,
             "absolute drop allowed in a score (default: 0.001, and at least one sample)", marker=True),
     Setting("strict", "", switch, "fail an inconclusive or unjudged check", form="switch"),
+    Setting("drop_missing", "", switch, "when saving, drop the baseline's entries that are missing",
+            form="switch"),
     Setting("in_process", "", switch, "run engines inside pytest, for a debugger", form="switch"),
     Setting("cache", "DIR", _path, "folder for derived models (default: ~/.cache/pytest-infer)"),
     Setting("cache_size", "SIZE", _size_bytes, "most that the cache keeps between runs (default: 10GB)",

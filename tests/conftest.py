@@ -62,7 +62,8 @@ class Suite:
             run = self._run_forked(server, arguments, environment)
         else:
             run = self.pytester.runpytest_subprocess(*arguments, timeout=RUN_TIMEOUT_S)
-        run.results = json.loads(report.read_text())["results"] if report.exists() else []
+        document = json.loads(report.read_text()) if report.exists() else {}
+        run.results, run.missing = document.get("results", []), document.get("missing", [])
         run.rows = {row["id"].partition("::")[2]: row for row in run.results}
         run.text = re.sub(r"\s+", " ", " ".join(run.outlines + run.errlines))
         return run

@@ -1,7 +1,8 @@
 """A backend whose calls advance a fake clock, so that verdicts on speed do not depend on this machine.
 
 A model is a JSON file: `ms` for a call, `stall_every` and `stall_ms`, `noise` as the spread between loads,
-and `hog` to die beside another engine. FAKE_SLOWNESS scales all calls; FAKE_CPU_WAIT is the share of time
+`ms_per_value` of input, a fixed input `length`, and `hog` to die beside another engine.
+FAKE_SLOWNESS scales all calls; FAKE_CPU_WAIT is the share of time
 spent waiting for the CPU; FAKE_RUNTIME is the runtime's version.
 """
 
@@ -12,7 +13,7 @@ import signal
 from contextlib import nullcontext
 from pathlib import Path
 
-from pytest_infer import EngineInfo
+from pytest_infer import EngineInfo, Tensor
 from pytest_infer.child import linux, sequential, trackers
 
 now_ns = 0
@@ -40,7 +41,8 @@ class Engine:
     def __init__(self, model, case):
         self.model, self.calls = model, 0
         runtime = {"fake": os.environ.get("FAKE_RUNTIME", "1.0")}
-        self.info = EngineInfo(device=case.device, precision=case.precision, runtime=runtime)
+        inputs = [Tensor("x", "float32", [None, model["length"]])] if "length" in model else None
+        self.info = EngineInfo(device=case.device, precision=case.precision, runtime=runtime, inputs=inputs)
         self.ms = model["ms"] * float(os.environ.get("FAKE_SLOWNESS", 1)) * case.options.get("cost", 1)
         self.ms *= (0.5 if case.precision == "int8" else 1) * loads.lognormvariate(0, model.get("noise", 0))
         if model.get("hog"):
@@ -52,6 +54,7 @@ class Engine:
         global now_ns
         self.calls += 1
         stalls = self.calls % self.model.get("stall_every", 10**9) == 0
+        now_ns += round(self.model.get("ms_per_value", 0) * sum(each.size for each in inputs.values()) * 1e6)
         now_ns += round((self.ms + (self.model["stall_ms"] if stalls else 0)) * 1e6)
         return inputs
 

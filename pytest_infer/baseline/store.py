@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from pytest_infer.results import results_file
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import SHA256, Key, Result
 from pytest_infer.storage import atomic
+from pytest_infer.storage.folder_lock import folder_lock
 from pytest_infer.verdicts.match import Entries
 
 _RESULTS = "results.json"
@@ -35,8 +37,10 @@ class Baseline:
         """`path` is a baseline's folder, or any results file."""
         file = path if path.is_file() else path / _RESULTS
         if file.exists() or file.is_symlink():
-            passed = [result for result in results_file.read(file).results if result.outcome == "passed"]
-            return cls(file, {result.key: result for result in passed})
+            rows = results_file.read(file).results
+            # A report's failed case must not pass as new in the next run.
+            failed = {row.key: update.restored(row) for row in rows if row.outcome == "failed"}
+            return cls(file, failed | {row.key: row for row in rows if row.outcome == "passed"})
         if may_be_absent:
             return cls(file, {})
         raise InputError(
@@ -67,14 +71,23 @@ class Baseline:
     def kept(self) -> list[str]:
         return [path.name for path in self.models.glob("*") if SHA256.fullmatch(path.name)]
 
-    def model_of(self, entry: Result) -> Path | None:
-        path = kept_models.find(self.models, entry.model_sha256) if entry.model_sha256 else None
-        if path is None and entry.model_sha256 in self.on_controller:
+    def model(self, sha256: str | None, *, required: bool = True) -> Path | None:
+        """A kept model, verified, or None if the baseline does not have it.
+
+        A worker that lacks a `required` model, which the controller has, fails the test.
+        """
+        path = kept_models.find(self.models, sha256) if sha256 else None
+        if path is None and required and sha256 in self.on_controller:
             raise InputError(
-                f"Host {self.host} lacks the baseline's model {self.models / str(entry.model_sha256)}. "
+                f"Host {self.host} lacks the baseline's model {self.models / str(sha256)}. "
                 "Copy the baseline's folder there from the controller."
             )
         return path
+
+
+def reading(path: Path) -> AbstractContextManager[object]:
+    """While this is held, a save by another run removes none of the baseline's models."""
+    return folder_lock(path.parent if path.is_file() else path, shared=True)
 
 
 def require_savable(folder: Path, reports: Iterable[Path] = ()) -> None:
@@ -94,10 +107,17 @@ def require_savable(folder: Path, reports: Iterable[Path] = ()) -> None:
         raise _unsaved(folder, error) from None
 
 
-def save(folder: Path, results: Sequence[Result], staged: Path, against: Baseline | None) -> int:
+def save(
+    folder: Path,
+    results: Sequence[Result],
+    staged: Path,
+    against: Baseline | None,
+    drop: Sequence[Result] | None = None,
+) -> int:
     """Merges passing results into a baseline, and returns how many entries changed.
 
     `staged` holds their models. With `against`, the baseline that judged them, nothing gets worse.
+    With `drop`, those entries go, and so does whatever the results' tests have stopped measuring.
     """
     from filelock import FileLock
 
@@ -113,33 +133,53 @@ def save(folder: Path, results: Sequence[Result], staged: Path, against: Baselin
         with FileLock(folder / _LOCK):
             # Read again, since another run may have saved meanwhile.
             current = Baseline.open(folder, may_be_absent=True)
-            entries = dict(current.entries)
-            if against and against.file.resolve() != current.file.resolve():
-                ran = {result.key for result in results}
-                entries |= {
-                    key: update.carried(entry)
-                    for key, entry in against.entries.items()
-                    if key in ran or key not in entries
-                }
-            for result in results:
-                saved = entries.get(result.key) if against else None
-                entries[result.key] = update.advanced(saved, result) if saved else update.accepted(result)
+            entries = _merged(current, results, against)
+            if drop is not None:
+                entries |= {each.key: update.without_unmeasured(entries[each.key], each) for each in results}
+                dropped = {entry.key for entry in drop}
+                entries = {key: entry for key, entry in entries.items() if key not in dropped}
             _write(current, entries.values(), [staged, *([against.models] if against else [])])
     except OSError as error:
         raise _unsaved(folder, error) from None
     return sum(entry != current.entries.get(key) for key, entry in entries.items())
 
 
+def _merged(current: Baseline, results: Sequence[Result], against: Baseline | None) -> dict[Key, Result]:
+    entries = dict(current.entries)
+    if against is None:
+        return entries | {result.key: update.accepted(result) for result in results}
+    judged = {result.key: against.index.match(result).entry for result in results}
+    if against.file.resolve() != current.file.resolve():
+        used = {entry.key for entry in judged.values() if entry}
+        carried = {
+            key: update.carried(e) for key, e in against.entries.items() if key in used or key not in entries
+        }
+        entries |= carried
+        judged = {key: entry and carried[entry.key] for key, entry in judged.items()}
+    before = dict(entries)
+    for result in results:
+        old = judged[result.key]
+        saved = before.get(result.key) or (old and before.get(old.key, old))
+        if old and old.key not in judged and old.batch == result.batch:
+            # A renamed entry moves. One of another batch size stays, since another job may still run it.
+            entries.pop(old.key, None)
+        entries[result.key] = update.advanced(saved, result, old) if saved else update.accepted(result)
+    return entries
+
+
 def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path]) -> None:
     """Adds models before the file that names them and removes them after it, so a kill breaks nothing."""
     ordered = sorted(entries, key=lambda entry: [str(part) for part in entry.key])
-    needed = {entry.model_sha256 for entry in ordered if entry.model_sha256}
+    needed = {sha256 for entry in ordered for sha256 in entry.kept_models}
     for sha256 in sorted(needed):
         if model := next(filter(None, (kept_models.find(source, sha256) for source in sources)), None):
             kept_models.keep(baseline.models, model, sha256)
     machine = ordered[0].machine if ordered else {}
     atomic.write_text(baseline.file, results_file.render(Run(ordered, machine), sort_keys=True))
-    kept_models.prune(baseline.models, needed)
+    with folder_lock(baseline.file.parent, shared=False) as alone:
+        # A run that opened the baseline earlier may still need the old models. A later save removes them.
+        if alone:
+            kept_models.prune(baseline.models, needed)
     for leftover in filter(atomic.is_partial, list(baseline.file.parent.iterdir())):
         leftover.unlink(missing_ok=True)
 

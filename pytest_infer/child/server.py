@@ -14,7 +14,8 @@ import socket
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -85,11 +86,21 @@ class EngineServer:
         self._loop: Sequential | ToolLoop | ToolSummary = Sequential([])
         self._trackers: list[trackers.Tracker] = []
         self._streams: list[Stream] = []
-        self._first_ms: float | None = None
+        self._once_ms: dict[str, float] = {}
+        self._waits_ms: dict[str, float] = {}
 
     def handle(self, request: Message) -> Any:
         arguments = dict(request)
         return getattr(self, "op_" + arguments.pop("op"))(**arguments)
+
+    @contextmanager
+    def _timing_once(self, metric: str) -> Iterator[None]:
+        """Times what happens once in a load, and notes how much of that other processes took."""
+        with linux.foreign_waits() as waited_ns:
+            start_ns = perf_counter_ns()
+            yield
+            self._once_ms[metric] = _ms_since(start_ns)
+            self._waits_ms[metric] = min(waited_ns() / 1e6, self._once_ms[metric])
 
     def op_start(self, protocol: int, backend: str, backend_paths: list[str]) -> None:
         if protocol != PROTOCOL:
@@ -110,13 +121,11 @@ class EngineServer:
     def op_load(self, cpus: list[int], case: Message, path: str) -> Message:
         linux.pin(cpus)
         linux.reset_peak_rss()
-        self._first_ms = None
-        start_ns = perf_counter_ns()
+        self._once_ms, self._waits_ms = {}, {}
         self._built, self._case = Path(path), Case(**case)
-        self._engine = self._backend.load(self._built, self._case)
-        load_ms = _ms_since(start_ns)
+        with self._timing_once("load_ms"):
+            self._engine = self._backend.load(self._built, self._case)
         return {
-            "load_ms": load_ms,
             "info": asdict(self._engine.info),
             "summarises": has(self._engine, abilities.SupportsFigures),
             "times_itself": has(self._engine, abilities.SupportsTime),
@@ -124,10 +133,8 @@ class EngineServer:
         }
 
     def op_run(self, inputs: Arrays) -> Arrays:
-        start_ns = perf_counter_ns()
-        outputs = self._engine.run(inputs)
-        if self._first_ms is None:
-            self._first_ms = _ms_since(start_ns)
+        with nullcontext() if "first_ms" in self._once_ms else self._timing_once("first_ms"):
+            outputs = self._engine.run(inputs)
         return {name: np.asarray(value) for name, value in outputs.items()}
 
     def op_prepare(self, batches: list[Arrays]) -> None:
@@ -144,6 +151,7 @@ class EngineServer:
             self._loop, self._trackers = Sequential(bound_calls(engine, batches)), [self._cpu_wait]
             if self._backend.device_kind == "cpu":
                 self._trackers.append(trackers.CoreSpeed(len(batches)))
+            self._trackers.append(trackers.MemoryGrowth())
         if has(engine, abilities.SupportsTotals):
             self._trackers.append(trackers.CallParts(engine))
 
@@ -192,7 +200,10 @@ class EngineServer:
 
     def op_usage(self) -> Message:
         tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
-        return {"first_ms": self._first_ms, "peak_rss_mb": linux.memory_mb("VmHWM"), **tracked}
+        return {**self._once_ms, "peak_rss_mb": linux.memory_mb("VmHWM"), **tracked}
+
+    def op_cpu_waits(self) -> Message:
+        return self._waits_ms
 
     def op_footprint(self) -> Message:
         return linux.footprint()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import statistics
 from collections import defaultdict
@@ -16,6 +17,7 @@ from pytest_infer.child import linux
 from pytest_infer.child.scenario import Scenario, Series
 
 _MAX_CPU_WAIT = 0.99
+_NOTABLE_GROWTH_MB = 0.5
 # These products fit the cache, and are too small for a second thread.
 _MATRIX_SIZE, _PRODUCTS, _REPEATS = 64, 10, 5
 
@@ -76,13 +78,15 @@ class CoreSpeed:
     def __init__(self, batches: int) -> None:
         self._last_calls = max(_REPEATS, batches)
         self._relative_times: list[float] = []
+        self._matrix = np.ones((_MATRIX_SIZE, _MATRIX_SIZE), np.float32)
+        # The first product makes BLAS allocate its buffers, which must not count as the model's growth.
+        self._product = np.dot(self._matrix, self._matrix)
 
     def start(self) -> None:
         """The arithmetic is timed after the run, next to the calls that it is compared with."""
 
     def stop(self, series: Series) -> None:
-        matrix = np.ones((_MATRIX_SIZE, _MATRIX_SIZE), np.float32)
-        product = np.empty_like(matrix)
+        matrix, product = self._matrix, self._product
         times_ns = []
         for _ in range(_REPEATS):
             start_ns = perf_counter_ns()
@@ -96,6 +100,33 @@ class CoreSpeed:
 
     def metrics(self) -> dict[str, float]:
         return {"relative_time": statistics.median(self._relative_times)} if self._relative_times else {}
+
+
+class MemoryGrowth:
+    """Gives `rss_growth_mb`: how much more memory the process holds after the timed calls than before."""
+
+    def __init__(self) -> None:
+        self._before_mb: float | None = None
+
+    def start(self) -> None:
+        self._before_mb = self._before_mb or _own_memory_mb()
+
+    def stop(self, series: Series) -> None:
+        """Memory is read when the metrics are, since the series itself takes some until then."""
+
+    def metrics(self) -> dict[str, float]:
+        if not self._before_mb:
+            return {}
+        if _own_memory_mb() - self._before_mb > _NOTABLE_GROWTH_MB:
+            # Garbage that Python has not collected yet, or that malloc has not handed back, is no leak.
+            gc.collect()
+            linux.release_memory()
+        return {"rss_growth_mb": round(max(0.0, _own_memory_mb() - self._before_mb), 3)}
+
+
+def _own_memory_mb() -> float:
+    """Mapped files are left out, since weights that are paged in late are no leak."""
+    return linux.memory_mb("RssAnon") or linux.memory_mb("VmRSS") or 0.0
 
 
 class CallParts:

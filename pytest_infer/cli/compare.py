@@ -128,7 +128,7 @@ def _checks(new: Result, match: Match, tolerances: Tolerances) -> list[Check]:
     if (old := match.entry) is None:
         speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks()]
         return [match.without_entry(name) for name in new.gated_scores + speeds]
-    checks = [scores.check(name, new, old, tolerances) for name in new.gated_scores]
+    checks = [scores.check_stored(name, new, old, tolerances) for name in new.gated_scores]
     checks += [check for each in new.benchmarks() for check in stored.checks(each, new, old, tolerances)]
     return checks + unmeasured(new, old)
 

@@ -59,7 +59,6 @@ class LoadedEngine:
         loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
         inputs = loaded["info"].pop("inputs")
         self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
-        self.load_ms: float = loaded["load_ms"]
         self._profiles: bool = loaded["profiles"]
         self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
@@ -148,15 +147,15 @@ class LoadedEngine:
 
     def usage(self) -> dict[str, float]:
         """The process's metrics, less those that would describe something other than the engine."""
-        usage = {"load_ms": self.load_ms, **self._request("usage", "running")}
-        foreign = (
-            ("load_ms", "first_ms", "peak_rss_mb")
-            if self.self_timed
-            else ()
-            if self.isolated
-            else ("peak_rss_mb",)
-        )
+        usage = self._request("usage", "running")
+        foreign = {"load_ms", "first_ms"} if self.self_timed else set()
+        if self.self_timed or not self.isolated:
+            foreign |= {"peak_rss_mb", "rss_growth_mb"}
         return {name: value for name, value in usage.items() if value is not None and name not in foreign}
+
+    def cpu_waits_ms(self) -> dict[str, float]:
+        """How much of `load_ms` and `first_ms` the process spent waiting for other processes."""
+        return {} if self.self_timed else dict(self._request("cpu_waits", "running"))
 
     def footprint(self) -> dict[str, int]:
         """The process's `pid`, and its counts of `threads` and open `files`."""

@@ -61,6 +61,10 @@ class Runner:
             )
         return self._spec
 
+    @property
+    def has_model(self) -> bool:
+        return self._spec is not None
+
     @cached_property
     def own_build(self) -> Build:
         return self.build(self.spec)
@@ -88,13 +92,14 @@ class Runner:
             raise Unsupported(f"Backend {spec.backend} has no {spec.precision}; it has {', '.join(offered)}.")
         self.progress(f"building {spec}")
         path = spec.model_file()
+        source_sha256 = model_files.sha256_of(path)
         notes: list[str] = []
         job = {
             "op": "build",
             "cpus": self._place(spec).cpus,
             "case": asdict(self._case(spec)),
             "model": str(path),
-            "model_sha256": model_files.sha256_of(path),
+            "model_sha256": source_sha256,
             "is_variant": spec.precision in spec.model.variants,
             "shapes": dict(spec.model.shapes),
             "cache": str(self.session.cache_folder),
@@ -106,7 +111,7 @@ class Runner:
             built = request(connection, job, f"building {spec}", timeout_s, partial(self._answer, notes))
         finally:
             pool.give_back(connection)
-        return Build(spec, Path(built["path"]), built["build_ms"], notes)
+        return Build(spec, Path(built["path"]), built["build_ms"], notes, source_sha256=source_sha256)
 
     def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine, whose inputs suit the spec's batch size and shapes.

@@ -44,6 +44,8 @@ class Build:
     build_ms: float = 0.0
     notes: Sequence[str] = ()
     environment: Environment = field(default_factory=Environment)
+    source_sha256: str | None = None
+    """The digest of the user's own file."""
     owner: str = ""
     """What comes before the model's name in messages, such as "the baseline's "."""
 
@@ -54,6 +56,13 @@ class Build:
     def sha256(self) -> str | None:
         """The digest of the model as it runs, after any quantising. Code has none, since it is never kept."""
         return None if is_code(self.path) else model_files.sha256_of(self.path)
+
+    @cached_property
+    def size_mb(self) -> float | None:
+        """The size of its files. That of code says nothing, since its weights lie elsewhere."""
+        if is_code(self.path):
+            return None
+        return sum(file.stat().st_size for file in model_files.files_of(self.path)) / 1e6
 
     def onnx_file(self) -> Path | None:
         """The graph that runs or, where that is compiled, the one that it was compiled from."""

@@ -31,14 +31,18 @@ def variant(
     )
 
 
-def reference(runner: Runner, model: Model) -> CaseSpec:
-    """The model in fp32 on the CPU, or as the case's backend says if ONNX Runtime cannot read it."""
-    own = runner.spec
+def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
+    """The model in fp32 on the CPU, or as the case's backend says if ONNX Runtime cannot read it.
+
+    It does not get the case's options, or one that changes the answers would be compared with itself.
+    """
+    own, options = runner.spec, options or {}
     if is_code(model.path):
-        return variant(runner, model, "python", "fp32", {})
+        # Options that name backend python are meant for the reference, unless the case runs there too.
+        addressed = {} if own.backend == "python" else variant(runner, model, "python", "fp32", {}).options
+        return CaseSpec(model, "python", "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):
-        name, precision, options = backend.reference
-        return CaseSpec(model, name, precision, own.batch, {**own.options, **options})
-    # With the case's options, an option that changes the answers would be compared with itself.
-    return CaseSpec(model, "cpu", "fp32", own.batch)
+        name, precision, declared = backend.reference
+        return CaseSpec(model, name, precision, own.batch, {**own.options, **declared, **options})
+    return CaseSpec(model, "cpu", "fp32", own.batch, options)

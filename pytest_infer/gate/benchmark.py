@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from pytest_infer.baseline import kept_models
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.gate import regression
 from pytest_infer.gate.context import Context
+from pytest_infer.gate.regression import data, resources, timings
+from pytest_infer.gate.regression.inputs import input_change
 from pytest_infer.gate.returns import EmulatedMetrics, Metrics
 from pytest_infer.gate.settling import BenchmarkPlan
 from pytest_infer.measure import timing
@@ -28,7 +29,8 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix:
     if source == "emulated":
         measured = replace(measured, timed_on=None, quantiles_ms=())
     elif source != "estimated":
-        measured = replace(measured, model_sha256=runner.own_build.sha256)
+        timed_data = data.timed_data(runner, inputs) if context.stores_results else None
+        measured = replace(measured, model_sha256=runner.own_build.sha256, timed_data=timed_data)
     measured = recorder.add(measured, settled)
     if not any(batches):
         recorder.note("timed with no inputs; give the test dataset=, or Model(shapes=)")
@@ -38,10 +40,13 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix:
         kept_models.stage(context.staging, runner.own_build.path, measured.model_sha256)
 
     if source in ("emulated", "estimated"):
-        recorder.add_judgement(regression.stored(context, measured))
+        recorder.add_judgement(timings.stored(context, measured))
     else:
-        recorder.add_judgement(regression.paired(context, measured, batches))
-        recorder.add_judgement(regression.stored(context, measured, plan))
+        change = input_change(runner, measured, batches, context.entry) if context.entry else None
+        recorder.add_judgement(timings.paired(context, measured, batches, change))
+        recorder.add_judgement(timings.stored(context, measured, plan, change))
+        recorder.add_judgement(resources.judge(context, measured, plan, change))
 
+    size = {name: value for name, value in recorder.result.metrics.items() if name == "model_mb"}
     returned = EmulatedMetrics if source == "emulated" else Metrics
-    return returned(measured.metrics, timing.percentiles_of(measured.latencies_ns))
+    return returned({**measured.metrics, **size}, timing.percentiles_of(measured.latencies_ns))

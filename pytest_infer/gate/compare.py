@@ -39,10 +39,10 @@ def compare(
     changes: list[layer_changes.LayerChange] = []
     with comparable(variant):
         other = runner.build(variant)
-        sides = PairedBuilds(runner, runner.own_build, other, batches)
+        sides = PairedBuilds(runner, runner.own_build, other, batches, batches)
         seen = _estimate(sides, limits)
         if by_layer and not emulated:
-            changes = profiling.changes(runner, runner.own_build, other, batches[0])
+            changes = profiling.changes(runner, (runner.own_build, batches[0]), (other, batches[0]))
     notes = sides.notes
     if lines := layer_changes.describe(changes):
         notes.append(f"against {variant}: {'; '.join(lines)}")

@@ -10,6 +10,7 @@ from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 from pytest_infer.gate.recorder import Recorder
+from pytest_infer.results.schema import Result
 from pytest_infer.verdicts.match import Match
 from pytest_infer.verdicts.tolerances import Tolerances
 
@@ -30,6 +31,17 @@ class Context:
     def match(self) -> Match | None:
         """None without a baseline. It is looked up each time, since a log can change what the case is."""
         return self.baseline.index.match(self.recorder.result) if self.baseline else None
+
+    @property
+    def entry(self) -> Result | None:
+        """The baseline's entry for this case, if there is one that it can be compared with."""
+        return match.entry if (match := self.match) else None
+
+    @property
+    def stores_results(self) -> bool:
+        """False if nothing will store or compare a fingerprint, which takes reading every sample."""
+        settings = self.runner.settings
+        return bool(self.baseline or settings.save_baseline or settings.reports)
 
     @property
     def tolerances(self) -> Tolerances:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
@@ -29,6 +30,16 @@ ModelSource = Model | str | PathLike[str]
 Selection = int | str | Sequence[str]
 
 
+class _Unstated(str):
+    """The default of `better=`.
+
+    Unlike the same word from a user, it gives way to a metric's name or limit.
+    """
+
+
+_HIGHER: Any = _Unstated("higher")
+
+
 class Infer:
     """Measures one case. Get it from the `infer` fixture; its constructor is private."""
 
@@ -37,7 +48,7 @@ class Infer:
 
     def run(self, inputs: object) -> Arrays:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
-        with self._measuring() as context:
+        with self._measuring(judged=False) as context:
             engine = context.engine()
             return engine.run(bind(inputs, engine.info.inputs))
 
@@ -46,7 +57,7 @@ class Infer:
         *metrics: Metric,
         output: str | None = None,
         postprocess: Postprocess | None = None,
-        better: Better | Mapping[str, Better] = "higher",
+        better: Better | Mapping[str, Better] = _HIGHER,
         label: str | None = None,
     ) -> Metrics:
         """Scores every sample: top-1 by default, and top-5 above five classes.
@@ -55,9 +66,11 @@ class Infer:
         returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
         `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
         """
-        prefix, scorer = _prefix_of(label), Scorer(metrics, postprocess)
+        prefix, new_scorer = _prefix_of(label), partial(Scorer, metrics, postprocess)
+        # A misspelt metric is refused before anything loads.
+        new_scorer()
         with self._measuring() as context:
-            return scores.accuracy(context, scorer, output, better, prefix)
+            return scores.accuracy(context, new_scorer, output, None if better is _HIGHER else better, prefix)
 
     def benchmark(
         self,
@@ -87,17 +100,20 @@ class Infer:
         output: str | None = None,
         postprocess: Postprocess | None = None,
         label: str | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Metrics:
         """Compares outputs with those of `reference`, by default this model, in fp32 on the CPU.
 
         It needs no labels. With several outputs, each metric is that of its worst output.
         With `postprocess(outputs, meta)`, what it returns is compared: arrays, or detections.
+        The reference runs with `options`, and not with the case's.
         """
         prefix = _prefix_of(label)
+        model = None if reference is None else self._model(reference)
+        if options is not None:
+            options = settings.checked(settings.backend_options, options, "agreement(options=)")
         with self._measuring() as context:
-            context.engine()
-            spec = variants.reference(context.runner, self._model(reference))
-            return scores.agreement(context, spec, output, postprocess, prefix)
+            return scores.agreement(context, model, options, output, postprocess, prefix)
 
     def compare(
         self,
@@ -138,7 +154,7 @@ class Infer:
         """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
         recorder = self._context.recorder
         if path is None and not recorder.ingested:
-            with self._measuring() as context:
+            with self._measuring(judged=False) as context:
                 return profiling.profile(context, inputs)
         run = recorder.result if path is None else self._read_log(path, format, select, batch)
         if not run.layers:
@@ -160,19 +176,26 @@ class Infer:
             return ingest(context, run, Path(path), prefix)
 
     def record(
-        self, name: str, value: SupportsFloat, better: Better = "higher", *, imported: bool = False
+        self, name: str, value: SupportsFloat, better: Better = _HIGHER, *, imported: bool = False
     ) -> None:
-        """Adds a metric of your own. A baseline compares it like accuracy, unless `better` is "neither".
+        """Adds a metric of your own, which a baseline compares unless `better` is "neither".
+
+        A name that ends in a unit, such as `prepare_ms` or `size_mb`, is compared relatively.
 
         `imported` marks the row as read from elsewhere, as `ingest()` does.
         """
         with self._measuring() as context:
             if imported and not context.recorder.ingested:
                 context.recorder.describe_log(Result(id="", source="imported"), "record(imported=True)")
-            scores.record(context, name, value, better)
+            scores.record(context, name, value, None if better is _HIGHER else better)
 
     @contextmanager
-    def _measuring(self) -> Iterator[Context]:
+    def _measuring(self, *, judged: bool = True) -> Iterator[Context]:
+        if judged and self._context.recorder.closed:
+            raise InputError(
+                "The test has ended and has its verdict, so no limit or baseline would judge this. Measure "
+                "in the test itself or in a fixture's set-up, and not in a teardown."
+            )
         with diagnosis.explaining_non_finite(self._context.runner):
             yield self._context
         self._context.recorder.note(*self._context.runner.dataset_notes)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_infer.errors import InputError
-from pytest_infer.gate import regression
 from pytest_infer.gate.context import Context
+from pytest_infer.gate.regression import scores, timings
 from pytest_infer.gate.returns import Metrics
 from pytest_infer.results.schema import Result
 
@@ -25,6 +25,6 @@ def ingest(context: Context, run: Result, log: Path, prefix: str) -> Metrics:
         elsewhere = [value for key, value in sorted(run.machine.items()) if result.machine.get(key) != value]
         timed_on = ", ".join([f"batch {run.batch or 'unknown'}", *elsewhere])
     measured = recorder.add(replace(run.measurement(), prefix=prefix, timed_on=timed_on, notes=run.notes))
-    recorder.add_judgement(regression.scores(context, measured))
-    recorder.add_judgement(regression.stored(context, measured))
+    recorder.add_judgement(scores.stored(context, measured))
+    recorder.add_judgement(timings.stored(context, measured))
     return Metrics(measured.metrics)

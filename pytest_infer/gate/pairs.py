@@ -19,13 +19,18 @@ class PairedBuilds:
     """Today's build and another, timed against each other on fresh pairs of loads."""
 
     def __init__(
-        self, runner: Runner, today: Build, other: Build, batches: Sequence[Arrays], stall_spacing: int = 0
+        self,
+        runner: Runner,
+        today: Build,
+        other: Build,
+        batches: Sequence[Arrays],
+        other_batches: Sequence[Arrays],
+        stall_spacing: int = 0,
     ) -> None:
         self._runner = runner
-        self._batches = batches
         self._other = other
         self.other_runtime: dict[str, str] = {}
-        loads = (partial(self._load, today), partial(self._load, other))
+        loads = (partial(self._load, today, batches), partial(self._load, other, other_batches))
         self._pairing = Pairing(
             loads, len(batches), runner.settings.max_duration_s, stall_spacing=stall_spacing
         )
@@ -42,11 +47,11 @@ class PairedBuilds:
         )
         return [alternated] if self._pairing.alternating else []
 
-    def _load(self, build: Build) -> LoadedEngine:
+    def _load(self, build: Build, given: Sequence[Arrays]) -> LoadedEngine:
         engine = self._runner.load(build)
         if build is self._other:
             self.other_runtime = dict(engine.info.runtime)
-        batches = [bind_batch(inputs, engine.info.inputs) for inputs in self._batches]
+        batches = [bind_batch(inputs, engine.info.inputs) for inputs in given]
         # The first call on each shape is slow, and these calls also show a side that gives NaN.
         for index in timing.distinct_shapes(batches):
             engine.run(batches[index])

@@ -44,14 +44,16 @@ def profile(context: Context, given: object) -> Profile:
     )
 
 
-def changes(runner: Runner, today: Build, other: Build, inputs: Arrays) -> list[layer_changes.LayerChange]:
+def changes(
+    runner: Runner, today: tuple[Build, Arrays], other: tuple[Build, Arrays]
+) -> list[layer_changes.LayerChange]:
     rounds = [
-        [_kernels(runner, build, inputs, _SECONDS / _ROUNDS) for build in (today, other)]
+        [_kernels(runner, build, inputs, _SECONDS / _ROUNDS) for build, inputs in (today, other)]
         for _ in range(_ROUNDS)
     ]
     new, old = (
         _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
-        for build, side in zip((today, other), zip(*rounds, strict=True), strict=True)
+        for (build, _), side in zip((today, other), zip(*rounds, strict=True), strict=True)
     )
     return layer_changes.changes(new, old)
 

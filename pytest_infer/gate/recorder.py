@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from pytest_infer.devices import machine
@@ -14,11 +14,13 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
 from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.metrics import Direction
+from pytest_infer.results.metrics import Direction, built_in, info_of, split_label
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
+# A test may have recorded one of these names before they were built in, and its own value wins.
+_OVERRIDABLE = ("model_mb", "rss_growth_mb", "quantised_share")
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
@@ -30,6 +32,8 @@ class Judgement:
     notes: Sequence[str] = ()
     covers_runtime: bool = False
     """True if these checks would have seen a slower runtime."""
+    rescored: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """As in `Result`."""
 
 
 class Recorder:
@@ -42,6 +46,8 @@ class Recorder:
         self.result = result
         self.ingested = False
         """True once the row describes a log, and not a model that runs here."""
+        self.closed = False
+        """True once the limits are judged, after which a measurement would go unchecked."""
         self.runtime_judged = False
         self._marked = marked
         self._strict = strict
@@ -63,7 +69,9 @@ class Recorder:
         return any(each.verdict in FAILING and each.metric in values for each in checks + self.result.checks)
 
     def require_new(self, names: Iterable[str]) -> None:
-        if repeated := [name for name in names if name in self.result.metrics]:
+        if repeated := [
+            name for name in names if name in self.result.metrics and not self._is_overridable(name)
+        ]:
             raise InputError(
                 f"This test has measured {repeated[0]} already. Pass label= to measure it again under "
                 "another name, or give record() another name."
@@ -79,7 +87,13 @@ class Recorder:
         # An estimate is the same whichever host works it out.
         host = {} if result.source == "estimated" else machine.fingerprint()
         result.machine = host | {key: str(value) for key, value in device.items() if value}
-        result.device, result.runtime = info.device, dict(info.runtime)
+        result.device, result.runtime, result.source_sha256 = (
+            info.device,
+            dict(info.runtime),
+            build.source_sha256,
+        )
+        if result.source == "measured" and build.size_mb is not None:
+            self._store(Measurement(metrics={"model_mb": build.size_mb}))
         coverage = {} if info.coverage is None else {"coverage": info.coverage}
         self._store(
             Measurement(
@@ -117,6 +131,7 @@ class Recorder:
         `settled` has the verdicts on those limits that took more than comparing one value.
         """
         measured = replace(measured, metrics={n: _number(n, value) for n, value in measured.metrics.items()})
+        measured = self._without_overridden(measured)
         self.require_new(map(measured.name, measured.metrics))
         for direction in measured.better.values():
             if direction not in get_args(Direction):
@@ -128,6 +143,7 @@ class Recorder:
 
     def add_judgement(self, judgement: Judgement) -> None:
         self.result.checks += judgement.checks
+        self.result.rescored |= judgement.rescored
         self.result.note(*judgement.notes)
         self.runtime_judged |= judgement.covers_runtime
 
@@ -136,10 +152,11 @@ class Recorder:
 
     def judge_limits(self, *, completed: bool) -> None:
         """A test that ended early has its own failure, so a limit that it never reached is not a second."""
+        self.closed = True
         metrics = self.result.metrics
         checks = []
         for limit in self.limits:
-            if limit.metric in metrics and self.result.is_emulator_timing(limit.metric):
+            if self._needs_the_device(limit.metric):
                 checks.append(limit.check("unjudged", None, "limits on timings need the real device"))
             elif limit in self._settled:
                 checks.append(self._settled[limit])
@@ -169,8 +186,29 @@ class Recorder:
     def set_outcome(self, outcome: str, message: str | None) -> None:
         self.result.outcome, self.result.message = outcome, message
 
+    def _is_overridable(self, name: str) -> bool:
+        # Each accuracy() of a test gives the same count of samples.
+        return split_label(name)[1] in (*_OVERRIDABLE, "samples") and name not in self.result.better
+
+    def _without_overridden(self, measured: Measurement) -> Measurement:
+        overridden = {
+            n for n in _OVERRIDABLE if n not in measured.better and measured.name(n) in self.result.better
+        }
+        return replace(
+            measured, metrics={n: value for n, value in measured.metrics.items() if n not in overridden}
+        )
+
+    def _needs_the_device(self, metric: str) -> bool:
+        """True under emulation for a timing that was measured, or that the device's benchmark would give."""
+        result = self.result
+        if metric in result.metrics:
+            return result.is_emulator_timing(metric)
+        info, labels = info_of(metric), tuple(each.prefix for each in result.benchmarks())
+        of_a_benchmark = info and (info.measured_by == "benchmark" or not built_in(metric))
+        return bool(of_a_benchmark and metric.startswith(labels) and result.is_emulator_timing(metric))
+
     def _store(self, measured: Measurement) -> None:
-        self.result.add(measured)
+        self.result.add(self._without_overridden(measured))
         if measured.fallbacks:
             self.result.note(f"layers that fall back from the device: {listed_fallbacks(measured.fallbacks)}")
 

@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from pytest_infer.engine.spec import CaseSpec, comparable
-from pytest_infer.errors import InputError, suggest
-from pytest_infer.gate import diagnosis, regression
+from pytest_infer.backends.python import is_code
+from pytest_infer.baseline import kept_models
+from pytest_infer.engine import variants
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build, CaseSpec, comparable
+from pytest_infer.errors import EngineError, InputError, suggest
+from pytest_infer.gate import diagnosis
 from pytest_infer.gate.context import Context
+from pytest_infer.gate.regression import data, other_side, scores
+from pytest_infer.gate.regression.scores import Pass
 from pytest_infer.gate.returns import Metrics
 from pytest_infer.measure import scoring
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.agreement import SCORES
+from pytest_infer.models.model import Model
 from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Check
+from pytest_infer.verdicts import limits
+from pytest_infer.verdicts.directions import direction
+from pytest_infer.verdicts.limits import Limit
 from pytest_infer.verdicts.scores import pack
 
 
 def accuracy(
-    context: Context, scorer: Scorer, output: str | None, better: str | Mapping[str, str], prefix: str
+    context: Context,
+    new_scorer: Callable[[], Scorer],
+    output: str | None,
+    better: str | Mapping[str, str] | None,
+    prefix: str,
 ) -> Metrics:
     runner, samples = context.runner, context.runner.samples()
     if samples is None:
@@ -29,66 +46,170 @@ def accuracy(
         )
     if not samples.labelled:
         raise InputError(f"{samples.name} has no labels. Add them, or use agreement(), which needs none.")
-    scored = scoring.score(runner, context.engine(), samples, scorer, output)
-    chosen = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
-    for name in chosen.keys() - scored.values.keys():
-        raise InputError(f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}")
-    measured = Measurement(
-        prefix=prefix,
-        metrics={**scored.values, "samples": len(samples.subset(runner.settings.samples))},
-        better={name: chosen.get(name, "higher") for name in scored.values} | scored.better,
-        scored_on={name: {"right": pack(right.tolist())} for name, right in scored.right.items()},
-        notes=scored.notes,
-    )
-    return _record(context, measured)
+
+    def score(engine: LoadedEngine) -> Pass:
+        scored, crc = scoring.score(runner, engine, samples, new_scorer(), output)
+        stated = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
+        for name in stated.keys() - scored.values.keys():
+            raise InputError(
+                f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
+            )
+        marked = context.recorder.limits
+        own = {
+            name: direction(prefix, str(name), stated.get(name), marked, recorded=False)
+            for name in scored.values
+        }
+        measured = Measurement(
+            prefix=prefix,
+            metrics={**scored.values, "samples": len(data.scored_indices(runner))},
+            better=own | scored.better,
+            scored_on={name: {"right": pack(right.tolist())} for name, right in scored.right.items()},
+            notes=scored.notes,
+        )
+        return Pass(_with_data(context, measured), crc)
+
+    def score_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+        with closing(_fresh(runner, build)) as engine:
+            return score(engine)
+
+    first = score(context.engine())
+    measured = context.recorder.add(_with_model(context, first.measured))
+    context.recorder.add_judgement(scores.judge(context, first, score_again))
+    return Metrics(measured.metrics)
 
 
 def agreement(
-    context: Context, reference: CaseSpec, output: str | None, postprocess: Postprocess | None, prefix: str
+    context: Context,
+    model: Model | None,
+    options: Mapping[str, Any] | None,
+    output: str | None,
+    postprocess: Postprocess | None,
+    prefix: str,
 ) -> Metrics:
-    runner, engine = context.runner, context.engine()
-    with comparable(reference):
-        built = runner.build(reference)
-        other = runner.load(built)
-    agreed = scoring.agree(runner, engine, other, output, postprocess)
-    other.close()
-    worst, worst_output = agreed.worst()
-    notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
-    if runner.dataset is None:
-        notes.append("agreement is on one batch of random inputs; give the test dataset=")
-    measured = Measurement(
-        prefix=prefix,
-        metrics=worst,
-        better={name: better for name, better in SCORES.items() if name in worst},
-        differences=agreed.differences(),
-        notes=notes + agreed.notes(),
+    """`model` and `options` are those of the reference, if the user gave them."""
+    runner, recorder = context.runner, context.recorder
+
+    def agree(engine: LoadedEngine, reference: LoadedEngine) -> Pass:
+        with closing(reference):
+            agreed, crc = scoring.agree(runner, engine, reference, output, postprocess)
+        worst, worst_output = agreed.worst()
+        notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
+        if runner.dataset is None:
+            notes.append("agreement is on one batch of random inputs; give the test dataset=")
+        measured = Measurement(
+            prefix=prefix,
+            metrics=worst,
+            better={name: better for name, better in SCORES.items() if name in worst},
+            differences=agreed.differences(),
+            notes=notes + agreed.notes(),
+        )
+        return Pass(_with_data(context, measured), crc)
+
+    def agree_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+        reference = built
+        if saved is not None and model is None:
+            # The baseline's model agreed with its own fp32 form, and not with today's.
+            kept = other_side.kept_build(context, built.spec, saved.get("reference"), built.spec.options)
+            if kept is None:
+                raise InputError("its reference was not kept")
+            reference = kept
+        with closing(_fresh(runner, build)) as engine:
+            return agree(engine, _fresh(runner, reference))
+
+    engine = context.engine()
+    built, reference = _load_reference(
+        context, variants.reference(runner, model or runner.spec.model, options), options
     )
-    values = _record(context, measured)
-    if context.recorder.fails(map(measured.name, values)):
-        context.recorder.note(diagnosis.diverging_layers(runner, built, timing_batches(runner)[0]))
-    return values
-
-
-def record(context: Context, name: str, value: Any, better: str) -> None:
-    _record(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
-
-
-def _record(context: Context, measured: Measurement, *, counted: bool = True) -> Metrics:
-    """Records scores with the data behind them, and compares them with the baseline."""
-    settings = context.runner.settings
-    # A fingerprint reads every sample, so it is taken only if something will store or compare it.
-    wanted = settings.baseline or settings.save_baseline or settings.reports
-    samples = context.runner.samples() if wanted else None
-    indices = samples.subset(settings.samples) if samples is not None else []
-    scored_on = {}
-    if samples is not None:
-        data = {
-            **samples.fingerprints(indices),
-            **({"samples": len(indices)} if counted else {}),
-        }
-        scored_on = {name: {**data, **measured.scored_on.get(name, {})} for name in measured.better}
-    measured = context.recorder.add(replace(measured, scored_on=scored_on))
-    context.recorder.add_judgement(
-        regression.scores(context, measured, lambda: samples.ids(indices) if samples is not None else [])
-    )
+    first = agree(engine, reference)
+    measured = _with_model(context, first.measured, built if model is None else None)
+    measured = recorder.add(measured, _limits_on_itself(context, built, measured))
+    recorder.add_judgement(scores.judge(context, first, agree_again))
+    if recorder.fails(map(measured.name, measured.metrics)):
+        recorder.note(diagnosis.diverging_layers(runner, built, timing_batches(runner)[0]))
     return Metrics(measured.metrics)
+
+
+def record(context: Context, name: str, value: Any, better: str | None) -> None:
+    better = direction("", str(name), better, context.recorder.limits, recorded=True)
+    measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
+    context.recorder.add_judgement(scores.stored(context, context.recorder.add(measured)))
+
+
+def _fresh(runner: Runner, build: Build) -> LoadedEngine:
+    """Code gets a new process, since what it imported may have drawn its random seed."""
+    return runner.load(build, new_process=is_code(build.path))
+
+
+def _load_reference(
+    context: Context, spec: CaseSpec, stated: Mapping[str, Any] | None
+) -> tuple[Build, LoadedEngine]:
+    """Code that cannot load without the case's options gets them, if something else sets the two apart."""
+    runner, own = context.runner, context.runner.spec
+    with comparable(spec):
+        built = runner.build(spec)
+        try:
+            return built, runner.load(built)
+        except (EngineError, InputError) as error:
+            if stated is not None or not (is_code(built.path) and is_code(own.model.path) and own.options):
+                raise
+            if (spec.model.path, spec.precision) == (own.model.path, own.precision):
+                raise InputError(
+                    "The reference does not load without the case's options, and with them it would be the "
+                    f"case itself. Give it options of its own, with agreement(options={{...}}).\n{error}"
+                ) from None
+        context.recorder.note("the reference does not load without the case's options, so it runs with them")
+        built = runner.build(replace(spec, options=own.options))
+        return built, runner.load(built)
+
+
+def _limits_on_itself(context: Context, reference: Build, measured: Measurement) -> dict[Limit, Check]:
+    """Says so if the case is its own reference.
+
+    For code that is swept over nothing, its limits show nothing.
+    """
+    runner, own = context.runner, context.runner.own_build
+    sides = [(b.source_sha256, b.spec.backend, b.spec.precision, b.spec.options) for b in (own, reference)]
+    if sides[0] != sides[1]:
+        return {}
+    reason = (
+        "this case is its own reference, so agreement shows only that its answers repeat. Give it another "
+        "precision, backend or options, or give agreement() a reference"
+    )
+    context.recorder.note(reason)
+    if not is_code(own.path) or len(runner.settings.precisions or ()) > 1:
+        return {}
+    values = {measured.name(name): value for name, value in measured.metrics.items()}
+    held = (each for each in context.recorder.limits if each.metric in values)
+    return {
+        limit: limit.check("unjudged", values[limit.metric], f"{limit} was checked against the case itself")
+        for limit in held
+        if limits.judge(limit, values[limit.metric]).verdict == "ok"
+    }
+
+
+def _with_data(context: Context, measured: Measurement, *, counted: bool = True) -> Measurement:
+    """Adds the fingerprint of the samples behind each score."""
+    samples = context.runner.samples() if context.stores_results else None
+    if samples is None:
+        return replace(measured, scored_on={})
+    indices = data.scored_indices(context.runner)
+    behind = {**samples.fingerprints(indices), **({"samples": len(indices)} if counted else {})}
+    return replace(
+        measured, scored_on={n: {**behind, **measured.scored_on.get(n, {})} for n in measured.better}
+    )
+
+
+def _with_model(context: Context, measured: Measurement, reference: Build | None = None) -> Measurement:
+    """Names the models behind each score, and hands them over if a baseline is being saved."""
+    own = context.runner.own_build
+    if not context.stores_results or is_code(own.path):
+        return measured
+    behind: dict[str, Any] = {"source": own.source_sha256}
+    behind |= {"options": dict(own.spec.options)} if own.spec.options else {}
+    for role, build in {"model": own, "reference": reference}.items():
+        path, sha256 = other_side.to_keep(context, build) if build else (None, None)
+        if path and sha256:
+            behind[role] = sha256
+            if context.staging:
+                kept_models.stage(context.staging, path, sha256)
+    return replace(measured, scored_by=dict.fromkeys(measured.better, behind))

@@ -82,7 +82,7 @@ class BenchmarkPlan:
             engine.close_streams()
         # The timed loop drops its outputs, so they are checked before it and after it.
         engine.run(self.batches[0])
-        return measured, checks
+        return replace(measured, cpu_waits_ms=engine.cpu_waits_ms()), checks
 
     def _warm_up(self, engine: LoadedEngine) -> list[str]:
         """Returns notes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import pytest
@@ -14,7 +14,9 @@ from pytest_infer.baseline import kept_models, store
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
 from pytest_infer.fixtures.stash import SOURCES
+from pytest_infer.hooks.accounting import GONE, GONE_OUTPUT, SKIPPED_ATTRIBUTE
 from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
+from pytest_infer.results.run import as_missing
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import cache
 from pytest_infer.storage.run_folder import RunFolder
@@ -28,7 +30,19 @@ class Baselines:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings = config.stash[SOURCES].resolve()
+        self._reading = ExitStack()
+        config.add_cleanup(self._reading.close)
+        if settings.baseline:
+            self._reading.enter_context(store.reading(settings.baseline))
         self._against = baseline_of(config)
+        self._gone: dict[str, str] = {}
+        self._skipped: dict[str, str] = {}
+        self._missing: Sequence[Result] = ()
+        if settings.drop_missing and not settings.saves_to_baseline:
+            raise InputError(
+                "--infer-drop-missing needs --infer-baseline=DIR to find the missing entries, and "
+                "--infer-save-baseline=DIR, with the same folder, to drop them."
+            )
         if (python := settings.baseline_python) and not shutil.which(python):
             raise InputError(
                 f"--infer-baseline-python: {python} is no program. Give a path such as old/bin/python."
@@ -37,8 +51,8 @@ class Baselines:
             raise InputError("--infer-baseline-python runs a baseline's side, so it needs --infer-baseline.")
         if self._against and self._against.file.resolve() in [path.resolve() for path in settings.reports]:
             raise InputError(
-                f"The report would overwrite the baseline {self._against.file}, and a failed case would "
-                "then pass as new. Give --infer-report another path."
+                f"The report would overwrite the baseline {self._against.file}, and so lose it. "
+                "Give --infer-report another path."
             )
         if settings.save_baseline:
             store.require_savable(settings.save_baseline, settings.reports)
@@ -52,7 +66,9 @@ class Baselines:
         node.workerinput.update(for_workers(self._config))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Taken off the report, which pytest keeps until the end.
+        if skipped := getattr(report, SKIPPED_ATTRIBUTE, None):
+            self._skipped[skipped[0]] = f"its test skipped: {skipped[1]}"
+        # This is taken off the report, which pytest keeps until the end.
         if parcel := vars(report).pop(MODEL_ATTRIBUTE, None):
             # The save says which model is missing.
             with suppress(OSError):
@@ -60,7 +76,27 @@ class Baselines:
 
     def missing(self, results: Sequence[Result]) -> list[Result]:
         """The baseline's entries that a complete run should have covered and did not."""
-        return []
+        if self._against is None:
+            return []
+        index, target = self._against.index, self._settings.target
+        reasons = self._config.stash.get(GONE, {}) | self._gone | self._skipped
+        ran = [result for result in results if result.outcome != "skipped"]
+        # An entry under the id of a test that ran is left from another model.
+        reasons = {str(result.test): "its test has another model" for result in ran} | reasons
+        # An entry that lent its model to another batch size was not measured itself.
+        covering = [
+            each for each in ran if not each.renamed_from or _same_batch(each, index.match(each).entry)
+        ]
+        self._missing = [
+            as_missing(entry, reasons[test])
+            for entry in index.without_result(covering)
+            if (test := entry.test or entry.id) in reasons and entry.target == target
+        ]
+        return list(self._missing)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._gone |= getattr(node, "workeroutput", {}).get(GONE_OUTPUT, {})
 
     def conclude(self, results: Sequence[Result]) -> list[str]:
         """Saves if asked to, and returns lines for the terminal."""
@@ -68,16 +104,23 @@ class Baselines:
         if (folder := self._settings.save_baseline) is None:
             return []
         passed = [result for result in results if result.outcome == "passed" and result.metrics]
-        if not passed:
+        drop = self._missing if self._settings.drop_missing else None
+        if not passed and not drop:
             return [f"baseline not saved to {folder}: no case measured anything and passed"]
-        changed = store.save(folder, passed, self._config.stash[STAGING], self._against)
+        if self._settings.saves_to_baseline:
+            # Otherwise this run's own lock would keep the save from removing any model.
+            self._reading.close()
+        changed = store.save(folder, passed, self._config.stash[STAGING], self._against, drop)
+        dropped = f", {len(drop)} dropped" if drop else ""
         left_out = sum(result.outcome == "failed" for result in results)
         failures = f"; {left_out} failed and left out" if left_out else ""
-        return [f"baseline saved to {folder}: {counted(changed, 'entry', 'entries')} written{failures}"]
+        return [
+            f"baseline saved to {folder}: {counted(changed, 'entry', 'entries')} written{dropped}{failures}"
+        ]
 
     def _require_a_match(self, results: Sequence[Result]) -> None:
         settings, against = self._settings, self._against
-        if against is None or (settings.saves_to_baseline and not against.entries):
+        if against is None or (settings.saves_to_baseline and not against.entries) or settings.drop_missing:
             return
         # An ini file's baseline is no reason to fail a run of other tests.
         expected = results or "baseline" in self._config.stash[SOURCES].flags
@@ -89,6 +132,10 @@ class Baselines:
                 f"{example}{ran} Check --infer-target and the selection, or save these cases first, "
                 "without --infer-baseline."
             )
+
+
+def _same_batch(result: Result, entry: Result | None) -> bool:
+    return entry is None or entry.batch == result.batch
 
 
 def _target(result: Result) -> str:

@@ -13,9 +13,10 @@ from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.model import Model, as_model
 from pytest_infer.verdicts.limits import LimitSet
+from pytest_infer.verdicts.tolerances import require_sensible
 
 _SETTINGS = {setting.name: setting for setting in settings.SETTINGS if setting.marker}
-_KEYS = ("model", "models", "dataset", "calibration", "backends", "options", *_SETTINGS)
+_KEYS = ("model", "models", "dataset", "calibration", "backends", "options", "tolerances", *_SETTINGS)
 
 
 def read_infer(node: pytest.Item) -> dict[str, Any]:
@@ -26,8 +27,8 @@ def read_infer(node: pytest.Item) -> dict[str, Any]:
         # Decorators are listed from the `def` upwards, so there the first is the closest.
         for mark in reversed(marks) if owner is node else marks:
             values = _read(mark, node.path.parent)
-            if "options" in values:
-                values["options"] = merged.get("options", {}) | values["options"]
+            for key in values.keys() & {"options", "tolerances"}:
+                values[key] = merged.get(key, {}) | values[key]
             if values.keys() & {"model", "models"}:
                 merged.pop("model", None)
                 merged.pop("models", None)
@@ -49,6 +50,9 @@ def _read(mark: pytest.Mark, folder: Path) -> dict[str, Any]:
             values[_SETTINGS[key].key] = None if value is None else _SETTINGS[key].read(value, where, folder)
         elif key == "options":
             values[key] = settings.checked(settings.backend_options, value or {}, where)
+        elif key == "tolerances":
+            values[key] = settings.checked(settings.tolerances, value or {}, where)
+            require_sensible(values[key])
         elif value is None or key in ("dataset", "calibration"):
             values[key] = value
         elif key == "backends":

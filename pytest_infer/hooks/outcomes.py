@@ -50,10 +50,12 @@ class Outcomes:
                 context.recorder.judge_limits(completed=completed)
         # What a test measured before it skipped still counts.
         if context:
-            from pytest_infer.gate import regression
+            from pytest_infer.gate.regression import case
 
             if completed:
-                context.recorder.add_judgement(regression.whole_case(context))
+                context.recorder.add_judgement(case.completed(context))
+            elif isinstance(skipped.__context__, Unsupported):
+                context.recorder.add_judgement(case.unsupported(context, str(skipped)))
             context.recorder.raise_failures()
         if not completed:
             raise skipped
@@ -114,7 +116,7 @@ def _attach(
     limits = {text: ran and text in recorder.covering for text in item.stash.get(LIMITS, {})}
     # It travels as JSON text, since xdist refuses several kinds of plain Python value.
     setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
-    if report.passed and (parcel := parcel_for_controller(item.config, result.model_sha256)):
+    if report.passed and (parcel := parcel_for_controller(item.config, result.kept_models)):
         setattr(report, MODEL_ATTRIBUTE, parcel)
     others = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)]
     prefix = _PROPERTY_PREFIX + ("" if result.source == "measured" else f"{result.source}.")

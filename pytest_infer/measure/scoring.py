@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.samples import Batch, Samples
-from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.binding import bind_batch, random_inputs
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
-from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.dataset_pass import by_sample, row, run_batches, select, unpadded
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.agreement import Agreement
@@ -18,10 +18,13 @@ from pytest_infer.measure.scores.base import Scores
 
 def score(
     runner: Runner, engine: LoadedEngine, samples: Samples, scorer: Scorer, output: str | None
-) -> Scores:
+) -> tuple[Scores, int]:
+    """Also returns a checksum of the outputs."""
+    crc = 0
     for batch, outputs in _outputs(runner, engine, samples, samples.subset(runner.settings.samples)):
+        crc = _checksum(outputs, crc)
         scorer.add(batch, by_sample(select(outputs, output), batch, engine.batch))
-    return scorer.finish()
+    return scorer.finish(), crc
 
 
 def agree(
@@ -30,13 +33,17 @@ def agree(
     reference: LoadedEngine,
     output: str | None,
     postprocess: Postprocess | None,
-) -> Agreement:
+) -> tuple[Agreement, int]:
+    """Also returns a checksum of both sides' outputs."""
+    crc = 0
     agreement = Agreement()
 
     def add(batch: Batch, outputs: Arrays) -> None:
+        nonlocal crc
         inputs = bind_batch(batch.inputs, reference.info.inputs)
         shapes = [values.shape for values in inputs.values()]
         expected = reference.run(inputs)
+        crc = _checksum(expected, _checksum(outputs, crc))
         if output in expected:
             expected = select(expected, output)
         sides = (select(outputs, output), expected)
@@ -49,13 +56,19 @@ def agree(
             agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes)
 
     if (samples := runner.samples()) is None:
-        (inputs,) = timing_batches(runner)
+        inputs = random_inputs(engine.info.inputs, runner.spec.model.shapes, engine.batch)
         metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
         add(Batch(inputs, engine.batch, [None] * engine.batch, metas), engine.run(inputs))
     else:
         for batch, outputs in _outputs(runner, engine, samples, samples.subset(runner.settings.samples)):
             add(batch, outputs)
-    return agreement
+    return agreement, crc
+
+
+def _checksum(outputs: Arrays, crc: int) -> int:
+    for values in outputs.values():
+        crc = zlib.crc32(repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes(), crc)
+    return crc
 
 
 def _outputs(

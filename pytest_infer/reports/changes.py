@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pytest_infer.reports.rows import CaseRow
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import FAILING, Check, Result
+from pytest_infer.verdicts import resources
 from pytest_infer.wording import figure
 
 _URGENCY = {"regressed": 0, "inconclusive": 1, "improved": 2}
@@ -64,6 +65,7 @@ def by_subject(found: Sequence[Change]) -> dict[str, list[Change]]:
         "Throughput": [change for change in found if change.unit == "samples/s"],
         "Accuracy": [change for change in found if change.is_score],
         "Latency": [change for change in found if change.unit == "ms"],
+        "Memory": [c for c in found if c.unit == "MB" and split_label(c.check.metric)[1] != resources.GROWTH],
     }
     return {subject: group for subject, group in groups.items() if group}
 
@@ -82,10 +84,12 @@ def is_shown(check: Check, result: Result) -> bool:
     """True if the check's change is worth showing.
 
     A passing check is hidden if its score prints the same as the baseline's, if it is of the mean latency,
-    or if it is a stored check of a metric that also has a paired one.
+    if it is of a resource that hardly moved, or if it is a stored check of a metric with a paired one.
     """
     if check.change is None or check.verdict != "ok":
         return check.change is not None
+    if result.kind_of(check.metric) == "resource" and check.metric not in result.better:
+        return resources.moved(check)
     if check.metric in result.better:
         if check.value is None or check.baseline is None:
             return check.change != 0
@@ -96,6 +100,8 @@ def is_shown(check: Check, result: Result) -> bool:
 
 def amount(check: Check, result: Result) -> str:
     change = check.change or 0
+    if split_label(check.metric)[1] == resources.GROWTH:
+        return f"{change:+.4g} MB"
     return f"{change:+.4g}" if check.metric in result.better else _percent(change) + "%"
 
 

@@ -88,7 +88,8 @@ def _tracked(result: Result) -> Iterator[tuple[str, str, str]]:
     """Each metric that dashboards track, with its direction and its unit."""
     for metric in result.metrics:
         if metric in result.better:
-            yield metric, result.better[metric], "score"
+            info = built_in(metric)
+            yield metric, result.better[metric], "dB" if info and info.unit == "dB" else "score"
         elif not result.is_emulator_timing(metric) and (info := built_in(metric)) and info.tracked:
             yield metric, info.better, info.unit
 

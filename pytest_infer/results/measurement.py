@@ -30,8 +30,10 @@ class Measurement:
     metrics: Mapping[str, float] = field(default_factory=dict)
     better: Mapping[str, str] = field(default_factory=dict)
     scored_on: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    scored_by: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     differences: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     timed_on: str | None = None
+    timed_data: str | None = None
     quantiles_ms: Sequence[float] = ()
     model_sha256: str | None = None
     layers: Sequence[Layer] = ()
@@ -39,6 +41,8 @@ class Measurement:
     notes: Sequence[str] = ()
     latencies_ns: NDArray[np.int64] | None = field(default=None, compare=False, repr=False)
     """The time of each call. A result does not store these."""
+    cpu_waits_ms: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """How much of `load_ms` and `first_ms` was spent waiting for other processes. It is not stored either."""
 
     def name(self, metric: str) -> str:
         """The metric's name in results, limits and messages."""

@@ -59,6 +59,8 @@ _BUILT_IN = {
     "calls": MetricInfo("count", "calls", "neither", "benchmark"),
     "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
     "peak_rss_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
+    "rss_growth_mb": MetricInfo("resource", "MB", "lower", "benchmark"),
+    "model_mb": MetricInfo("resource", "MB", "lower", tracked=True),
     "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),
     "speedup_(low|high)": MetricInfo("timing", "x", "higher", "compare"),
     "build_ms": MetricInfo("resource", "ms", "lower"),
@@ -67,6 +69,13 @@ _BUILT_IN = {
 
 # The metrics that `agreement()` also keeps for each output, in the order that reports show them.
 PER_OUTPUT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
+
+# What the unit at the end of a user's own name says about the metric.
+_BY_UNIT = {
+    r"per_(s|sec|second)|fps|hz": MetricInfo("timing", "1/s", "higher"),
+    r"[mun]?s|secs?|seconds|latency": MetricInfo("timing", "time", "lower"),
+    r"[kmg]i?b|bytes": MetricInfo("resource", "size", "lower"),
+}
 
 
 @lru_cache(maxsize=4096)
@@ -82,6 +91,12 @@ def _parse(name: str) -> tuple[str, MetricInfo | None]:
 def built_in(name: str) -> MetricInfo | None:
     """The meaning of a built-in metric's name, with or without a label. None for any other name."""
     return _parse(name)[1]
+
+
+def info_of(name: str) -> MetricInfo | None:
+    """As `built_in`, but a user's own name that ends in a unit, such as `prepare_ms`, is known too."""
+    by_unit = (info for unit, info in _BY_UNIT.items() if re.fullmatch(rf"(?i)(.+_)?({unit})", name))
+    return built_in(name) or next(by_unit, None)
 
 
 def direction_of(name: str) -> Direction:

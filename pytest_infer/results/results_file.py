@@ -161,8 +161,16 @@ def _field_types() -> dict[str, Any]:
     positive: Any = Annotated[float, Meta(gt=0)]
     scored_on: Any = defstruct("ScoredOn", [("samples", count, 1), ("right", str, "")])
     difference: Any = defstruct("Difference", [("metrics", dict[str, float]), ("counts", dict[str, count])])
+    digest: Any = Annotated[str, Meta(pattern=rf"\A{SHA256.pattern}\Z")] | None
+    digests = [(role, digest, None) for role in ("model", "source", "reference")]
+    scored_by: Any = defstruct("ScoredBy", [*digests, ("options", dict[str, Any], {})])
+    rescored: Any = defstruct(
+        "Rescored", [("mean", float, 0.0), ("baseline", float, 0.0), ("right", str, "")]
+    )
     annotations = get_type_hints(Result)
     return {field.name: annotations[field.name] for field in fields(Result)} | {
+        "scored_by": dict[str, scored_by],
+        "rescored": dict[str, rescored],
         # A result whose outcome is "Passed" would silently drop out of a baseline.
         **dict.fromkeys(("outcome", "source"), Annotated[str, Meta(pattern=r"^[a-z]+\Z")]),
         **dict.fromkeys(("batch", "threads", "attempt"), count | None),

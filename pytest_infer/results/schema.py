@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from pytest_infer.results.layers import Layer
 from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.metrics import built_in, split_label
+from pytest_infer.results.metrics import info_of, split_label
 
 SCHEMA = 1
 
@@ -48,6 +48,8 @@ class Result:
     id: str
     test: str | None = None
     """The id, in a form that does not depend on where pytest was started."""
+    renamed_from: str | None = None
+    """The `test` of the baseline's entry that stands for this case, where that is not its own."""
     outcome: str = "passed"
     model: str | None = None
     backend: str | None = None
@@ -66,14 +68,29 @@ class Result:
     source: str = "measured"
     machine: dict[str, str] = field(default_factory=dict)
     model_sha256: str | None = None
+    """The digest of the timed model as it ran, after any quantising."""
+    source_sha256: str | None = None
+    """The digest of the user's own file, from which that was built."""
     runtime: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     better: dict[str, str] = field(default_factory=dict)
     """For each score, as opposed to a timing or a count: "higher", "lower" or "neither"."""
     scored_on: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each score: the `dataset`'s fingerprint, the count of `samples`, and which were `right`."""
+    scored_by: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each score: the digests of the kept `model`, its `source` and any `reference`, and the `options`.
+
+    A baseline updates each score by itself, so its scores may come from different models.
+    """
+    rescored: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For a score that was taken again: the `mean` of today's passes, or what the baseline's model gave.
+
+    That is its `baseline` value on today's data, and which samples it got `right`.
+    """
     timed_on: dict[str, str] = field(default_factory=dict)
     """For each benchmark, by the prefix of its metrics: the shapes of its inputs."""
+    timed_data: dict[str, str] = field(default_factory=dict)
+    """For each benchmark, its inputs: "given", "random", or "COUNT:FINGERPRINT" of samples."""
     history: dict[str, list[float]] = field(default_factory=dict)
     """In a baseline: the QPS of recent passing runs."""
     fallbacks: dict[str, str] = field(default_factory=dict)
@@ -114,12 +131,29 @@ class Result:
         reasons = (check.message for check in self.checks if check.verdict in FAILING and check.message)
         return self.message or "\n".join(reasons)
 
+    @property
+    def kept_models(self) -> set[str]:
+        """The digests of the models that a baseline keeps for this entry."""
+        scored = (each.get(role) for each in self.scored_by.values() for role in ("model", "reference"))
+        return {sha256 for sha256 in (self.model_sha256, *scored) if sha256}
+
+    def kind_of(self, metric: str) -> str:
+        """Whether a metric is a "score", "timing", "resource" or "count".
+
+        What `accuracy()` gives is a score whatever its name. A recorded metric goes by its name.
+        """
+        info = None if "samples" in self.scored_on.get(metric, ()) else info_of(metric)
+        if metric in self.better and (info is None or info.kind == "count"):
+            return "score"
+        return info.kind if info else "timing"
+
     def is_emulator_timing(self, metric: str) -> bool:
         """True for an emulated row's timings and resources, which say nothing about the device."""
-        info = built_in(metric)
-        return (
-            self.source == "emulated" and metric not in self.better and (not info or info.depends_on_device)
-        )
+        if self.source != "emulated":
+            return False
+        if metric in self.better:
+            return self.kind_of(metric) == "timing"
+        return (info := info_of(metric)) is None or info.depends_on_device
 
     def add(self, measured: Measurement) -> None:
         """Stores a measurement, with its label before each metric's name."""
@@ -127,9 +161,12 @@ class Result:
         self.metrics |= _labelled(prefix, measured.metrics)
         self.better |= _labelled(prefix, measured.better)
         self.scored_on |= {prefix + name: dict(data) for name, data in measured.scored_on.items()}
+        self.scored_by |= {prefix + name: dict(data) for name, data in measured.scored_by.items()}
         self.differences |= {prefix + name: dict(data) for name, data in measured.differences.items()}
         if measured.timed_on is not None:
             self.timed_on[prefix] = measured.timed_on
+        if measured.timed_data is not None:
+            self.timed_data[prefix] = measured.timed_data
         if measured.quantiles_ms:
             self.quantiles_ms[prefix] = list(measured.quantiles_ms)
         self.model_sha256 = measured.model_sha256 or self.model_sha256
@@ -145,7 +182,9 @@ class Result:
             better=_unlabelled(prefix, self.better),
             scored_on=_unlabelled(prefix, self.scored_on),
             differences=_unlabelled(prefix, self.differences),
+            scored_by=_unlabelled(prefix, self.scored_by),
             timed_on=self.timed_on.get(prefix),
+            timed_data=self.timed_data.get(prefix),
             quantiles_ms=self.quantiles_ms.get(prefix, ()),
             model_sha256=self.model_sha256,
             layers=self.layers,

@@ -27,3 +27,19 @@ def describe_load(streams: int, scenario: str | None, queries_per_s: float | Non
 def scenario_of(text: str) -> str | None:
     match = re.search(r", scenario ([a-z-]+)", text)
     return match[1] if match else None
+
+
+def load_of(text: str) -> str:
+    """What `describe_load` gave."""
+    return text.partition(", ")[2]
+
+
+def shapes_of(text: str) -> list[list[tuple[int, ...]]] | None:
+    """Each batch's shapes, or one batch's if all are alike. None for a log's text, which has no shapes."""
+    shapes = text.partition(", ")[0]
+    if not re.fullmatch(r"[0-9x, ]*", shapes) or re.search(r"(?<![0-9])x|x(?![0-9])", shapes):
+        return None
+    return [
+        [tuple(map(int, shape.split("x"))) if shape else () for shape in batch.split(",")]
+        for batch in shapes.split(" ")
+    ]

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from pytest_infer.errors import InputError
 from pytest_infer.storage import full_disk
+from pytest_infer.storage.folder_lock import folder_lock
 
 _RUNS = "runs"
 _RUNS_LOCK = "runs.lock"
@@ -85,7 +85,7 @@ class RunFolder:
         # A read-only run cannot write claim files. Its shared lock blocks all eviction instead.
         if self._shared_lock is None:
             self._shared_lock = ExitStack()
-            self._shared_lock.enter_context(_folder_lock(self._cache, shared=True))
+            self._shared_lock.enter_context(folder_lock(self._cache, shared=True))
 
     def close(self) -> None:
         if self._shared_lock:
@@ -98,7 +98,7 @@ class RunFolder:
 @contextmanager
 def claims(cache: Path) -> Iterator[Callable[[str], bool]]:
     """Yields a function that tells if a live run has claimed an entry. New claims wait meanwhile."""
-    with FileLock(cache / _RUNS_LOCK), _folder_lock(cache, shared=False) as alone:
+    with FileLock(cache / _RUNS_LOCK), folder_lock(cache, shared=False) as alone:
         claimed = {claim.name for run in _remove_dead_runs(cache) for claim in run.glob(f"{_CLAIMS}/*")}
         yield lambda entry: entry in claimed or not alone
 
@@ -120,24 +120,6 @@ def _is_held(path: Path) -> bool:
             return False
     except (Timeout, PermissionError):
         return True
-
-
-@contextmanager
-def _folder_lock(folder: Path, *, shared: bool) -> Iterator[bool]:
-    """Locks a folder. A shared lock waits. An exclusive lock yields False if the folder is already locked."""
-    granted = True
-    with ExitStack() as stack:
-        # filelock cannot take a shared lock in a read-only folder, so this calls flock directly.
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # Other errors mean a missing folder, or no support for flock.
-                granted = not isinstance(error, BlockingIOError)
-        yield granted
 
 
 def _private_temporary_folder() -> Path:

@@ -54,7 +54,7 @@ def interval(log_ratios: Sequence[float]) -> Interval:
     kept = values[cut : count - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
     error = math.sqrt(statistics.variance(winsorized) * (count - 1) / (len(kept) * (len(kept) - 1)))
-    centre, reach = statistics.fmean(kept), _student_t(len(kept) - 1) * error
+    centre, reach = statistics.fmean(kept), student_t(len(kept) - 1) * error
     return Interval(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach), count)
 
 
@@ -115,12 +115,12 @@ class _Trial:
 
 
 @cache
-def _student_t(degrees: int) -> float:
-    """The t that holds `CONFIDENCE` of Student's distribution between -t and t."""
+def student_t(degrees: int, confidence: float = CONFIDENCE) -> float:
+    """The t that holds this share of Student's distribution between -t and t."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         angle = (low + high) / 2
-        low, high = (angle, high) if _central_mass(angle, degrees) < CONFIDENCE else (low, angle)
+        low, high = (angle, high) if _central_mass(angle, degrees) < confidence else (low, angle)
     return math.sqrt(degrees) * math.tan(low)
 
 

@@ -29,9 +29,13 @@ class Match:
 
 def match_of(result: Result, entry: Result) -> Match:
     """Only like is compared with like, so an emulated row never meets a measured one."""
-    if result.source == entry.source:
-        return Match(entry)
-    return Match(reason=f"this row is {result.source}, and the baseline's is {entry.source}")
+    if result.source != entry.source:
+        return Match(reason=f"this row is {result.source}, and the baseline's is {entry.source}")
+    if entry.outcome == "failed" and not (entry.gated_scores or entry.benchmarks()):
+        return Match(
+            reason="this case failed in the report that is the baseline, before it measured anything"
+        )
+    return Match(entry)
 
 
 class Entries:
@@ -39,31 +43,33 @@ class Entries:
 
     def __init__(self, entries: Iterable[Result]) -> None:
         self._all = list(entries)
-        self._by_case: defaultdict[object, list[Result]] = defaultdict(list)
-        self._logs_by_test: defaultdict[object, list[Result]] = defaultdict(list)
+        self._by_test: defaultdict[object, list[Result]] = defaultdict(list)
         for entry in self._all:
-            self._by_case[_case_of(entry)].append(entry)
-            if entry.source in ("imported", "estimated"):
-                self._logs_by_test[_test_of(entry)].append(entry)
+            self._by_test[entry.test or entry.id, entry.target].append(entry)
+
+    def of_test(self, test: str, target: str | None) -> list[Result]:
+        """The entries of one test id, which has several if its model was renamed or its source differs."""
+        return self._by_test.get((test, target), [])
 
     def match(self, result: Result) -> Match:
-        # A case has several rows under `--dist each`, and one for each source.
-        nearest = max(
-            self._by_case.get(_case_of(result), []),
-            key=lambda row: (
-                row.source == result.source,
-                row.machine == result.machine,
-                row.worker == result.worker,
-            ),
-            default=None,
-        )
-        if nearest and nearest.source == result.source:
-            return Match(nearest)
-        # A test that reads a log keeps its id when the log names another model.
-        if logs := self._logs_by_test.get(_test_of(result)):
+        found = self.of_test(result.renamed_from or result.test or result.id, result.target)
+        alike = [entry for entry in found if entry.source == result.source]
+        # A case has several rows under `--dist each`.
+        if own := [entry for entry in alike if _axes(entry) == _axes(result)]:
+            return match_of(
+                result, max(own, key=lambda row: (row.machine == result.machine, row.worker == result.worker))
+            )
+        if alike and result.source in ("imported", "estimated") and not result.renamed_from:
+            # A test that reads a log keeps its id when the log names another model, precision or batch size.
             several = "the baseline has this test for other models, precisions or batch sizes only"
-            return Match(logs[0]) if len(logs) == 1 else Match(reason=several)
-        return match_of(result, nearest) if nearest else Match()
+            return match_of(result, alike[0]) if len(alike) == 1 else Match(reason=several)
+        if other_source := [entry for entry in found if _axes(entry) == _axes(result)]:
+            return match_of(result, other_source[0])
+        # What is left is a renamed model, or a case that stands in for one of another batch size.
+        near = [e for e in alike if (e.backend, e.precision) == (result.backend, result.precision)]
+        near = [entry for entry in near if result.renamed_from or entry.batch == result.batch]
+        near = [entry for entry in near if entry.model == result.model] or near
+        return match_of(result, near[0]) if len(near) == 1 else Match()
 
     def without_result(self, results: Iterable[Result]) -> list[Result]:
         """The entries that none of these results stands for."""
@@ -92,5 +98,5 @@ def _case_of(result: Result) -> object:
     return result.key[:-1]
 
 
-def _test_of(result: Result) -> object:
-    return (result.test or result.id, result.target, result.source)
+def _axes(result: Result) -> object:
+    return (result.model, result.backend, result.precision, result.batch)

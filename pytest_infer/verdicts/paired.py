@@ -8,18 +8,25 @@ from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts.intervals import CONFIDENCE, Finding, Interval
 from pytest_infer.verdicts.limits import Limit
-from pytest_infer.verdicts.tolerances import Tolerances
+from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 
 _SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
 
 
-def tolerance_by_metric(tolerances: Tolerances) -> dict[str, float]:
+def tolerance_by_metric(tolerances: Tolerances, saved: Measurement) -> dict[str, float]:
     """The mean has the tail's tolerance. It is there for stalls too rare for p99, and is as noisy."""
-    tail = max(tolerances.paired, tolerances.tail)
-    return {"qps": tolerances.paired, "p99_ms": tail, "mean_ms": tail}
+    own = {each: tolerances.share_for(saved.name(each), saved.metrics.get(each)) for each in _SUBJECTS}
+    typical = tolerances.paired if own["qps"] is None else own["qps"]
+    # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
+    tail = max(typical, tolerances.tail)
+    return {"qps": typical} | {
+        each: tail if (share := own[each]) is None else share for each in ("p99_ms", "mean_ms")
+    }
 
 
-def check(measured: Measurement, metric: str, finding: Finding, tolerance: float) -> Check:
+def check(
+    measured: Measurement, metric: str, finding: Finding, tolerance: float, tolerances: Tolerances
+) -> Check:
     name, seen = measured.name(metric), finding.interval
     message: str | None = None
     if seen is None:
@@ -31,10 +38,13 @@ def check(measured: Measurement, metric: str, finding: Finding, tolerance: float
         f"interval {seen.low - 1:+.1%} to {seen.high - 1:+.1%}, {seen.pairs} pairs of loads)"
     )
     if finding.verdict == "regressed":
-        message = (
-            f"{name} regressed: {slowdown}, and {tolerance * 100:g}% is allowed. "
-            f"{flag}={math.ceil((seen.high - 1) * 100)}% would pass."
+        passing = f"{math.ceil((seen.high - 1) * 100)}%"
+        advice = (
+            marker_advice(name, f'"{passing}"')
+            if name in tolerances.by_metric
+            else f"{flag}={passing} would pass."
         )
+        message = f"{name} regressed: {slowdown}, and {tolerance * 100:g}% is allowed. {advice}"
     elif finding.verdict == "inconclusive":
         visible = (1 + tolerance) * seen.ratio / seen.low - 1
         message = (

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import base64
 import math
+import statistics
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from pytest_infer.errors import InputError
-from pytest_infer.results.metrics import built_in
+from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences
-from pytest_infer.verdicts.tolerances import Tolerances
+from pytest_infer.verdicts.intervals import student_t
+from pytest_infer.verdicts.stored import unjudged
+from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 from pytest_infer.wording import figure, listed
 
 _DEFAULT_TOLERANCE = 0.001
+# A recorded timing is a single value from a noisy machine. A size hardly varies.
+_TIMING_TOLERANCE, _SIZE_TOLERANCE = 0.5, 0.25
+# A smaller tolerance can exceed a score that is near 0 without being a mistake.
+_LARGE_TOLERANCE = 0.5
+_NOISE_CONFIDENCE = 0.9998
+_MAX_DB, _TINY = 200, 1e-300
 _NAMED_SAMPLES = 10
 _MAX_SAMPLES = 10**7
 _ROUNDING = 1e-9
@@ -40,50 +51,213 @@ def unpack(text: str, count: int) -> list[bool]:
     return [bit == "1" for bit in f"{int.from_bytes(data, 'big'):0{size * 8}b}"[:count]]
 
 
+@dataclass(frozen=True)
+class Score:
+    """One side's value of a score."""
+
+    value: float
+    samples: int | None = None
+    """How many samples it is over. A recorded metric has no count."""
+    right: str | None = None
+    """Which samples were right, from `pack`."""
+
+    @classmethod
+    def of(cls, result: Result, metric: str) -> Score:
+        data = data_behind(result, metric)
+        return cls(result.metrics[metric], data.get("samples"), data.get("right"))
+
+    def among(self, positions: Sequence[int]) -> Score:
+        """The share that was right of the samples at these positions."""
+        assert self.right
+        assert self.samples
+        every = unpack(self.right, self.samples)
+        right = [every[position] for position in positions]
+        return Score(sum(right) / len(right), len(right), pack(right))
+
+
+def data_behind(result: Result, metric: str) -> Mapping[str, Any]:
+    return result.scored_on.get(_stored_as(result, metric), {})
+
+
+def model_behind(result: Result, metric: str) -> Mapping[str, Any]:
+    """As `Result.scored_by`. Where a score's own model was not kept, the timed one stands in for it."""
+    timed = {"model": result.model_sha256, "options": result.options} if result.model_sha256 else {}
+    return result.scored_by.get(metric) or timed
+
+
+def _stored_as(result: Result, metric: str) -> str:
+    """Older baselines have `sqnr_db` and name only the data behind the cosine of the same pass."""
+    prefix, plain = split_label(metric)
+    return prefix + "cosine" if plain == "sqnr_db" and metric not in result.scored_on else metric
+
+
+def same_data(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """`dataset_v1` is the fingerprint as older baselines have it."""
+    if ours.get("samples") != theirs.get("samples"):
+        return False
+    if ours.get("dataset") == theirs.get("dataset"):
+        return True
+    sides = ((ours, theirs), (theirs, ours))
+    return any("dataset_v1" in new and new["dataset_v1"] == old.get("dataset") for new, old in sides)
+
+
+def check_stored(metric: str, today: Result, saved: Result, tolerances: Tolerances) -> Check:
+    """Compares two stored values, where nothing can be scored again."""
+    if metric not in saved.metrics:
+        return Check(metric=metric, kind="stored", verdict="new")
+    if today.is_emulator_timing(metric):
+        return unjudged(metric, "checks on timings need the real device")
+    if not same_data(data_behind(today, metric), data_behind(saved, metric)):
+        return unjudged(metric, other_data(metric, today, saved))
+    machines = today.machine and saved.machine and differences(today.machine, saved.machine)
+    if machines and today.kind_of(metric) == "timing":
+        return unjudged(metric, f"not compared: the baseline was measured under other conditions: {machines}")
+    return check(metric, today, saved, Score.of(today, metric), Score.of(saved, metric), tolerances)
+
+
+def other_data(metric: str, today: Result, saved: Result) -> str:
+    changed = differences(data_behind(today, metric), data_behind(saved, metric), ("dataset", "samples"))
+    return f"scores are not compared, since the data is not the baseline's: {changed}"
+
+
 def check(
     metric: str,
     today: Result,
     saved: Result,
+    ours: Score,
+    theirs: Score,
     tolerances: Tolerances,
+    *,
+    repeats: Sequence[float] = (),
     sample_ids: Callable[[], Sequence[str]] = tuple,
+    basis: str = "",
 ) -> Check:
-    if metric not in saved.metrics:
-        return Check(metric=metric, kind="stored", verdict="new")
-    value, before = today.metrics[metric], saved.metrics[metric]
-    ours, theirs = today.scored_on.get(metric, {}), saved.scored_on.get(metric, {})
-    message: str | None = None
-    if changed := differences(ours, theirs, ("dataset", "samples")):
-        message = f"scores are not compared, since the data is not the baseline's: {changed}"
-        return Check(metric=metric, kind="stored", verdict="unjudged", message=message)
-    if (tolerance := tolerances.accuracy) is None:
-        is_fraction = today.better[metric] == "higher" and 0 <= before <= 1 and "samples" in ours
-        # In a score that counts no samples, one sample in ten would excuse far too much.
-        is_share = is_fraction and (not (info := built_in(metric)) or info.counted)
-        tolerance = max(_DEFAULT_TOLERANCE, 1 / ours["samples"] if is_share else 0)
-    loss = before - value if today.better[metric] == "higher" else value - before
-    verdict: Verdict = "regressed" if loss > tolerance + _ROUNDING else "ok"
-    if verdict == "regressed":
+    """Judges two scores on the same data.
+
+    `repeats` are all of today's values, if the model's answers vary. `basis` says where `theirs` is from,
+    if it is not the stored value.
+    """
+    rule = _Rule(metric, today, ours.samples, tolerances)
+    value, before = statistics.fmean(repeats) if repeats else ours.value, theirs.value
+    noise = noise_allowance(repeats)
+    allowed, loss = rule.allowed(before) + noise, rule.loss(before, value)
+    verdict: Verdict = "ok"
+    message = None
+    if useless := rule.switched_off(before):
+        verdict, message = "regressed", useless
+    elif loss > allowed + _ROUNDING:
+        verdict = "regressed"
         lines = [
-            f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}, and "
-            f"{tolerance:.4g} is allowed. "
-            f"{tolerances.flag_prefix}accuracy-tolerance={_rounded_up(loss):g} would pass."
+            f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}{basis}, and "
+            f"{allowed:.4g} is allowed. {rule.advice(before, loss)}"
         ]
-        if "right" in ours and "right" in theirs and "samples" in ours:
-            ids = sample_ids() or [str(position) for position in range(min(ours["samples"], _MAX_SAMPLES))]
-            lines.append(_flips(ours["right"], theirs["right"], ids))
-        if changed := differences(today.machine | today.runtime, saved.machine | saved.runtime):
+        if repeats:
+            lines.append(f"The model's answers vary, so that is the mean of {len(repeats)} passes.")
+        elif ours.right and theirs.right and ours.samples:
+            ids = sample_ids() or [str(position) for position in range(min(ours.samples, _MAX_SAMPLES))]
+            lines.append(_flips(ours.right, theirs.right, ids))
+        if not basis and (
+            changed := differences(today.machine | today.runtime, saved.machine | saved.runtime)
+        ):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
         message = "\n  ".join(lines)
+    elif -loss > rule.allowed(value) + noise + _ROUNDING:
+        verdict = "improved"
     return Check(
         metric=metric,
         kind="stored",
-        verdict="improved" if -loss > tolerance + _ROUNDING else verdict,
+        verdict=verdict,
         value=value,
         baseline=before,
         change=value - before,
-        tolerance=tolerance,
+        tolerance=allowed,
         message=message,
     )
+
+
+def noise_allowance(repeats: Sequence[float]) -> float:
+    """How far one stored value may lie from the mean of these by chance alone."""
+    if len(repeats) < 2:
+        return 0.0
+    count = len(repeats)
+    return student_t(count - 1, _NOISE_CONFIDENCE) * statistics.stdev(repeats) * math.sqrt(1 + 1 / count)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """How much one metric may get worse, by its kind."""
+
+    metric: str
+    result: Result
+    samples: int | None
+    tolerances: Tolerances
+
+    @property
+    def _higher(self) -> bool:
+        return self.result.better[self.metric] == "higher"
+
+    @property
+    def _is_relative(self) -> bool:
+        return self.result.kind_of(self.metric) != "score"
+
+    @property
+    def _is_agreement_db(self) -> bool:
+        prefix, plain = split_label(self.metric)
+        return plain == "sqnr_db" and prefix + "cosine" in self.result.better
+
+    def loss(self, before: float, value: float) -> float:
+        return before - value if self._higher else value - before
+
+    def allowed(self, before: float) -> float:
+        """The loss that passes, in the metric's own unit."""
+        if own := self.tolerances.by_metric.get(self.metric):
+            return own.of(before)
+        if self._is_relative:
+            share = _SIZE_TOLERANCE
+            if self.result.kind_of(self.metric) == "timing" or split_label(self.metric)[1].endswith("_ms"):
+                share = _TIMING_TOLERANCE if self.tolerances.stored is None else self.tolerances.stored
+            # A rate may fall by as much as makes the time that much longer.
+            return abs(before) * (share / (1 + share) if self._higher else share) or _DEFAULT_TOLERANCE
+        tolerance = _DEFAULT_TOLERANCE if self.tolerances.accuracy is None else self.tolerances.accuracy
+        if self._is_agreement_db:
+            # Half the squared relative error equals 1 - cosine at an equal scale, so one tolerance suits
+            # both.
+            return before + 10 * math.log10(10 ** (-max(before, -_MAX_DB) / 10) + 2 * tolerance or _TINY)
+        info = built_in(self.metric)
+        if self.tolerances.accuracy is None and self.samples and self.samples > 1 and info and info.counted:
+            return max(tolerance, 1 / self.samples)
+        return tolerance
+
+    def switched_off(self, before: float) -> str | None:
+        """A failure's message, if the user's tolerance lets a fraction fall all the way to 0."""
+        info, allowed = built_in(self.metric), self.allowed(before)
+        own = self.metric in self.tolerances.by_metric
+        is_fraction = self._higher and (0 < before <= 1 or (before == 0 and info and info.unit == "share"))
+        if self._is_relative or self._is_agreement_db or not (own or self.tolerances.accuracy):
+            return None
+        if not is_fraction or allowed < max(before, _LARGE_TOLERANCE):
+            return None
+        return (
+            f"{self.metric} cannot be judged: it is {figure(before)} in the baseline, and a tolerance of "
+            f"{allowed:g} would let it fall to 0. One point is 0.01. To loosen one metric alone, give the "
+            'infer marker tolerances={"METRIC": ...}.'
+        )
+
+    def advice(self, before: float, loss: float) -> str:
+        """Names the smallest tolerance that would pass, unless that would switch the check off."""
+        flags, passing = self.tolerances.flag_prefix, _rounded_up(loss)
+        if self._higher and 0 < before <= 1 and passing >= max(before, _LARGE_TOLERANCE):
+            return "If that is intended, save the baseline again."
+        if self._is_relative and before:
+            return marker_advice(self.metric, f'"{math.ceil(loss / abs(before) * 100)}%"')
+        if (
+            self._is_relative
+            or self._is_agreement_db
+            or self.metric in self.tolerances.by_metric
+            or passing >= 1
+        ):
+            return marker_advice(self.metric, f"{passing:g}")
+        return f"{flags}accuracy-tolerance={passing:g} would pass."
 
 
 def _rounded_up(loss: float) -> float:

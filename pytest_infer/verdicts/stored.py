@@ -29,8 +29,13 @@ _BUSY_CPU_WAIT = 0.01
 _STEADY = {"relative_time": "relative to the core's speed, a call", "min_ms": "the fastest call"}
 
 
-def checks(measured: Measurement, today: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
-    """Judges one benchmark of `today`. `measured` is that benchmark, or a repeat of it on a fresh load."""
+def checks(
+    measured: Measurement, today: Result, saved: Result, tolerances: Tolerances, *, resized: bool = False
+) -> list[Check]:
+    """Judges one benchmark of `today`. `measured` is that benchmark, or a repeat of it on a fresh load.
+
+    With `resized`, the model or `preprocess` gave the same samples other shapes, which is no excuse.
+    """
     metric, before = measured.speed_metric, saved.measurement(measured.prefix)
     if metric is None:
         return []
@@ -39,6 +44,8 @@ def checks(measured: Measurement, today: Result, saved: Result, tolerances: Tole
         return [unjudged(name, "checks on timings need the real device")]
     if metric not in before.metrics:
         return [Check(metric=name, kind="stored", verdict="new")]
+    if resized:
+        before = replace(before, timed_on=measured.timed_on)
     if changed := _changed_conditions(measured, today, before, saved):
         return [unjudged(name, f"not compared: the baseline was measured under other conditions: {changed}")]
     if min(measured.metrics[metric], before.metrics[metric]) <= 0:
@@ -48,12 +55,21 @@ def checks(measured: Measurement, today: Result, saved: Result, tolerances: Tole
         # An estimate has no noise.
         exact = today.source == "estimated"
         tolerance = Tolerances.paired if exact else default_tolerance(saved.history.get(name, ()))
-    sides = _Sides(measured, before.metrics, tolerance, f"{tolerances.flag_prefix}stored-tolerance")
-    if sides.is_server:
-        return [sides.check_server()]
-    speed = sides.check_qps() if metric == "qps" else sides.check_mean()
-    has_tail = "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0
-    return [speed, sides.check_tail()] if has_tail else [speed]
+
+    def sides(judged: str, default: float) -> _Sides:
+        # A metric's own tolerance may be as tight as a paired check can bear, so here it can only loosen.
+        own = tolerances.share_for(measured.name(judged), before.metrics.get(judged)) or 0
+        return _Sides(
+            measured, before.metrics, max(default, own), f"{tolerances.flag_prefix}stored-tolerance"
+        )
+
+    if (server := sides("p50_ms", tolerance)).is_server:
+        return [server.check_server()]
+    speed = sides(metric, tolerance)
+    found = [speed.check_qps() if metric == "qps" else speed.check_mean()]
+    if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
+        found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
+    return found
 
 
 def overall(loads: Sequence[Check]) -> Check:
@@ -151,9 +167,6 @@ class _Sides:
         return self._passed("p50_ms", max(median, fastest))
 
     def check_tail(self) -> Check:
-        return replace(self, tolerance=max(_MIN_TAIL_TOLERANCE, 2 * self.tolerance))._check_p99()
-
-    def _check_p99(self) -> Check:
         limit_ms = self.saved["p99_ms"] * (1 + self.tolerance)
         if self.today["p99_ms"] <= limit_ms:
             return self._check("p99_ms", "ok")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from pytest_infer.settings import Settings
+from pytest_infer.errors import InputError
+from pytest_infer.results.metrics import built_in, split_label
+from pytest_infer.settings import Settings, Tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +18,8 @@ class Tolerances:
     tail: float = Settings.tail_tolerance
     stored: float | None = None
     accuracy: float | None = None
+    by_metric: Mapping[str, Tolerance] = field(default_factory=dict)
+    """From the marker's `tolerances=`. These beat the others."""
     flag_prefix: str = "--infer-"
     """How the flags in a failure's advice start. The `compare` command has its own."""
 
@@ -25,4 +30,29 @@ class Tolerances:
             tail=settings.tail_tolerance,
             stored=settings.stored_tolerance,
             accuracy=settings.accuracy_tolerance,
+            by_metric=settings.tolerances,
         )
+
+    def share_for(self, metric: str, baseline: float | None) -> float | None:
+        """A timing's own tolerance as a share of the baseline's value, if the marker gives it one."""
+        if (own := self.by_metric.get(metric)) is None:
+            return None
+        if own.relative:
+            return own.amount
+        return own.amount / baseline if baseline else None
+
+
+def require_sensible(by_metric: Mapping[str, Tolerance]) -> None:
+    """Refuses a tolerance that would switch a check off, or that could mean two things."""
+    for metric, tolerance in by_metric.items():
+        info, where = built_in(metric), f"infer(tolerances=) cannot give {metric} {tolerance.amount:g}"
+        if info is None or tolerance.relative:
+            continue
+        if split_label(metric)[1] == "qps":
+            raise InputError(f'{where}: give the slowdown that is allowed as a percentage, such as "10%".')
+        if metric in ("top1", "top5", "cosine", "top1_agreement") and tolerance.amount >= 1:
+            raise InputError(f"{where}: it is a fraction, so it could never fail. One point is 0.01.")
+
+
+def marker_advice(metric: str, passing: str) -> str:
+    return f'tolerances={{"{metric}": {passing}}} in the infer marker would pass.'

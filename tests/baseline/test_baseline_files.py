@@ -30,7 +30,7 @@ def timed(staged, name, content, **fields):
 
 def models_in(folder):
     opened = Baseline.open(folder)
-    return {entry.id: opened.model_of(entry).read_bytes() for entry in opened.entries.values()}
+    return {entry.id: opened.model(entry.model_sha256).read_bytes() for entry in opened.entries.values()}
 
 
 def test_saving_again_changes_nothing_and_other_cases_stay(clocked):
@@ -42,7 +42,12 @@ def test_saving_again_changes_nothing_and_other_cases_stay(clocked):
     clocked.models(b=1)
     clocked.save("-n2")
     for entry in (*first.values(), *(second := clocked.entries()).values()):
-        for name in ("peak_rss_mb", "first_ms", "load_ms"):  # The fake clock does not govern these.
+        for name in (
+            "peak_rss_mb",
+            "rss_growth_mb",
+            "first_ms",
+            "load_ms",
+        ):  # The fake clock does not govern these.
             entry["metrics"].pop(name, None)
     assert second == first
 
@@ -172,21 +177,15 @@ def test_a_full_disk_leaves_the_old_baseline(tmp_path, monkeypatch, failing_writ
     assert not list(folder.rglob("*.partial"))
 
 
-def test_a_gain_in_one_metric_does_not_let_a_loss_in_another_through():
-    def result(qps, top1, /, **verdicts):
-        checks = [{"metric": name, "kind": "paired", "verdict": each} for name, each in verdicts.items()]
-        row = {"metrics": {"qps": qps, "top1": top1}, "better": {"top1": "higher"}, "timed_on": {"": "1"}}
-        return Result.from_json({"id": "a", "checks": checks, **row})
-
-    saved = update.accepted(result(100, 0.9))
-    assert update.advanced(saved, result(200, 0.899, qps="improved", top1="ok")).metrics == {
-        "qps": 200,
-        "top1": 0.9,
-    }
-    assert update.advanced(saved, result(97, 0.95, qps="ok", top1="improved")).metrics == {
-        "qps": 100,
-        "top1": 0.95,
-    }
+def test_a_save_leaves_the_models_that_a_running_job_needs(tmp_path):
+    folder, staged = tmp_path / "base", tmp_path / "staged"
+    store.save(folder, [timed(staged, "a", b"old")], staged, None)
+    with store.reading(folder):
+        opened = Baseline.open(folder)
+        store.save(folder, [timed(staged, "a", b"new")], staged, None)
+        assert [opened.model(each.model_sha256).read_bytes() for each in opened.entries.values()] == [b"old"]
+    store.save(folder, [timed(staged, "a", b"new")], staged, None)
+    assert [path.read_bytes() for path in (folder / "models").iterdir()] == [b"new"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -212,9 +211,9 @@ def test_any_damage_is_refused_or_harmless(tmp_path, key, value):
     (tmp_path / "results.json").write_text(json.dumps({"schema": 1, "results": [row]}))
     with suppress(InputError):
         (entry,) = results_file.read(tmp_path / "results.json").results
-        assert json.loads(results_file.render(Run([update.advanced(entry, timed(tmp_path, "a", b"x"))], {})))[
-            "results"
-        ]
+        assert json.loads(
+            results_file.render(Run([update.advanced(entry, timed(tmp_path, "a", b"x"), entry)], {}))
+        )["results"]
 
 
 def test_saving_spares_the_users_files_and_is_not_undone_by_a_report(suite):

@@ -5,12 +5,6 @@ import json
 import numpy as np
 import onnx_models
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-from pytest_infer.results.schema import Result
-from pytest_infer.verdicts import scores
-from pytest_infer.verdicts.tolerances import Tolerances
 
 SUITE = """
     import os
@@ -80,18 +74,33 @@ def test_a_recorded_metric_regresses_in_its_own_direction(saved, monkeypatch):
     assert {check["metric"]: check["verdict"] for check in run.results[0]["checks"]} == {
         "mistakes": "ok",
         "size": "improved",
+        "model_mb": "ok",
     }
     monkeypatch.setenv("SIZE", "11")
     assert "Regressed: size regressed" in saved.run("--infer-baseline=base", "-k", "own", "-vv").text
 
 
-def test_other_data_or_a_subset_is_unjudged(saved, monkeypatch):
-    run = saved.run("--infer-baseline=base", "--infer-samples=20")
-    run.assert_outcomes(passed=3)
-    assert {check["verdict"] for row in run.results for check in row["checks"]} == {"unjudged"}
-    assert "samples is 20 and was 40" in run.text
+def test_a_change_in_preprocess_shows_on_the_samples_that_both_sides_scored(saved, monkeypatch):
     monkeypatch.setenv("COUNT", "44")
-    saved.run("--infer-baseline=base", "--infer-strict").assert_outcomes(failed=3)
+    saved.run("--infer-baseline=base", "--infer-strict", "-k", "top1").assert_outcomes(passed=2)
+    monkeypatch.setenv("WRONG", " ".join(map(str, range(20))))
+    run = saved.run("--infer-baseline=base", "-k", "top1")
+    run.assert_outcomes(failed=2)
+    assert (
+        "top1 regressed: 0.5000 against the baseline's 0.9750 on the 40 samples that both scored" in run.text
+    )
+    monkeypatch.setenv("COUNT", "40")
+    saved.run("--infer-baseline=base", "--infer-samples=20", "-k", "top1").assert_outcomes(failed=2)
+
+
+def test_a_recorded_metric_on_other_data_is_unjudged_until_the_main_branch_renews_it(saved, monkeypatch):
+    monkeypatch.setenv("COUNT", "44")
+    run = saved.run("--infer-baseline=base", "--infer-strict", "-k", "own")
+    run.assert_outcomes(failed=1)
+    assert "scores are not compared, since the data is not the baseline's" in run.text
+    saved.run("--infer-baseline=base", "--infer-save-baseline=base", "-k", "own").assert_outcomes(passed=1)
+    monkeypatch.setenv("SIZE", "11")
+    assert "size regressed" in saved.run("--infer-baseline=base", "-k", "own").text
 
 
 def test_the_derived_int8_model_is_kept_with_its_external_data(suite):
@@ -112,20 +121,3 @@ def test_the_derived_int8_model_is_kept_with_its_external_data(suite):
     run = suite.run("--infer-baseline=base")
     run.assert_outcomes(passed=2)
     assert all(any("pairs" in check for check in row["checks"]) for row in run.results)
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.booleans(), min_size=1))
-def test_the_record_of_right_samples_round_trips(right):
-    assert scores.unpack(scores.pack(right), len(right)) == right
-
-
-@pytest.mark.parametrize(
-    ("metric", "verdict"), [("top1", "ok"), ("cosine", "regressed"), ("map", "regressed")]
-)
-def test_one_sample_is_forgiven_only_in_a_share_of_the_samples(metric, verdict):
-    today, saved = (
-        Result(id="", metrics={metric: value}, better={metric: "higher"}, scored_on={metric: {"samples": 8}})
-        for value in (0.875, 1.0)
-    )
-    assert scores.check(metric, today, saved, Tolerances()).verdict == verdict

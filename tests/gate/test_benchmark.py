@@ -26,6 +26,8 @@ class FakeEngine:
     def usage(self):
         return {}
 
+    cpu_waits_ms = usage
+
     def time(self, seconds, batch=None):
         latencies_ns = []
         while not latencies_ns or sum(latencies_ns) < seconds * 1e9:

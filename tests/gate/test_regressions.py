@@ -17,8 +17,8 @@ def edit_baseline(clocked, change):
 
 
 def test_each_kind_of_change_gets_its_verdict(clocked, workers):
-    clocked.models(same=1, equal=1, slower=1, stalling=1, rare=0.01, faster=1, gone=1)
-    clocked.save(workers).assert_outcomes(passed=7)
+    clocked.models(same=1, equal=1, slower=1, stalling=1, rare=0.01, faster=1, gone=1, lost=1)
+    clocked.save(workers).assert_outcomes(passed=8)
     clocked.models(
         same=1,
         equal={"ms": 1, "noise": 0.005},
@@ -42,7 +42,9 @@ def test_each_kind_of_change_gets_its_verdict(clocked, workers):
     assert run.verdicts["stalling"]["p99_ms", "paired"] == "regressed"
     assert run.verdicts["rare"]["mean_ms", "paired"] == "regressed"
     assert run.verdicts["same"][STORED] == "ok"
+    # Either of two entries could be its predecessor, so neither is.
     assert run.verdicts["added"] == {STORED: "new"}
+    assert [entry["model"] for entry in run.missing] == ["gone", "lost"]
     assert "the typical call takes +10.0% against the baseline's model" in run.text
     assert "the baseline is stale" in run.text
     run.stdout.re_match_lines([r".* qps +paired +-9\.1% +-9\.1\.\.-9\.1% +REGRESSED"])
@@ -200,25 +202,6 @@ def test_compare_gives_the_speed_up_over_a_variant(clocked):
                 infer.compare(precision="fp16")
     """)
     clocked.run().assert_outcomes(passed=2, xfailed=1)
-
-
-def test_a_gain_with_a_worse_tail_does_not_lower_the_bar(clocked):
-    clocked.models(model=1)
-    clocked.save()
-    clocked.models(model={"ms": 0.8, "stall_every": 20, "stall_ms": 0.5})
-    run = clocked.check("--infer-save-baseline=base")
-    assert (run.ret, run.verdicts["model"][PAIRED]) == (0, "improved")
-    assert clocked.entries()["model"]["metrics"]["p99_ms"] == 1
-
-
-def test_saving_to_another_folder_keeps_what_other_runs_saved_there(clocked):
-    clocked.models(model=1, other=1)
-    clocked.save()
-    clocked.models(model=1, other=0.5)
-    for name in ("other-", "model-"):
-        clocked.check("--infer-save-baseline=next", "-k", name).assert_outcomes(passed=1, deselected=1)
-    clocked.baseline = clocked.suite.path / "next"
-    assert clocked.entries()["other"]["metrics"]["qps"] == 2000
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,9 @@ MAX_SQNR_DB = 200.0
 # Keeps an error of exactly 1000 in its own decade, however the logarithm rounds.
 _LOG_ROUNDING = 1e-12
 
-# A baseline compares these. The others are not fractions, so one absolute tolerance does not suit them.
+# A baseline compares these. A cosine is blind to a change of scale, which `sqnr_db` sees.
 SCORES = dict.fromkeys(
-    ("cosine", "top1_agreement", "box_f1", "box_precision", "box_recall", "box_iou"), "higher"
+    ("cosine", "sqnr_db", "top1_agreement", "box_f1", "box_precision", "box_recall", "box_iou"), "higher"
 )
 
 

@@ -1,0 +1,189 @@
+"""Compares a benchmark with the baseline: in pairs with its model, and with its stored values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.backends.python import is_code
+from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.spec import Build
+from pytest_infer.errors import InferError, InputError, Unsupported
+from pytest_infer.gate import profiling
+from pytest_infer.gate.context import Context
+from pytest_infer.gate.pairs import PairedBuilds
+from pytest_infer.gate.recorder import Judgement
+from pytest_infer.gate.regression.inputs import InputChange
+from pytest_infer.gate.regression.other_side import baseline_build
+from pytest_infer.gate.settling import BenchmarkPlan
+from pytest_infer.measure.pairing import stall_spacing
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts import intervals
+from pytest_infer.verdicts import paired as paired_rules
+from pytest_infer.verdicts import stored as stored_rules
+from pytest_infer.verdicts.differences import differences
+
+_STORED_LOADS = 3
+_STALE_GAIN = 0.25
+_CODE_IS_NOT_PAIRED = (
+    "no paired check was made of this model's code, since a baseline keeps no code, so only a large slowdown "
+    "would show. To get one, keep the old code in a file, and limit the speedup of "
+    "infer.compare(model=that file)"
+)
+
+
+def stored(
+    context: Context,
+    measured: Measurement,
+    plan: BenchmarkPlan | None = None,
+    change: InputChange | None = None,
+) -> Judgement:
+    """With a `plan`, a regression must show on fresh loads too. A log or an estimate is judged once."""
+    match, result = context.match, context.recorder.result
+    if match is None or measured.speed_metric is None:
+        return Judgement()
+    name = measured.name(measured.speed_metric)
+    if match.entry is None and result.source != "emulated":
+        return Judgement([match.without_entry(name)])
+    if match.entry and result.renamed_from and match.entry.batch != result.batch:
+        return Judgement([Check(metric=name, kind="stored", verdict="new")])
+    judge = partial(
+        stored_rules.checks,
+        today=result,
+        saved=match.entry or Result(id=""),
+        tolerances=context.tolerances,
+        resized=bool(change and change.same_samples),
+    )
+    checks = judge(measured)
+    if plan and any(check.kind == "paired" and check.verdict == "regressed" for check in result.checks):
+        # The case has failed already, so a suspicion is not worth the time that confirming takes.
+        checks = [check for check in checks if check.verdict != "regressed"]
+    loads = [checks]
+    while plan and len(loads) < _STORED_LOADS and any(check.verdict == "regressed" for check in checks):
+        loads.append(judge(plan.measure(context.runner.reload())[0]))
+        checks = [stored_rules.overall(each) for each in zip(*loads, strict=True)]
+    checks = [
+        _explained(each, [str(change)]) if change and each.verdict == "regressed" else each for each in checks
+    ]
+    # A busy machine leaves a check inconclusive, and that must not fail a build for its new runtime.
+    judged = any(check.verdict not in ("unjudged", "new") for check in checks)
+    return Judgement(checks, _stale_notes(measured, checks), covers_runtime=judged)
+
+
+def paired(
+    context: Context, measured: Measurement, batches: Sequence[Arrays], change: InputChange | None
+) -> Judgement:
+    runner, entry = context.runner, context.entry
+    if entry is None or measured.prefix not in entry.timed_on:
+        return Judgement()
+    other = _other_side(context, measured, entry, resized=bool(change and change.same_samples))
+    if isinstance(other, Judgement):
+        return other
+    spacing = 0
+    tolerances = paired_rules.tolerance_by_metric(context.tolerances, entry.measurement(measured.prefix))
+    if runner.engine().summarises:
+        tolerances = {"qps": tolerances["qps"]}
+    elif measured.latencies_ns is not None:
+        spacing = stall_spacing(measured.latencies_ns, partial(runner.engine().time_net, batch=0))
+    runner.unload()
+    try:
+        if change and not change.same_samples and _accepts(context, other, batches):
+            change = None
+        ours, theirs = (change.today, change.saved) if change else (batches, batches)
+        sides = PairedBuilds(runner, runner.own_build, other, ours, theirs, spacing)
+        findings = intervals.settle(sides.pairs(spare=intervals.MIN_PAIRS), tolerances)
+    except (InputError, Unsupported) as error:
+        return _unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
+    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if is_code(other.path) else [])
+    if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
+        notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
+    checks = [
+        paired_rules.check(measured, metric, findings[metric], tolerance, context.tolerances)
+        for metric, tolerance in tolerances.items()
+    ]
+    # Pairing stops at the first regression, so the other metrics are left open for lack of pairs.
+    if red := next((check for check in checks if check.verdict == "regressed"), None):
+        lines = [str(change)] if change else []
+        lines += _slower_layers(context, other, ours[0], theirs[0], entry) if red is checks[0] else []
+        checks = [
+            _explained(red, lines) if each is red else each
+            for each in checks
+            if each.verdict != "inconclusive"
+        ]
+    notes += _stale_notes(measured, checks)
+    return Judgement(checks, notes, covers_runtime=sides.other_runtime != context.recorder.result.runtime)
+
+
+def _other_side(
+    context: Context, measured: Measurement, entry: Result, *, resized: bool
+) -> Build | Judgement:
+    """The build to pair today's with, or why there is none."""
+    assert context.baseline
+    today, python = context.runner.own_build, context.runner.settings.baseline_python
+    path: Path | None = today.path
+    if is_code(today.path):
+        if python is None and not resized:
+            return Judgement(notes=[_CODE_IS_NOT_PAIRED])
+    else:
+        # Even if the kept copy is not needed today, damage to it should be found before it is.
+        same = entry.model_sha256 == today.sha256
+        kept = context.baseline.model(entry.model_sha256, required=not same)
+        path = today.path if same else kept
+    if path is None:
+        return _unpaired(context, measured, f"the baseline's model is not in {context.baseline.models}")
+    if path == today.path and entry.options == today.spec.options and python is None and not resized:
+        return Judgement(notes=["not paired: the model, options and interpreter are the baseline's"])
+    return baseline_build(context, today.spec, path, entry.options)
+
+
+def _accepts(context: Context, build: Build, batches: Sequence[Arrays]) -> bool:
+    """False if the model's own shapes refuse today's inputs."""
+    if build.path == context.runner.own_build.path:
+        return True
+    with closing(context.runner.load(build)) as engine:
+        try:
+            for inputs in batches:
+                bind_batch(inputs, engine.info.inputs)
+        except InputError:
+            return False
+    return True
+
+
+def _unpaired(context: Context, measured: Measurement, reason: str) -> Judgement:
+    message = f"not paired: {reason}"
+    if context.entry and context.entry.batch != context.recorder.result.batch:
+        # A new batch size is new, and no worse for an entry that could not stand in for it.
+        return Judgement(notes=[message])
+    return Judgement([Check(metric=measured.name("qps"), kind="paired", verdict="unjudged", message=message)])
+
+
+def _explained(check: Check, lines: Sequence[str]) -> Check:
+    return replace(check, message="\n  ".join([str(check.message), *lines]))
+
+
+def _slower_layers(context: Context, other: Build, ours: Arrays, theirs: Arrays, entry: Result) -> list[str]:
+    """Lines on the layers behind a slowdown. Whatever goes wrong here must not hide the slowdown."""
+    lines, runner = [], context.runner
+    with suppress(InferError):
+        lines = layer_changes.describe(profiling.changes(runner, (runner.own_build, ours), (other, theirs)))
+    fallbacks = context.recorder.result.fallbacks
+    if moved := {name: why for name, why in fallbacks.items() if name not in entry.fallbacks}:
+        lines.append(f"newly off the device: {listed_fallbacks(moved)}")
+    return ["The layers behind it, largest first:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _stale_notes(measured: Measurement, checks: Sequence[Check]) -> list[str]:
+    return [
+        "the baseline is stale: this is far faster, so a large slowdown would now pass. "
+        "Renew it with --infer-save-baseline"
+        for check in checks
+        if (check.metric, check.verdict) == (measured.name("qps"), "improved")
+        and (check.change or 0) > _STALE_GAIN
+    ]

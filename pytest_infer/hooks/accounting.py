@@ -1,0 +1,139 @@
+"""Accounts for every entry of the baseline: finds the renamed ones, and those that no test stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_infer.baseline.store import Baseline
+from pytest_infer.errors import Unavailable
+from pytest_infer.fixtures.names import project_of, stable_name
+from pytest_infer.fixtures.stash import PLAN_FIXTURE, RENAMES, SOURCES, UNSWEPT, Plan
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import renames
+from pytest_infer.verdicts.renames import Family, Named
+
+GONE: pytest.StashKey[dict[str, str]] = pytest.StashKey()
+"""The test ids of the entries that this run should have had a test for, each with the reason."""
+GONE_OUTPUT = "infer_gone"
+SKIPPED_ATTRIBUTE = "infer_skipped"
+
+
+class Accounting:
+    """Watches collection, before anything is deselected. It runs wherever tests are collected."""
+
+    def __init__(self, config: pytest.Config, baseline: Baseline) -> None:
+        self._config = config
+        self._sources = config.stash[SOURCES]
+        target = self._sources.resolve().target
+        self._entries = [entry for entry in baseline.entries.values() if entry.target == target]
+        self._cases: dict[str, Named] = {}
+        self._backends: set[str] = set()
+        self._listing_backends: set[str] = set()
+        self._walked: set[str] = set()
+        self._classes: set[str] = set()
+        self._skipped_files: set[str] = set()
+        self._roots = {config.rootpath}
+
+    # Not the collection reports, which --lf trims and which a test id on the command line leaves out.
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Module | pytest.Class) -> Generator[None, Any, Any]:
+        made = yield
+        self._walked.add(stable_name(collector))
+        self._roots.add(project_of(collector.path.parent))
+        for node in made if isinstance(made, list) else [made]:
+            if isinstance(node, pytest.Class):
+                self._classes.add(stable_name(node))
+            elif isinstance(node, pytest.Function) and PLAN_FIXTURE in node.fixturenames:
+                self._add(node, collector)
+        return made
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if report.skipped and isinstance(collector, pytest.Module):
+            self._skipped_files.add(stable_name(collector))
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self) -> None:
+        found = renames.find(self._cases.values(), map(Named.of, self._entries), self._is_gone)
+        self._config.stash[RENAMES] = found
+        # An entry that only lends its model to another batch size is still missing.
+        batches = {Named.of(entry).test: entry.batch for entry in self._entries}
+        moved = {
+            rename.test
+            for test, rename in found.items()
+            if rename.by_name and batches[rename.test] == self._cases[test].batch
+        }
+        gone = self._config.stash[GONE] = {test: why for test, why in self._gone() if test not in moved}
+        getattr(self._config, "workeroutput", {})[GONE_OUTPUT] = gone
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # A test that a mark skips has no result, so the controller learns of it this way. A skip that
+        # --infer-missing asked for is like deselecting the test.
+        if call.excinfo and isinstance(skip := call.excinfo.value, pytest.skip.Exception):
+            test = stable_name(item)
+            rename = self._config.stash[RENAMES].get(test)
+            if test in self._cases and not isinstance(skip.__context__, Unavailable):
+                setattr(report, SKIPPED_ATTRIBUTE, [rename.test if rename else test, str(skip)])
+        return report
+
+    def _add(self, item: pytest.Function, collector: pytest.Collector) -> None:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        plan: Plan | None = params.get(PLAN_FIXTURE) or collector.stash.get(UNSWEPT, {}).get(
+            item.originalname
+        )
+        if plan is None:
+            return
+        test = stable_name(item)
+        batch = params.get("infer_batch", plan.batch if PLAN_FIXTURE in params else None)
+        self._cases[test] = Named(test, plan.model.name if plan.model else None, batch)
+        self._backends |= {plan.backend, "python" if plan.backend == "cpu" else plan.backend}
+        if any("backends" in mark.kwargs for mark in item.iter_markers("infer")):
+            self._listing_backends.add(test.partition("[")[0])
+
+    def _is_gone(self, family: Family) -> bool:
+        """False if the test may exist in a file or a class that this run did not look into."""
+        if family.file not in self._walked:
+            return not any((root / family.file).exists() for root in self._roots)
+        path = [family.file, *family.function.split("::")[:-1]]
+        containers = ("::".join(path[: depth + 1]) for depth in range(1, len(path)))
+        return not any(each in self._classes and each not in self._walked for each in containers)
+
+    def _gone(self) -> Iterator[tuple[str, str]]:
+        for entry in filter(self._is_selected, self._entries):
+            named = Named.of(entry)
+            if named.family.file in self._skipped_files:
+                yield named.test, "its file was skipped"
+            elif (
+                named.test not in self._cases and self._is_gone(named.family) and self._is_under_paths(named)
+            ):
+                yield named.test, "no test stands for it"
+
+    def _is_selected(self, entry: Result) -> bool:
+        """False if this run's flags leave the entry's backend, precision or batch size to another job."""
+        if entry.source == "imported" or entry.backend is None or "[" not in (entry.test or entry.id):
+            return True
+        flags = self._sources.flags
+        axes = {"backends": entry.backend, "precisions": entry.precision, "batches": entry.batch}
+        if any(axis in flags and value not in flags[axis] for axis, value in axes.items()):
+            return False
+        listed = (entry.test or entry.id).partition("[")[0] in self._listing_backends
+        return listed or entry.backend in (self._backends or {"cpu", "python"})
+
+    def _is_under_paths(self, named: Named) -> bool:
+        """A deleted file counts only if it was in a folder that this run collects."""
+        file, start = named.family.file, self._config.invocation_params.dir
+        folders = [Path(start, argument).resolve() for argument in self._config.args]
+        places = [(root / file).resolve() for root in self._roots]
+        return file in self._walked or any(place.is_relative_to(each) for place in places for each in folders)

@@ -1,0 +1,135 @@
+"""Finds the baseline's entries for tests that were renamed, moved, or given other batch sizes.
+
+It goes by names alone, since it must see every test of the run before any has measured.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from pytest_infer.results.schema import Result
+
+
+@dataclass(frozen=True)
+class Family:
+    """The cases of a test that differ only in their batch size."""
+
+    file: str
+    function: str
+    """With its classes, as in `TestNet::test_speed`."""
+    parameters: tuple[str, ...]
+    """The parts of the id other than the model's name and the batch size."""
+    zoo_model: str | None
+    """The model's name, if the id has it."""
+
+
+@dataclass(frozen=True)
+class Named:
+    """A case of today's run, or an entry, by what collection knows of it."""
+
+    test: str
+    model: str | None
+    """None if a fixture gives the model, or the test has none."""
+    batch: int | None
+
+    @classmethod
+    def of(cls, entry: Result) -> Named:
+        return cls(entry.test or entry.id, entry.model, entry.batch)
+
+    @property
+    def family(self) -> Family:
+        file, _, name = self.test.partition("::")
+        function, _, parameters = name.partition("[")
+        # pytest escapes what is not ASCII in an id.
+        text, model = (
+            f"-{parameters.removesuffix(']')}-",
+            (self.model or "").encode("unicode_escape").decode(),
+        )
+        in_zoo = bool(model) and f"-{model}-" in text
+        text = text.replace(f"-{model}-", "-", 1) if in_zoo else text
+        parts = text.replace(f"-b{self.batch}-", "-", 1).split("-")
+        return Family(file, function, tuple(filter(None, parts)), self.model if in_zoo else None)
+
+
+@dataclass(frozen=True)
+class Rename:
+    """The entry that stands for one of today's cases."""
+
+    test: str
+    by_name: bool
+    """False if the two share neither the function's name nor the model's, so other evidence is needed."""
+
+
+def find(
+    cases: Iterable[Named], entries: Iterable[Named], is_gone: Callable[[Family], bool]
+) -> dict[str, Rename]:
+    """For each case with no entry under its own id, the entry that clearly stands for it.
+
+    `is_gone` is false for a family that may exist in a part of the suite that was not collected.
+    """
+    today, saved = _by_family(cases), _by_family(entries)
+    new = {family: members for family, members in today.items() if family not in saved}
+    gone = {family: members for family, members in saved.items() if family not in today and is_gone(family)}
+    matches = {family: (family, True) for family in today if family in saved} | _clear_matches(new, gone)
+    renames = {}
+    for family, (old, by_name) in matches.items():
+        batches = {case.batch for case in today[family]}
+        unused = [entry for entry in saved[old] if entry.batch not in batches]
+        own_ids = {entry.test for entry in saved[old]}
+        for case in (case for case in today[family] if case.test not in own_ids):
+            same = [entry for entry in saved[old] if entry.batch == case.batch]
+            nearest = sorted(
+                unused, key=lambda entry: (abs((entry.batch or 0) - (case.batch or 0)), entry.test)
+            )
+            if candidates := same or nearest:
+                renames[case.test] = Rename(candidates[0].test, by_name)
+    return renames
+
+
+_Families = dict[Family, list[Named]]
+
+
+def _by_family(named: Iterable[Named]) -> _Families:
+    families: _Families = defaultdict(list)
+    for each in named:
+        families[each.family].append(each)
+    return families
+
+
+def _clear_matches(new: _Families, gone: _Families) -> dict[Family, tuple[Family, bool]]:
+    """Pairs two families if each is more like the other than like any third."""
+    likeness = {
+        (ours, theirs): _likeness(ours, new[ours], theirs, gone[theirs])
+        for ours in new
+        for theirs in gone
+        if ours.parameters == theirs.parameters
+    }
+    matches: dict[Family, tuple[Family, bool]] = {}
+    while likeness:
+        rivals: dict[Family, list[tuple[int, int]]] = defaultdict(list)
+        for pair, score in likeness.items():
+            for family in pair:
+                rivals[family].append(score)
+        best = {family: max(scores) for family, scores in rivals.items() if scores.count(max(scores)) == 1}
+        clear = [pair for pair, score in likeness.items() if best.get(pair[0]) == score == best.get(pair[1])]
+        if not clear:
+            break
+        matches |= {ours: (theirs, likeness[ours, theirs][0] > 0) for ours, theirs in clear}
+        taken = {family for pair in clear for family in pair}
+        likeness = {pair: score for pair, score in likeness.items() if taken.isdisjoint(pair)}
+    return matches
+
+
+def _likeness(
+    ours: Family, cases: Sequence[Named], theirs: Family, entries: Sequence[Named]
+) -> tuple[int, int]:
+    """How many of the function's and the model's names are the same, and then how alike the files are."""
+    same_function = ours.function.rpartition("::")[2] == theirs.function.rpartition("::")[2]
+    same_model = any(case.model and case.model == entry.model for case in cases[:1] for entry in entries)
+    paths = (reversed(PurePosixPath(family.file).parts) for family in (ours, theirs))
+    same_ending = [one == other for one, other in zip(*paths, strict=False)]
+    same_file = [*same_ending, False].index(False)
+    return same_function + same_model, same_file + (ours.function == theirs.function)

@@ -1,0 +1,133 @@
+"""Compares a benchmark's memory, leak, load time and first call with the baseline's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.metrics import split_label
+from pytest_infer.results.schema import Check, Result, Verdict
+from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
+from pytest_infer.wording import figure
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """A metric regresses when it grows by more than both `share` and `floor`."""
+
+    share: float
+    floor: float
+    subject: str
+
+
+PEAK, GROWTH = "peak_rss_mb", "rss_growth_mb"
+# Each share is below a doubling, and above what a busy or another machine adds. Less than a floor is
+# harmless.
+_ALLOWANCES = {
+    PEAK: _Allowance(0.3, 64, "the engine's peak memory"),
+    GROWTH: _Allowance(1.0, 1, "the memory that the timed calls left behind"),
+    "load_ms": _Allowance(0.8, 300, "loading"),
+    "first_ms": _Allowance(0.8, 100, "the first call"),
+}
+# Another CPU makes a runtime choose other kernels, which pack weights differently.
+_OTHER_MACHINE_SHARE = 0.75
+# Python's own bookkeeping, and that of the timing loop, can take this much.
+_HARMLESS_MB_PER_CALL = 1e-4
+_MOVED_SHARE = 0.1
+
+
+def checks(
+    loads: Sequence[Measurement],
+    today: Result,
+    saved: Result,
+    tolerances: Tolerances,
+    *,
+    other_inputs_mb: float | None = None,
+) -> list[Check]:
+    """Noise only adds to a resource, so each is judged by the best of these loads.
+
+    `other_inputs_mb` is the size of today's timed inputs, if they come from other data than the baseline's.
+    """
+    before = saved.measurement(loads[0].prefix)
+    if (today.batch, today.threads) != (saved.batch, saved.threads):
+        return []
+    same_machine = today.machine == saved.machine
+    comparable = {PEAK: True, GROWTH: True, "load_ms": same_machine}
+    comparable["first_ms"] = same_machine and other_inputs_mb is None
+    found = []
+    for metric, allowance in _ALLOWANCES.items():
+        name = loads[0].name(metric)
+        theirs = metric in before.metrics and metric not in before.better
+        if not (comparable[metric] and theirs) or name in today.better:
+            continue
+        share = allowance.share if same_machine or metric != PEAK else _OTHER_MACHINE_SHARE
+        each = []
+        for load in (load for load in loads if metric in load.metrics):
+            value, baseline, floor = _like_for_like(metric, load, before.metrics)
+            # The process holds the timed inputs, and the runtime may hold a copy.
+            floor += 2 * (other_inputs_mb or 0) * (metric == PEAK)
+            own = tolerances.by_metric.get(name)
+            allowed = own.of(baseline) if own else max(share * baseline, floor)
+            each.append(_check(name, value, baseline, allowed, allowance.subject, len(loads)))
+        found += sorted(each, key=lambda check: (check.verdict == "regressed", check.value))[:1]
+    return found
+
+
+def model_size(today: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
+    """A larger file fails only if the marker gives `model_mb` a tolerance. Reports show it either way."""
+    if any("model_mb" not in each.metrics or "model_mb" in each.better for each in (today, saved)):
+        return []
+    value, baseline = today.metrics["model_mb"], saved.metrics["model_mb"]
+    own = tolerances.by_metric.get("model_mb")
+    return [_check("model_mb", value, baseline, own.of(baseline) if own else None, "the model's files", 1)]
+
+
+def moved(check: Check) -> bool:
+    """True if a resource that passed changed by enough to be worth a reader's attention."""
+    allowance = _ALLOWANCES.get(split_label(check.metric)[1])
+    difference = abs((check.value or 0) - (check.baseline or 0))
+    return difference > max(_MOVED_SHARE * (check.baseline or 0), allowance.floor / 2 if allowance else 0)
+
+
+def _like_for_like(metric: str, load: Measurement, saved: Mapping[str, float]) -> tuple[float, float, float]:
+    """Today's value, the baseline's and the floor, without what depends on the length or luck of a run."""
+    value, baseline, floor = load.metrics[metric], saved[metric], _ALLOWANCES[metric].floor
+    if metric == PEAK:
+        return value - load.metrics.get(GROWTH, 0), baseline - saved.get(GROWTH, 0), floor
+    if metric == GROWTH:
+        calls = load.metrics.get("calls", 1)
+        return value, baseline * calls / max(1, saved.get("calls", 1)), floor + _HARMLESS_MB_PER_CALL * calls
+    return value - load.cpu_waits_ms.get(metric, 0), baseline, floor
+
+
+def _check(
+    name: str, value: float, baseline: float, allowed: float | None, subject: str, loads: int
+) -> Check:
+    verdict: Verdict = "ok"
+    message = None
+    is_growth = split_label(name)[1] == GROWTH
+    if allowed is not None and value - baseline > allowed:
+        verdict = "regressed"
+        unit = "ms" if name.endswith("_ms") else "MB"
+        confirmed = f" on the best of {loads} loads" if loads > 1 else ""
+        message = (
+            f"{name} regressed: {subject} took {figure(value)} {unit}{confirmed}, against the baseline's "
+            f"{figure(baseline)} {unit}, and {figure(allowed)} {unit} more is allowed. "
+            + marker_advice(name, str(math.ceil(value - baseline)))
+        )
+    elif allowed is not None and not is_growth and baseline - value > allowed:
+        verdict = "improved"
+    # A leak starts from nothing, so its change is in MB.
+    scale = 1 if is_growth else baseline
+    return Check(
+        metric=name,
+        kind="stored",
+        verdict=verdict,
+        value=value,
+        baseline=baseline,
+        change=(value - baseline) / scale if scale > 0 else None,
+        tolerance=allowed / scale if allowed is not None and scale > 0 else None,
+        message=message,
+    )

@@ -1,0 +1,73 @@
+"""Memory, leaks and load times against stored ones, on plain values."""
+
+from dataclasses import replace
+
+import pytest
+
+from pytest_infer import settings
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import resources
+from pytest_infer.verdicts.tolerances import Tolerances
+
+USUAL = {"peak_rss_mb": 100, "rss_growth_mb": 0, "load_ms": 500, "first_ms": 5, "calls": 1000}
+
+
+def red(*loads, saved=None, own=None, machine=None, waits_ms=None):
+    today, entry = Result(id="", machine=machine or {}), Result(id="", metrics=USUAL | (saved or {}))
+    measured = [Measurement(metrics=USUAL | load, cpu_waits_ms=waits_ms or {}) for load in loads]
+    checks = resources.checks(measured, today, entry, Tolerances(by_metric=settings.tolerances(own or {})))
+    return [check.metric for check in checks if check.verdict == "regressed"]
+
+
+@pytest.mark.parametrize(
+    ("today", "expected"),
+    [
+        ({"peak_rss_mb": 200}, ["peak_rss_mb"]),
+        ({"peak_rss_mb": 160}, []),
+        ({"load_ms": 1000}, ["load_ms"]),
+        ({"load_ms": 850}, []),
+        ({"first_ms": 50}, []),
+        ({"first_ms": 500}, ["first_ms"]),
+        ({"rss_growth_mb": 100, "peak_rss_mb": 200}, ["rss_growth_mb"]),
+        ({"rss_growth_mb": 2, "calls": 20}, ["rss_growth_mb"]),
+        ({"rss_growth_mb": 3, "calls": 100_000}, []),
+    ],
+)
+def test_a_doubling_that_matters_is_red(today, expected):
+    assert red(today) == expected
+
+
+def test_one_good_load_clears_a_suspicion():
+    assert red({"load_ms": 2000}, {"load_ms": 600}, {"load_ms": 2000}) == []
+
+
+def test_waiting_for_a_busy_core_is_not_a_slower_load():
+    assert red({"load_ms": 1500}, waits_ms={"load_ms": 900}) == []
+
+
+def test_a_known_leak_that_ran_for_longer_is_not_new():
+    longer = {"rss_growth_mb": 500, "peak_rss_mb": 600, "calls": 5000}
+    assert red(longer, saved={"rss_growth_mb": 100, "peak_rss_mb": 200}) == []
+
+
+def test_another_machine_is_judged_on_memory_alone():
+    assert red({"load_ms": 5000, "peak_rss_mb": 170}, machine={"cpu": "other"}) == []
+    assert red({"peak_rss_mb": 300}, machine={"cpu": "other"}) == ["peak_rss_mb"]
+
+
+def test_a_resources_own_tolerance_replaces_its_default():
+    assert red({"peak_rss_mb": 125, "load_ms": 1400}, own={"peak_rss_mb": "20%", "load_ms": 1000}) == [
+        "peak_rss_mb"
+    ]
+
+
+def test_a_larger_file_is_shown_and_fails_only_with_a_tolerance():
+    saved = Result(id="", metrics={"model_mb": 10})
+    today = replace(saved, metrics={"model_mb": 30})
+    (check,) = resources.model_size(today, saved, Tolerances())
+    assert (check.verdict, check.change, resources.moved(check)) == ("ok", 2, True)
+    (check,) = resources.model_size(
+        today, saved, Tolerances(by_metric=settings.tolerances({"model_mb": "5%"}))
+    )
+    assert check.verdict == "regressed"

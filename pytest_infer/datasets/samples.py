@@ -26,6 +26,7 @@ from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.datasets.sources.images import ImageSource
 from pytest_infer.errors import InputError
 from pytest_infer.storage import frames
+from pytest_infer.storage.text import composed
 
 # A prepared sample is a dict with the keys "inputs", "label" and "meta". Its record adds "digest".
 _Parts = dict[str, Any]
@@ -81,6 +82,8 @@ class Samples:
             inputs, labels, metas = self._slice(chosen, size) or self._gather(chosen, size)
             if self._label_offset and self.labelled:
                 labels = [self._shift(label, index) for label, index in zip(labels, chosen, strict=True)]
+            if mixed := self._source.labels_in_both_forms:
+                labels = [composed(x) if isinstance(x, str) and composed(x) in mixed else x for x in labels]
             metas = [
                 {"index": index, "id": self._source.id(index), **meta}
                 for index, meta in zip(chosen, metas, strict=True)

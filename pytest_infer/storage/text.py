@@ -114,9 +114,14 @@ def lfs_pointer(subject: Path | str) -> InputError:
     return InputError(f"{subject} is only a Git LFS pointer. Run `git lfs pull` to fetch its content.")
 
 
+def composed(text: str) -> str:
+    """Joins each accent to its letter, since macOS and some editors store the two apart."""
+    return unicodedata.normalize("NFC", text)
+
+
 def fold(name: str) -> str:
     """Normalises letter case, spacing and accents, so that names which look the same compare equal."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    return " ".join(composed(name).casefold().split())
 
 
 def _detect_encoding(sample: bytes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -31,6 +31,8 @@ class Source(ABC):
     name: str
     labelled: bool
     text_files: Sequence[TextFile] = ()
+    labels_in_both_forms: Set[str] = frozenset()
+    """See `Spellings.in_both_forms`. Batches give such a label in one form, and fingerprints as written."""
     slow = False
     """Whether reading is slow enough that samples are cached even when there is no `preprocess`."""
     folder: Path | None = None

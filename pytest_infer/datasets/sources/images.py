@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
 from pytest_infer.datasets.sources.numerals import number_or_text, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.storage.text import TextFile, fold, unreadable
+from pytest_infer.storage.text import TextFile, composed, fold, unreadable
 
 # Files with these suffixes are skipped. Any other file that is not an image is an error.
 _SIDE_SUFFIXES = (
@@ -45,8 +44,12 @@ class ImageSource(Source):
         classes = text_file(classes, encoding) if isinstance(classes, Path) else classes
         self.text_files = [file for file in (label_list, classes) if isinstance(file, TextFile)]
         numbers = None if classes is None else _class_numbers(classes)
+        spellings = Spellings()
+        self.labels_in_both_forms = spellings.in_both_forms
         try:
-            self._entries = _listed(path, label_list, numbers) if label_list else _by_folder(path, numbers)
+            self._entries = (
+                _listed(path, label_list, numbers, spellings) if label_list else _by_folder(path, numbers)
+            )
         except OSError as error:
             raise unreadable(Path(error.filename or path), error) from None
         self.labelled = any(label is not None for _, label in self._entries)
@@ -85,7 +88,8 @@ def _by_folder(folder: Path, numbers: dict[str, int] | None) -> _Entries:
         # An empty folder still takes its number, so that the later classes do not shift.
         classes = [entry.name for entry in _entries(folder, _TOP_SUFFIXES) if entry.is_dir()]
         numbered = all(name.isdecimal() for name in classes)
-        labels = {name: int(name) if numbered else at for at, name in enumerate(classes)}
+        places = {name: at for at, name in enumerate(dict.fromkeys(map(composed, classes)))}
+        labels = {name: int(name) if numbered else places[composed(name)] for name in classes}
     else:
         used = sorted({name.partition("/")[0] for name in names})
         labels = {name: _class_number(name, numbers, str(folder / name)) for name in used}
@@ -96,7 +100,7 @@ def _entries(folder: Path, side_suffixes: tuple[str, ...]) -> list[os.DirEntry[s
     with os.scandir(folder) as entries:
         kept = [entry for entry in entries if not _is_clutter(entry, side_suffixes)]
     # macOS may store an accent apart from its letter, which would change the classes' order.
-    return sorted(kept, key=lambda entry: (unicodedata.normalize("NFC", entry.name), entry.name))
+    return sorted(kept, key=lambda entry: (composed(entry.name), entry.name))
 
 
 def _is_clutter(entry: os.DirEntry[str], side_suffixes: tuple[str, ...]) -> bool:
@@ -125,7 +129,7 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[str]:
             )
 
 
-def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _Entries:
+def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None, spellings: Spellings) -> _Entries:
     @functools.cache
     def children(parent: Path) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
@@ -135,7 +139,6 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _
 
     entries: _Entries = []
     seen: dict[str, tuple[int, Any]] = {}
-    spellings = Spellings()
     for line, written, text in read_label_list(labels):
         where = f"{labels}, line {line}"
         name = _locate(folder, written.replace("\\", "/").removeprefix("./"), children)
@@ -147,7 +150,7 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None) -> _
         if isinstance(label, str):
             spellings.see(line, label)
         first_line, first_label = seen.setdefault(name, (line, label))
-        if label != first_label:
+        if label != first_label and composed(str(label)) != composed(str(first_label)):
             raise InputError(f"{where}: {written} has another label on line {first_line}. Keep one.")
         entries.append((name, label))
     words = [(line, label) for line, label in seen.values() if isinstance(label, str)]

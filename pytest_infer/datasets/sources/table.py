@@ -28,8 +28,9 @@ class TableSource(Source):
         file = text_file(path, encoding)
         self.text_files = [file]
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-        self._table = _JsonLines(file) if is_json else _Delimited(file, label)
+        self._table = _JsonLines(file, label) if is_json else _Delimited(file, label)
         self._rows = IndexedStream(self._table.rows, str(path))
+        self.labels_in_both_forms = self._table.spellings.in_both_forms
         names = self._table.names
         self._label = next((name for name in names if label is not None and fold(name) == fold(label)), None)
         self.labelled = self._label is not None
@@ -116,7 +117,7 @@ class _Delimited:
         label = next((name for name in self.names if label is not None and fold(name) == fold(label)), None)
         self.lines = array("q")
         self._notations = {name: Notation() for name in self.names}
-        spellings = Spellings()
+        self.spellings = spellings = Spellings()
         for line, cells in self.rows():
             self._check_row(line, cells)
             self.lines.append(line)
@@ -214,14 +215,16 @@ class _JsonLines:
 
     stray_cell = None
 
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, label: str | None) -> None:
+        self._file, self.spellings = file, Spellings()
         self.lines = array("q")
         self._holds_numbers: dict[str, bool] = {}
         first_spellings: dict[str, str] = {}
         for record in self.rows():
             self.lines.append(record[0])
             row = self.parse(record)
+            if label is not None and isinstance(text := row.get(label), str):
+                self.spellings.see(record[0], text.strip())
             for name, value in row.items():
                 if name not in self._holds_numbers:
                     # A key in another letter case is the same column, unless one row has both.

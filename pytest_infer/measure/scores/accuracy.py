@@ -20,6 +20,7 @@ from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, 
 from pytest_infer.measure.scores.segmentation import MeanIou
 from pytest_infer.measure.scores.squad import Answers
 from pytest_infer.results.metrics import direction_of
+from pytest_infer.storage.text import composed
 
 Metric = str | Callable[[list[Any], list[Any]], Any]
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
@@ -163,4 +164,6 @@ def _same(guess: Any, label: Any) -> bool:
     guess, label = plain(guess), plain(label)
     if isinstance(guess, np.ndarray) or isinstance(label, np.ndarray):
         return bool(np.array_equal(guess, label))
+    if isinstance(guess, str) and isinstance(label, str):
+        return composed(guess) == composed(label)
     return bool(guess == label)

@@ -12,6 +12,7 @@ import numpy as np
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.predictions import as_numbers, as_scores, is_class, plain, shown
+from pytest_infer.storage.text import composed
 
 _RATIOS = ("precision", "recall", "f1")
 _AVERAGES = ("macro", "micro", "weighted")
@@ -38,7 +39,9 @@ class ClassCounts(Tally):
         guess, truth = plain(prediction if scores is None else scores.argmax()), plain(label)
         if is_class(guess) and is_class(truth):
             guess, truth = int(guess), int(truth)
-        elif not (isinstance(guess, str) and isinstance(truth, str)):
+        elif isinstance(guess, str) and isinstance(truth, str):
+            guess, truth = composed(guess), composed(truth)
+        else:
             raise InputError(
                 f"The prediction is {shown(guess)} and the label is {shown(truth)}. Give each sample one "
                 "class as its label, and turn its output into a class with postprocess=."

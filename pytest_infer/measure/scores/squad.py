@@ -15,6 +15,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.classification import ratio
 from pytest_infer.measure.scores.predictions import plain, shown
+from pytest_infer.storage.text import composed
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:an?|the)\b")
@@ -59,7 +60,7 @@ def _answers(label: Any) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+    return _ARTICLE.sub(" ", composed(text).lower().translate(_NO_PUNCTUATION)).split()
 
 
 def _f1(guess: list[str], truth: list[str]) -> float:

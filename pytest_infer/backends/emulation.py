@@ -58,12 +58,14 @@ class Emulator:
 
     def load(self, built: Path, case: Case) -> EmulatedEngine:
         facts = json.loads(built.read_text())
-        session = open_session(Path(facts["model"]), CPU_PROVIDER, case.threads, _SETTINGS)
+        model = Path(facts["model"])
+        session = open_session(model, CPU_PROVIDER, case.threads, _SETTINGS)
         info = EngineInfo(
             device=case.device,
             precision=case.precision,
             inputs=inputs_of(session),
             runtime={"onnxruntime": import_runtime().__version__},
+            quantised_share=outline_of(model).quantised_share(case.precision),
             **{key: facts[key] for key in ("coverage", "fallbacks", "notes") if key in facts},
         )
         return EmulatedEngine(session, info, facts.get("probes", {}))

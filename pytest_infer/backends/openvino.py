@@ -161,12 +161,14 @@ class OpenVinoEngine:
         self._request = compiled.create_infer_request()
         self._inputs = [_tensor(port, position) for position, port in enumerate(compiled.inputs)]
         self._outputs = [_name(port, position) for position, port in enumerate(compiled.outputs)]
+        outline = read_outline(path) if case.precision == "int8" else None
         self.info = EngineInfo(
             device=case.device,
             precision=_precision_of(compiled, case.precision),
             inputs=self._inputs,
             coverage=1.0,
             runtime={"openvino": _import_runtime()[0].__version__.partition("-")[0]},
+            quantised_share=outline.quantised_share(case.precision) if outline else None,
         )
 
     def _ordered(self, inputs: Arrays) -> list[Any]:

@@ -59,6 +59,8 @@ class EngineInfo:
     runtime: Mapping[str, str] = field(default_factory=dict)
     """The version of each library and driver that does the work."""
     notes: Sequence[str] = ()
+    quantised_share: float | None = None
+    """For int8: the share of the layers with weights, such as convolutions, whose weights are quantised."""
 
 
 @dataclass(frozen=True)

@@ -94,14 +94,19 @@ class Recorder:
         )
         if result.source == "measured" and build.size_mb is not None:
             self._store(Measurement(metrics={"model_mb": build.size_mb}))
-        coverage = {} if info.coverage is None else {"coverage": info.coverage}
+        reported = {"coverage": info.coverage, "quantised_share": info.quantised_share}
+        shares = {name: value for name, value in reported.items() if value is not None}
         self._store(
             Measurement(
-                metrics={"build_ms": build.build_ms, **coverage},
+                metrics={"build_ms": build.build_ms, **shares},
                 fallbacks=info.fallbacks,
                 notes=[*build.notes, *info.notes],
             )
         )
+        if (share := info.quantised_share) is not None and share < 1:
+            result.note(
+                f"{math.floor(share * 100)}% of the weighted layers are quantised; the others are float"
+            )
         if info.computed_in not in (None, info.precision):
             result.computed_in = info.computed_in
             result.note(

@@ -64,7 +64,7 @@ _BUILT_IN = {
     "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),
     "speedup_(low|high)": MetricInfo("timing", "x", "higher", "compare"),
     "build_ms": MetricInfo("resource", "ms", "lower"),
-    "coverage": MetricInfo("count", "share", "higher", tracked=True),
+    "coverage|quantised_share": MetricInfo("count", "share", "higher", tracked=True),
 }
 
 # The metrics that `agreement()` also keeps for each output, in the order that reports show them.

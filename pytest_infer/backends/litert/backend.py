@@ -84,6 +84,7 @@ class LiteRtBackend:
             runtime={"litert": _version()},
             notes=[f"the weights are {subgraph.precision}, and the values between layers float"]
             * (weights_only and not subgraph.widened),
+            quantised_share=subgraph.quantised_share if subgraph.precision == "int8" else None,
         )
         if options.library:
             engine.info = _delegated(engine, Path(options.library).name)

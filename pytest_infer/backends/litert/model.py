@@ -18,6 +18,8 @@ IDENTIFIER = b"TFL3"
 _DEFAULT_SIGNATURE = "serving_default"
 _FLOATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _QUANTISED = {"int8": "int8", "uint8": "int8", "int16": "int16", "int4": "int4", "uint4": "int4"}
+# Each of these operators takes its weights as its second input.
+_WEIGHTED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Subgraph:
     """True if the weights are turned into fp32 before they are used."""
     float_activations: bool
     stateful: bool
+    quantised_share: float | None
+    """The share of the model's weighted layers that are quantised, or None if it shows none."""
 
 
 def import_part(name: str) -> Any:
@@ -110,6 +114,7 @@ def _subgraph(model: Any, wanted: str | None, path: Path) -> Subgraph:
         ports("Outputs"),
         *_precision(model, graphs, types),
         stateful=any(tensor.IsVariable() for tensor in tensors),
+        quantised_share=_quantised_share(model, graphs, types),
     )
 
 
@@ -129,14 +134,35 @@ def _is_scaled(tensor: Any) -> bool:
     return bool(tensor.Quantization() and tensor.Quantization().ScaleLength())
 
 
+def _operator_codes(model: Any) -> list[int]:
+    return [max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) for code in items(model, "OperatorCodes")]
+
+
+def _filled_buffers(model: Any) -> list[bool]:
+    return [buffer.DataLength() > 0 or buffer.Offset() > 1 for buffer in items(model, "Buffers")]
+
+
+def _quantised_share(model: Any, graphs: Sequence[Any], types: dict[int, str]) -> float | None:
+    builtin = import_schema().BuiltinOperator
+    weighted = {getattr(builtin, name) for name in _WEIGHTED}
+    codes, filled = _operator_codes(model), _filled_buffers(model)
+    quantised = []
+    for graph in graphs:
+        operators = [(codes[op.OpcodeIndex()], op) for op in items(graph, "Operators")]
+        stored = {op.Outputs(0): op.Inputs(0) for code, op in operators if code == builtin.DEQUANTIZE}
+        indices = [op.Inputs(1) for code, op in operators if code in weighted]
+        weights = [graph.Tensors(stored.get(index, index)) for index in indices]
+        quantised += [types.get(each.Type()) in _QUANTISED for each in weights if filled[each.Buffer()]]
+    return sum(quantised) / len(quantised) if quantised else None
+
+
 def _precision(model: Any, graphs: Sequence[Any], types: dict[int, str]) -> tuple[str, bool, bool]:
     """The precision of most weights, whether they are widened to fp32, and whether activations are float.
 
     A model that is compiled into one operator shows no weights, so its activations decide.
     """
     dequantise = import_schema().BuiltinOperator.DEQUANTIZE
-    codes = [max(code.BuiltinCode(), code.DeprecatedBuiltinCode()) for code in items(model, "OperatorCodes")]
-    filled = [buffer.DataLength() > 0 or buffer.Offset() > 1 for buffer in items(model, "Buffers")]
+    codes, filled = _operator_codes(model), _filled_buffers(model)
     weights: Counter[tuple[str, bool]] = Counter()
     activations: Counter[str] = Counter()
     for graph in graphs:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, inputs_of, open_session
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.stored_precision import must_derive
-from pytest_infer.errors import InputError
+from pytest_infer.errors import EngineError, InputError
 from pytest_infer.models.onnx import precision
 from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 
@@ -27,7 +27,14 @@ def outline_of(path: Path) -> OnnxOutline:
 
 def is_stored_as_asked(job: BuildJob) -> bool:
     """False if the case's precision must be derived from this fp32 model. Other mismatches raise an error."""
-    held = outline_of(job.model).precisions
+    outline = outline_of(job.model)
+    if job.case.precision == "int8" and outline.has_only_float_layers:
+        raise EngineError(
+            f"{job.model} is not an int8 model: it quantises some values, but the weights of all its layers "
+            f"({outline.layers.total}) are float. Nothing was measured. Quantise its layers too, give the "
+            f"float model with no int8 variant to have one derived, or measure it as {outline.precisions[0]}."
+        )
+    held = outline.precisions
     return job.case.precision in held or not must_derive(job, held[0], ("fp16", "int8"))
 
 

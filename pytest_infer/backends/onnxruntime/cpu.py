@@ -19,8 +19,7 @@ from pytest_infer.backends.onnxruntime.engine import (
 )
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import EngineError
-from pytest_infer.models.onnx.outline import OnnxOutline
-from pytest_infer.models.onnx.precision import NOTE_KEY
+from pytest_infer.models.onnx.outline import NOTE_KEY, OnnxOutline
 
 _MACHINES_WITH_FP16 = ("aarch64", "arm64")
 # On x86 without VNNI the fastest int8 kernels saturate, so a derived model's score would depend on the
@@ -56,7 +55,7 @@ class CpuBackend:
             except EngineError:  # The exact kernels fail to load where layers share a weight.
                 notes.append("int8 can saturate on this CPU, which lacks VNNI, and lose accuracy")
         session = session or open_session(built, CPU_PROVIDER, case.threads, settings)
-        precision = case.precision if case.precision in outline.precisions else outline.precisions[0]
+        precision = outline.precision_for(case.precision)
         info = EngineInfo(
             device=case.device,
             precision=precision,
@@ -65,6 +64,7 @@ class CpuBackend:
             coverage=1.0,
             runtime={"onnxruntime": import_runtime().__version__},
             notes=notes,
+            quantised_share=outline.quantised_share(precision),
         )
         reopen = functools.partial(open_session, built, CPU_PROVIDER, case.threads, settings)
         return ProfilingOrtEngine(session, info, reopen)

@@ -61,13 +61,14 @@ class ProviderBackend:
         own |= with_prefix(_parsed(case.options), _PROVIDER_PREFIX)
         reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
         session = reopen()
-        stored = outline_of(built).precisions
+        outline = outline_of(built)
         info = EngineInfo(
             device=case.device,
             device_name=provider,
-            precision=case.precision if case.precision in stored else stored[0],
+            precision=outline.precision_for(case.precision),
             inputs=inputs_of(session),
             runtime={"onnxruntime": import_runtime().__version__},
+            quantised_share=outline.quantised_share(case.precision),
         )
         return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
 

@@ -69,6 +69,8 @@ def build_engine(
             "Give the fp32 model and calibration=, and TensorRT calibrates it."
         )
     calibration = calibrate() if case.precision == "int8" and not (typed or quantised) else None
+    # Where TensorRT calibrates a float model, it chooses the layers itself, and there is no share.
+    share = onnx_build.outline_of(source).quantised_share(case.precision)
 
     def make(folder: Path) -> None:
         target = folder / "engine"
@@ -78,7 +80,7 @@ def build_engine(
             graph = onnx_graph.make_static(source, model, case.batch, job.shapes)
             plan = target / placement.PLAN_FILE
             request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options)
-            _facts(request, compile_engine(request), dla=dla).save(target)
+            replace(_facts(request, compile_engine(request), dla=dla), quantised_share=share).save(target)
 
     key = {
         tool: version,
@@ -90,6 +92,7 @@ def build_engine(
         "precision": case.precision,
         "calibration": calibration.sha256 if calibration else None,
         "workspace_mb": options.workspace_mb,
+        **({} if share is None else {"quantised_share": share}),
     }
     folder = job.cached(key, make) / "engine"
     options.require_allowed(EngineFacts.read(folder).fallbacks)

@@ -34,6 +34,7 @@ class EngineFacts:
     """The type of each of the engine's layers, by its name."""
     tensors: Mapping[str, Any] = field(default_factory=dict)
     """The inputs and outputs, for a backend that cannot ask the engine."""
+    quantised_share: float | None = None
 
     def save(self, folder: Path) -> None:
         (folder / _FACTS_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -62,6 +63,7 @@ class EngineFacts:
             coverage=self.coverage,
             fallbacks=self.fallbacks,
             notes=self.notes,
+            quantised_share=self.quantised_share,
             **more,
         )
 

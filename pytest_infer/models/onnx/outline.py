@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import mmap
 import posixpath
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from pytest_infer.errors import InputError
+from pytest_infer.models.onnx.protobuf import fields
+from pytest_infer.models.onnx.weighted_layers import WeightedLayers, count_weighted_layers
+
+NOTE_KEY = "pytest_infer.note"
+"""The key of the metadata that marks a model as derived by this plugin."""
 
 # For each message, these are the numbers of the fields that lead to a node, a tensor or a type.
 _NESTED = {
@@ -47,6 +51,25 @@ class OnnxOutline:
     external_data: list[str] = field(default_factory=list)
     """The paths of the external weight files, which are all relative to the model's folder and inside it."""
     metadata: dict[str, str] = field(default_factory=dict)
+    layers: WeightedLayers = field(default_factory=WeightedLayers)
+    """They are counted only in a model that has int8 operators or quantise nodes."""
+
+    @property
+    def has_only_float_layers(self) -> bool:
+        """True for a user's model that quantises something, such as its input, but no weighted layer."""
+        return self.layers.total > 0 and not self.layers.quantised and NOTE_KEY not in self.metadata
+
+    def quantised_share(self, precision: str) -> float | None:
+        """The share of the weighted layers that are quantised, for an int8 case of a model that has some."""
+        return (
+            self.layers.quantised / self.layers.total if precision == "int8" and self.layers.total else None
+        )
+
+    def precision_for(self, asked: str) -> str:
+        """The precision to report for a case that has loaded this model."""
+        # A build refuses a model with only float layers as int8, but a baseline may have kept one.
+        is_kept = asked == "int8" and self.has_only_float_layers
+        return asked if asked in self.precisions or is_kept else self.precisions[0]
 
     @property
     def has_int8_operators(self) -> bool:
@@ -63,7 +86,7 @@ class OnnxOutline:
         # int8 weights alone may be a lookup table, and a lone DequantizeLinear may only scale an input.
         quantises = "QuantizeLinear" in self.operators and not found & {"int4", "fp8"}
         dequantises = "DequantizeLinear" in self.operators and (quantises or "int8" in self.weight_precisions)
-        if self.has_int8_operators or dequantises:
+        if (self.has_int8_operators or dequantises) and not self.has_only_float_layers:
             found.add("int8")
         if not self.weight_precisions:
             found |= self.value_precisions & {"fp16", "bf16"}
@@ -76,9 +99,11 @@ def read_outline(path: Path) -> OnnxOutline | None:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             whole = slice(0, len(data))
-            if not {_IR_VERSION, _GRAPH} <= {number for number, _ in _fields(data, whole)}:
+            if not {_IR_VERSION, _GRAPH} <= {number for number, _ in fields(data, whole)}:
                 return None
             _visit(data, whole, "model", outline)
+            if "int8" in outline.precisions:
+                outline.layers = count_weighted_layers(data)
     except (ValueError, IndexError, RecursionError):
         return None
     except OSError as error:
@@ -100,7 +125,7 @@ def _inside(location: str, model: Path) -> str:
 def _visit(data: mmap.mmap, span: slice, message: str, outline: OnnxOutline) -> None:
     if message == "tensor":
         return _visit_tensor(data, span, outline)
-    for number, value in _fields(data, span):
+    for number, value in fields(data, span):
         if message == "attribute" and number in _SCALAR_LISTS:
             return None  # A tree ensemble has millions of these, and no tensor follows them.
         if isinstance(value, int):
@@ -117,7 +142,7 @@ def _visit(data: mmap.mmap, span: slice, message: str, outline: OnnxOutline) -> 
 
 def _visit_tensor(data: mmap.mmap, span: slice, outline: OnnxOutline) -> None:
     precision, is_scalar = None, True
-    for number, value in _fields(data, span):
+    for number, value in fields(data, span):
         if number == _DIMS and value != 1:
             is_scalar = False
         elif number == _DATA_TYPE and isinstance(value, int):
@@ -131,35 +156,5 @@ def _visit_tensor(data: mmap.mmap, span: slice, outline: OnnxOutline) -> None:
 
 
 def _key_and_value(data: mmap.mmap, span: slice) -> tuple[str, str]:
-    texts = {n: data[at].decode(errors="replace") for n, at in _fields(data, span) if isinstance(at, slice)}
+    texts = {n: data[at].decode(errors="replace") for n, at in fields(data, span) if isinstance(at, slice)}
     return texts.get(_KEY, ""), texts.get(_VALUE, "")
-
-
-def _fields(data: mmap.mmap, span: slice) -> Iterator[tuple[int, int | slice]]:
-    """Each field's number, with its integer value or the span of its bytes."""
-    position = span.start
-    while position < span.stop:
-        tag, position = _varint(data, position)
-        number, wire_type = divmod(tag, 8)
-        if number == 0 or wire_type not in (0, 1, 2, 5):
-            raise ValueError("not protobuf")
-        if wire_type == 0:
-            value, position = _varint(data, position)
-            yield number, value
-            continue
-        size, position = _varint(data, position) if wire_type == 2 else (8 if wire_type == 1 else 4, position)
-        if position + size > span.stop:
-            raise ValueError("cut short")
-        yield number, slice(position, position + size)
-        position += size
-
-
-def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = data[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-    raise ValueError("not protobuf")

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 from pytest_infer.errors import EngineError, InferError
 from pytest_infer.extras import import_optional
 from pytest_infer.models.onnx import files
-from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
+from pytest_infer.models.onnx.outline import NOTE_KEY, OnnxOutline, read_outline
 from pytest_infer.storage.cache import copy_files
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto
 
 DERIVED_FILE = "model.onnx"
-NOTE_KEY = "pytest_infer.note"
 
 _REVISION = 3  # Raise it when a recipe changes, so that cached models are derived again.
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}

@@ -35,6 +35,10 @@ def names() -> list[str]:
     return list({**_BUILT_IN, **_registered()})
 
 
+def third_party_names() -> list[str]:
+    return list(_registered())
+
+
 def address_of(name: str) -> str:
     """The `module:Class` that a name stands for."""
     if ":" in name:

@@ -72,6 +72,7 @@ class Collection:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
+        self._check_set_up(items)
         unselected = [item for item in items if _params(item).get(PLAN_FIXTURE, True) is None]
         if unselected:
             dropped, self._deselected = set(unselected), True
@@ -101,6 +102,19 @@ class Collection:
             name = f"{code.co_filename}:{code.co_firstlineno} {request.node.nodeid}"
             self._config.stash[WIDE_DATASET] = (value, name)
         return value
+
+    def _check_set_up(self, items: list[pytest.Item]) -> None:
+        """Finds mistakes that would switch a check off. Every conftest has added its ini keys by now."""
+        measuring = [item for item in items if PLAN_FIXTURE in getattr(item, "fixturenames", ())]
+        if not measuring:
+            return
+        from pytest_infer.hooks import options, selectors
+
+        config = self._config
+        self._problems |= dict.fromkeys(options.misspelt_ini_keys(config), "pytest's configuration")
+        partial = config.getoption("lf", False) or any("::" in argument for argument in config.args)
+        for problem, test in selectors.impossible(measuring, all_collected=not partial):
+            self._problems.setdefault(problem, test)
 
     def _unserved_backends(self, items: list[pytest.Item]) -> list[str]:
         flags = self._sources.flags

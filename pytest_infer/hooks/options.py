@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
-from pytest_infer.settings import SETTINGS, Setting, Sources
+from pytest_infer.errors import suggest
+from pytest_infer.settings import SETTINGS, Setting, Sources, name
 
 _MARKERS = (
     "infer(model=, models=, dataset=, calibration=, backends=, batches=, precisions=, options=, ...): "
@@ -16,6 +18,9 @@ _MARKERS = (
     "infer_limits(min_<metric>=, max_<metric>=, backend=, precision=, batch=, model=, target=): "
     "fail the cases that the selectors cover if a metric is out of bounds.",
 )
+
+# The first branch passes over quoted text. The "#" in a label such as "board #2" starts no comment.
+_QUOTED_OR_COMMENT = re.compile(r"""(?<![^\s=,\[])(?:"[^"]*"|'[^']*')|(?<!\S)(?P<mark>#(?![0-9])|;)""")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -48,7 +53,16 @@ def read_sources(config: pytest.Config) -> Sources:
         if (value := config.getoption(setting.ini_key)) is not None:
             flags[setting.key] = setting.read(value, setting.flag, config.invocation_params.dir)
         for key in _ini_keys(setting):
-            if (value := _ini_value(config, key)) in (None, "", []):
+            value = _ini_value(config, key)
+            # TOML has taken its own comments out, and the value of -o has none.
+            if (
+                value
+                and config.inipath
+                and config.inipath.suffix != ".toml"
+                and key not in _overridden(config)
+            ):
+                value = "\n".join(_uncommented(line, setting) for line in str(value).splitlines()).strip()
+            if value in (None, "", []):
                 continue
             if setting.form == "repeated":
                 lines = map(str, value) if isinstance(value, list) else str(value).splitlines()
@@ -57,6 +71,47 @@ def read_sources(config: pytest.Config) -> Sources:
                 value = _unquoted(value)
             ini[setting.key] = setting.read(value, key, ini_folder)
     return Sources(flags, ini)
+
+
+def misspelt_ini_keys(config: pytest.Config) -> Iterator[str]:
+    """A message for each key that is meant for this plugin and that no plugin has. pytest only warns."""
+    import difflib
+
+    ours = [key for setting in SETTINGS for key in _ini_keys(setting)]
+    for key in dict.fromkeys([*_parsed_ini(config), *_overridden(config)]):
+        plain = key.lower().lstrip("-").replace("-", "_")
+        is_meant = plain.startswith("infer_") or difflib.get_close_matches(plain, ours, cutoff=0.92)
+        if is_meant and key not in ours and not _is_registered(config, key):
+            yield f"There is no ini key {key!r}. {suggest(plain, ours)}"
+
+
+def _is_registered(config: pytest.Config, key: str) -> bool:
+    # getini() cannot tell, since it raises the same error for another plugin's key that has a bad value.
+    parser = config._parser
+    return key in parser._inidict or key in getattr(parser, "_ini_aliases", ())
+
+
+def _overridden(config: pytest.Config) -> list[str]:
+    return [entry.partition("=")[0] for entry in config.getoption("override_ini", None) or ()]
+
+
+def _uncommented(line: str, setting: Setting) -> str:
+    """Removes a comment from the end of a line, which an ini file keeps as part of the value."""
+    for match in _QUOTED_OR_COMMENT.finditer(line):
+        if match["mark"] == "#" or (match["mark"] and not _goes_on(line[match.end() :], setting)):
+            return line[: match.start()].rstrip()
+    return line
+
+
+def _goes_on(rest: str, setting: Setting) -> bool:
+    """True if the text after a semicolon is more of a list, as in `4 ; 8`."""
+    words = re.findall(r"""[^\s,"'\]]+""", re.split("[#;]", rest)[0])
+    if setting.name in ("backend", "precisions"):
+        from pytest_infer.backends.registry import names
+        from pytest_infer.models.model import PRECISIONS
+
+        return bool(words) and all(name(w) in (*names(), *PRECISIONS) or ":" in w.strip(":") for w in words)
+    return setting.name in ("batches", "devices") and bool(words) and all(map(str.isdecimal, words))
 
 
 def _unquoted(text: str) -> str:
@@ -80,6 +135,9 @@ def _native_value(config: pytest.Config, key: str) -> Any:
 
     None of pytest's ini types accepts both "4,8" and [4, 8], or a list of numbers at all.
     """
+    return _parsed_ini(config)[key].value
+
+
+def _parsed_ini(config: pytest.Config) -> dict[str, Any]:
     # pytest 9.0.2 renamed `inicfg` to `_inicfg`, and deprecated the old name.
-    parsed = vars(config).get("_inicfg") or vars(config)["inicfg"]
-    return parsed[key].value
+    return vars(config).get("_inicfg") or vars(config).get("inicfg") or {}

@@ -55,6 +55,19 @@ class Model:
         )
 
 
+def is_selected(model: Model, selector: object, folder: Path) -> bool:
+    """True for the model's name, file name or path, or a Model of its name. Paths start at `folder`."""
+    if str(getattr(selector, "name", selector)) == model.name:
+        return True
+    if not isinstance(selector, str | os.PathLike):
+        return False
+    text = os.fspath(selector)
+    if text in (str(model.path), Path(model.path).name):
+        return True
+    path = folder / os.path.expanduser(text)  # noqa: PTH111
+    return "\0" not in text and os.path.realpath(path) == os.path.realpath(model.path)
+
+
 def as_model(value: object, folder: Path) -> Model:
     """The Model that a marker or fixture gave, with its relative paths starting at `folder`."""
     if isinstance(value, str | os.PathLike):

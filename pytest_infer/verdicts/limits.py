@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.model import Model, is_selected
 from pytest_infer.results.metrics import built_in, percentile_of
 from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
@@ -48,6 +51,8 @@ class LimitSet:
 
     limits: tuple[Limit, ...]
     selectors: Mapping[str, tuple[object, ...]]
+    models: tuple[object, ...] = ()
+    """The model selector as it was given: names, paths and Models."""
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> LimitSet:
@@ -55,20 +60,34 @@ class LimitSet:
         limits = tuple(_limit(key, value) for key, value in arguments.items() if key not in _SELECTORS)
         if not limits:
             raise InputError("infer_limits sets no limit. Add one, such as min_top1=0.75.")
-        return cls(limits, selectors)
+        return cls(limits, selectors, _listed(arguments.get("model", ())))
+
+    def for_model(self, model: Model | None, folder: Path) -> LimitSet:
+        """Adds the model's name to a selector that gives its file or path. A case holds only the name."""
+        if model is None or not any(is_selected(model, each, folder) for each in self.models):
+            return self
+        return replace(self, selectors={**self.selectors, "model": (*self.selectors["model"], model.name)})
 
     def covers(self, case: Mapping[str, object]) -> bool:
         return all(case[key] in values for key, values in self.selectors.items())
 
     def __str__(self) -> str:
-        chosen = [f"{key}={','.join(map(str, values))}" for key, values in self.selectors.items()]
+        shown = dict(self.selectors)
+        # Two files in different folders may have the same name.
+        if paths := [each for each in self.models if isinstance(each, os.PathLike)]:
+            others = tuple(each for each in self.models if each not in paths)
+            shown["model"] = (*_selector("model", others), *sorted(map(os.fspath, paths)))
+        chosen = [f"{key}={','.join(map(str, values))}" for key, values in shown.items()]
         return f"infer_limits({', '.join([*chosen, *map(str, self.limits)])})"
+
+
+def _listed(value: object) -> tuple[object, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
 def _selector(key: str, value: object) -> tuple[object, ...]:
     if key in ("model", "target"):
-        values = value if isinstance(value, list | tuple | set) else [value]
-        return tuple(sorted(str(getattr(item, "name", item)) for item in values))
+        return tuple(sorted(str(getattr(item, "name", item)) for item in _listed(value)))
     parse = settings.counts if key == "batch" else settings.names
     return tuple(settings.checked(parse, value, f"infer_limits({key}=)"))
 
@@ -83,7 +102,7 @@ def _limit(key: str, value: object) -> Limit:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"infer_limits({key}=) cannot be {value!r}: give a finite number.")
     # A user may record the other built-in names, such as f1, as percentages.
-    if metric in ("top1", "top5", "coverage", "top1_agreement") and float(value) > 1:
+    if metric in ("top1", "top5", "coverage", "quantised_share", "top1_agreement") and float(value) > 1:
         raise InputError(f"infer_limits({key}=) cannot be {value!r}: {metric} is a fraction from 0 to 1.")
     return Limit("min" if bound == "min" else "max", metric, float(value))
 

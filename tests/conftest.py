@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from fork_server import ForkServers
+from forks import programs
+from forks.runs import ForkServers
 from locations import DOUBLES
 from prerequisites import absent, require_shared
 
@@ -25,7 +26,7 @@ RUN_TIMEOUT_S = 600
 def pytest_configure(config):
     # Under PYTHONDONTWRITEBYTECODE, each of the many processes that the tests start would compile these anew.
     if not hasattr(config, "workerinput"):
-        for folder in (*pytest_infer.__path__, DOUBLES):
+        for folder in (*pytest_infer.__path__, DOUBLES, Path(programs.__file__).parent):
             compileall.compile_dir(folder, quiet=2)
 
 
@@ -37,6 +38,7 @@ class Suite:
         self.fork_servers = fork_servers
         self.path = pytester.path
         self.arguments = arguments
+        self.new_engines = False
 
     def write(self, name, text):
         path = self.path / name
@@ -68,11 +70,25 @@ class Suite:
         run.text = re.sub(r"\s+", " ", " ".join(run.outlines + run.errlines))
         return run
 
+    def run_kit(self, *arguments):
+        """Runs the conformance kit. Its heavy model gets small images, since a CPU computes it here."""
+        self.write(
+            "small_images.py",
+            """
+            from pytest_infer.conformance import models
+
+            models.LARGE_IMAGE = models.IMAGE
+            """,
+        )
+        return self.run("-p", "small_images", "--pyargs", "pytest_infer.conformance", *arguments)
+
     def _run_forked(self, server, arguments, environment):
         basetemp = tempfile.mkdtemp(prefix="runpytest-", dir=self.path)
         print("running: pytest", *arguments)
         start_s = time.monotonic()
-        status = server.run([f"--basetemp={basetemp}", *arguments], environment, RUN_TIMEOUT_S)
+        status = server.run(
+            [f"--basetemp={basetemp}", *arguments], environment, RUN_TIMEOUT_S, self.new_engines
+        )
         out, err = (Path(name).read_text(encoding="utf-8") for name in ("stdout", "stderr"))
         print(out)
         print(err, file=sys.stderr)
@@ -100,6 +116,19 @@ def suite(pytester, fork_servers, monkeypatch, tmp_path_factory):
     return Suite(
         pytester, fork_servers, [*plugins, "-o", "infer_duration=0.05", "-o", f"infer_lease_dir={leases}"]
     )
+
+
+@pytest.fixture
+def new_engines(suite):
+    """Starts engines as new interpreters, for tests of how they start and end, and of their memory."""
+    suite.new_engines = True
+
+
+@pytest.fixture(scope="session")
+def quick_python():
+    """A program that runs a script as `python` does, with numpy, onnx and onnxruntime imported already."""
+    with programs.serving() as path:
+        yield path
 
 
 @pytest.fixture(params=["-n0", "-n2"])
@@ -155,7 +184,7 @@ def clocked(suite):
 
 
 @pytest.fixture(scope="session")
-def fake_system(tmp_path_factory):
+def fake_system(tmp_path_factory, quick_python):
     """A folder with doubles of the GPU drivers and of the vendors' programs."""
     folder = tmp_path_factory.mktemp("system")
     for library, api, count in [
@@ -163,12 +192,12 @@ def fake_system(tmp_path_factory):
         ("libamdhip64.so", "hip", "GetDeviceCount"),
     ]:
         compile_library(folder / library, DOUBLES / "driver.c", f"-DAPI={api}", f"-DCOUNT={count}")
-    programs = {
+    scripts = {
         "trtexec": "import fake_trtexec; fake_trtexec.main()",
         "nvpmodel": "print('NV Power Mode: MAXN\\n0')",
     }
-    for name, code in programs.items():
-        (folder / name).write_text(f"#!{sys.executable}\n{code}\n")
+    for name, code in scripts.items():
+        (folder / name).write_text(f"#!{quick_python}\n{code}\n")
         (folder / name).chmod(0o755)
     return folder
 

@@ -46,6 +46,13 @@ def require_downloads():
         absent(f"needs downloads, which are made only with the extra `test-all`: {INSTALL}")
 
 
+def require_full_tier():
+    """Keeps a slow variant of a test out of the quick run. It runs with the extra `test-all`."""
+    __tracebackhide__ = True
+    if not is_installed("huggingface_hub"):
+        absent(f"is slow, and runs only with the extra `test-all`: {INSTALL}")
+
+
 def require_shared():
     __tracebackhide__ = True
     if not SHARED.is_dir():

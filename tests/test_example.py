@@ -7,7 +7,7 @@ from prerequisites import require_module
 
 
 @pytest.fixture
-def example(suite):
+def example(suite, new_engines):
     shutil.copytree(Path(__file__).parents[1] / "example_suite", suite.path, dirs_exist_ok=True)
     return suite
 

@@ -203,7 +203,7 @@ def test_the_optional_members_of_a_duck_typed_backend_are_honoured(ducks, monkey
 
 
 def test_the_kit_converts_its_models_with_a_ducks_from_onnx(ducks):
-    run = ducks.run("--pyargs", "pytest_infer.conformance", "--infer-backend=duck_backends:Converting", "-x")
+    run = ducks.run_kit("--infer-backend=duck_backends:Converting", "-x")
     assert "The build was given model.duck." in run.text
 
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from locations import ROOT
+from prerequisites import require_full_tier
 
-KIT = ("--pyargs", "pytest_infer.conformance", "-n2")
 OUTPUTS_ONLY = ("-k", "b3 or several or falls_back or consistent")
 BOARD = "fake_board:Board"
 
@@ -21,12 +21,17 @@ def require_pass(run, precisions, batches=3, others=7):
     ids=["cpu", "python", "onnxruntime"],
 )
 def test_real_runtimes(suite, arguments, precisions):
-    require_pass(suite.run(*KIT, f"--infer-backend={arguments[0]}", *arguments[1:]), precisions)
+    require_pass(suite.run_kit(f"--infer-backend={arguments[0]}", *arguments[1:]), precisions)
+
+
+def test_the_kit_at_its_full_size_on_two_workers(suite):
+    require_full_tier()
+    require_pass(suite.run("--pyargs", "pytest_infer.conformance", "-n2", "--infer-backend=cpu"), 3)
 
 
 @pytest.mark.parametrize(("backend", "precisions"), [("tensorrt", 3), ("dla", 2), ("trtexec", 3), (BOARD, 2)])
 def test_tensorrt_10(doubles, backend, precisions):
-    require_pass(doubles.run(*KIT, f"--infer-backend={backend}"), precisions)
+    require_pass(doubles.run_kit(f"--infer-backend={backend}"), precisions)
 
 
 @pytest.mark.parametrize(
@@ -42,17 +47,17 @@ def test_tensorrt_10(doubles, backend, precisions):
 )
 def test_other_releases_of_tensorrt(doubles, monkeypatch, version, backend, precisions):
     monkeypatch.setenv("FAKE_TRT", version)
-    require_pass(doubles.run(*KIT, *OUTPUTS_ONLY, f"--infer-backend={backend}"), precisions, 1, 3)
+    require_pass(doubles.run_kit(*OUTPUTS_ONLY, f"--infer-backend={backend}"), precisions, 1, 3)
 
 
 @pytest.mark.parametrize(("backend", "provider"), [("cuda", "CUDA"), ("dcu", "MIGraphX")])
 def test_gpu_providers(doubles, monkeypatch, backend, provider):
     monkeypatch.setenv("FAKE_PROVIDER", f"{provider}ExecutionProvider")
-    require_pass(doubles.run(*KIT, f"--infer-backend={backend}"), 2)
+    require_pass(doubles.run_kit(f"--infer-backend={backend}"), 2)
 
 
 def test_under_emulation_the_kit_skips_what_needs_the_device(laptop):
-    run = laptop.run(*KIT, "--infer-backend=dla", "--infer-missing=emulate")
+    run = laptop.run_kit("--infer-backend=dla", "--infer-missing=emulate")
     run.assert_outcomes(passed=11, skipped=8)
     assert {row["source"] for row in run.results} == {"emulated"}
 
@@ -65,7 +70,7 @@ def test_the_guides_backend_passes_through_its_entry_point(suite):
     suite.write("reference_backend.py", code)
     suite.write("reference_backend-1.dist-info/METADATA", "Name: reference-backend\nVersion: 1")
     suite.write("reference_backend-1.dist-info/entry_points.txt", f"[{group}]\n" + entry.replace('"', ""))
-    require_pass(suite.run(*KIT, "--infer-backend=reference"), 1)
+    require_pass(suite.run_kit("--infer-backend=reference"), 1)
 
 
 def test_the_kit_catches_a_backend_that_lies(suite):
@@ -91,7 +96,7 @@ def test_the_kit_catches_a_backend_that_lies(suite):
                 return engine
         """,
     )
-    run = suite.run(*KIT, "--infer-backend=liar:Liar", "-k", "not b3 and not b8")
+    run = suite.run_kit("--infer-backend=liar:Liar", "-k", "not b3 and not b8")
     for complaint in [
         "too exact to have been computed in fp16",
         "too exact to have been computed in int8",

@@ -8,7 +8,7 @@ HAS_BF16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILIT
 
 
 def test_it_passes_the_conformance_kit(suite):
-    run = suite.run("--pyargs", "pytest_infer.conformance", "--infer-backend=openvino")
+    run = suite.run_kit("--infer-backend=openvino")
     assert run.ret == 0
     passed = {row["precision"] for row in run.results if row["outcome"] == "passed"}
     assert passed >= {"fp32", "int8"} | ({"bf16"} if HAS_BF16 else set())

@@ -1,3 +1,7 @@
+import pytest
+
+pytestmark = pytest.mark.usefixtures("new_engines")
+
 FRAGILE = """
     import ctypes, os, resource, signal, sys, time
 

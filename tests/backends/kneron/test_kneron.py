@@ -20,7 +20,6 @@ from pytest_infer.errors import Unavailable
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the double is started by a shell script")
 
 BOARDS = DOUBLES / "boards"
-KIT = ("--pyargs", "pytest_infer.conformance", "--infer-backend=kneron")
 HEADER = """
     from pytest_infer.conformance.models import IMAGE
 
@@ -31,13 +30,13 @@ HEADER = """
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, quick_python):
     """An interpreter that has ktc, behind a wrapper that talks."""
     for name in ("ktc.py", "fake_arithmetic.py"):
         shutil.copy(BOARDS / name, tmp_path)
     (tmp_path / "version.txt").write_text("kneron/toolchain:v0.27.0\n")
     wrapper = tmp_path / "python"
-    wrapper.write_text(f"#!/bin/sh\nprintf Welcome\nPYTHONPATH='{tmp_path}' exec '{sys.executable}' \"$@\"\n")
+    wrapper.write_text(f"#!/bin/sh\nprintf Welcome\nPYTHONPATH='{tmp_path}' exec '{quick_python}' \"$@\"\n")
     wrapper.chmod(0o755)
     monkeypatch.setenv("KNERON_PYTHON", str(wrapper))
     return tmp_path
@@ -50,7 +49,7 @@ def kneron(suite, workspace):
 
 
 def test_the_conformance_kit(suite, workspace):
-    run = suite.run(*KIT, "-k", "not (outputs_are_right and b8)")
+    run = suite.run_kit("--infer-backend=kneron", "-k", "not (outputs_are_right and b8)")
     run.assert_outcomes(passed=10, skipped=5)
     assert {row["source"] for row in run.results} == {"estimated"}
 

@@ -37,7 +37,7 @@ def pytest_sessionstart():
 
 def test_the_real_runtime_passes_the_kit(suite):
     require_module("ai_edge_litert")
-    run = suite.run("--pyargs", "pytest_infer.conformance", "--infer-backend=litert")
+    run = suite.run_kit("--infer-backend=litert")
     run.assert_outcomes(passed=16, skipped=3)
     assert {row["source"] for row in run.results} == {"measured"}
     assert {row.get("computed_in") for row in run.results if row["precision"] == "fp16"} == {"fp32"}

@@ -17,7 +17,6 @@ from pytest_infer.errors import Unavailable
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the double of adb needs Linux")
 
 BOARDS = DOUBLES / "boards"
-KIT = ("--pyargs", "pytest_infer.conformance", "--infer-backend=mace")
 SERIALS = ("A1", "wifi-7:5555")
 PROPERTIES = """\
 [ro.board.platform]: [msmnile]
@@ -39,7 +38,7 @@ MEAN_MS = 8 * 0.125 + 4 * 16 * 16 * 9 * 64 * (3 + 64 + 64 + 4) / 1e6
 
 
 @pytest.fixture
-def phones(tmp_path, monkeypatch):
+def phones(tmp_path, monkeypatch, quick_python):
     """The folder of two phones, on a machine with a checkout of MACE."""
     programs = {
         "tools/python/convert.py": "fake_mace_convert",
@@ -49,7 +48,7 @@ def phones(tmp_path, monkeypatch):
         program = tmp_path / "mace" / name
         program.parent.mkdir(parents=True)
         program.write_text(
-            f"#!{sys.executable}\nimport sys\nsys.path.append({str(BOARDS)!r})\n"
+            f"#!{quick_python}\nimport sys\nsys.path.append({str(BOARDS)!r})\n"
             f"import {module}\n{module}.main()\n"
         )
     for serial in SERIALS:
@@ -59,7 +58,7 @@ def phones(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_PHONES", str(tmp_path / "phones"))
     monkeypatch.setenv("ADB", str(BOARDS / "adb"))
     monkeypatch.setenv("MACE_ROOT", str(tmp_path / "mace"))
-    monkeypatch.setenv("MACE_PYTHON", sys.executable)
+    monkeypatch.setenv("MACE_PYTHON", quick_python)
     for variable in ("MACE_RUN", "ANDROID_SERIAL"):
         monkeypatch.delenv(variable, raising=False)
     return tmp_path / "phones"
@@ -110,7 +109,9 @@ def is_running(pid):
 
 
 def test_the_conformance_kit(suite, phones):
-    run = suite.run(*KIT, "-k", "not (outputs_are_right and (b1 or b3)) and not waits_for")
+    run = suite.run_kit(
+        "--infer-backend=mace", "-k", "not (outputs_are_right and (b1 or b3)) and not waits_for"
+    )
     run.assert_outcomes(passed=9, skipped=1)
     assert {row["source"] for row in run.results} == {"measured"}
     assert not list(phones.glob("*/tmp/pytest-infer/*"))

@@ -5,7 +5,6 @@ from prerequisites import require_module
 
 from pytest_infer.backends.tensorflow.backend import TensorFlowGpuBackend
 
-KIT = ("--pyargs", "pytest_infer.conformance")
 MODELS = """
 import shutil
 import numpy as np
@@ -43,7 +42,7 @@ def pytest_sessionstart():
 def test_the_real_runtime_passes_the_kit(suite):
     require_module("tensorflow")
     # Whether 16 bits run depends on the CPU, and each skip costs an import.
-    run = suite.run(*KIT, "--infer-backend=tensorflow", "-k", "not fp16 and not bf16")
+    run = suite.run_kit("--infer-backend=tensorflow", "-k", "not fp16 and not bf16")
     run.assert_outcomes(passed=10, skipped=3)
     assert {row["source"] for row in run.results} == {"measured"}
 
@@ -194,7 +193,7 @@ def test_the_gpu_backends_against_doubles(doubles):
                 infer.agreement(converted)
     """)
     backends = "--infer-backend=fake_tensorflow:Gpu,fake_tensorflow:TfTrt"
-    run = doubles.run(*KIT, "test_model.py", backends, "--infer-in-process", "--infer-devices=1")
+    run = doubles.run_kit("test_model.py", backends, "--infer-in-process", "--infer-devices=1")
     run.assert_outcomes(passed=13 + 16 + 9, skipped=6 + 3)
     placed = [row for name, row in run.rows.items() if name.startswith("test_placed")]
     assert [list(row["fallbacks"]) for row in placed] == [["rare"], ["rare"]]

@@ -1,7 +1,4 @@
-"""Starts pytest by forking an interpreter that has done the imports, which are most of a short run's cost.
-
-The run has its own process, environment and folder, and starts its engines as it does for a user.
-"""
+"""Forks runs of pytest, and their xdist workers. A run has its own process, environment and folder."""
 
 import gc
 import importlib
@@ -19,8 +16,22 @@ from pathlib import Path
 from execnet import gateway_io
 from execnet.gateway_io import popen_bootstrapline
 
-# An interpreter reads these only when it starts, so a server can serve only runs that agree with it on them.
-START_VARIABLES = ("LD_", "PYTHON", "LANG", "LC_")
+from forks import interpreter
+from forks.engines import EngineForker
+
+# These import no runtime until it is used.
+_PRELOADED_PACKAGES = (
+    "backends.onnxruntime",
+    "child",
+    "datasets",
+    "engine",
+    "fixtures",
+    "gate",
+    "hooks",
+    "measure",
+    "models",
+    "reports.terminal",
+)
 
 
 class ForkServer:
@@ -28,20 +39,21 @@ class ForkServer:
 
     def __init__(self, environment):
         self._process = subprocess.Popen(
-            [sys.executable, __file__],
+            interpreter.command(__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env={**environment, "OPENBLAS_NUM_THREADS": "1"},
+            env={**environment, **interpreter.IMPORT_VARIABLES},
         )
         self.modules = set(self._answer())
 
     def _answer(self):
         return json.loads(self._process.stdout.readline())
 
-    def run(self, arguments, environment, timeout_s):
+    def run(self, arguments, environment, timeout_s, new_engines):
         """Returns the exit status. The output is in the files `stdout` and `stderr` of the current folder."""
         request = {"arguments": arguments, "environment": environment, "folder": str(Path.cwd())}
+        request["new_engines"] = new_engines
         self._process.stdin.write(json.dumps(request).encode() + b"\n")
         pid = self._answer()
         ended = False
@@ -76,7 +88,7 @@ class ForkServers:
         start = {**environment, "PYTHONPATH": os.pathsep.join(path for path in paths if path not in own)}
         # Successive runs use different servers, so that they hash strings differently, as a user's runs do.
         self._runs += 1
-        key = (self._runs % 2, *sorted(item for item in start.items() if item[0].startswith(START_VARIABLES)))
+        key = (self._runs % 2, *interpreter.start_variables(start))
         if key not in self._servers:
             self._servers[key] = ForkServer(start)
         server = self._servers[key]
@@ -94,9 +106,13 @@ def preload():
     import pytest_infer
 
     names = [f"_pytest.{name}" for name in default_plugins]
-    names += ["pytest", "pdb", "unittest", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
+    names += ["pytest", "pdb", "unittest.mock", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
     names += ["numpy.random", "onnx", "filelock", "tabulate", "pytest_infer.plugin"]
     names += ["xdist.remote", "xdist.scheduler", "xdist.workermanage"]
+    names += ["onnxruntime", "onnxruntime.quantization", "onnxruntime.transformers.onnx_model"]
+    for package in _PRELOADED_PACKAGES:
+        package = importlib.import_module(f"pytest_infer.{package}")
+        names += [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     for name in names:
         importlib.import_module(name)
     for name in pytest_infer.__all__:
@@ -121,7 +137,7 @@ def serve():
 class SpareWorker:
     """A process that is forked before pytest starts, and stands in for the `Popen` of an xdist worker."""
 
-    def __init__(self, earlier):
+    def __init__(self, earlier, forker):
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(our_output, "wb"), os.fdopen(our_input, "rb")
         self.returncode = None
@@ -136,10 +152,15 @@ class SpareWorker:
             for spare in (*earlier, self):
                 spare.stdin.close()
                 spare.stdout.close()
-            if line := sys.stdin.readline():
-                enter(**json.loads(line))
-                exec(popen_bootstrapline, {"__name__": "__main__"})
-            sys.exit()
+            interpreter.finish(self._work, forker)
+
+    def _work(self, forker):
+        if forker:
+            forker.abandon()
+            EngineForker()
+        if line := sys.stdin.readline():
+            interpreter.enter(**json.loads(line))
+            exec(popen_bootstrapline, {"__name__": "__main__"})
 
     def wait(self):
         if self.returncode is None:
@@ -151,11 +172,11 @@ class SpareWorker:
             os.kill(self.pid, signal.SIGKILL)
 
 
-def fork_workers(count):
+def fork_workers(count, forker):
     """Gives xdist forked processes for its first workers. A replacement for one is a new interpreter."""
     spares = []
     for _ in range(count):
-        spares.append(SpareWorker(spares))
+        spares.append(SpareWorker(spares, forker))
 
     class WorkerIO(gateway_io.Popen2IOMaster):
         def __init__(self, args, execmodel):
@@ -170,30 +191,21 @@ def fork_workers(count):
     gateway_io.Popen2IOMaster = WorkerIO
 
 
-def enter(environment, folder):
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.modules["numpy.random"].seed()
-
-
-def become_pytest(arguments, environment, folder):
-    enter(environment, folder)
+def become_pytest(arguments, environment, folder, new_engines):
+    interpreter.enter(environment, folder)
     for descriptor, (name, mode) in enumerate([(os.devnull, "r"), ("stdout", "w"), ("stderr", "w")]):
         with Path(name).open(mode) as file:
             os.dup2(file.fileno(), descriptor)
     sys.path[:0] = [str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep)]
-    importlib.invalidate_caches()
     # xdist gives its workers the path that it saw when it was imported.
     sys.modules["xdist.plugin"]._sys_path[:] = sys.path
-    fork_workers(max(int(word[2:]) if re.fullmatch(r"-n\d", word) else 0 for word in arguments))
+    forker = None if new_engines else EngineForker()
+    fork_workers(max(int(word[2:]) if re.fullmatch(r"-n\d", word) else 0 for word in arguments), forker)
     sys.argv[1:] = arguments
     runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 
 
-if __name__ == "__main__":
-    # A user's run cannot import the modules beside this file.
-    del sys.path[0]
+def main():
     preload()
     if request := serve():
-        become_pytest(**request)
+        interpreter.finish(lambda: become_pytest(**request))

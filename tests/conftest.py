@@ -71,16 +71,18 @@ class Suite:
         return run
 
     def run_kit(self, *arguments):
-        """Runs the conformance kit. Its heavy model gets small images, since a CPU computes it here."""
+        """Runs the conformance kit. Its heavy model is made smaller, since a CPU computes it here."""
         self.write(
-            "small_images.py",
+            "small_models.py",
             """
             from pytest_infer.conformance import models
 
+            stack = models.stack
+            models.stack = lambda path, width=64, **rest: stack(path, width=min(width, 96), **rest)
             models.LARGE_IMAGE = models.IMAGE
             """,
         )
-        return self.run("-p", "small_images", "--pyargs", "pytest_infer.conformance", *arguments)
+        return self.run("-p", "small_models", "--pyargs", "pytest_infer.conformance", *arguments)
 
     def _run_forked(self, server, arguments, environment):
         basetemp = tempfile.mkdtemp(prefix="runpytest-", dir=self.path)

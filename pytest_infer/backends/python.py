@@ -11,14 +11,10 @@ from typing import Any
 
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError
-from pytest_infer.models.model import PRECISIONS
+from pytest_infer.models.model import PRECISIONS, is_python_file
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "onnxruntime", "openvino", "numpy")
 _CONTRACT = "It needs `def load(case)`, returning a callable from a dict of inputs to a dict of outputs."
-
-
-def is_code(path: Path | str) -> bool:
-    return str(path).lower().endswith(".py")
 
 
 class PythonBackend:
@@ -31,7 +27,7 @@ class PythonBackend:
         return ()
 
     def build(self, job: BuildJob) -> Path:
-        if not is_code(job.model):
+        if not is_python_file(job.model):
             raise InputError(f"Backend python runs .py files, and {job.model.name} is not one.")
         return job.model
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import cast
 
 from pytest_infer.backends.protocol import Backend
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.model import is_python_file, is_torch
 
 _BUILT_IN = {
     "cpu": "pytest_infer.backends.onnxruntime.cpu:CpuBackend",
@@ -26,8 +28,11 @@ _BUILT_IN = {
     "trtexec": "pytest_infer.backends.tensorrt.trtexec:TrtexecBackend",
     "trtexec-dla": "pytest_infer.backends.tensorrt.trtexec:TrtexecDlaBackend",
     "python": "pytest_infer.backends.python:PythonBackend",
+    "torch": "pytest_infer.backends.torch.backend:TorchBackend",
+    "torch-cuda": "pytest_infer.backends.torch.backend:TorchCudaBackend",
 }
 DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
+TORCH = ("torch", "torch-cuda")
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 
@@ -37,6 +42,11 @@ def names() -> list[str]:
 
 def third_party_names() -> list[str]:
     return list(_registered())
+
+
+def default_for(model: Path | str) -> str:
+    """The backend that runs a model when none is given."""
+    return "python" if is_python_file(model) else "torch" if is_torch(model) else "cpu"
 
 
 def address_of(name: str) -> str:

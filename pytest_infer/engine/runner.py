@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_infer.backends.protocol import Case, Tensor
-from pytest_infer.backends.python import is_code
 from pytest_infer.child.server import Message
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
@@ -21,6 +21,7 @@ from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
+from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.settings import Settings
 
 _CALIBRATION_SAMPLES = 64
@@ -92,14 +93,16 @@ class Runner:
             raise Unsupported(f"Backend {spec.backend} has no {spec.precision}; it has {', '.join(offered)}.")
         self.progress(f"building {spec}")
         path = spec.model_file()
-        source_sha256 = model_files.sha256_of(path)
+        source_sha256 = None if is_factory(path) else model_files.sha256_of(path)
+        if isinstance(spec.source, Factory):
+            _make_importable(spec.source)
         notes: list[str] = []
         job = {
             "op": "build",
             "cpus": self._place(spec).cpus,
             "case": asdict(self._case(spec)),
             "model": str(path),
-            "model_sha256": source_sha256,
+            "model_sha256": source_sha256 or "",
             "is_variant": spec.precision in spec.model.variants,
             "shapes": dict(spec.model.shapes),
             "cache": str(self.session.cache_folder),
@@ -126,11 +129,13 @@ class Runner:
     def load_unchecked(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine. It is closed at the end of the test, if not before."""
         spec = build.spec
-        purpose = str(build.path) if is_code(build.path) else "run"
         engine = LoadedEngine(
             self.session.pool,
             ProcessKind(
-                self.allocator.stand_in(spec.backend), self.settings.threads, purpose, build.environment
+                self.allocator.stand_in(spec.backend),
+                self.settings.threads,
+                _purpose(build),
+                build.environment,
             ),
             build.path,
             self._case(spec),
@@ -183,3 +188,17 @@ class Runner:
             threads=self.settings.threads,
             options=dict(spec.options),
         )
+
+
+def _purpose(build: Build) -> str:
+    """Code leaves state in a process, so only loads of the same code share one."""
+    if is_factory(build.path):
+        # A callable may return the same module each time, and a lower precision rounds its weights for good.
+        return f"{build.path} {build.spec.precision}"
+    return str(build.path) if build.is_code else "run"
+
+
+def _make_importable(factory: Factory) -> None:
+    """With --import-mode=importlib, pytest imports a test file that `sys.path` does not find."""
+    if (root := factory.import_root()) and root not in sys.path:
+        sys.path.append(root)

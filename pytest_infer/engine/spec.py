@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends.python import is_code
 from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
-from pytest_infer.models.model import Model
+from pytest_infer.models.factory import is_factory
+from pytest_infer.models.model import Model, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
 
 
@@ -30,9 +30,14 @@ class CaseSpec:
     def __str__(self) -> str:
         return f"{self.model.name} ({self.backend}, {self.precision}, batch {self.batch})"
 
+    @property
+    def source(self) -> Path | str:
+        """What the user gave for this precision."""
+        return self.model.variants.get(self.precision) or self.model.path
+
     def model_file(self) -> Path:
-        """The user's own file for this precision, downloaded if it is on the hub."""
-        return model_files.locate(self.model.variants.get(self.precision) or self.model.path)
+        """The file for this precision, downloaded if it is on the hub. For a callable, its address."""
+        return Path(self.source) if is_factory(self.source) else model_files.locate(self.source)
 
 
 @dataclass(frozen=True)
@@ -41,26 +46,32 @@ class Build:
 
     spec: CaseSpec
     path: Path
+    """What the backend loads: a file or folder, or the `module:qualname` of a callable."""
     build_ms: float = 0.0
     notes: Sequence[str] = ()
     environment: Environment = field(default_factory=Environment)
     source_sha256: str | None = None
-    """The digest of the user's own file."""
+    """The digest of the user's own file. A callable has none."""
     owner: str = ""
     """What comes before the model's name in messages, such as "the baseline's "."""
 
     def __str__(self) -> str:
         return f"{self.owner}{self.spec}"
 
+    @property
+    def is_code(self) -> bool:
+        """True for a `.py` model, and for a callable that runs as it is. No digest tells if code changed."""
+        return is_python_file(self.path) or is_factory(self.path)
+
     @cached_property
     def sha256(self) -> str | None:
         """The digest of the model as it runs, after any quantising. Code has none, since it is never kept."""
-        return None if is_code(self.path) else model_files.sha256_of(self.path)
+        return None if self.is_code else model_files.sha256_of(self.path)
 
     @cached_property
     def size_mb(self) -> float | None:
         """The size of its files. That of code says nothing, since its weights lie elsewhere."""
-        if is_code(self.path):
+        if self.is_code:
             return None
         return sum(file.stat().st_size for file in model_files.files_of(self.path)) / 1e6
 

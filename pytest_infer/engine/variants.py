@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_infer import settings
+from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import HasReference, has
-from pytest_infer.backends.python import is_code
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.models import model_files
-from pytest_infer.models.model import Model
+from pytest_infer.models.factory import is_factory
+from pytest_infer.models.model import Model, is_python_file, is_torch
 
 
 def variant(
@@ -19,8 +20,8 @@ def variant(
 ) -> CaseSpec:
     """The case, with whatever is given here in place of its own."""
     own, given = runner.spec, runner.settings.options
-    if backend is None and is_code(model.path) != is_code(own.model.path):
-        backend = "python" if is_code(model.path) else "cpu"
+    if backend is None and not _runs_on_own_backend(own, model):
+        backend = registry.default_for(model.path)
     backend = settings.name(backend or own.backend)
     if backend != own.backend:
         # Options with no backend's name before them were written for the case's backend.
@@ -31,17 +32,27 @@ def variant(
     )
 
 
+def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
+    if is_python_file(model.path) or is_python_file(own.model.path):
+        return is_python_file(model.path) == is_python_file(own.model.path)
+    return is_torch(model.path) or own.backend not in registry.TORCH
+
+
 def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
     """The model in fp32 on the CPU, or as the case's backend says if ONNX Runtime cannot read it.
 
-    It does not get the case's options, or one that changes the answers would be compared with itself.
+    A PyTorch model runs in eager mode, whatever the case's backend is. The reference does not get the
+    case's options, or one that changes the answers would be compared with itself.
     """
     own, options = runner.spec, options or {}
-    if is_code(model.path):
+    if is_python_file(model.path):
         # Options that name backend python are meant for the reference, unless the case runs there too.
         addressed = {} if own.backend == "python" else variant(runner, model, "python", "fp32", {}).options
         return CaseSpec(model, "python", "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
+    # A user's own backend may read PyTorch's files itself, and then names its own reference.
+    if is_factory(model.path) or (is_torch(model.path) and not has(backend, HasReference)):
+        return CaseSpec(model, "torch", "fp32", own.batch, options)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):
         name, precision, declared = backend.reference
         return CaseSpec(model, name, precision, own.batch, {**own.options, **declared, **options})

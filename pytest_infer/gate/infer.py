@@ -22,11 +22,11 @@ from pytest_infer.gate.context import Context
 from pytest_infer.gate.ingest import ingest
 from pytest_infer.gate.returns import Comparison, Metrics, Profile
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
-from pytest_infer.models.model import Model, as_model
+from pytest_infer.models.model import Model, Source, as_model
 from pytest_infer.results.schema import Result
 
 Better = Literal["higher", "lower", "neither"]
-ModelSource = Model | str | PathLike[str]
+ModelSource = Model | Source
 Selection = int | str | Sequence[str]
 
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from pytest_infer.backends.python import is_code
 from pytest_infer.baseline import kept_models
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
@@ -23,7 +22,7 @@ from pytest_infer.measure import scoring
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.agreement import SCORES
-from pytest_infer.models.model import Model
+from pytest_infer.models.model import Model, is_python_file
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits
@@ -137,7 +136,7 @@ def record(context: Context, name: str, value: Any, better: str | None) -> None:
 
 def _fresh(runner: Runner, build: Build) -> LoadedEngine:
     """Code gets a new process, since what it imported may have drawn its random seed."""
-    return runner.load(build, new_process=is_code(build.path))
+    return runner.load(build, new_process=build.is_code)
 
 
 def _load_reference(
@@ -150,7 +149,9 @@ def _load_reference(
         try:
             return built, runner.load(built)
         except (EngineError, InputError) as error:
-            if stated is not None or not (is_code(built.path) and is_code(own.model.path) and own.options):
+            if stated is not None or not (
+                is_python_file(built.path) and is_python_file(own.model.path) and own.options
+            ):
                 raise
             if (spec.model.path, spec.precision) == (own.model.path, own.precision):
                 raise InputError(
@@ -168,7 +169,10 @@ def _limits_on_itself(context: Context, reference: Build, measured: Measurement)
     For code that is swept over nothing, its limits show nothing.
     """
     runner, own = context.runner, context.runner.own_build
-    sides = [(b.source_sha256, b.spec.backend, b.spec.precision, b.spec.options) for b in (own, reference)]
+    sides = [
+        (b.source_sha256 or b.path, b.spec.backend, b.spec.precision, b.spec.options)
+        for b in (own, reference)
+    ]
     if sides[0] != sides[1]:
         return {}
     reason = (
@@ -176,7 +180,7 @@ def _limits_on_itself(context: Context, reference: Build, measured: Measurement)
         "precision, backend or options, or give agreement() a reference"
     )
     context.recorder.note(reason)
-    if not is_code(own.path) or len(runner.settings.precisions or ()) > 1:
+    if not own.is_code or len(runner.settings.precisions or ()) > 1:
         return {}
     values = {measured.name(name): value for name, value in measured.metrics.items()}
     held = (each for each in context.recorder.limits if each.metric in values)
@@ -202,7 +206,7 @@ def _with_data(context: Context, measured: Measurement, *, counted: bool = True)
 def _with_model(context: Context, measured: Measurement, reference: Build | None = None) -> Measurement:
     """Names the models behind each score, and hands them over if a baseline is being saved."""
     own = context.runner.own_build
-    if not context.stores_results or is_code(own.path):
+    if not context.stores_results or own.is_code:
         return measured
     behind: dict[str, Any] = {"source": own.source_sha256}
     behind |= {"options": dict(own.spec.options)} if own.spec.options else {}

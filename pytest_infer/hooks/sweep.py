@@ -8,10 +8,9 @@ from functools import cache
 from typing import Any
 
 from pytest_infer.backends import registry
-from pytest_infer.backends.python import is_code
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.fixtures.stash import Plan
-from pytest_infer.models.model import PRECISIONS, Model
+from pytest_infer.models.model import PRECISIONS, Model, is_python_file, is_torch
 from pytest_infer.settings import Settings, Sources
 from pytest_infer.settings import name as backend_name
 
@@ -56,14 +55,19 @@ def _models(test: _Test, chosen: _Chosen) -> Sequence[Model | None]:
 
 
 def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
-    """Unless a marker lists backends, code runs on `python` alone, and nothing else does."""
+    """Unless a marker lists backends, a model runs on those of the run's that take its kind."""
     model, listed = chosen["model"], test.settings(chosen["model"]).backends
-    names = ("cpu",) if listed is None else listed
-    if "backends" in test.marker or model is None:
-        return names
-    if is_code(model.path):
-        return ("python",) if "python" in names or "backends" not in test.sources.flags else ()
-    return tuple(name for name in names if name != "python")
+    if model is None:
+        return ("cpu",) if listed is None else listed
+    default = registry.default_for(model.path)
+    if listed is None:
+        return (default,)
+    if "backends" in test.marker:
+        return listed
+    if is_python_file(model.path):
+        return (default,) if "python" in listed or "backends" not in test.sources.flags else ()
+    unfit = ("python", *(() if is_torch(model.path) else registry.TORCH))
+    return tuple(name for name in listed if name not in unfit)
 
 
 def _precisions(test: _Test, chosen: _Chosen) -> Sequence[str | None]:

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
+
+Source = str | os.PathLike[str] | Callable[[], object]
 
 
 @dataclass(frozen=True, init=False)
 class Model:
-    """A model's file, folder or `hf://` path, with the settings that apply to this model alone."""
+    """A model, with the settings that apply to it alone.
+
+    It is a file, a folder, an `hf://` path, or a function or class that returns a PyTorch module.
+    """
 
     path: Path | str
-    """The path is a str for an `hf://` address, and a Path otherwise."""
+    """The path is a str for an `hf://` address or a callable's `module:qualname`, and a Path otherwise."""
     name: str
     dataset: object = field(hash=False)
     batches: tuple[int, ...] | None
@@ -31,12 +38,12 @@ class Model:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Source,
         *,
         name: str | None = None,
         dataset: object = None,
         batches: Iterable[int] | int | None = None,
-        variants: Mapping[str, str | os.PathLike[str]] | None = None,
+        variants: Mapping[str, Source] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         source = _source(path, "A model")
@@ -70,7 +77,7 @@ def is_selected(model: Model, selector: object, folder: Path) -> bool:
 
 def as_model(value: object, folder: Path) -> Model:
     """The Model that a marker or fixture gave, with its relative paths starting at `folder`."""
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, str | os.PathLike) or callable(value):
         value = Model(value)
     if not isinstance(value, Model):
         fix = "For several, use models=[...]." if isinstance(value, list | tuple) else "Save it to a file."
@@ -89,7 +96,20 @@ def as_model(value: object, folder: Path) -> Model:
     )
 
 
+def is_python_file(path: Path | str) -> bool:
+    return str(path).lower().endswith(".py") and not is_factory(path)
+
+
+def is_torch(path: Path | str) -> bool:
+    """True for a callable, and for a file that is named as PyTorch's are."""
+    return is_factory(path) or str(path).lower().endswith(_TORCH_SUFFIXES)
+
+
 def _source(value: object, subject: str) -> Path | str:
+    if isinstance(value, Factory):
+        return value
+    if callable(value):
+        return Factory.of(value)
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"{subject} needs a path such as 'models/resnet50.onnx', not {value!r}.")
@@ -106,6 +126,8 @@ def _source(value: object, subject: str) -> Path | str:
 def _default_name(source: Path | str) -> str:
     if isinstance(source, Path):
         return source.stem or "model"
+    if isinstance(source, Factory):
+        return source.qualname
     remote = HubFile.parse(source)
     stem = PurePosixPath(remote.file).stem
     # Nearly every repository has a model.onnx, and often a model_quantized.onnx beside it.

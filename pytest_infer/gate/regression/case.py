@@ -10,6 +10,7 @@ from pytest_infer.gate.context import Context
 from pytest_infer.gate.recorder import Judgement
 from pytest_infer.gate.regression import data
 from pytest_infer.models import model_files
+from pytest_infer.models.factory import is_factory
 from pytest_infer.results.schema import UNSETTLED, Check, Result
 from pytest_infer.verdicts import match, resources
 from pytest_infer.verdicts.differences import differences
@@ -66,7 +67,8 @@ def _is_same_model(runner: Runner, entry: Result) -> bool:
         entry.source_sha256,
         *(each.get("source") for each in entry.scored_by.values()),
     }
-    return model_files.sha256_of(runner.spec.model_file()) in known
+    path = runner.spec.model_file()
+    return not is_factory(path) and model_files.sha256_of(path) in known
 
 
 def _still_regressed(result: Result, entry: Result) -> list[Check]:

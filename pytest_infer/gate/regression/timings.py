@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.backends.python import is_code
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InferError, InputError, Unsupported
@@ -101,7 +100,7 @@ def paired(
         findings = intervals.settle(sides.pairs(spare=intervals.MIN_PAIRS), tolerances)
     except (InputError, Unsupported) as error:
         return _unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
-    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if is_code(other.path) else [])
+    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code else [])
     if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
         notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
     checks = [
@@ -128,7 +127,7 @@ def _other_side(
     assert context.baseline
     today, python = context.runner.own_build, context.runner.settings.baseline_python
     path: Path | None = today.path
-    if is_code(today.path):
+    if today.is_code:
         if python is None and not resized:
             return Judgement(notes=[_CODE_IS_NOT_PAIRED])
     else:

@@ -1,0 +1,1 @@
+"""PyTorch: running its modules, and exporting them for the ONNX backends."""

@@ -31,6 +31,8 @@ def test_the_kit_at_its_full_size_on_two_workers(suite):
 
 @pytest.mark.parametrize(("backend", "precisions"), [("tensorrt", 3), ("dla", 2), ("trtexec", 3), (BOARD, 2)])
 def test_tensorrt_10(doubles, backend, precisions):
+    if backend != "tensorrt":
+        require_full_tier()
     require_pass(doubles.run_kit(f"--infer-backend={backend}"), precisions)
 
 
@@ -46,6 +48,7 @@ def test_tensorrt_10(doubles, backend, precisions):
     ],
 )
 def test_other_releases_of_tensorrt(doubles, monkeypatch, version, backend, precisions):
+    require_full_tier()
     monkeypatch.setenv("FAKE_TRT", version)
     require_pass(doubles.run_kit(*OUTPUTS_ONLY, f"--infer-backend={backend}"), precisions, 1, 3)
 

@@ -181,20 +181,23 @@ def test_a_mean_is_held_to_its_limits_and_its_baseline(mace, phones):
     mace.run("--infer-save-baseline=base", "--infer-cache=first").assert_outcomes(passed=1)
     same = mace.run("--infer-baseline=base", "--infer-cache=first", "--infer-strict")
     same.assert_outcomes(passed=1)
-    assert verdicts(same) == limits | {("qps", "stored"): "ok"}
+    stored = {(metric, "stored"): "ok" for metric in ("qps", "first_ms", "load_ms", "model_mb")}
+    assert verdicts(same) == limits | stored
 
     # Pairing cannot see a phone that slows both sides.
     (phones / "A1/fault").write_text("throttled")
     throttled = mace.run("--infer-baseline=base", "--infer-cache=first", "--infer-devices=A1")
     throttled.assert_outcomes(failed=1)
-    assert verdicts(throttled) == limits | {("mean_ms", "limit"): "breached", ("qps", "stored"): "regressed"}
+    slower = {("mean_ms", "limit"): "breached", ("qps", "stored"): "regressed"}
+    slower["first_ms", "stored"] = "regressed"
+    assert verdicts(throttled) == limits | stored | slower
     (phones / "A1/fault").unlink()
 
     # The baseline pairs with its own copy of the converted model.
     (mace.path / "first").rename(mace.path / "gone")
     models.stack(mace.path / "net.onnx", rare=True, depth=3)
     deploy(mace)
-    deeper = mace.run("--infer-baseline=base", "--infer-max-duration=600")
+    deeper = mace.run("--infer-baseline=base", "--infer-max-duration=0.1")
     deeper.assert_outcomes(failed=1)
     assert {key: verdict for key, verdict in verdicts(deeper).items() if key[1] == "paired"} == {
         ("qps", "paired"): "regressed"

@@ -185,7 +185,7 @@ def test_the_gpu_backends_against_doubles(doubles):
 
         @pytest.mark.infer(backends=[TRT], precisions=["fp16"], max_duration=0.1)
         def test_already_converted(infer):
-            converted = infer._own.build.path
+            converted = infer._context.runner.own_build.path
             assert infer.compare(converted).speedup > 0
             with pytest.raises(InputError, match="already converted, to fp16"):
                 infer.compare(converted, precision="fp32", label="other")

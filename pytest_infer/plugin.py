@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
+
 import pytest
 
 from pytest_infer.errors import InputError
-from pytest_infer.fixtures import axes, infer
+from pytest_infer.fixtures import axes, infer, revisions
 from pytest_infer.fixtures.baselines import baseline_of
-from pytest_infer.fixtures.stash import SESSION, SOURCES
+from pytest_infer.fixtures.stash import FORCED_FLAGS, SESSION, SOURCES
 from pytest_infer.hooks import options, specs, xdist
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
@@ -23,6 +26,9 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     options.add_options(parser)
+    # pytest calls this before it imports any conftest.
+    revisions.start_variables.clear()
+    revisions.start_variables.update(os.environ)
 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
@@ -33,17 +39,20 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     options.add_markers(config)
     try:
-        config.stash[SOURCES] = options.read_sources(config)
+        sources = options.read_sources(config)
+        config.stash[SOURCES] = replace(
+            sources, flags={**sources.flags, **config.stash.get(FORCED_FLAGS, {})}
+        )
         plugins = {
             "collection": Collection(config),
             "outcomes": Outcomes(config),
         }
-        if not hasattr(config, "workerinput"):
+        if not hasattr(config, "workerinput") and FORCED_FLAGS not in config.stash:
             plugins["controller"] = Controller(config)
-        if baseline := baseline_of(config):
-            from pytest_infer.hooks.accounting import Accounting
+        if baseline_of(config) or config.stash[SOURCES].resolve().against:
+            from pytest_infer.hooks.comparison.accounting import Accounting
 
-            plugins["accounting"] = Accounting(config, baseline)
+            plugins["accounting"] = Accounting(config)
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
     for name, plugin in plugins.items():
@@ -53,5 +62,7 @@ def pytest_configure(config: pytest.Config) -> None:
 # Last, so that an interrupted test has closed its engines first.
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    if revision := session.config.stash.get(revisions.REVISION, None):
+        revision.close()
     if ours := session.config.stash.get(SESSION, None):
         ours.close()

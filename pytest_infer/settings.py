@@ -48,6 +48,7 @@ class Settings:
     reports: tuple[Path, ...] = ()
     save_baseline: Path | None = None
     baseline: Path | None = None
+    against: str | None = None
     baseline_python: Path | None = None
     tolerance: float = 0.05
     tail_tolerance: float = 0.5
@@ -184,6 +185,11 @@ def _text(value: object) -> str:
     return text
 
 
+def _revision(value: object) -> str | None:
+    """An empty value switches off what the ini file asks for."""
+    return str(value).strip() or None
+
+
 def _path(value: object) -> Path:
     # Path.expanduser raises on a name such as `~old`, which a shell leaves as it is.
     return Path(os.path.expanduser(_text(value)))  # noqa: PTH111
@@ -295,6 +301,7 @@ SETTINGS = (
             "reports", form="repeated"),
     Setting("save_baseline", "DIR", _path, "save this run's passing cases as a baseline"),
     Setting("baseline", "DIR", _path, "fail on regressions against this baseline, or results file"),
+    Setting("against", "REF", _revision, "fail on regressions against the merge base of this git revision"),
     Setting("baseline_python", "PATH", _program, "interpreter that runs the baseline's side (default: this)"),
     Setting("tolerance", "PERCENT", _share, "slowdown allowed in a paired check (default: 5%)", marker=True),
     Setting("tail_tolerance", "PERCENT", _share, "growth of p99 allowed in a paired check (default: 50%)",
@@ -330,6 +337,10 @@ class Sources:
             for source in (self.ini, marker, self.flags)
             for key, value in source.get("options", {}).items()
         }
+        # A run has one other side, so a flag for one kind overrides the ini file's other kind.
+        for chosen, other in (("against", "baseline"), ("baseline", "against")):
+            if self.flags.get(chosen) and other not in self.flags:
+                values[other] = None
         # These flags select from a marker's list, so that they cannot change what a test means.
         for axis in ("backends", "precisions"):
             if axis in marker and axis in self.flags:

@@ -22,6 +22,21 @@ class _StandardLibraryFinder:
         return PathFinder.find_spec(name, self._paths) if name in sys.stdlib_module_names else None
 
 
+def import_package(parent_pid: int) -> None:
+    """Imports this package from its files, and ties this process's life to its parent's."""
+    spec = importlib.util.spec_from_file_location(
+        "pytest_infer", Path(__file__).resolve().parents[1] / "__init__.py"
+    )
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+    from pytest_infer.child.linux import follow_parent
+
+    follow_parent(parent_pid)
+
+
 def main() -> None:
     here = Path(__file__).resolve().parent
     # This folder's modules must not shadow the user's, nor pytest's libraries those of this interpreter.
@@ -30,15 +45,7 @@ def main() -> None:
     sys.path[:] = dict.fromkeys([*sys.argv[3:], *own])
     del sys.argv[3:]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _StandardLibraryFinder(own))
-    spec = importlib.util.spec_from_file_location("pytest_infer", here.parent / "__init__.py")
-    assert spec is not None
-    assert spec.loader is not None
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
-
-    from pytest_infer.child.linux import follow_parent
-
-    follow_parent(int(sys.argv[2]))
+    import_package(int(sys.argv[2]))
 
     from pytest_infer.child.server import serve
 

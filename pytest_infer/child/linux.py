@@ -21,10 +21,14 @@ def follow_parent(parent_pid: int) -> None:
     """Makes this process end with its parent, even while it is suspended."""
     # In its own group it gets no Ctrl-C, and the kernel sends it SIGHUP if it is orphaned while stopped.
     os.setpgid(0, 0)
+    # When memory runs out, the kernel should kill the engine and not pytest.
+    _write("/proc/self/oom_score_adj", "800")
+    end_with_parent(parent_pid)
+
+
+def end_with_parent(parent_pid: int) -> None:
     if _LINUX:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # When memory runs out, the kernel should kill the engine and not pytest.
-        _write("/proc/self/oom_score_adj", "800")
     if os.getppid() != parent_pid:
         os._exit(1)
 

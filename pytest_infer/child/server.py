@@ -27,7 +27,7 @@ import numpy as np
 from pytest_infer.backends import abilities, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
-from pytest_infer.child import linux, loadgen, trackers
+from pytest_infer.child import forking, linux, loadgen, trackers
 from pytest_infer.child.concurrent import Concurrent, Stream
 from pytest_infer.child.scenario import Scenario, Series, bound_calls
 from pytest_infer.child.sequential import Sequential
@@ -107,6 +107,13 @@ class EngineServer:
             raise InferError("pytest-infer was upgraded during this run. Start the run again.")
         sys.path.extend(path for path in backend_paths if path not in sys.path)
         self._backend = registry.create(backend)
+
+    def op_fork(self, environment: Message | None) -> None:
+        if environment:
+            forking.enter(**environment)
+
+    def op_module_files(self) -> list[str]:
+        return module_files()
 
     def op_devices(self) -> list[str]:
         return [str(device) for device in self._backend.devices()]
@@ -218,6 +225,13 @@ class EngineServer:
         return linux.memory_mb("VmRSS")
 
 
+def module_files() -> list[str]:
+    """The file of each module that this process has imported."""
+    # Asking a lazy module for an attribute could make it import, so its namespace is read directly.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str)]
+
+
 def _ms_since(start_ns: int) -> float:
     return (perf_counter_ns() - start_ns) / 1e6
 
@@ -261,15 +275,23 @@ def serve(descriptor: int) -> None:
         frames.write(channel.sendall, {"ask": question})
         return dict(frames.read(source))
 
-    server = EngineServer(ask)
+    server, is_fork = EngineServer(ask), False
     while True:
         try:
             request = frames.read(source)
         except (EOFError, OSError):
             return
+        if request["op"] == "fork" and not (is_fork := forking.fork(request.pop("preload"))):
+            # The fork has answered every request up to its "unload", which is left for this process to
+            # answer.
+            frames.write(channel.sendall, {"value": None})
+            continue
         try:
-            frames.write(channel.sendall, {"value": server.handle(request)})
-        except (Exception, SystemExit) as error:
+            value = server.handle(request)
+            if is_fork and request["op"] == "unload":
+                forking.leave()
+            frames.write(channel.sendall, {"value": value})
+        except BaseException as error:
             frames.write(channel.sendall, describe(error))
         if request["op"] == "devices":
             # The runtime is imported by now. Collections after each unload need not walk it again.

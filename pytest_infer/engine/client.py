@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,7 +48,9 @@ class LoadedEngine:
         cpus: Sequence[int],
         timeout_s: float,
         new_process: bool = False,
+        fork: Mapping[str, Any] | None = None,
     ) -> None:
+        """With `fork`, the arguments of that request, the load has a fork of the process to itself."""
         self.title = title
         self.batch = case.batch
         self.closed = False
@@ -56,6 +58,8 @@ class LoadedEngine:
         self._timeout_s = timeout_s
         self._connection = pool.take(kind, timeout_s, new=new_process)
         self.isolated = self._connection.isolated
+        if fork is not None:
+            self._request("fork", "loading", **fork)
         loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
         inputs = loaded["info"].pop("inputs")
         self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
@@ -156,6 +160,9 @@ class LoadedEngine:
     def cpu_waits_ms(self) -> dict[str, float]:
         """How much of `load_ms` and `first_ms` the process spent waiting for other processes."""
         return {} if self.self_timed else dict(self._request("cpu_waits", "running"))
+
+    def module_files(self) -> list[str]:
+        return list(self._request("module_files", "running"))
 
     def footprint(self) -> dict[str, int]:
         """The process's `pid`, and its counts of `threads` and open `files`."""

@@ -31,6 +31,14 @@ class Environment:
 
     python: str | None = None
     """Another interpreter than pytest's."""
+    fixed_variables: tuple[tuple[str, str], ...] | None = None
+    """All the variables of another revision. These and the next three replace what pytest has."""
+    fixed_paths: tuple[str, ...] | None = None
+    folder: str | None = None
+    startup: str | None = None
+    """The file that Python runs first under those variables. A fork has to be told to run it."""
+    forkable: bool = True
+    """False if its variables could change how a runtime starts, so that it needs a process of its own."""
 
     @property
     def executable(self) -> str:
@@ -40,6 +48,7 @@ class Environment:
         # PYTHONPATH and PYTHONHOME would hand another interpreter this one's runtime.
         withheld = {"PYTEST_CURRENT_TEST", *(("PYTHONPATH", "PYTHONHOME") if self.python else ())}
         inherited = {name: value for name, value in os.environ.items() if name not in withheld}
+        inherited = inherited if self.fixed_variables is None else dict(self.fixed_variables)
         return inherited | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | NO_TELEMETRY
 
     def import_paths(self) -> list[str]:
@@ -47,11 +56,20 @@ class Environment:
 
         Another interpreter gets only the project's paths, since it has a runtime of its own.
         """
+        if self.fixed_paths is not None:
+            return list(self.fixed_paths)
         return list(dict.fromkeys(_project_paths() if self.python else map(str, sys.path)))
+
+    def for_a_fork(self, threads: int) -> dict[str, object] | None:
+        """What a fork of an ordinary process of this interpreter must take on."""
+        if self.startup is None:
+            return None
+        variables, paths = self.variables(threads), self.import_paths()
+        return {"variables": variables, "import_paths": paths, "folder": self.folder, "startup": self.startup}
 
     def backend_paths(self, backend_address: str) -> list[str]:
         """The folder of a user's backend, which another interpreter searches last, wherever it came from."""
-        if self.python is None:
+        if self.python is None or self.fixed_paths is not None:
             return []
         package = backend_address.partition(":")[0].partition(".")[0]
         file = Path(import_module(package).__file__ or "")

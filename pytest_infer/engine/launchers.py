@@ -71,7 +71,13 @@ class ChildLauncher:
                 "Engines run in a child process on Linux and macOS only. Use --infer-in-process."
             )
         return _ChildConnection(
-            ChildProcess(environment.executable, variables, environment.import_paths(), self._tick)
+            ChildProcess(
+                environment.executable,
+                variables,
+                environment.import_paths(),
+                self._tick,
+                folder=environment.folder,
+            )
         )
 
 

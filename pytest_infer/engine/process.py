@@ -23,6 +23,7 @@ from pytest_infer.child.server import OUT_OF_MEMORY, Message
 from pytest_infer.errors import EngineCrashed, EngineError, EngineKilled, InputError, OutOfMemory
 from pytest_infer.storage import frames
 
+_BOOT = Path(__file__).parents[1] / "child" / "boot.py"
 _POLL_S = 0.2
 _TAIL_BYTES = 8192
 _TAIL_LINES = 20
@@ -104,7 +105,12 @@ class ChildProcess:
         environment: Mapping[str, str],
         import_paths: Sequence[str],
         tick: Callable[[], None],
+        *,
+        folder: str | None = None,
+        boot: Path = _BOOT,
+        subject: str = "The engine",
     ) -> None:
+        self._subject = subject
         self._tick = tick
         self._suspended = self._closed = False
         self._doing = "starting"
@@ -113,15 +119,15 @@ class ChildProcess:
         self._output = _OutputTail(output)
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_POLL_S)
-        boot = str(Path(__file__).parents[1] / "child" / "boot.py")
         start = partial(
             subprocess.Popen,
-            [python, "-u", boot, str(theirs.fileno()), str(os.getpid()), *import_paths],
+            [python, "-u", str(boot), str(theirs.fileno()), str(os.getpid()), *import_paths],
             stdin=subprocess.DEVNULL,
             stdout=their_output,
             stderr=their_output,
             pass_fds=[theirs.fileno()],
             env=environment,
+            cwd=folder,
         )
         try:
             on_main = threading.current_thread() is threading.main_thread()
@@ -166,7 +172,7 @@ class ChildProcess:
                     self._report_end()
                 if time.monotonic() > self._deadline_s:
                     self._fail(
-                        f"The engine hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
+                        f"{self._subject} hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
                         "so it was killed. If it needs longer, raise --infer-timeout."
                     )
                 self._tick()
@@ -178,14 +184,14 @@ class ChildProcess:
             self._process.wait(10)
         status = self._process.returncode
         if status is None or status >= 0:
-            self._fail(f"The engine exited with status {status} while {self._doing}.")
+            self._fail(f"{self._subject} exited with status {status} while {self._doing}.")
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         cause = f" ({_CAUSES[name]})" if name in _CAUSES else ""
         kind: type[EngineError] = EngineKilled if status == -signal.SIGKILL else EngineCrashed
         # C++ aborts on an uncaught std::bad_alloc, and only its last words tell that from another abort.
         if status == -signal.SIGABRT and any(map(OUT_OF_MEMORY.search, self._output.lines()[-_ABORT_LINES:])):
             kind = OutOfMemory
-        self._fail(f"The engine was killed by {name}{cause} while {self._doing}.", kind)
+        self._fail(f"{self._subject} was killed by {name}{cause} while {self._doing}.", kind)
 
     def _fail(self, message: str, kind: type[EngineError] = EngineCrashed) -> NoReturn:
         message += self.last_output()

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from pytest_infer.backends.protocol import Case, Tensor
 from pytest_infer.child.server import Message
@@ -15,6 +16,7 @@ from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import DeviceAllocator, Place
 from pytest_infer.engine import binding
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import request
 from pytest_infer.engine.pool import ProcessKind
 from pytest_infer.engine.session import Session
@@ -24,7 +26,7 @@ from pytest_infer.models import model_files
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.settings import Settings
 
-_CALIBRATION_SAMPLES = 64
+CALIBRATION_SAMPLES = 64
 
 
 class Runner:
@@ -53,6 +55,7 @@ class Runner:
         self._calibration = calibration
         self._engine: LoadedEngine | None = None
         self._engines = ExitStack()
+        self._frameworks: set[str] = set()
 
     @property
     def spec(self) -> CaseSpec:
@@ -121,30 +124,53 @@ class Runner:
 
         With `new_process`, nothing else is loaded in its process, before it or after it.
         """
-        spec, engine = build.spec, self.load_unchecked(build, new_process=new_process)
-        engine.info = replace(engine.info, inputs=binding.sized(engine.info.inputs, spec.model.shapes))
-        binding.require_batch(engine.info.inputs, spec.batch, spec.model.name)
-        return engine
+        return self._checked(build, self.load_unchecked(build, new_process=new_process))
+
+    def load_afresh(self, build: Build) -> LoadedEngine:
+        """A load that shares no state with an earlier one, as each side of each pair must be.
+
+        A runtime forgets a file that it has unloaded. Code leaves its imports, so it needs a new process.
+        """
+        if not build.is_code:
+            return self.load(build)
+        environment, backend = build.environment, self.allocator.stand_in(build.spec.backend)
+        # A GPU's driver does not survive a fork, and nor do the system libraries of macOS.
+        on_cpu = self.session.inventory.backend(backend).device_kind == "cpu"
+        if not (on_cpu and sys.platform == "linux" and environment.forkable) or self.settings.in_process:
+            return self.load(build, new_process=True)
+        # Both sides fork from the same processes in turn, so that neither keeps one process's bias.
+        kind = ProcessKind(backend, self.settings.threads, "fork", Environment(environment.python))
+        fork = {
+            "preload": list(self._frameworks),
+            "environment": environment.for_a_fork(self.settings.threads),
+        }
+        return self._checked(build, self._open_engine(build, kind, fork=fork))
 
     def load_unchecked(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine. It is closed at the end of the test, if not before."""
-        spec = build.spec
+        backend = self.allocator.stand_in(build.spec.backend)
+        kind = ProcessKind(backend, self.settings.threads, _purpose(build), build.environment)
+        return self._open_engine(build, kind, new_process=new_process)
+
+    def _open_engine(self, build: Build, kind: ProcessKind, **how: Any) -> LoadedEngine:
         engine = LoadedEngine(
             self.session.pool,
-            ProcessKind(
-                self.allocator.stand_in(spec.backend),
-                self.settings.threads,
-                _purpose(build),
-                build.environment,
-            ),
+            kind,
             build.path,
-            self._case(spec),
+            self._case(build.spec),
             title=str(build),
-            cpus=self._place(spec).cpus,
+            cpus=self._place(build.spec).cpus,
             timeout_s=self.settings.timeout_s,
-            new_process=new_process,
+            **how,
         )
         self._engines.callback(engine.close)
+        self._frameworks.update(engine.info.runtime)
+        return engine
+
+    def _checked(self, build: Build, engine: LoadedEngine) -> LoadedEngine:
+        spec = build.spec
+        engine.info = replace(engine.info, inputs=binding.sized(engine.info.inputs, spec.model.shapes))
+        binding.require_batch(engine.info.inputs, spec.batch, spec.model.name)
         return engine
 
     def close(self) -> None:
@@ -162,7 +188,7 @@ class Runner:
             return {}
         dataset, count = self._calibration, None
         if dataset is None:
-            dataset, count = self.dataset, _CALIBRATION_SAMPLES
+            dataset, count = self.dataset, CALIBRATION_SAMPLES
         if dataset is None:
             raise InputError(
                 "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "

@@ -42,7 +42,9 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix:
     if source in ("emulated", "estimated"):
         recorder.add_judgement(timings.stored(context, measured))
     else:
-        change = input_change(runner, measured, batches, context.entry) if context.entry else None
+        if context.recording:
+            context.recording.note_benchmark(runner, prefix, batches)
+        change = input_change(context, measured, batches)
         recorder.add_judgement(timings.paired(context, measured, batches, change))
         recorder.add_judgement(timings.stored(context, measured, plan, change))
         recorder.add_judgement(resources.judge(context, measured, plan, change))

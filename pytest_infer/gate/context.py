@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pytest_infer.baseline.store import Baseline
@@ -11,26 +12,68 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 from pytest_infer.gate.recorder import Recorder
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts.match import Match
+from pytest_infer.revision.case import OtherCase
+from pytest_infer.revision.recording import Recording
+from pytest_infer.revision.revision import Revision
+from pytest_infer.verdicts.match import Match, match_of
 from pytest_infer.verdicts.tolerances import Tolerances
 
 
 @dataclass(frozen=True)
+class Counterpart:
+    """The test of another revision that stands for today's."""
+
+    revision: Revision
+    test: str | None
+    """None if the case is new."""
+    needs_evidence: bool = False
+    """True if their names do not show that, so that their data must."""
+
+
+@dataclass(frozen=True)
 class Context:
-    """One test's runner, recorder and baseline. The `infer` fixture makes it."""
+    """One test's runner and recorder, and what it is compared with. The `infer` fixture makes it."""
 
     runner: Runner
     recorder: Recorder
     folder: Path
     """The test file's folder, where relative paths start."""
-    baseline: Baseline | None = None
+    saved: Baseline | None = None
     staging: Path | None = None
     """Where to copy the models that a baseline is to keep, if this run saves one."""
+    counterpart: Counterpart | None = None
+    recording: Recording | None = None
+    """Set if this is itself the other revision's test."""
+
+    @cached_property
+    def other_case(self) -> OtherCase | None:
+        """What the other revision gave for this case. The first use may run its test."""
+        if self.counterpart is None or (test := self.counterpart.test) is None:
+            return None
+        self.runner.unload()
+        other = OtherCase(
+            self.counterpart.revision, self.runner, test, needs_evidence=self.counterpart.needs_evidence
+        )
+        self.recorder.note(*other.notes)
+        if other.entry:
+            self.recorder.set_counterpart(test)
+        return other
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """Where the other side's models are kept."""
+        return self.other_case.baseline if self.other_case else self.saved
 
     @property
     def match(self) -> Match | None:
-        """None without a baseline. It is looked up each time, since a log can change what the case is."""
-        return self.baseline.index.match(self.recorder.result) if self.baseline else None
+        """None if nothing is compared. It is looked up each time, since a log can change what the case is."""
+        if self.counterpart is None:
+            return self.saved.index.match(self.recorder.result) if self.saved else None
+        if (other := self.other_case) is None or other.entry is None:
+            return Match()
+        if other.failure and not (other.entry.gated_scores or other.entry.benchmarks()):
+            return Match(reason=other.failure)
+        return match_of(self.recorder.result, other.entry)
 
     @property
     def entry(self) -> Result | None:
@@ -41,7 +84,9 @@ class Context:
     def stores_results(self) -> bool:
         """False if nothing will store or compare a fingerprint, which takes reading every sample."""
         settings = self.runner.settings
-        return bool(self.baseline or settings.save_baseline or settings.reports)
+        return bool(
+            self.saved or self.counterpart or self.recording or settings.save_baseline or settings.reports
+        )
 
     @property
     def tolerances(self) -> Tolerances:

@@ -196,6 +196,9 @@ class Infer:
                 "The test has ended and has its verdict, so no limit or baseline would judge this. Measure "
                 "in the test itself or in a fixture's set-up, and not in a teardown."
             )
+        if judged:
+            # The other revision runs first, so that it has the device and its memory to itself.
+            _ = self._context.other_case
         with diagnosis.explaining_non_finite(self._context.runner):
             yield self._context
         self._context.recorder.note(*self._context.runner.dataset_notes)

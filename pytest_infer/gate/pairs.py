@@ -32,7 +32,10 @@ class PairedBuilds:
         self.other_runtime: dict[str, str] = {}
         loads = (partial(self._load, today, batches), partial(self._load, other, other_batches))
         self._pairing = Pairing(
-            loads, len(batches), runner.settings.max_duration_s, stall_spacing=stall_spacing
+            loads,
+            min(len(batches), len(other_batches)),
+            runner.settings.max_duration_s,
+            stall_spacing=stall_spacing,
         )
 
     def pairs(self, spare: int = 0) -> Iterator[Pair]:
@@ -48,7 +51,7 @@ class PairedBuilds:
         return [alternated] if self._pairing.alternating else []
 
     def _load(self, build: Build, given: Sequence[Arrays]) -> LoadedEngine:
-        engine = self._runner.load(build)
+        engine = self._runner.load_afresh(build)
         if build is self._other:
             self.other_runtime = dict(engine.info.runtime)
         batches = [bind_batch(inputs, engine.info.inputs) for inputs in given]

@@ -60,7 +60,7 @@ def changes(
 
 def _kernels(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
     runner.progress(f"profiling {build}")
-    engine = runner.load(build)
+    engine = runner.load_afresh(build)
     try:
         inputs = bind_batch(inputs, engine.info.inputs)
         return engine.profile(inputs, seconds), inputs

@@ -188,6 +188,10 @@ class Recorder:
             raise BreachedAndRegressed(message)
         raise LimitBreached(message) if True in are_limits else Regressed(message)
 
+    def set_counterpart(self, test: str) -> None:
+        """Records which of the other revision's tests this case is compared with."""
+        self.result.renamed_from = None if test == self.result.test else test
+
     def set_outcome(self, outcome: str, message: str | None) -> None:
         self.result.outcome, self.result.message = outcome, message
 

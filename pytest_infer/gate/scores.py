@@ -10,7 +10,6 @@ from typing import Any
 from pytest_infer.baseline import kept_models
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.gate import diagnosis
@@ -68,10 +67,12 @@ def accuracy(
         return Pass(_with_data(context, measured), crc)
 
     def score_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
-        with closing(_fresh(runner, build)) as engine:
+        with closing(runner.load_afresh(build)) as engine:
             return score(engine)
 
     first = score(context.engine())
+    if context.recording:
+        context.recording.note_engine(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
     context.recorder.add_judgement(scores.judge(context, first, score_again))
     return Metrics(measured.metrics)
@@ -112,8 +113,8 @@ def agreement(
             if kept is None:
                 raise InputError("its reference was not kept")
             reference = kept
-        with closing(_fresh(runner, build)) as engine:
-            return agree(engine, _fresh(runner, reference))
+        with closing(runner.load_afresh(build)) as engine:
+            return agree(engine, runner.load_afresh(reference))
 
     engine = context.engine()
     built, reference = _load_reference(
@@ -132,11 +133,6 @@ def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
     context.recorder.add_judgement(scores.stored(context, context.recorder.add(measured)))
-
-
-def _fresh(runner: Runner, build: Build) -> LoadedEngine:
-    """Code gets a new process, since what it imported may have drawn its random seed."""
-    return runner.load(build, new_process=build.is_code)
 
 
 def _load_reference(
@@ -179,7 +175,7 @@ def _limits_on_itself(context: Context, reference: Build, measured: Measurement)
         "this case is its own reference, so agreement shows only that its answers repeat. Give it another "
         "precision, backend or options, or give agreement() a reference"
     )
-    context.recorder.note(reason)
+    context.recorder.note(*measured.notes, reason)
     if not own.is_code or len(runner.settings.precisions or ()) > 1:
         return {}
     values = {measured.name(name): value for name, value in measured.metrics.items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Generator
-from typing import Any
 
 import pytest
 
@@ -17,6 +16,8 @@ from pytest_infer.fixtures.stash import (
     UNSWEPT,
     WIDE_DATASET,
     Plan,
+    params_of,
+    refuse,
     session_of,
 )
 
@@ -73,7 +74,7 @@ class Collection:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
         self._check_set_up(items)
-        unselected = [item for item in items if _params(item).get(PLAN_FIXTURE, True) is None]
+        unselected = [item for item in items if params_of(item).get(PLAN_FIXTURE, True) is None]
         if unselected:
             dropped, self._deselected = set(unselected), True
             items[:] = [item for item in items if item not in dropped]
@@ -89,7 +90,7 @@ class Collection:
             problems = self._unserved_backends(items)
         if problems:
             items.clear()
-            self._refuse("\n".join(problems))
+            refuse(self._config, "\n".join(problems))
         self._share_datasets(items)
 
     @pytest.hookimpl(wrapper=True)
@@ -123,7 +124,7 @@ class Collection:
             return []
         from pytest_infer.hooks.sweep import precisions_of
 
-        plans = [plan for item in items if (plan := _params(item).get(PLAN_FIXTURE))]
+        plans = [plan for item in items if (plan := params_of(item).get(PLAN_FIXTURE))]
         served = {plan.backend for plan in plans if plan.precision in precisions_of(plan.backend)}
         if not plans and "backends" not in flags and self._deselected:
             return [
@@ -137,19 +138,12 @@ class Collection:
             if backend not in served
         ]
 
-    def _refuse(self, message: str) -> None:
-        # On a worker, an exception here would end the run in an INTERNALERROR.
-        output = getattr(self._config, "workeroutput", None)
-        if output is None:
-            raise pytest.UsageError(message)
-        output["infer_usage_error"] = message
-
     def _share_datasets(self, items: list[pytest.Item]) -> None:
         """Every worker collects alike, so the first test that uses a dataset gives it a common name."""
         if not hasattr(self._config, "workerinput"):
             return
         for item in items:
-            plan: Plan | None = _params(item).get(PLAN_FIXTURE)
+            plan: Plan | None = params_of(item).get(PLAN_FIXTURE)
             for role in ("dataset", "calibration"):
                 if (value := getattr(plan, role, None)) is not None:
                     from pytest_infer.datasets.dataset import as_dataset
@@ -157,10 +151,6 @@ class Collection:
                     session_of(self._config).share(
                         as_dataset(value, item.path.parent), f"{item.nodeid} {role}"
                     )
-
-
-def _params(item: pytest.Item) -> dict[str, Any]:
-    return getattr(getattr(item, "callspec", None), "params", {})
 
 
 def _parametrized(test: pytest.Item) -> set[str]:
@@ -177,7 +167,7 @@ def _read_item(item: pytest.Item) -> None:
             "A pytest.param cannot carry the infer marker, since pytest hides it when cases are laid out. "
             "Put it on the test; infer_limits does work on a param."
         )
-    if plan := _params(item).get(PLAN_FIXTURE):
+    if plan := params_of(item).get(PLAN_FIXTURE):
         for value in (plan.dataset, plan.calibration):
             if value is not None:
                 from pytest_infer.datasets.dataset import as_dataset

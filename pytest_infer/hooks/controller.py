@@ -47,8 +47,9 @@ class Controller:
         self._ending = Ending(config)
         config.pluginmanager.register(self._ending, "infer-ending")
         self._baselines = None
-        if self._settings.baseline or self._settings.save_baseline or self._settings.baseline_python:
-            from pytest_infer.hooks.baselines import Baselines
+        run = self._settings
+        if run.baseline or run.save_baseline or run.baseline_python or run.against:
+            from pytest_infer.hooks.comparison.baselines import Baselines
 
             self._baselines = Baselines(config)
             config.pluginmanager.register(self._baselines, "infer-baselines")

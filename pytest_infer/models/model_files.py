@@ -49,13 +49,13 @@ def sha256_of(path: Path) -> str:
     """A model's digest. For a single file it is the plain SHA-256. For several, their names count too."""
     files = files_of(path)
     if files == [path]:
-        return _file_sha256(path)
+        return file_sha256(path)
     root = path if path.is_dir() else path.parent
     digest = hashlib.sha256()
     for file in files:
         # The main file's name is left out, so that renaming a model does not change its digest.
         name = "" if file == path else file.relative_to(root).as_posix()
-        digest.update(os.fsencode(f"{name}\0{_file_sha256(file)}\0"))
+        digest.update(os.fsencode(f"{name}\0{file_sha256(file)}\0"))
     return digest.hexdigest()
 
 
@@ -92,7 +92,7 @@ def _near_names(path: Path) -> str:
     )
 
 
-def _file_sha256(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     try:
         stat = path.stat()
         # A file this new could change again without a new timestamp, so its digest is not memoised.

@@ -6,6 +6,8 @@ import errno
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +35,15 @@ class Folder:
             return shutil.disk_usage(self.path).free
         except OSError:
             return float("inf")
+
+
+@contextmanager
+def explained(folder: Folder) -> Iterator[None]:
+    """For work that writes only to this folder."""
+    try:
+        yield
+    except OSError as error:
+        raise explain(error, folder) or error from None
 
 
 def cache_folder(path: Path, setting: str = "--infer-cache=DIR") -> Folder:

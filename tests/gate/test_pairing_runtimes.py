@@ -92,7 +92,7 @@ def test_code_is_never_kept_and_is_paired_only_through_another_interpreter(suite
     """)
     suite.run("--infer-save-baseline=base")
     assert not (suite.path / "base/models").exists()
-    assert "paired only with --infer-baseline-python" in suite.run("--infer-baseline=base").text
+    assert "no paired check was made of this model's code" in suite.run("--infer-baseline=base").text
     run = suite.run("--infer-baseline=base", f"--infer-baseline-python={sys.executable}")
     assert any(check["kind"] == "paired" for check in run.results[0]["checks"])
 

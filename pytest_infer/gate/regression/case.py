@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from pytest_infer.engine.runner import Runner
@@ -14,23 +15,44 @@ from pytest_infer.models.factory import is_factory
 from pytest_infer.results.schema import UNSETTLED, Check, Result
 from pytest_infer.verdicts import match, resources
 from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.stored import unjudged
 
 
 def completed(context: Context) -> Judgement:
     """Judges a new runtime and the model's size, and names what the test did not measure."""
     result, entry = context.recorder.result, context.entry
     if entry is None:
-        return Judgement()
-    checks = [*_unseen_runtime(context, entry), *_still_regressed(result, entry)]
+        return Judgement(_never_judged(context, ()))
+    checks = (
+        [] if context.counterpart else [*_unseen_runtime(context, entry), *_still_regressed(result, entry)]
+    )
     notes = []
     if entry.batch == result.batch or not result.renamed_from:
         checks += resources.model_size(result, entry, context.tolerances) + match.unmeasured(result, entry)
     if entry.key != result.key:
         model = f" of model {entry.model}" if entry.model != result.model else ""
-        notes.append(
-            f"compared with the baseline's entry {entry.id}{model}, since this case has none of its own"
-        )
-    return Judgement(checks, notes)
+        whose = f"{context.other_case.title}'s case" if context.other_case else "the baseline's entry"
+        notes.append(f"compared with {whose} {entry.id}{model}, since this case has none of its own")
+    if (other := context.other_case) and other.failure and any(c.verdict == "new" for c in result.checks):
+        checks.append(unjudged("case", other.failure))
+    return Judgement(checks + _never_judged(context, checks), notes)
+
+
+def _never_judged(context: Context, further: Sequence[Check]) -> list[Check]:
+    """Against a revision, both sides were at hand, so a case that no check could judge must not pass."""
+    checks = [
+        c for c in (*context.recorder.result.checks, *further) if c.kind != "limit" and c.metric != "model_mb"
+    ]
+    verdicts = {check.verdict for check in checks}
+    if context.counterpart is None or "unjudged" not in verdicts or not verdicts <= {"unjudged", "new"}:
+        return []
+    reason = next(check.message for check in checks if check.verdict == "unjudged")
+    message = (
+        f"{context.counterpart.revision.title} has this case too, and no check could compare the two: "
+        f"{reason}\n"
+        "If that is as intended, deselect the case for this change, or run it with --infer-against= alone."
+    )
+    return [Check(metric="case", kind="stored", verdict="regressed", message=message)]
 
 
 def unsupported(context: Context, reason: str) -> Judgement:
@@ -38,9 +60,15 @@ def unsupported(context: Context, reason: str) -> Judgement:
     result, entry = context.recorder.result, context.entry
     if entry is None or entry.batch != result.batch or not match.unmeasured(result, entry):
         return Judgement()
-    if context.runner.has_model and _is_same_model(context.runner, entry) and entry.options == result.options:
+    unchanged = (
+        context.runner.has_model and _is_same_model(context.runner, entry) and entry.options == result.options
+    )
+    if unchanged and not context.counterpart:
         # The model has not changed, so it is this machine that lacks something.
         return Judgement()
+    if other := context.other_case:
+        message = f"{other.title} measured this case, and it cannot run any more: {reason}"
+        return Judgement([Check(metric="case", kind="stored", verdict="regressed", message=message)])
     message = (
         f"The baseline measured this case, and it cannot run any more: {reason} If that is intended, take "
         "the case out of the test, and drop its entry with --infer-drop-missing."

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.runner import Runner
+from pytest_infer.gate.context import Context
 from pytest_infer.gate.regression import data
 from pytest_infer.measure import timing
 from pytest_infer.results import timed_on
@@ -25,7 +26,7 @@ class InputChange:
 
     today: Sequence[Arrays]
     saved: Sequence[Arrays]
-    """Today's values, cut or repeated to the baseline's shapes."""
+    """Another revision's own batches, or today's values cut or repeated to the baseline's shapes."""
     same_samples: bool
     """True if the samples are the baseline's, so that only the model or `preprocess` can be the cause."""
 
@@ -40,10 +41,14 @@ class InputChange:
         return f"The inputs {'grew' if ours > theirs else 'changed'} from {before} to {now}."
 
 
-def input_change(
-    runner: Runner, measured: Measurement, batches: Sequence[Arrays], entry: Result
-) -> InputChange | None:
+def input_change(context: Context, measured: Measurement, batches: Sequence[Arrays]) -> InputChange | None:
     """None if the shapes are the baseline's, or if the baseline's cannot be reproduced."""
+    runner, entry, other = context.runner, context.entry, context.other_case
+    if entry is None:
+        return None
+    if other and other.same_samples and (side := other.timed(measured.prefix)):
+        differ = timing.shapes_of(side.batches) != timing.shapes_of(batches)
+        return InputChange(batches, side.batches, same_samples=True) if differ else None
     saved = entry.measurement(measured.prefix)
     shapes = timed_on.shapes_of(saved.timed_on) if saved.timed_on else None
     if not shapes or entry.batch != runner.spec.batch or any(len(each) != len(batches[0]) for each in shapes):

@@ -27,6 +27,7 @@ def judge(
         return Judgement()
     saved = entry.measurement(measured.prefix)
     same_inputs = change.same_samples if change else saved.timed_data in (measured.timed_data, None)
+    same_inputs |= bool(context.other_case and context.other_case.same_samples)
     inputs_mb = sum(values.nbytes for inputs in plan.batches for values in inputs.values()) / 1e6
     if change and not same_inputs:
         # Other data in other shapes needs other memory, by an amount that nothing here can tell.

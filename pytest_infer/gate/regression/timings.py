@@ -33,8 +33,7 @@ _STORED_LOADS = 3
 _STALE_GAIN = 0.25
 _CODE_IS_NOT_PAIRED = (
     "no paired check was made of this model's code, since a baseline keeps no code, so only a large slowdown "
-    "would show. To get one, keep the old code in a file, and limit the speedup of "
-    "infer.compare(model=that file)"
+    "would show. To get one, run with --infer-against=main"
 )
 
 
@@ -53,6 +52,10 @@ def stored(
         return Judgement([match.without_entry(name)])
     if match.entry and result.renamed_from and match.entry.batch != result.batch:
         return Judgement([Check(metric=name, kind="stored", verdict="new")])
+    pairs = [check for check in result.checks if (check.metric, check.kind) == (name, "paired")]
+    if context.other_case and pairs and pairs[0].verdict != "unjudged" and not (plan and plan.traffic):
+        # The pairs have seen all that the change can do. What slows both sides is not its fault.
+        return Judgement()
     judge = partial(
         stored_rules.checks,
         today=result,
@@ -73,7 +76,7 @@ def stored(
     ]
     # A busy machine leaves a check inconclusive, and that must not fail a build for its new runtime.
     judged = any(check.verdict not in ("unjudged", "new") for check in checks)
-    return Judgement(checks, _stale_notes(measured, checks), covers_runtime=judged)
+    return Judgement(checks, _stale_notes(context, measured, checks), covers_runtime=judged)
 
 
 def paired(
@@ -82,7 +85,15 @@ def paired(
     runner, entry = context.runner, context.entry
     if entry is None or measured.prefix not in entry.timed_on:
         return Judgement()
-    other = _other_side(context, measured, entry, resized=bool(change and change.same_samples))
+    revision, own_batches = context.other_case, batches
+    other: Build | Judgement
+    if revision and (side := revision.timed(measured.prefix)):
+        if revision.is_unchanged(side, batches):
+            note = f"not paired: the model, its code, options and inputs are those of {revision.title}"
+            return Judgement([Check(metric=measured.name("qps"), kind="paired", verdict="ok")], [note])
+        other, own_batches = revision.build(side), side.batches if revision.same_samples else batches
+    else:
+        other = _other_side(context, measured, entry, resized=bool(change and change.same_samples))
     if isinstance(other, Judgement):
         return other
     spacing = 0
@@ -95,12 +106,12 @@ def paired(
     try:
         if change and not change.same_samples and _accepts(context, other, batches):
             change = None
-        ours, theirs = (change.today, change.saved) if change else (batches, batches)
+        ours, theirs = (change.today, change.saved) if change else (batches, own_batches)
         sides = PairedBuilds(runner, runner.own_build, other, ours, theirs, spacing)
         findings = intervals.settle(sides.pairs(spare=intervals.MIN_PAIRS), tolerances)
     except (InputError, Unsupported) as error:
         return _unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
-    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code else [])
+    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code and not revision else [])
     if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
         notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
     checks = [
@@ -116,7 +127,7 @@ def paired(
             for each in checks
             if each.verdict != "inconclusive"
         ]
-    notes += _stale_notes(measured, checks)
+    notes += _stale_notes(context, measured, checks)
     return Judgement(checks, notes, covers_runtime=sides.other_runtime != context.recorder.result.runtime)
 
 
@@ -144,9 +155,7 @@ def _other_side(
 
 def _accepts(context: Context, build: Build, batches: Sequence[Arrays]) -> bool:
     """False if the model's own shapes refuse today's inputs."""
-    if build.path == context.runner.own_build.path:
-        return True
-    with closing(context.runner.load(build)) as engine:
+    with closing(context.runner.load_afresh(build)) as engine:
         try:
             for inputs in batches:
                 bind_batch(inputs, engine.info.inputs)
@@ -178,11 +187,11 @@ def _slower_layers(context: Context, other: Build, ours: Arrays, theirs: Arrays,
     return ["The layers behind it, largest first:", *(f"  {line}" for line in lines)] if lines else []
 
 
-def _stale_notes(measured: Measurement, checks: Sequence[Check]) -> list[str]:
+def _stale_notes(context: Context, measured: Measurement, checks: Sequence[Check]) -> list[str]:
     return [
         "the baseline is stale: this is far faster, so a large slowdown would now pass. "
         "Renew it with --infer-save-baseline"
-        for check in checks
+        for check in (() if context.counterpart else checks)
         if (check.metric, check.verdict) == (measured.name("qps"), "improved")
         and (check.change or 0) > _STALE_GAIN
     ]

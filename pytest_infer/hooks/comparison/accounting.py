@@ -1,4 +1,4 @@
-"""Accounts for every entry of the baseline: finds the renamed ones, and those that no test stands for."""
+"""Accounts for every case of the other side: finds the renamed ones, and those that no test stands for."""
 
 from __future__ import annotations
 
@@ -8,10 +8,20 @@ from typing import Any
 
 import pytest
 
-from pytest_infer.baseline.store import Baseline
-from pytest_infer.errors import Unavailable
+from pytest_infer.errors import InputError, Unavailable
+from pytest_infer.fixtures.baselines import baseline_of
 from pytest_infer.fixtures.names import project_of, stable_name
-from pytest_infer.fixtures.stash import PLAN_FIXTURE, RENAMES, SOURCES, UNSWEPT, Plan
+from pytest_infer.fixtures.revisions import OTHER_CASES, revision_of
+from pytest_infer.fixtures.stash import (
+    PLAN_FIXTURE,
+    RENAMES,
+    SOURCES,
+    UNSWEPT,
+    Plan,
+    params_of,
+    refuse,
+    session_of,
+)
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import renames
 from pytest_infer.verdicts.renames import Family, Named
@@ -25,11 +35,11 @@ SKIPPED_ATTRIBUTE = "infer_skipped"
 class Accounting:
     """Watches collection, before anything is deselected. It runs wherever tests are collected."""
 
-    def __init__(self, config: pytest.Config, baseline: Baseline) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._sources = config.stash[SOURCES]
-        target = self._sources.resolve().target
-        self._entries = [entry for entry in baseline.entries.values() if entry.target == target]
+        self._entries: list[Result] = []
+        self._saved_ids: set[str] = set()
         self._cases: dict[str, Named] = {}
         self._backends: set[str] = set()
         self._listing_backends: set[str] = set()
@@ -60,12 +70,21 @@ class Accounting:
             self._skipped_files.add(stable_name(collector))
         return report
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
+        yield
+        try:
+            self._entries = self._other_sides_cases(session, items)
+        except InputError as error:
+            items.clear()
+            refuse(self._config, str(error))
         found = renames.find(self._cases.values(), map(Named.of, self._entries), self._is_gone)
         self._config.stash[RENAMES] = found
         # An entry that only lends its model to another batch size is still missing.
         batches = {Named.of(entry).test: entry.batch for entry in self._entries}
+        self._saved_ids = set(batches)
         moved = {
             rename.test
             for test, rename in found.items()
@@ -84,12 +103,34 @@ class Accounting:
         if call.excinfo and isinstance(skip := call.excinfo.value, pytest.skip.Exception):
             test = stable_name(item)
             rename = self._config.stash[RENAMES].get(test)
-            if test in self._cases and not isinstance(skip.__context__, Unavailable):
-                setattr(report, SKIPPED_ATTRIBUTE, [rename.test if rename else test, str(skip)])
+            former = rename.test if rename else test
+            if former in self._saved_ids and not isinstance(skip.__context__, Unavailable):
+                setattr(report, SKIPPED_ATTRIBUTE, [former, str(skip)])
         return report
 
+    def _other_sides_cases(self, session: pytest.Session, items: list[pytest.Item]) -> list[Result]:
+        config = self._config
+        if baseline := baseline_of(config):
+            return [
+                entry for entry in baseline.entries.values() if entry.target == self._sources.resolve().target
+            ]
+        # A revision in the ini file must cost a run of other tests nothing.
+        measures = any("infer" in getattr(item, "fixturenames", ()) for item in items)
+        if (
+            config.getoption("collectonly")
+            or session.testsfailed
+            or not (measures or "against" in self._sources.flags)
+        ):
+            return []
+        revision = revision_of(config)
+        assert revision
+        cases = revision.cases()
+        session_of(config).progress.clear()
+        config.stash[OTHER_CASES] = {case.id for case in cases}
+        return cases
+
     def _add(self, item: pytest.Function, collector: pytest.Collector) -> None:
-        params = getattr(getattr(item, "callspec", None), "params", {})
+        params = params_of(item)
         plan: Plan | None = params.get(PLAN_FIXTURE) or collector.stash.get(UNSWEPT, {}).get(
             item.originalname
         )

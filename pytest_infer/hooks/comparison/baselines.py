@@ -13,8 +13,9 @@ import pytest
 from pytest_infer.baseline import kept_models, store
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
+from pytest_infer.fixtures.revisions import VARIABLES_INPUT, variables_to_restore
 from pytest_infer.fixtures.stash import SOURCES
-from pytest_infer.hooks.accounting import GONE, GONE_OUTPUT, SKIPPED_ATTRIBUTE
+from pytest_infer.hooks.comparison.accounting import GONE, GONE_OUTPUT, SKIPPED_ATTRIBUTE
 from pytest_infer.hooks.outcomes import MODEL_ATTRIBUTE
 from pytest_infer.results.run import as_missing
 from pytest_infer.results.schema import Result
@@ -30,6 +31,10 @@ class Baselines:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings = config.stash[SOURCES].resolve()
+        if settings.baseline and settings.against:
+            raise InputError(
+                "A run is compared with --infer-baseline or with --infer-against. Give only one."
+            )
         self._reading = ExitStack()
         config.add_cleanup(self._reading.close)
         if settings.baseline:
@@ -47,8 +52,11 @@ class Baselines:
             raise InputError(
                 f"--infer-baseline-python: {python} is no program. Give a path such as old/bin/python."
             )
-        if python and not settings.baseline:
-            raise InputError("--infer-baseline-python runs a baseline's side, so it needs --infer-baseline.")
+        if python and not (settings.baseline or settings.against):
+            raise InputError(
+                "--infer-baseline-python runs the other side, so it needs --infer-baseline or "
+                "--infer-against."
+            )
         if self._against and self._against.file.resolve() in [path.resolve() for path in settings.reports]:
             raise InputError(
                 f"The report would overwrite the baseline {self._against.file}, and so lose it. "
@@ -64,6 +72,8 @@ class Baselines:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput.update(for_workers(self._config))
+        if self._settings.against:
+            node.workerinput[VARIABLES_INPUT] = variables_to_restore()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if skipped := getattr(report, SKIPPED_ATTRIBUTE, None):
@@ -76,11 +86,18 @@ class Baselines:
 
     def missing(self, results: Sequence[Result]) -> list[Result]:
         """The baseline's entries that a complete run should have covered and did not."""
-        if self._against is None:
-            return []
-        index, target = self._against.index, self._settings.target
         reasons = self._config.stash.get(GONE, {}) | self._gone | self._skipped
         ran = [result for result in results if result.outcome != "skipped"]
+        if self._against is None:
+            compared = {result.renamed_from for result in ran}
+            return [
+                as_missing(
+                    Result(id=test, test=test), f"{self._settings.against} has this case, and here {reason}"
+                )
+                for test, reason in sorted(reasons.items())
+                if test not in compared
+            ]
+        index, target = self._against.index, self._settings.target
         # An entry under the id of a test that ran is left from another model.
         reasons = {str(result.test): "its test has another model" for result in ran} | reasons
         # An entry that lent its model to another batch size was not measured itself.

@@ -1,0 +1,1 @@
+"""The hooks of a run that is compared with a baseline or with a git revision."""

@@ -1,0 +1,198 @@
+"""The pytest that runs in the other revision's checkout.
+
+It collects, and then runs the cases that it is asked for.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Generator, Mapping
+from dataclasses import asdict, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_infer.child.server import module_files
+from pytest_infer.fixtures.baselines import STAGING
+from pytest_infer.fixtures.names import stable_name
+from pytest_infer.fixtures.stash import (
+    FORCED_FLAGS,
+    LIMITS,
+    PLAN_FIXTURE,
+    RECORDING,
+    SOURCES,
+    Plan,
+    params_of,
+)
+from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
+from pytest_infer.models.model import is_python_file
+from pytest_infer.results.schema import Result
+from pytest_infer.revision.recording import Recording, relative_to
+from pytest_infer.storage import frames
+
+_MAX_PROBLEM_CHARS = 3000
+# This side only measures. Today's side compares, and writes whatever is to be written.
+_OFF: dict[str, Any] = {"reports": (), "strict": False, "drop_missing": False, "in_process": False}
+_OFF |= dict.fromkeys(("against", "baseline", "save_baseline", "baseline_python"))
+# The revision's own `addopts` must neither start workers, nor leave cases out, nor wait for a debugger.
+_OPTIONS = {
+    "numprocesses": 0,
+    "dist": "no",
+    "tx": [],
+    "keyword": "",
+    "markexpr": "",
+    "deselect": None,
+    "maxfail": 0,
+}
+_OPTIONS |= dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "looponfail"), False) | {"xmlpath": None}
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    channel = socket.socket(fileno=descriptor)
+    channel.setblocking(True)
+    server = OtherSide(channel)
+    start = server.start
+    os.chdir(start["folder"])
+    # `python -m pytest` has this folder on its path, and plain `pytest` does not mind it at the end.
+    sys.path.append(start["folder"])
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, start["cpus"])
+    sys.argv[1:] = arguments = [*start["arguments"], "-p", "no:infer", f"--confcutdir={server.checkout}"]
+    status = pytest.main(arguments, plugins=[import_module("pytest_infer.plugin"), server])
+    sys.stdout.flush()
+    # This answers "quit", or else the start of a pytest that never got as far as running tests.
+    server.send({"problem": f"Its pytest ended with status {int(status)}.", "see_output": True})
+
+
+class OtherSide:
+    """Replaces pytest's loop over the tests with one over the requests of today's side."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, self._source = channel, channel.makefile("rb")
+        self.start = frames.read(self._source)
+        self._home = Path(self.start["home"])
+        self.checkout = self._home / "tree"
+        self._start_variables = dict(os.environ)
+        self._problems: list[str] = []
+        self._reports: list[pytest.TestReport] = []
+
+    def send(self, message: Mapping[str, Any]) -> None:
+        frames.write(self._channel.sendall, message)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OPTIONS)
+        config.stash[FORCED_FLAGS] = self.start["flags"] | _OFF | {"lease_dir": Path(self.start["leases"])}
+        config.stash[STAGING] = self._home / "models"
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        # A broken file of other tests is no reason to give up.
+        if report.failed and (not collector.path.is_file() or b"infer" in collector.path.read_bytes()):
+            self._problems.append(f"{report.nodeid}:\n{report.longreprtext[-_MAX_PROBLEM_CHARS:]}")
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        items = {
+            stable_name(item): item for item in session.items if "infer" in getattr(item, "fixturenames", ())
+        }
+        target = session.config.stash[SOURCES].resolve().target
+        cases = [_named(test, item, target).to_json() for test, item in items.items()]
+        problem = "\n".join(self._problems[:2])
+        self.send(
+            {"cases": cases, "problem": problem, "see_output": False, "sources": self._sources(), "needs": []}
+        )
+        while (request := frames.read(self._source))["op"] == "run":
+            self.send(self._run(items[request["test"]], request))
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    def _run(self, item: pytest.Item, request: Mapping[str, Any]) -> dict[str, Any]:
+        recording = Recording(self.checkout, self._start_variables, request["data"], self._ask_for_samples)
+        item.config.stash[RECORDING] = recording
+        # Its limits are not today's concern, and settling them would take time.
+        item.stash[LIMITS] = {}
+        params = params_of(item)
+        plan: Plan | None = params.get(PLAN_FIXTURE)
+        if plan:
+            devices = request["devices"] and tuple(request["devices"])
+            settings = replace(
+                plan.settings, samples=request["samples"], threads=request["threads"], devices=devices
+            )
+            params[PLAN_FIXTURE] = replace(plan, settings=settings, batch=request["batch"])
+        self._reports = []
+        try:
+            # With the session as the next item, only the session's fixtures outlast this case.
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=item.session)
+        finally:
+            params.update({PLAN_FIXTURE: plan} if plan else {})
+        result = self._result(request["test"])
+        kept = (self._home / "models" / sha256 for sha256 in result.kept_models)
+        return {
+            "result": result.to_json(),
+            "failed": result.outcome == "failed",
+            "timed": {prefix: asdict(side) for prefix, side in recording.timed.items()},
+            "own_data": recording.own_data,
+            "other_samples": recording.other_samples,
+            "threads": plan.settings.threads if plan else request["threads"],
+            "sources": sorted({*self._sources(), *recording.modules}),
+            "needs": [
+                *(side.path for side in recording.timed.values() if is_python_file(side.path)),
+                *map(str, kept),
+            ],
+        }
+
+    def _result(self, test: str) -> Result:
+        """The case's last result, or one that says why it has none."""
+        payloads = [
+            payload for report in self._reports if (payload := getattr(report, REPORT_ATTRIBUTE, None))
+        ]
+        result = (
+            Result.from_json(json.loads(payloads[-1])["result"]) if payloads else Result(id=test, test=test)
+        )
+        if stopped := next((report for report in self._reports if not report.passed), None):
+            reason = stopped.longrepr[2] if isinstance(stopped.longrepr, tuple) else stopped.longreprtext
+            result.outcome = "skipped" if stopped.skipped else "failed"
+            result.message = result.message or reason[-_MAX_PROBLEM_CHARS:]
+        return result
+
+    def _ask_for_samples(self) -> Mapping[str, Any]:
+        self.send({"ask": "samples"})
+        return dict(frames.read(self._source))
+
+    def _sources(self) -> list[str]:
+        configuration = [str(self._config_file)] if self._config_file else []
+        return relative_to(self.checkout, [*module_files(), *configuration])
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        self._config_file = config.inipath
+
+
+def _named(test: str, item: pytest.Item, target: str | None) -> Result:
+    params = params_of(item)
+    if (plan := params.get(PLAN_FIXTURE)) is None:
+        return Result(id=test, test=test, target=target)
+    batch = params.get("infer_batch", plan.batch)
+    model = plan.model.name if plan.model else None
+    return Result(
+        id=test,
+        test=test,
+        model=model,
+        backend=plan.backend,
+        precision=plan.precision,
+        batch=batch,
+        target=target,
+    )

@@ -1,0 +1,1 @@
+"""What Python runs first in each process of the other side."""

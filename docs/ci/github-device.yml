@@ -43,10 +43,10 @@ jobs:
           echo "PYTEST_ADDOPTS=$options $reports" >> "$GITHUB_ENV"
       - run: .venv/bin/pytest-infer doctor "$BACKEND"
 
-      - name: Hold the change against the baseline
+      - name: Compare the change with the baseline
         if: github.ref != 'refs/heads/main'
         run: .venv/bin/pytest --infer-baseline="$BASELINE"
-      - name: Hold main against the baseline, and take in what is new or better
+      - name: Compare main with the baseline, and take in what is new or better
         if: github.ref == 'refs/heads/main' && !inputs.accept
         run: .venv/bin/pytest --infer-baseline="$BASELINE" --infer-save-baseline="$BASELINE"
       - name: Accept today's state

@@ -35,6 +35,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           lfs: true
+          # A pull request is compared with the commit that it branched from.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
@@ -43,16 +45,17 @@ jobs:
       - run: pytest-infer doctor cpu
 
       - name: Fetch the newest baseline
+        if: github.ref == 'refs/heads/main'
         uses: actions/cache/restore@v4
         with:
           path: baseline
           key: infer-baseline-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: infer-baseline-
 
-      - name: Hold the change against the baseline
+      - name: Compare the change with its base
         if: github.ref != 'refs/heads/main'
-        run: pytest --infer-baseline=baseline
-      - name: Hold main against the baseline, and take in what is new or better
+        run: pytest --infer-against="origin/${GITHUB_BASE_REF:-main}"
+      - name: Compare main with the baseline, which shows slow drift
         if: github.ref == 'refs/heads/main' && !inputs.accept
         run: pytest --infer-baseline=baseline --infer-save-baseline=baseline
       - name: Accept today's state

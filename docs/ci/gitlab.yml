@@ -20,7 +20,9 @@
     - .venv/bin/pytest-infer doctor "$BACKEND"
     - |
       case "$MODE" in
-        check) set -- --infer-baseline="$BASELINE" ;;
+        check)
+          set -- --infer-baseline="$BASELINE"
+          if [ "${AGAINST_BASE:-}" ]; then set -- --infer-against="$CI_MERGE_REQUEST_DIFF_BASE_SHA"; fi ;;
         advance) set -- --infer-baseline="$BASELINE" --infer-save-baseline="$BASELINE" ;;
         accept) set -- -o infer_baseline= --infer-save-baseline="$BASELINE" ;;
       esac
@@ -38,6 +40,9 @@ models:
   variables:
     BACKEND: cpu
     TARGET: gitlab-hosted
+    # A merge request is compared with the commit that it branched from. The baseline shows slow drift on main.
+    AGAINST_BASE: "true"
+    GIT_DEPTH: "0"
     BASELINE: baseline
   cache:
     key: infer-baseline

@@ -7,6 +7,7 @@ import onnx_models
 import pytest
 from locations import ROOT
 from prerequisites import absent
+from repository import git
 
 from pytest_infer.results import results_file
 
@@ -30,8 +31,8 @@ def test_the_manual_links_each_file():
 def github(name):
     """The variables, then the scripts for the main branch, for a pull request and for accepting."""
     job = yaml.safe_load((DOCS / "ci" / name).read_text())["jobs"]["measure"]
-    scripts = {step.get("name", "")[:9]: step.get("run") for step in job["steps"]}
-    return job["env"], scripts["Hold main"], scripts["Hold the "], scripts["Accept to"]
+    scripts = {step.get("name", "")[:11]: step.get("run") for step in job["steps"]}
+    return job["env"], scripts["Compare mai"], scripts["Compare the"], scripts["Accept toda"]
 
 
 def gitlab():
@@ -51,22 +52,25 @@ def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, j
     onnx_models.mlp("m.onnx")
     suite.write("pytest.ini", "[pytest]\ninfer_baseline = baseline")
     suite.test("""
-        import os
-
         @pytest.mark.infer(model="m.onnx")
         def test_m(infer):
-            infer.record("score", float(os.environ["SCORE"]))
+            infer.record("score", float(open("score.txt").read()))
     """)
+    suite.write("score.txt", "0.9")
+    git(suite.path, "init", "--quiet")
+    git(suite.path, "add", "score.txt", "m.onnx", "pytest.ini", "test_model.py")
+    git(suite.path, "commit", "--quiet", "--message=Add a model")
+    git(suite.path, "update-ref", "refs/remotes/origin/main", "HEAD")
     variables, on_main, on_change, accept = job()
+    variables |= {"GITHUB_BASE_REF": "main", "CI_MERGE_REQUEST_DIFF_BASE_SHA": "origin/main"}
     environment = {**os.environ, **variables, "PATH": f"{suite.path}/.venv/bin:{os.environ['PATH']}"}
     for script, score, status, kept in [
         (on_main, 0.9, 0, 0.9),
         (on_change, 0.5, 1, 0.9),
         (accept, 0.5, 0, 0.5),
     ]:
-        run = subprocess.run(
-            ["sh", "-ec", script], env=environment | {"SCORE": str(score)}, capture_output=True, text=True
-        )
+        suite.write("score.txt", str(score))
+        run = subprocess.run(["sh", "-ec", script], env=environment, capture_output=True, text=True)
         assert (run.returncode, "score regressed" in run.stdout) == (status, status == 1), (
             run.stdout + run.stderr
         )

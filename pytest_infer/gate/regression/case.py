@@ -56,7 +56,7 @@ def _never_judged(context: Context, further: Sequence[Check]) -> list[Check]:
 
 
 def unsupported(context: Context, reason: str) -> Judgement:
-    """Fails a case that the baseline measured, and that the model can no longer run."""
+    """Fails a case that the baseline measured, and that today's model cannot run."""
     result, entry = context.recorder.result, context.entry
     if entry is None or entry.batch != result.batch or not match.unmeasured(result, entry):
         return Judgement()

@@ -47,6 +47,22 @@ def test_a_renamed_model_and_test_are_compared_and_their_entries_move(saved, wor
     assert sorted(entry["model"] for entry in entries(saved)) == ["net_v2", "net_v2", "other", "other"]
 
 
+@pytest.mark.parametrize("saved_with_git", [True, False])
+def test_a_copy_of_the_project_without_git_is_compared(suite, saved_with_git):
+    suite.test(accuracy_tests(test_net="net"), "tests/test_model.py")
+    classifier(suite.path / "tests/net.onnx")
+    one_hot(suite.path / "tests/data.npz")
+    git = suite.path / ".git"
+    if saved_with_git:
+        git.mkdir()
+    suite.run(*MAIN).assert_outcomes(passed=2)
+    git.rmdir() if saved_with_git else git.mkdir()
+    run = suite.run(*PULL_REQUEST, "--infer-strict")
+    assert (run.ret, run.missing) == (0, [])
+    classifier(suite.path / "tests/net.onnx", ruined=True)
+    suite.run(*PULL_REQUEST).assert_outcomes(failed=2)
+
+
 def test_a_case_that_can_no_longer_run_fails(saved):
     classifier(saved.path / "net.onnx", batch=2)
     run = saved.run(*PULL_REQUEST)

@@ -44,6 +44,7 @@ class Accounting:
         self._backends: set[str] = set()
         self._listing_backends: set[str] = set()
         self._walked: set[str] = set()
+        self._file_names: dict[Path, str] = {}
         self._classes: set[str] = set()
         self._skipped_files: set[str] = set()
         self._roots = {config.rootpath}
@@ -53,6 +54,7 @@ class Accounting:
     def pytest_pycollect_makeitem(self, collector: pytest.Module | pytest.Class) -> Generator[None, Any, Any]:
         made = yield
         self._walked.add(stable_name(collector))
+        self._file_names[collector.path] = stable_name(collector).partition("::")[0]
         self._roots.add(project_of(collector.path.parent))
         for node in made if isinstance(made, list) else [made]:
             if isinstance(node, pytest.Class):
@@ -145,9 +147,14 @@ class Accounting:
 
     def _is_gone(self, family: Family) -> bool:
         """False if the test may exist in a file or a class that this run did not look into."""
-        if family.file not in self._walked:
-            return not any((root / family.file).exists() for root in self._roots)
-        path = [family.file, *family.function.split("::")[:-1]]
+        file = family.file
+        if file not in self._walked:
+            places = [place for root in self._roots if (place := root / file).exists()]
+            if not places or not all(place in self._file_names for place in places):
+                return not places
+            # The file has another name today, as in a copy of the project without `.git`.
+            file = self._file_names[places[0]]
+        path = [file, *family.function.split("::")[:-1]]
         containers = ("::".join(path[: depth + 1]) for depth in range(1, len(path)))
         return not any(each in self._classes and each not in self._walked for each in containers)
 

@@ -94,9 +94,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=100, help="unchanged runs")
     parser.add_argument("--faulty-runs", type=int, default=20, help="runs with each fault")
+    parser.add_argument("--loads", nargs="+", choices=["quiet", "busy"], default=["quiet", "busy"])
     arguments = parser.parse_args()
     runs, faulty_runs, rows = arguments.runs // 2, arguments.faulty_runs // 2, []
-    for load, neighbours in (("quiet", 0), ("busy", len(os.sched_getaffinity(0)))):
+    for load in arguments.loads:
+        neighbours = len(os.sched_getaffinity(0)) if load == "busy" else 0
         with tempfile.TemporaryDirectory() as name, gate.neighbours(neighbours):
             folder = Path(name)
             onnx.save(gate_models.convolutions(), folder / "net.onnx")

@@ -1,6 +1,6 @@
 """Whether the plugin's timings are those of a bare loop, and what the plugin itself costs.
 
-    pip install -e ".[benchmarks]"
+    pip install -e ".[benchmarks,torch]"
     python benchmarks/overhead.py [--model resnet18.onnx] [--images FOLDER] [--parts ...] [--effort 0.2]
 
 The baseline of each figure is the same work without the plugin, in the same run and taking turns with it.
@@ -41,6 +41,12 @@ def qps(folder, arguments):
     job = {"model": model_of(folder, arguments), "duration_s": 0.4, "pairs": 10}
     found = pooled([run_suite(folder, "timing", job) for _ in range(repeats(4, arguments))])
     yield row(f"{job['model'].stem}: QPS", found["qps"], found["bare_qps"], "within 2%")
+
+
+def torch(folder, arguments):
+    job = {"duration_s": 0.2, "pairs": 12}
+    found = pooled([run_suite(folder, "torch_timing", job) for _ in range(repeats(4, arguments))])
+    yield row("PyTorch module: median call, us", found["us"], found["bare_us"], "within 2%")
 
 
 def case(folder, arguments):
@@ -85,7 +91,7 @@ def accuracy(folder, arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (tiny, qps, case, start, accuracy)}
+    parts = {part.__name__: part for part in (tiny, qps, torch, case, start, accuracy)}
     parser = harness.parser_of(__doc__, parts)
     parser.add_argument("--model", type=Path, help="an ImageNet classifier (default: a generated one)")
     parser.add_argument("--images", type=Path, help="a folder of photos (default: generated ones)")

@@ -127,3 +127,11 @@ class SupportsTotals(Protocol):
     @abstractmethod
     def totals_ms(self) -> Mapping[str, float]:
         """The time so far in each part. `{"compute": ...}` gives the metric `compute_ms`."""
+
+
+class SupportsDeviceMemory(Protocol):
+    """An engine that knows how much of its device's memory it uses."""
+
+    @abstractmethod
+    def peak_device_mb(self) -> float | None:
+        """The most that it has held since it began to load, or None if that is not known."""

@@ -1,20 +1,41 @@
-"""Backend `python`: a `.py` file whose `load(case)` returns a callable from inputs to outputs."""
+"""Backends `python` and `python-gpu`: a `.py` file whose `load(case)` returns what to call."""
 
 from __future__ import annotations
 
+import ast
+import gc
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.backends import drivers
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError
 from pytest_infer.models.model import PRECISIONS, is_python_file
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "onnxruntime", "openvino", "numpy")
 _CONTRACT = "It needs `def load(case)`, returning a callable from a dict of inputs to a dict of outputs."
+
+
+def uses_gpu(path: Path | str) -> bool:
+    """True if the file says `INFER_DEVICE = "gpu"`. It is parsed and not run, since pytest's process asks."""
+    try:
+        statements = ast.parse(Path(path).read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        # Loading the model explains these.
+        return False
+    for each in statements:
+        if isinstance(each, ast.Assign | ast.AnnAssign):
+            target = each.targets[0] if isinstance(each, ast.Assign) else each.target
+            if getattr(target, "id", None) == "INFER_DEVICE":
+                if (device := getattr(each.value, "value", None)) not in ("cpu", "gpu"):
+                    raise InputError(f'INFER_DEVICE in {path} must be written out as "gpu" or "cpu".')
+                return bool(device == "gpu")
+    return False
 
 
 class PythonBackend:
@@ -44,7 +65,24 @@ class PythonBackend:
         call = module.load(case)
         if not callable(call):
             raise InputError(f"load() in {built} returned {type(call).__name__}. {_CONTRACT}")
+        return self._engine(module, call, case)
+
+    def _engine(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> PythonEngine:
         return PythonEngine(module, call, case)
+
+
+class PythonGpuBackend(PythonBackend):
+    """As `PythonBackend`, with `case.device` the index of a leased NVIDIA GPU."""
+
+    device_kind = "gpu"
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    emulator = "pytest_infer.backends.python:PythonBackend"
+
+    def devices(self) -> Sequence[str]:
+        return drivers.CUDA.devices()
+
+    def _engine(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> PythonEngine:
+        return PythonGpuEngine(module, call, case)
 
 
 class PythonEngine:
@@ -77,3 +115,33 @@ class PythonEngine:
     def close(self) -> None:
         sys.modules.pop(self._module.__name__, None)
         del self._call, self._module
+
+
+class PythonGpuEngine(PythonEngine):
+    """Names its GPU. If the model uses PyTorch there, it also reports the device's memory."""
+
+    def __init__(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> None:
+        super().__init__(module, call, case)
+        self._index = int(case.device)
+        self.info = replace(
+            self.info,
+            device_name=drivers.CUDA.name(self._index),
+            power_mode=drivers.power_mode(),
+            runtime={**self.info.runtime, **drivers.CUDA.version()},
+        )
+
+    def peak_device_mb(self) -> float | None:
+        cuda = _torch_cuda()
+        return int(cuda.max_memory_allocated(self._index)) / 1e6 if cuda else None
+
+    def close(self) -> None:
+        super().close()
+        if cuda := _torch_cuda():
+            gc.collect()
+            cuda.empty_cache()
+            cuda.reset_peak_memory_stats(self._index)
+
+
+def _torch_cuda() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda and cuda.is_initialized() else None

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import cast
 
 from pytest_infer.backends.protocol import Backend
+from pytest_infer.backends.python import uses_gpu
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import is_python_file, is_torch
 
 _BUILT_IN = {
@@ -28,11 +30,14 @@ _BUILT_IN = {
     "trtexec": "pytest_infer.backends.tensorrt.trtexec:TrtexecBackend",
     "trtexec-dla": "pytest_infer.backends.tensorrt.trtexec:TrtexecDlaBackend",
     "python": "pytest_infer.backends.python:PythonBackend",
+    "python-gpu": "pytest_infer.backends.python:PythonGpuBackend",
     "torch": "pytest_infer.backends.torch.backend:TorchBackend",
     "torch-cuda": "pytest_infer.backends.torch.backend:TorchCudaBackend",
 }
 DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
-TORCH = ("torch", "torch-cuda")
+ONNX_EXPORTER = "pytest_infer.backends.torch.backend:OnnxExporter"
+TORCH, PYTHON = ("torch", "torch-cuda"), ("python", "python-gpu")
+_WITHOUT_ONNX = (*TORCH, *PYTHON, "tensorflow", "tensorflow-gpu", "tftrt", "litert", "mace")
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 
@@ -46,7 +51,21 @@ def third_party_names() -> list[str]:
 
 def default_for(model: Path | str) -> str:
     """The backend that runs a model when none is given."""
-    return "python" if is_python_file(model) else "torch" if is_torch(model) else "cpu"
+    if is_python_file(model):
+        return "python-gpu" if uses_gpu(model) else "python"
+    return "torch" if is_torch(model) else "cpu"
+
+
+def needs_export(name: str, model: Path | str) -> bool:
+    """True if a model must be exported to ONNX for this backend."""
+    if name in _WITHOUT_ONNX:
+        if is_factory(model) and name not in TORCH:
+            raise InputError(
+                f"Backend {name} cannot run the PyTorch model {model}. Use torch, or an ONNX backend."
+            )
+        return False
+    # A user's own backend may read PyTorch's files itself.
+    return is_factory(model) or (is_torch(model) and name in _BUILT_IN)
 
 
 def address_of(name: str) -> str:

@@ -207,6 +207,8 @@ class EngineServer:
 
     def op_usage(self) -> Message:
         tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
+        if has(self._engine, abilities.SupportsDeviceMemory):
+            tracked |= {"peak_device_mb": peak_mb} if (peak_mb := self._engine.peak_device_mb()) else {}
         return {**self._once_ms, "peak_rss_mb": linux.memory_mb("VmHWM"), **tracked}
 
     def op_cpu_waits(self) -> Message:

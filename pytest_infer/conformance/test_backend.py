@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
+from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import SupportsFromOnnx, has
 from pytest_infer.backends.litert.backend import LiteRtBackend
 from pytest_infer.backends.tensorflow.backend import SavedModelBackend
-from pytest_infer.conformance import models, to_litert, to_tensorflow
+from pytest_infer.backends.torch.backend import TorchBackend
+from pytest_infer.conformance import models, to_litert, to_tensorflow, to_torch
 from pytest_infer.fixtures.stash import CONTEXT, session_of
 
 # Signal to noise against fp32 on the CPU, in dB. Above the range, the precision was not really lowered.
@@ -57,7 +59,9 @@ def convert(request: pytest.FixtureRequest, infer_backend: str, infer_precision:
     translate = next((each for kind, each in _TRANSLATORS.items() if isinstance(backend, kind)), Path)
 
     def converted(path: Path) -> Model:
-        if infer_backend != "python":
+        if isinstance(backend, TorchBackend):
+            return Model(to_torch.convert(path), shapes={"x": models.LARGE_IMAGE})
+        if infer_backend not in registry.PYTHON:
             return Model(backend.from_onnx(path) if has(backend, SupportsFromOnnx) else translate(path))
         if infer_precision != "fp32":
             pytest.skip("on backend python, the precision is up to the model's own code")

@@ -6,11 +6,14 @@ import sys
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Case, Tensor
 from pytest_infer.child.server import Message
+from pytest_infer.datasets import examples
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import DeviceAllocator, Place
@@ -24,6 +27,7 @@ from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import Factory, is_factory
+from pytest_infer.models.model import Model
 from pytest_infer.settings import Settings
 
 CALIBRATION_SAMPLES = 64
@@ -51,6 +55,9 @@ class Runner:
         self.progress = session.progress.show
         self.dataset_notes: list[str] = []
         """What a reader should know about how the datasets were read."""
+        self.given_inputs: object = None
+        """The `inputs=` of the test's current call, which an export takes for examples."""
+        self._exports: dict[Path | str, Build] = {}
         self._spec = spec
         self._calibration = calibration
         self._engine: LoadedEngine | None = None
@@ -94,6 +101,33 @@ class Runner:
         offered = self.session.inventory.backend(spec.backend).precisions
         if spec.precision not in offered:
             raise Unsupported(f"Backend {spec.backend} has no {spec.precision}; it has {', '.join(offered)}.")
+        spec, export_ms = self.exported(spec)
+        built = self._built_by(self.allocator.stand_in(spec.backend), "build", spec, self._case(spec))
+        return replace(built, build_ms=built.build_ms + export_ms)
+
+    def exported(self, spec: CaseSpec) -> tuple[CaseSpec, float]:
+        """The spec with an ONNX file for a PyTorch model, if its backend needs one, and the export's ms."""
+        if not registry.needs_export(spec.backend, spec.source):
+            return spec, 0.0
+        model = spec.model
+        if spec.source not in self._exports:
+            samples = self.samples()
+            inputs, axes = examples.choose(
+                chain(
+                    examples.from_dataset(samples) if samples is not None else (),
+                    examples.from_inputs(self.given_inputs) if self.given_inputs is not None else (),
+                )
+            )
+            if not inputs:
+                inputs, axes = examples.choose(examples.from_shapes(model.shapes))
+            case = replace(self._case(spec), options={"examples": inputs, "dynamic_axes": axes})
+            self._exports[spec.source] = self._built_by(registry.ONNX_EXPORTER, str(spec.source), spec, case)
+        export = self._exports[spec.source]
+        variants = {spec.precision: export.path} if spec.precision in model.variants else {}
+        model = Model(export.path, name=model.name, variants=variants, shapes=model.shapes)
+        return replace(spec, model=model), export.build_ms
+
+    def _built_by(self, backend: str, purpose: str, spec: CaseSpec, case: Case) -> Build:
         self.progress(f"building {spec}")
         path = spec.model_file()
         source_sha256 = None if is_factory(path) else model_files.sha256_of(path)
@@ -103,7 +137,7 @@ class Runner:
         job = {
             "op": "build",
             "cpus": self._place(spec).cpus,
-            "case": asdict(self._case(spec)),
+            "case": asdict(case),
             "model": str(path),
             "model_sha256": source_sha256 or "",
             "is_variant": spec.precision in spec.model.variants,
@@ -111,8 +145,7 @@ class Runner:
             "cache": str(self.session.cache_folder),
         }
         pool, timeout_s = self.session.pool, self.settings.timeout_s
-        kind = ProcessKind(self.allocator.stand_in(spec.backend), self.settings.threads, "build")
-        connection = pool.take(kind, timeout_s)
+        connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), timeout_s)
         try:
             built = request(connection, job, f"building {spec}", timeout_s, partial(self._answer, notes))
         finally:

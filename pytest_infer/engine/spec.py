@@ -45,13 +45,14 @@ class Build:
     """What a backend built for a spec, ready to load. Get one from `Runner.build`."""
 
     spec: CaseSpec
+    """Where a PyTorch model was exported, its model is the ONNX file."""
     path: Path
     """What the backend loads: a file or folder, or the `module:qualname` of a callable."""
     build_ms: float = 0.0
     notes: Sequence[str] = ()
     environment: Environment = field(default_factory=Environment)
     source_sha256: str | None = None
-    """The digest of the user's own file. A callable has none."""
+    """The digest of the user's own file, or of its export. A callable that runs as it is has none."""
     owner: str = ""
     """What comes before the model's name in messages, such as "the baseline's "."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from pytest_infer import settings
 from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import HasReference, has
+from pytest_infer.backends.python import uses_gpu
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.models import model_files
@@ -34,7 +35,8 @@ def variant(
 
 def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
     if is_python_file(model.path) or is_python_file(own.model.path):
-        return is_python_file(model.path) == is_python_file(own.model.path)
+        both = is_python_file(model.path) and is_python_file(own.model.path)
+        return both and (own.backend != "python" or not uses_gpu(model.path))
     return is_torch(model.path) or own.backend not in registry.TORCH
 
 
@@ -47,8 +49,10 @@ def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -
     own, options = runner.spec, options or {}
     if is_python_file(model.path):
         # Options that name backend python are meant for the reference, unless the case runs there too.
-        addressed = {} if own.backend == "python" else variant(runner, model, "python", "fp32", {}).options
-        return CaseSpec(model, "python", "fp32", own.batch, {**addressed, **options})
+        is_own = model.path == own.model.path and own.backend in registry.PYTHON
+        name = own.backend if is_own else registry.default_for(model.path)
+        addressed = {} if own.backend == name else variant(runner, model, name, "fp32", {}).options
+        return CaseSpec(model, name, "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
     # A user's own backend may read PyTorch's files itself, and then names its own reference.
     if is_factory(model.path) or (is_torch(model.path) and not has(backend, HasReference)):

@@ -48,7 +48,7 @@ class Infer:
 
     def run(self, inputs: object) -> Arrays:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
-        with self._measuring(judged=False) as context:
+        with self._measuring(inputs, judged=False) as context:
             engine = context.engine()
             return engine.run(bind(inputs, engine.info.inputs))
 
@@ -90,7 +90,7 @@ class Infer:
         queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
         """
         traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
-        with self._measuring() as context:
+        with self._measuring(inputs) as context:
             return benchmark(context, inputs, traffic, prefix)
 
     def agreement(
@@ -138,7 +138,7 @@ class Infer:
             if not isinstance(value, str | None):
                 raise InputError(f"compare({name}=) cannot be {value!r}: give one name, as text.")
         options = settings.checked(settings.backend_options, options or {}, "compare(options=)")
-        with self._measuring() as context:
+        with self._measuring(inputs) as context:
             variant = variants.variant(context.runner, other, backend, precision, options)
             return compare(context, variant, inputs, prefix, by_layer=layers)
 
@@ -154,7 +154,7 @@ class Infer:
         """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
         recorder = self._context.recorder
         if path is None and not recorder.ingested:
-            with self._measuring(judged=False) as context:
+            with self._measuring(inputs, judged=False) as context:
                 return profiling.profile(context, inputs)
         run = recorder.result if path is None else self._read_log(path, format, select, batch)
         if not run.layers:
@@ -190,7 +190,7 @@ class Infer:
             scores.record(context, name, value, None if better is _HIGHER else better)
 
     @contextmanager
-    def _measuring(self, *, judged: bool = True) -> Iterator[Context]:
+    def _measuring(self, inputs: object = None, *, judged: bool = True) -> Iterator[Context]:
         if judged and self._context.recorder.closed:
             raise InputError(
                 "The test has ended and has its verdict, so no limit or baseline would judge this. Measure "
@@ -199,6 +199,7 @@ class Infer:
         if judged:
             # The other revision runs first, so that it has the device and its memory to itself.
             _ = self._context.other_case
+        self._context.runner.given_inputs = inputs
         with diagnosis.explaining_non_finite(self._context.runner):
             yield self._context
         self._context.recorder.note(*self._context.runner.dataset_notes)

@@ -20,7 +20,7 @@ from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
 # A test may have recorded one of these names before they were built in, and its own value wins.
-_OVERRIDABLE = ("model_mb", "rss_growth_mb", "quantised_share")
+_OVERRIDABLE = ("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share")
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 

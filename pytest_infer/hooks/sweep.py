@@ -63,10 +63,11 @@ def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
     if listed is None:
         return (default,)
     if "backends" in test.marker:
-        return listed
+        # A file that says that it uses a GPU must lease one.
+        return [default if name == "python" and default in registry.PYTHON else name for name in listed]
     if is_python_file(model.path):
-        return (default,) if "python" in listed or "backends" not in test.sources.flags else ()
-    unfit = ("python", *(() if is_torch(model.path) else registry.TORCH))
+        return (default,) if {"python", default} & {*listed} or "backends" not in test.sources.flags else ()
+    unfit = (*registry.PYTHON, *(() if is_torch(model.path) else registry.TORCH))
     return tuple(name for name in listed if name not in unfit)
 
 

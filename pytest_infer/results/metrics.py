@@ -58,7 +58,7 @@ _BUILT_IN = {
     "cpu_wait": MetricInfo("timing", "share", "neither", "benchmark"),
     "calls": MetricInfo("count", "calls", "neither", "benchmark"),
     "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
-    "peak_rss_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
+    "peak_(rss|device)_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
     "rss_growth_mb": MetricInfo("resource", "MB", "lower", "benchmark"),
     "model_mb": MetricInfo("resource", "MB", "lower", tracked=True),
     "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),

@@ -28,6 +28,7 @@ PEAK, GROWTH = "peak_rss_mb", "rss_growth_mb"
 _ALLOWANCES = {
     PEAK: _Allowance(0.3, 64, "the engine's peak memory"),
     GROWTH: _Allowance(1.0, 1, "the memory that the timed calls left behind"),
+    "peak_device_mb": _Allowance(0.3, 32, "the engine's peak memory on its device"),
     "load_ms": _Allowance(0.8, 300, "loading"),
     "first_ms": _Allowance(0.8, 100, "the first call"),
 }
@@ -55,6 +56,8 @@ def checks(
         return []
     same_machine = today.machine == saved.machine
     comparable = {PEAK: True, GROWTH: True, "load_ms": same_machine}
+    # Another GPU makes a runtime choose other kernels, whose scratch memory can be of any size.
+    comparable["peak_device_mb"] = today.machine.get("device") == saved.machine.get("device")
     comparable["first_ms"] = same_machine and other_inputs_mb is None
     found = []
     for metric, allowance in _ALLOWANCES.items():

@@ -80,6 +80,15 @@ class TorchCudaBackend(TorchBackend):
         return CudaEngine(built, case, _compile_arguments(case.options))
 
 
+class OnnxExporter(TorchBackend):
+    """Stands in for a backend in the process that exports a model. What it builds is an ONNX file."""
+
+    def build(self, job: BuildJob) -> Path:
+        from pytest_infer.backends.torch.export import export
+
+        return export(job)
+
+
 def _compile_arguments(options: Mapping[str, Any]) -> dict[str, Any] | None:
     """The arguments of torch.compile, or None for eager mode."""
     parsed = parse_options(options, _PARSERS, "Backend torch")

@@ -22,6 +22,7 @@ class CudaEngine(TorchEngine):
 
     def __init__(self, built: Path, case: Case, compiler: Mapping[str, Any] | None) -> None:
         index = int(case.device)
+        torch.cuda.init()
         # The user's code may say "cuda", which must mean the leased GPU.
         torch.cuda.set_device(index)
         if case.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):

@@ -75,6 +75,7 @@ class ExportedNetwork(Network):
     """The program in a `.pt2` file, which takes its arguments exactly as they were exported."""
 
     def __init__(self, program: Any) -> None:
+        self.program = program
         specs = program.graph_signature.input_specs
         self._leaves = [each.arg for each in specs if each.kind.name == "USER_INPUT"]
         self._structure = program.call_spec.in_spec
@@ -106,9 +107,9 @@ def open_network(source: Path, device: torch.device, dtype: torch.dtype) -> Netw
 
         with source.open("rb") as file:
             network = ExportedNetwork(move_to_device_pass(torch.export.load(file), device))
-    # `to(dtype)` would also drop the imaginary part of complex buffers.
+    # `to(dtype)` would also drop the imaginary part of complex buffers, and TorchScript hides `bfloat16`.
     cast = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half"}[dtype]
-    getattr(network.module, cast)().to(device)
+    getattr(torch.nn.Module, cast)(network.module).to(device)
     return network
 
 

@@ -36,6 +36,7 @@ _PACKAGES = {
     ("cpu", "cuda", "dcu", "onnxruntime"): r"onnxruntime(-(?!extensions|genai|tools).+)?",
     ("dla", "tensorrt"): r"tensorrt(-cu\d+)?",
     ("litert",): r"ai-edge-litert|tflite-runtime",
+    ("torch", "torch-cuda"): r"torch",
     ("openvino",): r"openvino",
     ("tensorflow", "tensorflow-gpu", "tftrt"): r"tensorflow(-(cpu|gpu|rocm|macos|aarch64))?|tf-nightly",
 }

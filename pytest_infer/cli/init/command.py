@@ -14,7 +14,7 @@ from pytest_infer.cli import terminal
 from pytest_infer.cli.init import bytemlperf, smoke_run, template
 from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
-from pytest_infer.models.model import Model
+from pytest_infer.models.model import Model, is_torch
 from pytest_infer.wording import printable
 
 _BATCHES = (1, 4)
@@ -84,6 +84,8 @@ def _model(source: str | Path, shapes: dict[str, tuple[int, ...]]) -> Model:
 def _usual_backend(path: Path | str) -> str:
     if isinstance(path, Path) and (path / _SAVED_MODEL).exists():
         return "tensorflow"
+    if is_torch(path):
+        return "torch"
     return _BACKENDS.get(Path(path).suffix.lower(), "cpu")
 
 

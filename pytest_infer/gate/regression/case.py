@@ -95,7 +95,7 @@ def _is_same_model(runner: Runner, entry: Result) -> bool:
         entry.source_sha256,
         *(each.get("source") for each in entry.scored_by.values()),
     }
-    path = runner.spec.model_file()
+    path = runner.exported(runner.spec)[0].model_file()
     return not is_factory(path) and model_files.sha256_of(path) in known
 
 

@@ -1,0 +1,1 @@
+"""Tells the direction of the stripes in a noisy image."""

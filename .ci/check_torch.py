@@ -8,6 +8,7 @@ It needs torch and the dependencies in pyproject.toml, and pytest-infer itself n
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ def build():
         nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     )
 """
-# A baseline keeps a file and no code, so the paired check needs the file.
+# A baseline keeps a file and no code, so it pairs only the file. --infer-against pairs the code.
 TEST = """
 import pytest
 import torch
@@ -39,6 +40,10 @@ pytestmark = pytest.mark.infer(batches=[{batch}])
 def test_file(infer):
     infer.benchmark()
 
+@pytest.mark.infer(model=Model(build, shapes=SHAPES))
+def test_code(infer):
+    infer.benchmark()
+
 @pytest.mark.infer(model=Model(build, shapes=SHAPES), precisions=["fp32", "fp16"])
 @pytest.mark.infer_limits(precision="fp32", min_sqnr_db=90)
 @pytest.mark.infer_limits(precision="fp16", min_sqnr_db=40)
@@ -49,7 +54,7 @@ def test_callable(infer):
 
 
 def run_pytest(folder, backend, *arguments, status=0):
-    """The checks that regressed, by metric."""
+    """Returns the metrics that regressed."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONDONTWRITEBYTECODE": "1",
@@ -63,32 +68,43 @@ def run_pytest(folder, backend, *arguments, status=0):
         sys.exit(f"pytest {' '.join(arguments)} ended with status {ended}, and {status} was expected.")
     results = json.loads((folder / "report.json").read_text())["results"]
     checks = (check for row in results for check in row["checks"])
-    return {(check["metric"], check["kind"]) for check in checks if check["verdict"] == "regressed"}
+    return {check["metric"] for check in checks if check["verdict"] == "regressed"}
+
+
+def check_gate(folder, backend):
+    on_gpu = backend == "torch-cuda"
+    # On a GPU, the arithmetic must outweigh the copies and the launches.
+    width, side, batch = (128, 128, 16) if on_gpu else (16, 32, 2)
+    (folder / "test_gate.py").write_text(TEST.format(side=side, batch=batch))
+    (folder / "network.py").write_text(NETWORK.format(width=width))
+    gates = [("--infer-baseline=baseline", "-k", "test_file")]
+    if shutil.which("git"):
+        author = ["-c", "user.name=check", "-c", "user.email=check@example.org", "-c", "commit.gpgsign=false"]
+        for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Add the network"]):
+            subprocess.run(["git", *command], cwd=folder, check=True)
+        gates.append(("--infer-against=HEAD", "-k", "test_code"))
+    else:
+        print("There is no git, so --infer-against is not checked.", flush=True)
+    run_pytest(folder, backend, "--infer-save-baseline=baseline", "-k", "not test_code")
+    run_pytest(folder, backend, *gates[0])
+
+    print("From here on the network is three times as wide, and each run must fail.", flush=True)
+    (folder / "network.py").write_text(NETWORK.format(width=3 * width))
+    for gate in gates:
+        if missed := {"qps", *["peak_device_mb"] * on_gpu} - run_pytest(folder, backend, *gate, status=1):
+            sys.exit(f"{gate[0]} missed the regression of {', '.join(sorted(missed))}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backend", nargs="?", default="torch-cuda", choices=["torch-cuda", "torch"])
     backend = parser.parse_args().backend
-    on_gpu = backend == "torch-cuda"
-    # On a GPU, the arithmetic must outweigh the copies and the launches.
-    width, side, batch = (128, 128, 16) if on_gpu else (16, 32, 2)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "pytest.ini").touch()
+        (folder / ".gitignore").write_text("report.json\n")
         run_pytest(folder, backend, "--pyargs", "pytest_infer.conformance")
-
-        (folder / "test_gate.py").write_text(TEST.format(side=side, batch=batch))
-        (folder / "network.py").write_text(NETWORK.format(width=width))
-        run_pytest(folder, backend, "--infer-save-baseline=baseline")
-        gate = ("--infer-baseline=baseline", "-k", "test_file")
-        run_pytest(folder, backend, *gate)
-
-        print("The next run has a network three times as wide, and must fail.", flush=True)
-        (folder / "network.py").write_text(NETWORK.format(width=3 * width))
-        wanted = {("qps", "paired"), *([("peak_device_mb", "stored")] if on_gpu else [])}
-        if missed := wanted - run_pytest(folder, backend, *gate, status=1):
-            sys.exit(f"The gate missed these regressions: {sorted(missed)}.")
+        check_gate(folder, backend)
     print(f"Backend {backend} passed the kit and the gate.")
 
 

@@ -8,7 +8,7 @@ from pytest_infer.reports.rows import case_names, first_names
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED
 
-HOW_TO_DROP = "To drop a baseline's missing entries, add --infer-drop-missing to the run that saves it."
+HOW_TO_DROP = "A saved baseline keeps missing entries until the run that saves it has --infer-drop-missing."
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 

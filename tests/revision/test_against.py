@@ -265,3 +265,10 @@ def test_each_reason_for_having_no_other_side_is_explained(project):
     assert "git fetch --unshallow" in refusal(folder="../shallow", against="origin/main")
     (project.path / ".git").rename(project.suite.path / "moved")
     assert "needs a git repository" in refusal()
+
+
+def test_the_plugin_may_be_named_in_the_ini_file(project):
+    project.write("pytest.ini", "[pytest]\npythonpath = src\naddopts = -p infer\nfilterwarnings = error\n")
+    project.branch()
+    run = project.run()
+    assert (run.ret, run.checks[TOP1]) == (0, "ok")

@@ -63,8 +63,10 @@ def serve(descriptor: int) -> None:
     sys.path.append(start["folder"])
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, start["cpus"])
-    sys.argv[1:] = arguments = [*start["arguments"], "-p", "no:infer", f"--confcutdir={server.checkout}"]
-    status = pytest.main(arguments, plugins=[import_module("pytest_infer.plugin"), server])
+    # pytest would warn that the package was imported before it started, and a suite may fail on warnings.
+    sys.modules["pytest_infer"].__doc__ = "PYTEST_DONT_REWRITE"
+    sys.argv[1:] = arguments = [*start["arguments"], f"--confcutdir={server.checkout}"]
+    status = pytest.main(arguments, plugins=[server])
     sys.stdout.flush()
     # This answers "quit", or else the start of a pytest that never got as far as running tests.
     server.send({"problem": f"Its pytest ended with status {int(status)}.", "see_output": True})
@@ -84,6 +86,13 @@ class OtherSide:
 
     def send(self, message: Mapping[str, Any]) -> None:
         frames.write(self._channel.sendall, message)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        # The plugin may have been named on today's command line only, or be absent from this interpreter.
+        plugin = import_module("pytest_infer.plugin")
+        if not early_config.pluginmanager.is_registered(plugin):
+            early_config.pluginmanager.register(plugin, plugin.__name__)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:

@@ -54,7 +54,7 @@ def test_named_backends_are_required_and_a_hang_ends(boards, monkeypatch):
 
 def test_a_default_backend_that_does_not_import(suite, monkeypatch):
     suite.write("absent/onnxruntime.py", "raise ImportError('libc is too old')")
-    monkeypatch.setenv("PYTHONPATH", str(suite.path / "absent"))
+    monkeypatch.syspath_prepend(suite.path / "absent")
     monkeypatch.setattr(registry, "names", list)
     said = command("doctor")
     assert said.status == 1

@@ -272,3 +272,11 @@ def test_the_plugin_may_be_named_in_the_ini_file(project):
     project.branch()
     run = project.run()
     assert (run.ret, run.checks[TOP1]) == (0, "ok")
+
+
+def test_a_skipped_test_is_missing_only_if_the_other_side_runs_it(project):
+    test = "@pytest.mark.skipif({}, reason='later')\ndef test_{}(infer):\n    infer.record(score=1)\n"
+    project.suite.test(test.format(True, "never") + test.format(False, "once"), "project/tests/test_net.py")
+    project.branch()
+    project.edit("tests/test_net.py", "False", "True")
+    assert [each["id"] for each in project.run().missing] == ["tests/test_net.py::test_once"]

@@ -114,7 +114,9 @@ class OtherSide:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {
-            stable_name(item): item for item in session.items if "infer" in getattr(item, "fixturenames", ())
+            stable_name(item): item
+            for item in session.items
+            if "infer" in getattr(item, "fixturenames", ()) and not _is_marked_to_skip(item)
         }
         target = session.config.stash[SOURCES].resolve().target
         cases = [_named(test, item, target).to_json() for test, item in items.items()]
@@ -188,6 +190,13 @@ class OtherSide:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config_file = config.inipath
+
+
+def _is_marked_to_skip(item: pytest.Item) -> bool:
+    """Such a test is no case of this side, so today's side does not miss it by skipping it too."""
+    marks = item.iter_markers("skipif")
+    conditions = (each for mark in marks for each in (*mark.args, mark.kwargs.get("condition")))
+    return any(item.iter_markers("skip")) or any(each and not isinstance(each, str) for each in conditions)
 
 
 def _named(test: str, item: pytest.Item, target: str | None) -> Result:

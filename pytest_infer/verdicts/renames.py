@@ -6,8 +6,8 @@ It goes by names alone, since it must see every test of the run before any has m
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from pytest_infer.results.schema import Result
@@ -43,11 +43,7 @@ class Named:
     def family(self) -> Family:
         file, _, name = self.test.partition("::")
         function, _, parameters = name.partition("[")
-        # pytest escapes what is not ASCII in an id.
-        text, model = (
-            f"-{parameters.removesuffix(']')}-",
-            (self.model or "").encode("unicode_escape").decode(),
-        )
+        text, model = f"-{parameters.removesuffix(']')}-", _as_in_id(self.model or "")
         in_zoo = bool(model) and f"-{model}-" in text
         text = text.replace(f"-{model}-", "-", 1) if in_zoo else text
         parts = text.replace(f"-b{self.batch}-", "-", 1).split("-")
@@ -70,7 +66,8 @@ def find(
 
     `is_gone` is false for a family that may exist in a part of the suite that was not collected.
     """
-    today, saved = _by_family(cases), _by_family(entries)
+    saved = _by_family(entries)
+    today = _by_family(_with_models(cases, saved))
     new = {family: members for family, members in today.items() if family not in saved}
     gone = {family: members for family, members in saved.items() if family not in today and is_gone(family)}
     matches = {family: (family, True) for family in today if family in saved} | _clear_matches(new, gone)
@@ -97,6 +94,40 @@ def _by_family(named: Iterable[Named]) -> _Families:
     for each in named:
         families[each.family].append(each)
     return families
+
+
+def _as_in_id(name: str) -> str:
+    """pytest escapes what is not ASCII in an id."""
+    return name.encode("unicode_escape").decode()
+
+
+def _with_models(cases: Iterable[Named], saved: _Families) -> Iterator[Named]:
+    """Reads the name of a fixture's model from the case's id, at the place where an entry's id has one.
+
+    An entry knows its model and collection does not, so the same id would otherwise give two families.
+    """
+    zoo = [(family, _parameters(entries[0])) for family, entries in saved.items() if family.zoo_model]
+    models = {parameters: family.zoo_model for family, parameters in zoo}
+    places: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    for family, parameters in zoo:
+        before, _, after = parameters.partition(f"-{_as_in_id(family.zoo_model or '')}-")
+        places[family.function].add((f"{before}-", f"-{after}"))
+    for case in cases:
+        if case.model or case.family in saved:
+            yield case
+            continue
+        text = _parameters(case)
+        names = (
+            text[len(before) : -len(after)]
+            for before, after in sorted(places[case.family.function])
+            if text.startswith(before) and text.endswith(after)
+        )
+        yield replace(case, model=models.get(text) or next(filter(None, names), None))
+
+
+def _parameters(named: Named) -> str:
+    """The parts of the id other than the batch size, each between dashes."""
+    return f"-{'-'.join(replace(named, model=None).family.parameters)}-"
 
 
 def _clear_matches(new: _Families, gone: _Families) -> dict[Family, tuple[Family, bool]]:

@@ -75,3 +75,20 @@ def test_a_match_by_elimination_asks_for_more_evidence():
 def test_a_renamed_model_gets_the_only_entry_of_its_test(saved, expected):
     entry = Entries(Result(id="t", model=name) for name in saved).match(Result(id="t", model="v3")).entry
     assert (entry and entry.model) == expected
+
+
+def test_a_model_that_a_fixture_gives_is_known_by_its_name_in_the_id():
+    def found(*today):
+        return {test: each.test for test, each in find(today, [entry], lambda family: True).items()}
+
+    entry = Named("a.py::test_net[cpu-fp32-b1-net]", "net", 1)
+    added = Named("a.py::test_tiny[cpu-fp32-b1]", "tiny", 1)
+    assert found(Named(entry.test, None, 1), added) == {}
+    assert found(Named(entry.test, None, 1), Named("a.py::test_net[cpu-fp32-b1-tiny]", None, 1)) == {}
+    for test, batch in [
+        ("b.py::test_net[cpu-fp32-b1-net]", 1),
+        ("a.py::test_score[cpu-fp32-b1-net]", 1),
+        ("a.py::test_net[cpu-fp32-b1-net-v2]", 1),
+        ("a.py::test_net[cpu-fp32-b8-net]", 8),
+    ]:
+        assert found(Named(test, None, batch), added) == {test: entry.test}

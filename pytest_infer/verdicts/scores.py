@@ -231,11 +231,12 @@ class _Rule:
     def switched_off(self, before: float) -> str | None:
         """A failure's message, if the user's tolerance lets a fraction fall all the way to 0."""
         info, allowed = built_in(self.metric), self.allowed(before)
-        own = self.metric in self.tolerances.by_metric
+        own = self.tolerances.by_metric.get(self.metric)
         is_fraction = self._higher and (0 < before <= 1 or (before == 0 and info and info.unit == "share"))
         if self._is_relative or self._is_agreement_db or not (own or self.tolerances.accuracy):
             return None
-        if not is_fraction or allowed < max(before, _LARGE_TOLERANCE):
+        all_of_it = own and own.relative and own.amount >= 1 and before > 0
+        if not is_fraction or (allowed < max(before, _LARGE_TOLERANCE) and not all_of_it):
             return None
         return (
             f"{self.metric} cannot be judged: it is {figure(before)} in the baseline, and a tolerance of "

@@ -94,6 +94,11 @@ def test_a_tolerance_that_could_never_fail_fails(loose):
     assert (failed.verdict, "would let it fall to 0" in failed.message) == ("regressed", True)
 
 
+def test_a_tolerance_of_all_of_a_low_score_fails():
+    assert check("map", 0.37, 0, own={"map": "100%"}).verdict == "regressed"
+    assert check("map", 0.37, 0.3, own={"map": "50%"}).verdict == "ok"
+
+
 def test_a_large_tolerance_suits_a_score_that_is_no_fraction():
     assert check("mae", 30, 31, "lower", samples=100, accuracy=2).verdict == "ok"
     assert check("top1", 0.002, 0.002, samples=1000, accuracy=0.005).verdict == "ok"

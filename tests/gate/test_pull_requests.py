@@ -338,3 +338,18 @@ def test_memory_leaks_and_load_time_are_gated(suite, monkeypatch):
     assert red["allowed"] == []
     run.stdout.re_match_lines([r".* peak_rss_mb +stored +\+\d+% +ok"])
     assert "no paired check was made" in run.text
+
+
+def test_a_model_exported_again_for_another_batch_size_is_compared_with_the_stored_score(suite):
+    one_hot(suite.path / "data.npz")
+    classifier(suite.path / "net.onnx", batch=2)
+    suite.test(accuracy_tests(test_net="net").replace("[2, 4]", "[2]"))
+    suite.run(*MAIN).assert_outcomes(passed=1)
+    suite.test(accuracy_tests(test_net="net").replace("[2, 4]", "[4]"))
+    classifier(suite.path / "net.onnx", batch=4, ruined=True)
+    run = suite.run(*PULL_REQUEST)
+    run.assert_outcomes(failed=1)
+    assert "at batch size 2" in run.text
+    classifier(suite.path / "net.onnx", batch=4)
+    suite.run(*MAIN).assert_outcomes(passed=1)
+    assert [entry["metrics"]["top1"] for entry in entries(suite) if entry["batch"] == 4] == [1]

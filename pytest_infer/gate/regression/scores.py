@@ -106,6 +106,12 @@ def _gated(measured: Measurement) -> list[str]:
     return [measured.name(name) for name, better in measured.better.items() if better != "neither"]
 
 
+def _is_other_model(today: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """False where that is not known, as for code. Each argument is a score's `scored_by`."""
+    known = today.get("model") and saved.get("model")
+    return bool(known) and all(today.get(role) != saved.get(role) for role in ("model", "source"))
+
+
 def _score_in(measured: Measurement, name: str) -> Score:
     metric = name.removeprefix(measured.prefix)
     behind = measured.scored_on.get(metric, {})
@@ -155,7 +161,8 @@ class _BasisFinder:
         result, entry = self._context.recorder.result, self._entry
         ours, theirs = Score.of(result, name), Score.of(entry, name)
         saved_data, same_batch = scores.data_behind(entry, name), entry.batch == result.batch
-        if same_batch and scores.same_data(scores.data_behind(result, name), saved_data):
+        same_data = scores.same_data(scores.data_behind(result, name), saved_data)
+        if same_batch and same_data:
             return _Basis(ours, theirs)
         today, saved = result.scored_by.get(name, {}), scores.model_behind(entry, name)
         alike = saved.get("options", {}) == today.get("options", {}) and today.get("model")
@@ -178,6 +185,9 @@ class _BasisFinder:
         if same_file or same_source:
             self.notes.append("the data or the batch size is new, and the model is the baseline's own")
             return _Basis(ours, ours)
+        if same_data and _is_other_model(today, saved):
+            # A model that was exported for one batch size cannot run at today's, and its score still stands.
+            return _Basis(ours, theirs, f" at batch size {entry.batch}")
         why = other if isinstance(other, str) else f"the baseline's model gives no {name}"
         return f"{scores.other_data(name, result, entry)}, and {why}"
 

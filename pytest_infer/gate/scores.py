@@ -121,6 +121,8 @@ def agreement(
         context, variants.reference(runner, model or runner.spec.model, options), options
     )
     first = agree(engine, reference)
+    if context.recording:
+        context.recording.note_engine(runner)
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, _limits_on_itself(context, built, measured))
     recorder.add_judgement(scores.judge(context, first, agree_again))

@@ -15,7 +15,7 @@ from pytest_infer.child.server import Message
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
-from pytest_infer.errors import EngineError
+from pytest_infer.errors import EngineError, InputError
 from pytest_infer.models.model import Model
 from pytest_infer.results.schema import Result
 from pytest_infer.revision import dependencies, isolation, samples
@@ -37,6 +37,7 @@ class OtherCase:
             record = revision.run({"test": test, **self._case()}, self._place(), self._samples)
         except EngineError as error:
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
+        self._require_own_model(record.get("model_file"))
         self._sources: Sequence[str] = record.get("sources", ())
         self.same_samples = not record.get("other_samples")
         row = Result.from_json(record["result"])
@@ -98,6 +99,15 @@ class OtherCase:
             return False
         # The tests count too, since a fixture may write what the model's code then reads.
         return not dependencies.can_reach(revision.changed, {*used, *self._sources}, checkout)
+
+    def _require_own_model(self, file: str | None) -> None:
+        tree = self._revision.tree
+        if file and any(name in self._revision.changed for name in relative_to(tree, [file])):
+            raise InputError(
+                f"The test of {self.title} runs {file}, which is the working tree's and has changed, so it "
+                "would be compared with itself. Name the model relative to the test file, and not by an "
+                "absolute path. To merge that fix, run once with --infer-against= alone."
+            )
 
     def _todays_variables(self) -> dict[str, str | None]:
         changed = changed_variables(self._revision.invocation.variables)

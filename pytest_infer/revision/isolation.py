@@ -24,11 +24,13 @@ def variables(
     inherited = {
         name: value for name, value in git.without_local(start).items() if not name.startswith("PYTEST_XDIST")
     }
+    # The home folder may be a work tree, and it holds the user's packages and caches.
+    inherited |= {name: _own(value, tree, checkout) for name, value in inherited.items() if name != "HOME"}
     # Coverage slows the code that it traces, so it must trace both sides or neither.
     inherited |= {
         name: value for name, value in os.environ.items() if name.startswith(("COV_CORE_", "COVERAGE_"))
     }
-    paths = [Path(entry).absolute() for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    paths = [Path(entry).absolute() for entry in start.get("PYTHONPATH", "").split(os.pathsep) if entry]
     if not own_python:
         # Anything outside the project would hand the other interpreter this one's runtime.
         inherited.pop("PYTHONHOME", None)
@@ -43,6 +45,15 @@ def variables(
         "PYTHONPATH": os.pathsep.join(map(str, [STARTUP_FILE.parent, *paths])),
         sitecustomize.VARIABLE: json.dumps(guard),
     }
+
+
+def _own(value: str, tree: Path, checkout: Path) -> str:
+    """The checkout's path, if a variable such as GITHUB_WORKSPACE names a file or folder that git tracks."""
+    if value.startswith(os.sep) and (path := Path(os.path.realpath(value))).is_relative_to(tree):
+        inner = path.relative_to(tree)
+        if git.names(checkout, "ls-files", "--", f":(literal){inner}"):
+            return str(checkout / inner) + os.sep * value.endswith(os.sep)
+    return value
 
 
 def _installed_copies(tree: Path, checkout: Path) -> dict[str, Sequence[str]]:

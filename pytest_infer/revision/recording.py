@@ -13,6 +13,7 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
+from pytest_infer.models.model import is_python_file
 from pytest_infer.revision import samples
 
 # pytest sets these anew for each test and worker.
@@ -37,6 +38,12 @@ class TimedSide:
     modules: Sequence[str]
     """The project's files that its engine imported, relative to the checkout."""
 
+    def needed_files(self) -> list[str]:
+        """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
+        named = (str(value) for value in (*self.options.values(), *self.variables.values()))
+        files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
+        return files + [self.path] * is_python_file(self.path)
+
 
 @dataclass
 class Recording:
@@ -52,6 +59,7 @@ class Recording:
     """Why the two sides could not be given the same samples."""
     timed: dict[str, TimedSide] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)
+    model_file: str | None = None
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
         """The dataset to use in place of the test's own."""
@@ -68,6 +76,8 @@ class Recording:
     def note_engine(self, runner: Runner) -> list[str]:
         modules = relative_to(self.checkout, runner.engine().module_files())
         self.modules.update(modules)
+        if isinstance(source := runner.spec.source, Path):
+            self.model_file = str(source.resolve())
         return modules
 
     def note_benchmark(self, runner: Runner, prefix: str, batches: Sequence[Arrays]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -280,3 +281,48 @@ def test_a_skipped_test_is_missing_only_if_the_other_side_runs_it(project):
     project.branch()
     project.edit("tests/test_net.py", "False", "True")
     assert [each["id"] for each in project.run().missing] == ["tests/test_net.py::test_once"]
+
+
+WEIGHTS_FIXTURE = """
+    import pytest
+
+    @pytest.fixture(autouse=True)
+    def weights(tmp_path, monkeypatch):
+        (tmp_path / "weights").write_text("1.0")
+        monkeypatch.setenv("WEIGHTS", str(tmp_path / "weights"))
+"""
+READS_WEIGHTS = "import os\nCOST_MS, SIGN = float(open(os.environ['WEIGHTS']).read()), 1"
+
+
+def test_each_side_has_temporary_files_of_its_own_and_a_cached_result_needs_them(project, monkeypatch):
+    (temporary := project.suite.path / "temporary").mkdir()
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(temporary))
+    project.write("conftest.py", WEIGHTS_FIXTURE)
+    project.write("src/pkg/network.py", READS_WEIGHTS)
+    project.edit("pytest.ini", "[pytest]", f"[pytest]\naddopts = --basetemp={temporary}/fixed")
+    project.branch()
+    project.edit("conftest.py", '"1.0"', '"1.3"')
+    for _ in range(2):
+        assert "the typical call takes +30.0%" in project.run(f"--basetemp={temporary}/fixed").text
+        shutil.rmtree(temporary)
+        temporary.mkdir()
+
+
+def test_a_variable_that_names_tracked_files_names_each_sides_own(project, monkeypatch):
+    monkeypatch.setenv("WEIGHTS", str(project.write("weights", "1.0")))
+    project.write("src/pkg/network.py", READS_WEIGHTS)
+    project.branch()
+    project.write("weights", "1.3")
+    assert "the typical call takes +30.0%" in project.run().text
+
+
+def test_a_changed_model_that_the_other_side_takes_from_the_working_tree_is_refused(project):
+    classifier(model := project.path / "net.onnx")
+    one_hot(project.path / "tests/samples.npz")
+    marker = f"@pytest.mark.infer(model={str(model)!r}, dataset='samples.npz')"
+    project.suite.test(f"{marker}\ndef test_net(infer):\n    infer.accuracy()", "project/tests/test_net.py")
+    project.branch()
+    assert project.run().ret == 0
+    classifier(model, ruined=True)
+    run = project.run()
+    assert (run.ret, "so it would be compared with itself" in run.text) == (1, True)

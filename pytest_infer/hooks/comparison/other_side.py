@@ -30,7 +30,6 @@ from pytest_infer.fixtures.stash import (
     params_of,
 )
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
-from pytest_infer.models.model import is_python_file
 from pytest_infer.results.schema import Result
 from pytest_infer.revision.recording import Recording, relative_to
 from pytest_infer.storage import frames
@@ -50,6 +49,8 @@ _OPTIONS = {
     "maxfail": 0,
 }
 _OPTIONS |= dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "looponfail"), False) | {"xmlpath": None}
+# pytest empties this folder, so the other side would put its own files in the place of today's.
+_OPTIONS["basetemp"] = None
 
 
 def serve(descriptor: int) -> None:
@@ -156,12 +157,13 @@ class OtherSide:
             "result": result.to_json(),
             "failed": result.outcome == "failed",
             "timed": {prefix: asdict(side) for prefix, side in recording.timed.items()},
+            "model_file": recording.model_file,
             "own_data": recording.own_data,
             "other_samples": recording.other_samples,
             "threads": plan.settings.threads if plan else request["threads"],
             "sources": sorted({*self._sources(), *recording.modules}),
             "needs": [
-                *(side.path for side in recording.timed.values() if is_python_file(side.path)),
+                *(path for side in recording.timed.values() for path in side.needed_files()),
                 *map(str, kept),
             ],
         }

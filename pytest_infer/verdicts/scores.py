@@ -248,7 +248,7 @@ class _Rule:
         """Names the smallest tolerance that would pass, unless that would switch the check off."""
         flags, passing = self.tolerances.flag_prefix, _rounded_up(loss)
         if self._higher and 0 < before <= 1 and passing >= max(before, _LARGE_TOLERANCE):
-            return "If that is intended, save the baseline again."
+            return "If that is intended, save the baseline again, or with --infer-against, merge the change."
         if self._is_relative and before:
             return marker_advice(self.metric, f'"{math.ceil(loss / abs(before) * 100)}%"')
         if (

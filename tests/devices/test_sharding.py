@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -254,6 +255,17 @@ def state_of(pid):
         return "Z"
 
 
+def descendants_of(pid):
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            parents[stat.parent.name] = stat.read_text().rpartition(")")[2].split()[1]
+    family = [str(pid)]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+    return family[1:]
+
+
 @linux
 @pytest.mark.parametrize("count", [0, 1])
 def test_after_kill_9_no_engine_and_no_lease_is_left(suite, count):
@@ -261,13 +273,7 @@ def test_after_kill_9_no_engine_and_no_lease_is_left(suite, count):
     suite.test(STUCK_SUITE)
     run = start(suite, f"-n{count}", f"--infer-devices={CORES[0]}")
     wait_until((suite.path / "stuck").exists)
-    children = Path(f"/proc/{(suite.path / 'pids').read_text().split()[-1]}/stat").read_text()
-    owner = children.rpartition(")")[2].split()[1]
-    engines = [
-        path.name
-        for path in Path("/proc").glob("[0-9]*")
-        if state_of(path.name) != "Z" and f"\nPPid:\t{owner}\n" in (path / "status").read_text()
-    ]
+    engines = descendants_of(run.pid)
     assert {"T", "S"} <= set(map(state_of, engines))
     run.kill()
     run.wait()

@@ -24,7 +24,9 @@ def test_the_idle_side_is_stopped_so_that_it_cannot_spin(suite):
             other = Path("b" if case.options["side"] == "a" else "a")
 
             def call(inputs):
-                if other.exists() and (pid := int(other.read_text())) != os.getpid():
+                # Each load has a process of its own, so the other side's last one may have ended.
+                pid = int(other.read_text()) if other.exists() else os.getpid()
+                if pid != os.getpid() and Path(f"/proc/{pid}").exists():
                     status = Path(f"/proc/{pid}/status").read_text()
                     # A stop that has been sent takes effect when the process next gets the CPU.
                     pending = int(status.split("ShdPnd:")[1].split()[0], 16) >> 18 & 1

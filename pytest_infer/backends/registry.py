@@ -45,6 +45,10 @@ def names() -> list[str]:
     return list({**_BUILT_IN, **_registered()})
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def third_party_names() -> list[str]:
     return list(_registered())
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
 from pytest_infer.errors import InputError
@@ -37,8 +37,8 @@ def find(folder: Path, sha256: str) -> Path | None:
     return path
 
 
-def keep(folder: Path, model: Path, sha256: str) -> None:
-    """Copies a model in, whole or not at all."""
+def keep(folder: Path, model: Path, sha256: str, put: Callable[[Path, Path], object] | None = None) -> None:
+    """Copies a model in, whole or not at all. `put` copies one file; the default also flushes it."""
     if find(folder, sha256):
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,9 @@ def keep(folder: Path, model: Path, sha256: str) -> None:
     try:
         for file in files:
             name = _MAIN_FILE if file == model else file.relative_to(root)
-            _copy(file, partial if files == [model] else partial / name)
+            target = partial if files == [model] else partial / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (put or _copy)(file, target)
         try:
             partial.rename(folder / sha256)
         except OSError:
@@ -60,9 +62,9 @@ def keep(folder: Path, model: Path, sha256: str) -> None:
 
 
 def stage(folder: Path, model: Path, sha256: str) -> None:
-    """As `keep`, during a test."""
+    """As `keep`, during a test. The copy is a scratch file until a save takes it."""
     try:
-        keep(folder, model, sha256)
+        keep(folder, model, sha256, shutil.copyfile)
     except OSError as error:
         raise InputError(
             f"The model cannot be copied to {folder} for the baseline: {error.strerror}. "
@@ -97,10 +99,22 @@ def prune(folder: Path, needed: Set[str]) -> None:
             _remove(path.rename(atomic.partial_in(folder)))
 
 
+def link(source: Path, target: Path) -> None:
+    """Takes a staged file, which nothing writes to again, without a second copy where the disk allows it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+    _flush(target)
+
+
 def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
-    with target.open("rb+") as file:
+    _flush(target)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 

@@ -138,7 +138,7 @@ def save(
                 entries |= {each.key: update.without_unmeasured(entries[each.key], each) for each in results}
                 dropped = {entry.key for entry in drop}
                 entries = {key: entry for key, entry in entries.items() if key not in dropped}
-            _write(current, entries.values(), [staged, *([against.models] if against else [])])
+            _write(current, entries.values(), staged, against)
     except OSError as error:
         raise _unsaved(folder, error) from None
     return sum(entry != current.entries.get(key) for key, entry in entries.items())
@@ -167,12 +167,17 @@ def _merged(current: Baseline, results: Sequence[Result], against: Baseline | No
     return entries
 
 
-def _write(baseline: Baseline, entries: Iterable[Result], sources: Sequence[Path]) -> None:
+def _write(baseline: Baseline, entries: Iterable[Result], staged: Path, against: Baseline | None) -> None:
     """Adds models before the file that names them and removes them after it, so a kill breaks nothing."""
     ordered = sorted(entries, key=lambda entry: [str(part) for part in entry.key])
     needed = {sha256 for entry in ordered for sha256 in entry.kept_models}
     for sha256 in sorted(needed):
-        if model := next(filter(None, (kept_models.find(source, sha256) for source in sources)), None):
+        offered = (staged / sha256).exists() or (against and (against.models / sha256).exists())
+        if not offered or kept_models.find(baseline.models, sha256):
+            continue
+        if model := kept_models.find(staged, sha256):
+            kept_models.keep(baseline.models, model, sha256, kept_models.link)
+        elif against and (model := kept_models.find(against.models, sha256)):
             kept_models.keep(baseline.models, model, sha256)
     machine = ordered[0].machine if ordered else {}
     atomic.write_text(baseline.file, results_file.render(Run(ordered, machine), sort_keys=True))

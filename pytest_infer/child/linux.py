@@ -145,6 +145,20 @@ def foreign_waits() -> Iterator[Callable[[], int]]:
         os.close(stat)
 
 
+def cpu_usage_of(call: Callable[[], object]) -> tuple[int, int]:
+    """The ns for which a call computed, and how often its thread blocked or was suspended meanwhile."""
+    if sys.platform != "linux":
+        raise NotImplementedError
+    import resource
+
+    switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    thread_ns, process_ns = time.thread_time_ns(), time.process_time_ns()
+    call()
+    # The calling thread is off its core while other threads of the engine have it.
+    used_ns = max(time.thread_time_ns() - thread_ns, (time.process_time_ns() - process_ns) // cpu_count())
+    return used_ns, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - switches
+
+
 def _write(path: str, text: str) -> None:
     with suppress(OSError):
         Path(path).write_text(text)

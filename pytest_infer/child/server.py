@@ -173,6 +173,17 @@ class EngineServer:
     def op_time_net(self, calls: int, batch: int) -> list[int]:
         return self._loop.time_net(calls, batch)
 
+    def op_time_on_cpu(self, batch: int) -> tuple[int, int]:
+        assert isinstance(self._loop, Sequential)
+        return self._loop.time_on_cpu(batch)
+
+    def op_watched(self) -> tuple[list[int], list[int]]:
+        loop = self._loop
+        return (loop.net_latencies_ns, loop.finite_batches) if isinstance(loop, Sequential) else ([], [])
+
+    def op_waited_ns(self) -> int:
+        return sum(linux.cpu_waits_ns().values())
+
     def op_summary(self, seconds: float) -> Message:
         assert isinstance(self._loop, ToolSummary)
         return dict(self._loop.metrics(seconds))
@@ -196,12 +207,13 @@ class EngineServer:
         while self._streams:
             self._streams.pop().close()
 
-    def op_profile(self, inputs: Arrays, seconds: float) -> list[Message]:
-        for _ in range(2):
-            start_ns = perf_counter_ns()
-            self._engine.run(inputs)
-        calls = int(seconds * 1e3 / max(_ms_since(start_ns), 1e-3))
-        calls = min(_MAX_PROFILED_CALLS, max(_MIN_PROFILED_CALLS, calls))
+    def op_profile(self, inputs: Arrays, seconds: float, calls: int | None) -> list[Message]:
+        if calls is None:
+            for _ in range(2):
+                start_ns = perf_counter_ns()
+                self._engine.run(inputs)
+            calls = int(seconds * 1e3 / max(_ms_since(start_ns), 1e-3))
+            calls = min(_MAX_PROFILED_CALLS, max(_MIN_PROFILED_CALLS, calls))
         assert has(self._engine, abilities.SupportsProfile)
         return [asdict(layer) for layer in self._engine.profile(inputs, calls)]
 

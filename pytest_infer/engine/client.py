@@ -128,6 +128,27 @@ class LoadedEngine:
         """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
         return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, batch=batch))
 
+    def time_in_slices(self, batch: int, slice_s: float) -> Iterator[tuple[int, int] | None]:
+        """Makes one call, which is suspended after each slice, and then yields None.
+
+        At its end it yields the call's CPU time in ns, and how often it blocked or was suspended.
+        """
+        self._connection.send({"op": "time_on_cpu", "batch": batch}, f"timing {self.title}", self._timeout_s)
+        while not self._connection.run_for(slice_s):
+            yield None
+        used_ns, switches = self._connection.receive()
+        self.suspend()
+        yield used_ns, switches
+
+    def watched(self) -> tuple[list[int], list[int]]:
+        """If the timed calls were long: their latencies less waits, and the batches seen to be finite."""
+        net_latencies_ns, finite_batches = self._request("watched", "running")
+        return list(net_latencies_ns), list(finite_batches)
+
+    def waited_ns(self) -> int:
+        """How long its threads have been ready to run without a core, in all."""
+        return int(self._request("waited_ns", "running"))
+
     def summary(self, seconds: float) -> dict[str, float]:
         """The metrics of a tool that gives no call's own time."""
         return dict(self._request("summary", "timing", self._timeout_s + seconds, seconds=seconds))
@@ -143,11 +164,12 @@ class LoadedEngine:
     def close_streams(self) -> None:
         self._request("close_streams", "closing the streams of")
 
-    def profile(self, inputs: Arrays, seconds: float) -> list[Layer]:
-        """The runtime's kernels, under its own names."""
+    def profile(self, inputs: Arrays, seconds: float = 0, *, calls: int | None = None) -> list[Layer]:
+        """The runtime's kernels, under its own names. Give `calls` only for an engine that is warm."""
         if not self._profiles:
             raise Unsupported(f"The backend of {self.title} gives no profile.")
-        return [Layer(**row) for row in self._request("profile", "profiling", inputs=inputs, seconds=seconds)]
+        rows = self._request("profile", "profiling", inputs=inputs, seconds=seconds, calls=calls)
+        return [Layer(**row) for row in rows]
 
     def usage(self) -> dict[str, float]:
         """The process's metrics, less those that would describe something other than the engine."""

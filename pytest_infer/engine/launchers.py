@@ -32,6 +32,9 @@ class Connection(Protocol):
     def send(self, request: Message, doing: str, timeout_s: float) -> None:
         """`doing` completes "The engine failed while ..." in a failure."""
 
+    def run_for(self, seconds: float) -> bool:
+        """Lets the server work on the last request, then suspends it. True once `receive` need not wait."""
+
     def receive(self, answer: Ask | None = None) -> Any:
         """The value of the last request. `answer` replies to what the server asks meanwhile."""
 
@@ -114,6 +117,9 @@ class _ChildConnection:
         except TypeError as error:
             raise errors.InputError(f"The model's inputs cannot be sent to it: {error}.") from None
 
+    def run_for(self, seconds: float) -> bool:
+        return self._process.run_for(seconds)
+
     def receive(self, answer: Ask | None = None) -> Any:
         reply = self._process.receive()
         while "ask" in reply and answer:
@@ -157,6 +163,10 @@ class _InProcessConnection:
         frames.write(wire.write, {**request, "cpus": []} if "cpus" in request else request)
         wire.seek(0)
         self._request = frames.read(wire)
+
+    def run_for(self, seconds: float) -> bool:
+        """The work is done in `receive`."""
+        return True
 
     def receive(self, answer: Ask | None = None) -> Any:
         self._answer = answer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -114,7 +115,7 @@ class ChildProcess:
         self._tick = tick
         self._suspended = self._closed = False
         self._doing = "starting"
-        self._timeout_s = self._deadline_s = 0.0
+        self._timeout_s = self._deadline_s = self._worked_s = 0.0
         output, their_output = os.pipe()
         self._output = _OutputTail(output)
         self._channel, theirs = socket.socketpair()
@@ -147,13 +148,27 @@ class ChildProcess:
 
     def send(self, message: Message, doing: str, timeout_s: float) -> None:
         self.resume()
-        self._doing, self._timeout_s = doing, timeout_s
+        self._doing, self._timeout_s, self._worked_s = doing, timeout_s, 0.0
         self._deadline_s = time.monotonic() + timeout_s
         frames.write(self._send_all, message)
 
     def receive(self) -> Message:
         self._deadline_s = time.monotonic() + self._timeout_s
         return dict(frames.read(self))
+
+    def run_for(self, seconds: float) -> bool:
+        """Lets the process work on its request. If it has no answer by then, it is suspended again."""
+        start_s = time.monotonic()
+        self.resume()
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._channel, selectors.EVENT_READ)
+            if selector.select(seconds) or not self.alive:
+                return True
+        self.suspend()
+        self._worked_s += time.monotonic() - start_s
+        if self._worked_s > self._timeout_s:
+            self._report_hang()
+        return False
 
     def readinto(self, buffer: Any, /) -> int:
         return self._wait_for(partial(self._channel.recv_into, buffer)) or self._report_end()
@@ -171,13 +186,16 @@ class ChildProcess:
                 if not self.alive:
                     self._report_end()
                 if time.monotonic() > self._deadline_s:
-                    self._fail(
-                        f"{self._subject} hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
-                        "so it was killed. If it needs longer, raise --infer-timeout."
-                    )
+                    self._report_hang()
                 self._tick()
             except ConnectionError:
                 self._report_end()
+
+    def _report_hang(self) -> NoReturn:
+        self._fail(
+            f"{self._subject} hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
+            "so it was killed. If it needs longer, raise --infer-timeout."
+        )
 
     def _report_end(self) -> NoReturn:
         with suppress(subprocess.TimeoutExpired):

@@ -67,7 +67,11 @@ class Build:
     @cached_property
     def sha256(self) -> str | None:
         """The digest of the model as it runs, after any quantising. Code has none, since it is never kept."""
-        return None if self.is_code else model_files.sha256_of(self.path)
+        if self.is_code:
+            return None
+        if self.source_sha256 and self.path == self.spec.model_file():
+            return self.source_sha256
+        return model_files.sha256_of(self.path)
 
     @cached_property
     def size_mb(self) -> float | None:

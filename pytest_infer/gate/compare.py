@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 
 from pytest_infer.engine.spec import CaseSpec, comparable
 from pytest_infer.errors import InputError, Unsupported
@@ -14,12 +15,16 @@ from pytest_infer.gate.returns import Comparison, EmulatedComparison
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.results import layer_changes
 from pytest_infer.results.measurement import Measurement
-from pytest_infer.verdicts import intervals, paired
-from pytest_infer.verdicts.intervals import Interval
 from pytest_infer.verdicts.limits import Limit
+from pytest_infer.verdicts.paired import checks as paired
+from pytest_infer.verdicts.paired.intervals import Interval, Sample
+from pytest_infer.verdicts.paired.typical import MIN_PAIRS
 
 _PRECISE_WIDTH = math.log(1.05)
 _PAIRS_FOR_PRECISION = 24
+_CALLS_A_PAIR = 20
+# Each look at a fixed interval risks a false verdict, so it decides only at these counts of pairs.
+_CHECKPOINTS = (6, 12, 24, 48, 96, 192, 384)
 
 
 def compare(
@@ -39,10 +44,10 @@ def compare(
     changes: list[layer_changes.LayerChange] = []
     with comparable(variant):
         other = runner.build(variant)
-        sides = PairedBuilds(runner, runner.own_build, other, batches, batches)
-        seen = _estimate(sides, limits)
-        if by_layer and not emulated:
-            changes = profiling.changes(runner, (runner.own_build, batches[0]), (other, batches[0]))
+        with closing(PairedBuilds(runner, other, batches, batches)) as sides:
+            seen = _estimate(sides, limits)
+            if by_layer and not emulated:
+                changes = profiling.changes(sides)
     notes = sides.notes
     if lines := layer_changes.describe(changes):
         notes.append(f"against {variant}: {'; '.join(lines)}")
@@ -67,11 +72,14 @@ def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> N
 def _estimate(sides: PairedBuilds, limits: Sequence[Limit]) -> Interval:
     """Times pairs until the ratio of typical calls is precise and clear of these limits, or time is up."""
     log_ratios = []
-    for pair in sides.pairs():
-        log_ratios.append(pair.log_ratios["qps"])
-        if len(log_ratios) in intervals.CHECKPOINTS:
-            seen = intervals.interval(log_ratios)
-            precise = math.log(seen.high / seen.low) <= _PRECISE_WIDTH or seen.pairs >= _PAIRS_FOR_PRECISION
-            if precise and not any(paired.straddles(limit, seen) for limit in limits):
-                break
-    return intervals.interval(log_ratios)
+    while True:
+        pair = sides.pair(_CALLS_A_PAIR)
+        log_ratios.append(pair.log_ratio)
+        if len(log_ratios) < MIN_PAIRS:
+            continue
+        seen = Sample.of(log_ratios).fixed()
+        sides.runner.progress(f"against {sides.builds[1]}: {paired.progress(seen)}")
+        precise = math.log(seen.high / seen.low) <= _PRECISE_WIDTH or seen.pairs >= _PAIRS_FOR_PRECISION
+        settled = precise and not any(paired.straddles(limit, seen) for limit in limits)
+        if pair.out_of_time or (settled and seen.pairs in _CHECKPOINTS):
+            return seen

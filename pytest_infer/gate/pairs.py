@@ -2,46 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
+from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.measure import timing
-from pytest_infer.measure.pairing import Pairing
-from pytest_infer.verdicts.intervals import Pair
+from pytest_infer.measure.paired.pair import Pair
+from pytest_infer.measure.paired.pairing import Pairing
 
 
 class PairedBuilds:
-    """Today's build and another, timed against each other on fresh pairs of loads."""
+    """Today's build and another, timed against each other on fresh pairs of loads. Close it afterwards.
+
+    `warm_call_ns` is the typical call of the runner's own engine, if that has just been timed on `batches`.
+    """
 
     def __init__(
         self,
         runner: Runner,
-        today: Build,
         other: Build,
         batches: Sequence[Arrays],
         other_batches: Sequence[Arrays],
-        stall_spacing: int = 0,
+        warm_call_ns: float = 0,
     ) -> None:
-        self._runner = runner
-        self._other = other
+        self.runner = runner
+        self.builds = (runner.own_build, other)
+        self.batches = (batches, other_batches)
         self.other_runtime: dict[str, str] = {}
-        loads = (partial(self._load, today, batches), partial(self._load, other, other_batches))
+        self.elapsed_s = 0.0
+        count = min(map(len, self.batches))
+        shapes = sorted({index for side in self.batches for index in timing.distinct_shapes(side[:count])})
+        computes_only = all(self._computes_only(build) for build in self.builds)
+        are_files = not any(build.is_code for build in self.builds)
+        # Code, a device or another shape may go on getting faster, which would favour the side that is warm.
+        reuse = computes_only and are_files and len(shapes) == 1 and warm_call_ns >= LONG_CALL_NS
+        if not reuse:
+            runner.unload()
         self._pairing = Pairing(
-            loads,
-            min(len(batches), len(other_batches)),
+            (partial(self._load, 0), partial(self._load, 1)),
+            count,
             runner.settings.max_duration_s,
-            stall_spacing=stall_spacing,
+            shapes=shapes,
+            threads=runner.settings.threads,
+            computes_only=computes_only,
+            are_files=are_files,
+            loaded=(runner.engine(), warm_call_ns) if reuse else None,
         )
 
-    def pairs(self, spare: int = 0) -> Iterator[Pair]:
-        for done, (log_ratios, spent) in enumerate(self._pairing.pairs(spare), 1):
-            self._runner.progress(f"timed {done} pairs against {self._other}")
-            yield Pair(log_ratios, spent)
+    def pair(self, min_calls: int) -> Pair:
+        pair = self._pairing.pair(min_calls)
+        self.elapsed_s = pair.elapsed_s
+        return pair
+
+    def warm_engine(self, side: int) -> tuple[LoadedEngine, float] | None:
+        """A side's engine of the last pair and its typical call in ns, if it is still loaded."""
+        engine, call_ns = (
+            cast("LoadedEngine | None", self._pairing.engines.get(side)),
+            self._pairing.calls_ns[side],
+        )
+        return (engine, call_ns) if engine and call_ns and not engine.closed else None
+
+    def close(self) -> None:
+        self._pairing.close()
 
     @property
     def notes(self) -> list[str]:
@@ -50,11 +80,19 @@ class PairedBuilds:
         )
         return [alternated] if self._pairing.alternating else []
 
-    def _load(self, build: Build, given: Sequence[Arrays]) -> LoadedEngine:
-        engine = self._runner.load_afresh(build)
-        if build is self._other:
+    def _computes_only(self, build: Build) -> bool:
+        """A user's backend or `.py` model may poll a clock or a device, which looks like computing."""
+        runner = self.runner
+        backend = runner.allocator.stand_in(build.spec.backend)
+        on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
+        ours = registry.is_built_in(backend) and backend not in registry.PYTHON
+        return on_cpu and ours and sys.platform == "linux" and not runner.settings.in_process
+
+    def _load(self, side: int) -> LoadedEngine:
+        engine = self.runner.load_afresh(self.builds[side])
+        if side:
             self.other_runtime = dict(engine.info.runtime)
-        batches = [bind_batch(inputs, engine.info.inputs) for inputs in given]
+        batches = [bind_batch(inputs, engine.info.inputs) for inputs in self.batches[side]]
         # The first call on each shape is slow, and these calls also show a side that gives NaN.
         for index in timing.distinct_shapes(batches):
             engine.run(batches[index])

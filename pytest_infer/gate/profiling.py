@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.gate.context import Context
+from pytest_infer.gate.pairs import PairedBuilds
 from pytest_infer.gate.returns import Profile
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.profile import attributed
@@ -21,7 +24,12 @@ from pytest_infer.results.measurement import Measurement
 
 _SECONDS = 0.5
 # The sides take turns, so that a busy moment cannot pass for a slow layer.
-_ROUNDS = 3
+_ROUNDS, _ROUND_S = 3, 0.02
+_MIN_CALLS, _MAX_CALLS = 3, 20
+# The layers of a call this long are long enough themselves to be told apart in one call.
+_SINGLE_CALL_NS = 300_000_000
+# Naming the layer is to cost a fraction of the verdict. A round on fresh loads costs more than the first.
+_MIN_BUDGET_S, _BUDGET_SHARE, _FRESH_COST = 0.3, 0.25, 1.5
 
 
 def profile(context: Context, given: object) -> Profile:
@@ -44,18 +52,48 @@ def profile(context: Context, given: object) -> Profile:
     )
 
 
-def changes(
-    runner: Runner, today: tuple[Build, Arrays], other: tuple[Build, Arrays]
-) -> list[layer_changes.LayerChange]:
-    rounds = [
-        [_kernels(runner, build, inputs, _SECONDS / _ROUNDS) for build, inputs in (today, other)]
-        for _ in range(_ROUNDS)
-    ]
+def changes(sides: PairedBuilds, samples: int | None = None) -> list[layer_changes.LayerChange]:
+    """Profiles the last pair's engines, and then fresh ones for as long as that is cheap.
+
+    With `samples`, only that many of the batch are run.
+    """
+    start_s, budget_s = time.monotonic(), max(_MIN_BUDGET_S, _BUDGET_SHARE * sides.elapsed_s)
+    rounds = [[_side_kernels(sides, side, samples) for side in (0, 1)]]
+    while len(rounds) < _ROUNDS and not samples:
+        if (time.monotonic() - start_s) * (1 + _FRESH_COST / len(rounds)) > budget_s:
+            break
+        rounds.append([_side_kernels(sides, side, samples) for side in (0, 1)])
     new, old = (
         _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
-        for (build, _), side in zip((today, other), zip(*rounds, strict=True), strict=True)
+        for build, side in zip(sides.builds, zip(*rounds, strict=True), strict=True)
     )
     return layer_changes.changes(new, old)
+
+
+def fewer_samples(sides: PairedBuilds) -> int | None:
+    """A quarter of the batch, if calls are slow and both models take a batch of any size."""
+    batch = sides.runner.spec.batch
+    for side in (0, 1):
+        if (warm := sides.warm_engine(side)) is None or warm[1] <= _SINGLE_CALL_NS or not warm[0].info.inputs:
+            return None
+        inputs = bind_batch(sides.batches[side][0], warm[0].info.inputs)
+        for tensor in warm[0].info.inputs:
+            if not tensor.shape or isinstance(tensor.shape[0], int) or len(inputs[tensor.name]) != batch:
+                return None
+    return batch // 4 or None
+
+
+def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[list[Layer], Arrays]:
+    build, inputs = sides.builds[side], sides.batches[side][0]
+    if (warm := sides.warm_engine(side)) is None:
+        return _kernels(sides.runner, build, inputs, _ROUND_S)
+    engine, call_ns = warm
+    sides.runner.progress(f"profiling {build}")
+    calls = min(_MAX_CALLS, max(_MIN_CALLS, int(_ROUND_S * 1e9 / call_ns)))
+    with closing(engine):
+        inputs = bind_batch(inputs, engine.info.inputs)
+        inputs = {name: values[:samples] for name, values in inputs.items()} if samples else inputs
+        return engine.profile(inputs, calls=1 if call_ns > _SINGLE_CALL_NS else calls), inputs
 
 
 def _kernels(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:

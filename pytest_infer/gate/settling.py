@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import EngineError
@@ -65,6 +67,7 @@ class BenchmarkPlan:
     def measure(self, engine: LoadedEngine) -> tuple[Measurement, LimitChecks]:
         """Warms up and times one load."""
         described = timed_on.describe(timing.shapes_of(self.batches), str(self.traffic or ""))
+        unchecked = self._check_outputs(engine)
         measured = Measurement(prefix=self.prefix, timed_on=described, notes=self._warm_up(engine))
         if engine.summarises and not self.traffic:
             measured = replace(measured, metrics=_summary(engine, self.settings.duration_s))
@@ -80,16 +83,28 @@ class BenchmarkPlan:
             measured, checks = self._time_calls(measured, engine)
         if self.traffic:
             engine.close_streams()
-        # The timed loop drops its outputs, so they are checked before it and after it.
-        engine.run(self.batches[0])
-        return replace(measured, cpu_waits_ms=engine.cpu_waits_ms()), checks
+        net_latencies_ns, finite = engine.watched()
+        # Outputs are checked before the timed calls and after them. The loop checks those of long calls.
+        for index in sorted(unchecked - set(finite)) or ([] if finite else [0]):
+            engine.run(self.batches[index])
+        kept = net_latencies_ns[-int(measured.metrics["calls"]) :] if net_latencies_ns else ()
+        return replace(measured, net_latencies_ns=kept, cpu_waits_ms=engine.cpu_waits_ms()), checks
+
+    def _check_outputs(self, engine: LoadedEngine) -> set[int]:
+        """Runs each batch once, unless calls are long. Returns the batches that are left to check."""
+        self.progress("warming up")
+        batches = self.batches[:1] if engine.self_timed else self.batches
+        one_shape = len(timing.distinct_shapes(batches)) == 1
+        for index, inputs in enumerate(batches):
+            start_ns = time.perf_counter_ns()
+            engine.run(inputs)
+            if index and one_shape and time.perf_counter_ns() - start_ns >= LONG_CALL_NS:
+                return set(range(index + 1, len(batches)))
+        return set()
 
     def _warm_up(self, engine: LoadedEngine) -> list[str]:
         """Returns notes."""
-        self.progress("warming up")
         batches = self.batches[:1] if engine.self_timed else self.batches
-        for inputs in batches:
-            engine.run(inputs)
         engine.prepare(batches)
         max_s = max(self.settings.max_duration_s / 2, 1)
         if engine.self_timed or timing.warm_up(engine, timing.distinct_shapes(batches), max_s):
@@ -111,6 +126,7 @@ class BenchmarkPlan:
         timed.drop_cold_start()
         while timed.seconds < least_s or (timed.calls < _MIN_CALLS and timed.seconds < max_s):
             timed.extend(least_s - timed.seconds)
+            timed.drop_cold_start()
         percents = self._limited_percents()
         while True:
             metrics = timed.metrics() | (engine.traffic_usage() if self.traffic else engine.usage())

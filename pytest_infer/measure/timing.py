@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.scenario import Series
+from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.results.schema import quantile_ranks
 
 _BLOCK_S = 0.1
@@ -37,7 +38,10 @@ def distinct_shapes(batches: Sequence[Arrays]) -> list[int]:
 
 
 def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
-    """Calls each shape until two windows in a row are no faster. False if `max_s` ran out first."""
+    """Calls each shape until two windows in a row are no faster. False if `max_s` ran out first.
+
+    A single shape with long calls gets one, and `Timing.drop_cold_start` sees to those that still fall.
+    """
     settled = True
     for index in shapes:
         best_ns, steady, spent_ns = math.inf, 0, 0
@@ -46,6 +50,8 @@ def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
             typical_ns = float(np.median(window_ns))
             steady = steady + 1 if typical_ns >= _SETTLED_SHARE * best_ns else 0
             best_ns = min(best_ns, typical_ns)
+            if len(shapes) == 1 and not spent_ns and LONG_CALL_NS <= typical_ns < max_s * 1e9:
+                return True
             spent_ns += int(window_ns.sum())
         settled &= steady == 2
     return settled
@@ -84,7 +90,10 @@ class Timing:
         self.latencies_ns = np.concatenate(blocks)
 
     def drop_cold_start(self) -> None:
-        """Drops opening calls that were all far slower than the rest: a plateau can fool the warm-up."""
+        """Drops opening calls that were far slower than the rest, and long ones that were still falling."""
+        if self.latencies_ns[0] >= LONG_CALL_NS:
+            falling = self.latencies_ns[1:] < _SETTLED_SHARE * self.latencies_ns[:-1]
+            self.latencies_ns = self.latencies_ns[int(np.argmin([*falling, False])) :]
         late_ns = np.median(self.latencies_ns[-max(1, self.calls // 4) :])
         first_warm = int(np.argmax(self.latencies_ns <= _COLD_FACTOR * late_ns))
         self.latencies_ns = self.latencies_ns[first_warm:]

@@ -11,6 +11,9 @@ from pytest_infer.results.schema import FAILING, Check, Result
 from pytest_infer.verdicts import resources
 from pytest_infer.wording import figure
 
+RESOLVED_LEGEND = "resolved: the smallest change, or the rarest stall, that would have shown"
+# A stall that is expected three times is met in 19 runs of 20.
+_CALLS_FOR_ONE_STALL = 3
 _URGENCY = {"regressed": 0, "inconclusive": 1, "improved": 2}
 
 
@@ -109,6 +112,15 @@ def interval(check: Check, between: str = "..") -> str:
     if check.low is None or check.high is None:
         return ""
     return f"{_percent(check.low)}{between}{_percent(check.high)}%"
+
+
+def resolved(check: Check) -> str:
+    """How finely a paired check saw: half its interval, or the rarest stall that it would have met."""
+    if check.low is not None and check.high is not None:
+        return f"±{_percent((check.high - check.low) / 2).lstrip('+')}%"
+    if check.calls and check.verdict not in FAILING:
+        return f"1 in {max(1, check.calls // _CALLS_FOR_ONE_STALL)}"
+    return ""
 
 
 def verdict(check: Check) -> str:

@@ -41,6 +41,8 @@ class Measurement:
     notes: Sequence[str] = ()
     latencies_ns: NDArray[np.int64] | None = field(default=None, compare=False, repr=False)
     """The time of each call. A result does not store these."""
+    net_latencies_ns: Sequence[int] = field(default=(), compare=False, repr=False)
+    """The same less waits for other processes, where the calls are long enough to watch one by one."""
     cpu_waits_ms: Mapping[str, float] = field(default_factory=dict, compare=False)
     """How much of `load_ms` and `first_ms` was spent waiting for other processes. It is not stored either."""
 

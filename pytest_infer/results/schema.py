@@ -38,6 +38,8 @@ class Check:
     high: float | None = None
     tolerance: float | None = None
     pairs: int | None = None
+    calls: int | None = None
+    """For a paired check of the tail: how many of today's calls were looked at for stalls."""
     message: str | None = None
 
 

@@ -14,7 +14,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences
-from pytest_infer.verdicts.intervals import student_t
+from pytest_infer.verdicts.paired.intervals import student_t
 from pytest_infer.verdicts.stored import unjudged
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 from pytest_infer.wording import figure, listed

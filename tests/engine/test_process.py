@@ -18,7 +18,7 @@ from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import ChildLauncher
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.errors import EngineError
-from pytest_infer.measure.pairing import Pairing
+from pytest_infer.measure.paired.pairing import Pairing
 
 INPUTS = {"x": np.ones(1)}
 
@@ -187,7 +187,8 @@ def test_a_second_side_may_be_refused_but_may_not_crash(pool, fault, failure):
     pairing = Pairing((side, side), batches=1, max_s=0.01)
     if failure:
         with pytest.raises(EngineError, match=failure):
-            next(pairing.pairs())
+            pairing.pair()
     else:
-        next(pairing.pairs())
+        pairing.pair()
+    pairing.close()
     assert pairing.alternating == (failure is None)

@@ -28,6 +28,9 @@ class FakeEngine:
 
     cpu_waits_ms = usage
 
+    def watched(self):
+        return [], []
+
     def time(self, seconds, batch=None):
         latencies_ns = []
         while not latencies_ns or sum(latencies_ns) < seconds * 1e9:

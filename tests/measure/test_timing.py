@@ -15,6 +15,7 @@ class Scripted:
     def __init__(self, monkeypatch, *scripts):
         self.now_ns = 0
         self.order = []
+        self.outputs = [np.ones(2)]
         self._scripts = [chain(script, repeat(script[-1])) for script in scripts]
         monkeypatch.setattr(sequential, "perf_counter_ns", lambda: self.now_ns)
         self.loop = sequential.Sequential([partial(self._run, shape) for shape in range(len(scripts))])
@@ -22,6 +23,7 @@ class Scripted:
     def _run(self, shape):
         self.order.append(shape)
         self.now_ns += int(next(self._scripts[shape]) * 1e6)
+        return self.outputs
 
     def warm_up(self, seconds, batch):
         return self.loop.warm_up(seconds, batch)
@@ -40,7 +42,22 @@ def timed(engine, seconds=1, batch=1):
 def test_warm_up_outlasts_slow_first_calls(monkeypatch, script):
     engine = Scripted(monkeypatch, script)
     assert timing.warm_up(engine, [0], 30)
-    assert timed(engine).metrics()["max_ms"] == 10
+    result = timed(engine)
+    result.drop_cold_start()
+    assert result.metrics()["max_ms"] == 10
+
+
+def test_a_long_call_is_warmed_up_once_and_gives_its_waits_and_its_outputs_for_free(monkeypatch):
+    engine = Scripted(monkeypatch, [900, 600])
+    monkeypatch.setattr(sequential.linux, "foreign_waits", lambda: nullcontext(lambda: 100_000_000))
+    assert timing.warm_up(engine, [0], 30)
+    assert timed(engine).metrics()["max_ms"] == 600
+    assert (len(engine.order), engine.loop.net_latencies_ns) == (3, [500_000_000] * 2)
+    assert engine.loop.finite_batches == [0, 0]
+    for unchecked in ([np.float32([np.nan])], {"y": np.float32([np.inf])}, object(), []):
+        engine.outputs = unchecked
+        timed(engine, 0)
+        assert engine.loop.finite_batches == []
 
 
 def test_each_shape_is_warmed_up(monkeypatch):
@@ -55,9 +72,9 @@ def test_batches_of_one_shape_share_a_warm_up():
 
 
 def test_warm_up_gives_up_when_its_time_is_spent(monkeypatch):
-    engine = Scripted(monkeypatch, [1000 * 0.8**call for call in range(20)])
-    assert not timing.warm_up(engine, [0], 2)
-    assert len(engine.order) == 3
+    engine = Scripted(monkeypatch, [1000 * 0.8**call for call in range(20)], [1])
+    assert not timing.warm_up(engine, [0, 1], 4)
+    assert engine.order.count(0) == 3
 
 
 def test_a_plateau_that_fooled_the_warm_up_is_dropped(monkeypatch):

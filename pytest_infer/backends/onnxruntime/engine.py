@@ -85,6 +85,7 @@ def open_session(
     provider_options: Mapping[str, str] = {},
     *,
     trace: Path | None = None,
+    single_call: bool = False,
 ) -> Any:
     """Opens a session on `provider`. It raises an error where ONNX Runtime would fall back to another."""
     ort = import_runtime()
@@ -97,7 +98,8 @@ def open_session(
         ort.GraphOptimizationLevel, _LEVELS[settings.graph_optimization]
     )
     options.enable_cpu_mem_arena = settings.memory_arena
-    options.enable_mem_pattern = settings.memory_pattern
+    # The pattern's memory is first touched in the second call, which a profile of a single call would time.
+    options.enable_mem_pattern = settings.memory_pattern and not single_call
     if trace:
         options.enable_profiling, options.profile_file_prefix = True, str(trace)
     entries = {"session.intra_op.allow_spinning": str(int(settings.spinning)), **settings.config_entries}
@@ -172,8 +174,10 @@ class ProfilingOrtEngine(OrtEngine):
         self._reopen = reopen
 
     def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        # Two sessions of a large model may not fit in memory.
+        self.close()
         with tempfile.TemporaryDirectory() as folder:
-            session = self._reopen(trace=Path(folder, "trace"))
+            session = self._reopen(trace=Path(folder, "trace"), single_call=calls == 1)
             for _ in range(calls + 1):
                 session.run(None, inputs)
             return _layers_of(Path(session.end_profiling()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InferError, InputError, Unsupported
 from pytest_infer.gate import profiling
@@ -19,15 +21,15 @@ from pytest_infer.gate.recorder import Judgement
 from pytest_infer.gate.regression.inputs import InputChange
 from pytest_infer.gate.regression.other_side import baseline_build
 from pytest_infer.gate.settling import BenchmarkPlan
-from pytest_infer.measure.pairing import stall_spacing
+from pytest_infer.measure.paired.stalls import Tail, tails_of
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check, Result
-from pytest_infer.verdicts import intervals
-from pytest_infer.verdicts import paired as paired_rules
 from pytest_infer.verdicts import stored as stored_rules
 from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.paired import checks as paired_rules
+from pytest_infer.verdicts.paired.trial import Trial
 
 _STORED_LOADS = 3
 _STALE_GAIN = 0.25
@@ -96,32 +98,31 @@ def paired(
         other = _other_side(context, measured, entry, resized=bool(change and change.same_samples))
     if isinstance(other, Judgement):
         return other
-    spacing = 0
     tolerances = paired_rules.tolerance_by_metric(context.tolerances, entry.measurement(measured.prefix))
-    if runner.engine().summarises:
-        tolerances = {"qps": tolerances["qps"]}
-    elif measured.latencies_ns is not None:
-        spacing = stall_spacing(measured.latencies_ns, partial(runner.engine().time_net, batch=0))
-    runner.unload()
+    trial = Trial(tolerances, _own_tails(runner.engine(), measured, len(batches)))
+    if change:
+        runner.unload()
     try:
+        reusable = measured.net_latencies_ns and not change
         if change and not change.same_samples and _accepts(context, other, batches):
             change = None
         ours, theirs = (change.today, change.saved) if change else (batches, own_batches)
-        sides = PairedBuilds(runner, runner.own_build, other, ours, theirs, spacing)
-        findings = intervals.settle(sides.pairs(spare=intervals.MIN_PAIRS), tolerances)
+        warm_call_ns = statistics.median(measured.net_latencies_ns) if reusable else 0
+        with closing(PairedBuilds(runner, other, ours, theirs, warm_call_ns)) as sides:
+            runner.progress(f"timing against {other}")
+            while trial.is_open:
+                trial.add(sides.pair(trial.calls_wanted))
+                runner.progress(paired_rules.progress(trial.typical.interval))
+            layers = _slower_layers(context, sides, entry) if trial.typical.verdict == "regressed" else []
     except (InputError, Unsupported) as error:
         return _unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
     notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code and not revision else [])
     if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
         notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
-    checks = [
-        paired_rules.check(measured, metric, findings[metric], tolerance, context.tolerances)
-        for metric, tolerance in tolerances.items()
-    ]
+    checks = paired_rules.checks(measured, trial, tolerances, context.tolerances)
     # Pairing stops at the first regression, so the other metrics are left open for lack of pairs.
     if red := next((check for check in checks if check.verdict == "regressed"), None):
-        lines = [str(change)] if change else []
-        lines += _slower_layers(context, other, ours[0], theirs[0], entry) if red is checks[0] else []
+        lines = [str(change), *layers] if change else layers
         checks = [
             _explained(red, lines) if each is red else each
             for each in checks
@@ -129,6 +130,13 @@ def paired(
         ]
     notes += _stale_notes(context, measured, checks)
     return Judgement(checks, notes, covers_runtime=sides.other_runtime != context.recorder.result.runtime)
+
+
+def _own_tails(engine: LoadedEngine, measured: Measurement, batches: int) -> dict[str, Tail]:
+    """A tool that gives only a mean has no tail to judge."""
+    if engine.summarises:
+        return {}
+    return tails_of(measured, 1 if engine.self_timed else batches, partial(engine.time_net, batch=0))
 
 
 def _other_side(
@@ -176,11 +184,13 @@ def _explained(check: Check, lines: Sequence[str]) -> Check:
     return replace(check, message="\n  ".join([str(check.message), *lines]))
 
 
-def _slower_layers(context: Context, other: Build, ours: Arrays, theirs: Arrays, entry: Result) -> list[str]:
+def _slower_layers(context: Context, sides: PairedBuilds, entry: Result) -> list[str]:
     """Lines on the layers behind a slowdown. Whatever goes wrong here must not hide the slowdown."""
-    lines, runner = [], context.runner
+    lines = []
     with suppress(InferError):
-        lines = layer_changes.describe(profiling.changes(runner, (runner.own_build, ours), (other, theirs)))
+        samples = profiling.fewer_samples(sides)
+        lines = layer_changes.describe(profiling.changes(sides, samples))
+        lines += [f"(profiled at batch {samples}, to save time)"] if lines and samples else []
     fallbacks = context.recorder.result.fallbacks
     if moved := {name: why for name, why in fallbacks.items() if name not in entry.fallbacks}:
         lines.append(f"newly off the device: {listed_fallbacks(moved)}")

@@ -76,7 +76,9 @@ def _unused_limits(limits: Sequence[str]) -> Section:
 def _changes(found: Sequence[Change]) -> Section:
     columns: list[tuple[str, Kind]] = [("verdict", "verdict"), ("case", "name"), ("metric", "text")]
     columns += [("check", "text")]
-    columns += [(header, "number") for header in ("baseline", "now", "change", "98% interval", "tolerance")]
+    columns += [
+        (header, "number") for header in ("baseline", "now", "change", "interval", "resolved", "tolerance")
+    ]
     return Section(
         "Changes from the baseline",
         charts=charts.changes(found),
@@ -98,6 +100,7 @@ def _change(change: Change) -> list[Cell]:
         _number(check.value),
         Cell(change.amount, tone_of(check.verdict, "plain")),
         Cell(changes.interval(check, "% to ")),
+        Cell(changes.resolved(check), "muted"),
         Cell(tolerance, "muted"),
     ]
 

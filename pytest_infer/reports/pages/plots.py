@@ -155,7 +155,7 @@ def _changes(axes: Axes, chart: ChangeChart, text: _Text) -> None:
             axes.plot(row.interval, [y, y], color=COLOURS[row.tone], linewidth=5, alpha=0.35)
         axes.plot([row.change], [y], color=COLOURS[row.tone], marker="o")
     if any(row.interval for row in chart.rows):
-        axes.plot([], [], color=COLOURS["muted"], linewidth=5, alpha=0.35, label="98% interval")
+        axes.plot([], [], color=COLOURS["muted"], linewidth=5, alpha=0.35, label="interval")
     if allowed := [(row.allowed, y) for y, row in enumerate(chart.rows) if row.allowed is not None]:
         xs, ys = zip(*allowed, strict=True)
         axes.plot(xs, ys, "|", color=COLOURS["plain"], markersize=9, markeredgewidth=1.2, label="tolerance")

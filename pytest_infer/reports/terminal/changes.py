@@ -6,12 +6,20 @@ from pytest_infer.reports import changes
 from pytest_infer.reports.rows import (
     case_names,
 )
+from pytest_infer.reports.terminal.footnotes import wrapped
 from pytest_infer.reports.terminal.table import TextColumn, format_table
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.wording import printable
 
-_HEADERS = {"metric": "left", "check": "left", "change": "right", "interval": "right", "verdict": "left"}
+_HEADERS = {
+    "metric": "left",
+    "check": "left",
+    "change": "right",
+    "interval": "right",
+    "resolved": "right",
+    "verdict": "left",
+}
 
 
 def render(run: Run, width: int) -> list[str]:
@@ -25,7 +33,10 @@ def render(run: Run, width: int) -> list[str]:
         for (header, align), cells in zip(_HEADERS.items(), zip(*rows, strict=True), strict=False)
         if any(cells)
     ]
-    return ["", *format_table(names, columns, width)] if rows else []
+    legend = (
+        wrapped(changes.RESOLVED_LEGEND, width) if any(each.header == "resolved" for each in columns) else []
+    )
+    return ["", *format_table(names, columns, width), *legend] if rows else []
 
 
 def _cells(check: Check, result: Result) -> list[str]:
@@ -34,5 +45,6 @@ def _cells(check: Check, result: Result) -> list[str]:
         check.kind,
         changes.amount(check, result),
         changes.interval(check),
+        changes.resolved(check),
         changes.verdict(check),
     ]

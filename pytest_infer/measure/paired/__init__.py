@@ -1,0 +1,1 @@
+"""Times two models against each other on one device."""

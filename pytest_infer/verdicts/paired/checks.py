@@ -1,0 +1,133 @@
+"""Checks from paired timings, with their advice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Check
+from pytest_infer.verdicts.limits import Limit
+from pytest_infer.verdicts.paired.intervals import CONFIDENCE, Interval
+from pytest_infer.verdicts.paired.tail import TailFinding
+from pytest_infer.verdicts.paired.trial import Trial
+from pytest_infer.verdicts.paired.typical import Finding
+from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
+
+# A tail differs from run to run, so the tolerance that is advised leaves room.
+_TAIL_MARGIN = 1.25
+_SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
+
+
+def tolerance_by_metric(tolerances: Tolerances, saved: Measurement) -> dict[str, float]:
+    """The mean has the tail's tolerance. It is there for stalls too rare for p99, and is as noisy."""
+    own = {each: tolerances.share_for(saved.name(each), saved.metrics.get(each)) for each in _SUBJECTS}
+    typical = tolerances.paired if own["qps"] is None else own["qps"]
+    # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
+    tail = max(typical, tolerances.tail)
+    return {"qps": typical} | {
+        each: tail if (share := own[each]) is None else share for each in ("p99_ms", "mean_ms")
+    }
+
+
+def checks(
+    measured: Measurement, trial: Trial, by_metric: Mapping[str, float], tolerances: Tolerances
+) -> list[Check]:
+    """The typical call's check comes first."""
+    return [
+        _typical_check(measured.name("qps"), trial.typical, by_metric["qps"], tolerances),
+        *(
+            _tail_check(
+                measured.name(metric), _SUBJECTS[metric], each.finding(), by_metric[metric], tolerances
+            )
+            for metric, each in trial.tails.items()
+        ),
+    ]
+
+
+def progress(seen: Interval) -> str:
+    return f"{seen.ratio - 1:+.1%} ({seen.low - 1:+.1%} to {seen.high - 1:+.1%}) after {_pairs(seen.pairs)}"
+
+
+def _typical_check(name: str, finding: Finding, tolerance: float, tolerances: Tolerances) -> Check:
+    seen, message = finding.interval, None
+    slowdown = (
+        f"{_SUBJECTS['qps']} takes {seen.ratio - 1:+.1%} against the baseline's model ({CONFIDENCE:.0%} "
+        f"interval {seen.low - 1:+.1%} to {seen.high - 1:+.1%}, {_pairs(seen.pairs)} of loads)"
+    )
+    if finding.verdict == "regressed":
+        message = _regressed(name, slowdown, tolerance, seen.high, "--infer-tolerance", tolerances)
+    elif finding.verdict == "inconclusive":
+        visible = max((1 + tolerance) * seen.ratio / seen.low, seen.ratio) - 1
+        message = (
+            f"{name} is not settled: {slowdown}. The smallest slowdown that could have been seen is "
+            f"{visible:.1%}; raise --infer-max-duration or --infer-tolerance"
+        )
+    return Check(
+        metric=name,
+        kind="paired",
+        verdict=finding.verdict,
+        change=1 / seen.ratio - 1,
+        low=1 / seen.high - 1,
+        high=1 / seen.low - 1,
+        tolerance=tolerance,
+        pairs=seen.pairs,
+        message=message,
+    )
+
+
+def _tail_check(
+    name: str, subject: str, found: TailFinding, tolerance: float, tolerances: Tolerances
+) -> Check:
+    flag, message = "--infer-tail-tolerance", None
+    least = "" if found.low is None else f"at least {found.low - 1:+.1%}, "
+    slowdown = (
+        f"{subject} takes {found.ratio - 1:+.1%} against the baseline's model "
+        f"({least}{_pairs(found.pairs)} of loads)"
+    )
+    if found.verdict == "regressed":
+        message = _regressed(name, slowdown, tolerance, found.ratio * _TAIL_MARGIN, flag, tolerances)
+    elif found.verdict == "inconclusive":
+        message = (
+            f"{name} is not settled: {slowdown}, and there were too few slow calls to tell stalls from "
+            f"noise; raise --infer-max-duration or {flag}"
+        )
+    return Check(
+        metric=name,
+        kind="paired",
+        verdict=found.verdict,
+        change=found.ratio - 1,
+        low=found.low and found.low - 1,
+        tolerance=tolerance,
+        pairs=found.pairs,
+        calls=found.calls,
+        message=message,
+    )
+
+
+def _regressed(name: str, slowdown: str, tolerance: float, high: float, flag: str, given: Tolerances) -> str:
+    passing = f"{math.ceil((high - 1) * 100)}%"
+    advice = (
+        marker_advice(name, f'"{passing}"') if name in given.by_metric else f"{flag}={passing} would pass."
+    )
+    return f"{name} regressed: {slowdown}, and {tolerance * 100:g}% is allowed. {advice}"
+
+
+def _pairs(count: int) -> str:
+    return "1 pair" if count == 1 else f"{count} pairs"
+
+
+def speedups(seen: Interval) -> dict[str, float]:
+    return {"speedup": 1 / seen.ratio, "speedup_low": 1 / seen.high, "speedup_high": 1 / seen.low}
+
+
+def straddles(limit: Limit, seen: Interval) -> bool:
+    return 1 / seen.high < limit.value < 1 / seen.low
+
+
+def unsettled_speedup(limit: Limit, seen: Interval) -> Check:
+    message = (
+        f"{limit} is not settled: the speed-up lies between {1 / seen.high:.3f} and {1 / seen.low:.3f}; "
+        "raise --infer-max-duration"
+    )
+    return limit.check("inconclusive", 1 / seen.ratio, message)

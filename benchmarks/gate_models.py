@@ -12,11 +12,11 @@ STALL_SHARE = 1 / 20
 STALL_CALLS = 5
 
 
-def convolutions():
-    """A stack of convolutions that takes about 1 ms on one core of a current server."""
+def convolutions(layers=10):
+    """A stack of convolutions. Ten take 1 to 2 ms on one core of a current server."""
     generator = np.random.default_rng(0)
     nodes, weights, source = [], [], "x"
-    for layer in range(10):
+    for layer in range(layers):
         kernel = generator.standard_normal((32, 32 if layer else 3, 3, 3)) / 12
         weights.append(numpy_helper.from_array(kernel.astype(np.float32), f"w{layer}"))
         nodes.append(helper.make_node("Conv", [source, f"w{layer}"], [f"c{layer}"], pads=[1] * 4))
@@ -24,6 +24,27 @@ def convolutions():
     nodes.append(helper.make_node("GlobalAveragePool", [source], ["y"]))
     graph = helper.make_graph(nodes, "stack", [_float("x", [1, 3, 32, 32])], [_float("y", None)], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def convolutions_of(call_ms):
+    """As many convolutions as take about this long here."""
+    ten_ms = median_ms(bare_call(convolutions().SerializeToString(), 1), 0.3)
+    return convolutions(1 + round(9 * call_ms / ten_ms))
+
+
+def median_ms(call, seconds):
+    times_s, end_s = [], time.perf_counter() + seconds
+    while len(times_s) < 3 or time.perf_counter() < end_s:
+        start_s = time.perf_counter()
+        call()
+        times_s.append(time.perf_counter() - start_s)
+    return statistics.median(times_s[len(times_s) // 3 :]) * 1e3
+
+
+def ratio_alone(call, reference, rounds=6, seconds=0.3):
+    """The ratio of two calls that each have the machine to themselves for a while, and the latter in ms."""
+    times_ms = np.array([[median_ms(each, seconds) for each in (call, reference)] for _ in range(rounds)])
+    return float(np.median(times_ms[:, 0] / times_ms[:, 1])), float(np.median(times_ms[:, 1]))
 
 
 def _float(name, shape):
@@ -73,14 +94,15 @@ def variant(base, *, width, rows=1, chance=0.0, scale=1.0):
     return model.SerializeToString()
 
 
-def bare_call(model, threads, *, spinning=True):
+def bare_call(model, threads, *, spinning=True, batch=1):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "0" if spinning else "1")
     session = onnxruntime.InferenceSession(model, options)
     (tensor,) = session.get_inputs()
-    shape = [size if isinstance(size, int) else 1 for size in tensor.shape]
-    feed = {tensor.name: np.random.default_rng(0).random(shape, np.float32)}
+    shape = [size if isinstance(size, int) else batch for size in tensor.shape]
+    values = np.random.default_rng(0).random(shape, np.float32)
+    feed = {tensor.name: values if tensor.type == "tensor(float)" else (values * 1000).astype(np.int64)}
     return lambda: session.run(None, feed)
 
 
@@ -102,33 +124,44 @@ def measured_ratio(model, reference, threads, loads):
     return statistics.median(ratios), statistics.median(reference_ms)
 
 
-def make_variants(base, threads):
+def rows_for(base, slowdown, threads, loads, rows=1000):
+    """The rows of the product that make `base` slower by this share, and the share that they were seen to."""
+    old = variant(base, width=64)
+    for step_loads in (2, 1 + loads // 8, 1 + loads // 2, loads):
+        seen = measured_ratio(variant(base, width=64, rows=rows, chance=2), old, threads, step_loads)[0] - 1
+        if step_loads < loads:
+            rows = max(1, round(rows * slowdown / max(seen, slowdown / 4)))
+    return rows, seen
+
+
+def make_variants(base, threads, slowdown=0.05, loads=80):
     """The files by name, and what was measured of them."""
     old = variant(base, width=64)
-    _, call_ms = measured_ratio(old, old, threads, 1)
-    width = 64 if call_ms < 5 else 256
-    old = variant(base, width=width)
-    loads = 60 if call_ms < 5 else 6
-
-    def slowed(by, rows, steps, loads):
-        for _ in range(steps):
-            ratio, _ = measured_ratio(variant(base, width=width, rows=rows, chance=2), old, threads, loads)
-            rows = max(1, round(rows * (by / max(ratio - 1, by / 10)) ** 0.8))
-        return rows
-
-    stall_rows = slowed(STALL_CALLS, 10_000, 3, 1 + loads // 20)
+    stall_rows, stall_seen = rows_for(base, STALL_CALLS, threads, 3, 10_000)
+    rows, seen = rows_for(base, slowdown, threads, loads, round(stall_rows * slowdown / stall_seen))
     files = {
         "old": old,
-        "old_unkept": variant(base, width=width, scale=0.999),
+        "old_unkept": variant(base, width=64, scale=0.999),
+        "unchanged": variant(base, width=64, scale=1.001),
+        "slower": variant(base, width=64, rows=rows, chance=2),
+        "stalling": variant(base, width=64, rows=stall_rows, chance=STALL_SHARE),
+        "doubled": variant(twice(base), width=64, scale=1.001),
+    }
+    return files, {"call_ms": measured_ratio(old, old, threads, 3)[1], "slowdown": seen}
+
+
+def network_variants(base, batch, slowdown):
+    """As `make_variants`. A network is too slow to tune by, so the product is timed without it."""
+    width, rows = 512, 2000
+    old = variant(base, width=width)
+    call, least = bare_call(old, 1, batch=batch), convolutions(1)
+    for step in range(3):
+        product = bare_call(variant(least, width=width, rows=rows, chance=2), 1)
+        seen, call_ms = ratio_alone(product, call, rounds=1 + step // 2, seconds=0.5)
+        rows = round(rows * slowdown / seen) if step < 2 else rows
+    files = {
+        "old": old,
         "unchanged": variant(base, width=width, scale=1.001),
-        "slower": variant(
-            base, width=width, rows=slowed(0.05, stall_rows // (20 * STALL_CALLS), 4, loads), chance=2
-        ),
-        "stalling": variant(base, width=width, rows=stall_rows, chance=STALL_SHARE),
-        "doubled": variant(twice(base), width=width, scale=1.001),
+        "slower": variant(base, width=width, rows=rows, chance=2),
     }
-    changes = {
-        name: measured_ratio(files[name], old, threads, loads * (2 if name == "slower" else 1) // 2)[0] - 1
-        for name in ("unchanged", "slower", "stalling", "doubled")
-    }
-    return files, {"call_ms": call_ms, "median_change": changes}
+    return files, {"call_ms": call_ms, "slowdown": seen}

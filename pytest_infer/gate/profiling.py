@@ -29,7 +29,7 @@ _MIN_CALLS, _MAX_CALLS = 3, 20
 # The layers of a call this long are long enough themselves to be told apart in one call.
 _SINGLE_CALL_NS = 300_000_000
 # Naming the layer is to cost a fraction of the verdict. A round on fresh loads costs more than the first.
-_MIN_BUDGET_S, _BUDGET_SHARE, _FRESH_COST = 0.3, 0.25, 1.5
+_MIN_BUDGET_S, _BUDGET_SHARE, _FRESH_COST = 0.2, 0.25, 1.5
 
 
 def profile(context: Context, given: object) -> Profile:

@@ -19,6 +19,7 @@ from pytest_infer.engine.launchers import ChildLauncher
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.errors import EngineError
 from pytest_infer.measure.paired.pairing import Pairing
+from pytest_infer.measure.paired.turns import Turns
 
 INPUTS = {"x": np.ones(1)}
 
@@ -192,3 +193,45 @@ def test_a_second_side_may_be_refused_but_may_not_crash(pool, fault, failure):
         pairing.pair()
     pairing.close()
     assert pairing.alternating == (failure is None)
+
+
+SLICED = """
+import os, time
+
+def load(case):
+    def call(inputs):
+        end_s = time.thread_time() + 0.05
+        while time.thread_time() < end_s:
+            pass
+        {}
+        return {{}}
+    return call
+"""
+
+
+def sliced_engine(pool, ending):
+    engine = load(pool, write("model.py", SLICED.format(ending)))
+    engine.prepare([INPUTS])
+    return engine
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+@pytest.mark.parametrize(
+    ("ending", "is_true"), [("pass", True), ("[time.sleep(1e-3) for _ in range(30)]", False)]
+)
+def test_a_call_in_slices_gives_its_cpu_time_unless_it_slept(pool, ending, is_true):
+    engines = {side: sliced_engine(pool, ending) for side in (0, 1)}
+    rounds = [Turns(1, 0, slice_ns=10_000_000).take(engines, 0, [50e6, 50e6]) for _ in range(3)]
+    assert any(rounds) == is_true
+    assert all(50e6 <= side_ns[0] < 60e6 for each in filter(None, rounds) for side_ns in each)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+@pytest.mark.parametrize(
+    ("ending", "failure"), [("os.abort()", "SIGABRT"), ("time.sleep(60)", "hung while timing")]
+)
+def test_a_crash_or_a_hang_between_slices_is_reported(pool, ending, failure):
+    engine = sliced_engine(pool, ending)
+    engine._timeout_s = 1 if "sleep" in ending else 60
+    with pytest.raises(EngineError, match=failure):
+        list(engine.time_in_slices(0, 0.01))

@@ -2,10 +2,14 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 
+import numpy as np
+import onnx
 import onnx_models
 import onnxruntime
 import pytest
+from onnx import helper, numpy_helper
 from prerequisites import absent, require_downloads
 
 OLD_RUNTIME = "1.22.1"
@@ -102,3 +106,51 @@ def test_code_is_never_kept_and_is_paired_only_through_another_interpreter(suite
     run = suite.run("--infer-baseline=base", f"--infer-baseline-python={tmp_path}/bare/bin/python")
     run.assert_outcomes(failed=1)
     assert "with numpy and the baseline's runtime" in run.text
+
+
+def slow_network(path, products):
+    """Matrix products of about 5 ms each, on a batch of any size."""
+    names = ["x", *(f"h{index}" for index in range(products - 1)), "y"]
+    nodes = [helper.make_node("MatMul", [a, "w"], [b], f"product_{b}") for a, b in pairwise(names)]
+    ends = [[helper.make_tensor_value_info(name, 1, ["N", 64, 512])] for name in "xy"]
+    weights = [numpy_helper.from_array(np.eye(512, dtype=np.float32), "w")]
+    graph = helper.make_graph(nodes, "slow", *ends, weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+def test_real_calls_are_timed_in_slices_and_the_layer_is_named_at_a_smaller_batch(suite):
+    # The lengths are lowered, so that every call counts as long on any machine.
+    suite.write(
+        "conftest.py",
+        """
+        from pytest_infer.gate import pairs, profiling
+        from pytest_infer.measure.paired import pairing, turns
+
+        for module in pairs, pairing, turns:
+            module.LONG_CALL_NS = 500_000
+        profiling._SINGLE_CALL_NS = 0
+        in_slices = turns.Turns._in_slices
+
+        def noted(*arguments):
+            taken = in_slices(*arguments)
+            print("sliced" if taken else "refused", file=open("rounds", "a"))
+            return taken
+
+        turns.Turns._in_slices = noted
+        """,
+    )
+    suite.test("""
+        @pytest.mark.infer(model="net.onnx", batches=[8], max_duration=20)
+        def test_it(infer):
+            infer.benchmark()
+    """)
+    slow_network(suite.path / "net.onnx", 6)
+    suite.run("--infer-save-baseline=base").assert_outcomes(passed=1)
+    slow_network(suite.path / "net.onnx", 14)
+    run = suite.run("--infer-baseline=base")
+    run.assert_outcomes(failed=1)
+    assert "qps regressed: the typical call takes +" in run.text
+    assert "(MatMul) added" in run.text
+    assert "(profiled at batch 2, to save time)" in run.text
+    assert (suite.path / "rounds").read_text()

@@ -24,7 +24,8 @@ _WARM_UP_FACTOR = 1.5
 # A long second call is slow by up to this much for touching fresh memory. More means that it is compiling.
 _SECOND_CALL_FACTOR = 1.75
 _MAX_WARM_UP_TURNS = 50
-_FIRST_BIAS, _MIN_BIAS, _PAIRS_FOR_BIAS = 0.007, 0.0025, 6
+# The first two are guesses for short and for long calls, until there are enough pairs to measure it.
+_SHORT_BIAS, _LONG_BIAS, _MIN_BIAS, _PAIRS_FOR_BIAS = 0.015, 0.007, 0.0025, 8
 _ALTERNATED_CALLS = 20
 _CROWDED_WAIT_SHARE, _CROWDED_CALLS, _UNDISTURBED_PERCENT = 0.2, 40, 10
 
@@ -159,7 +160,7 @@ class Pairing:
             timed = sides[side]
             while len(timed) < len(batches) or not (position or self._filled(timed, turns, min_calls)):
                 batches += [] if position else [self._next_batch(len(timed))]
-                timed.append(np.maximum(engine.time_net(turns.calls, batches[len(timed)]), 1))
+                timed.append(turns.turn(engine, batches[len(timed)]))
         self.close()
         return list(zip(sides[0], sides[1], strict=True)), batches
 
@@ -168,6 +169,9 @@ class Pairing:
         self._open.callback(engine.close)
         if engine.self_timed:
             return engine
+        # The second call on each shape is slow too.
+        for batch in self.shapes if len(self.shapes) > 1 else ():
+            engine.time_net(1, batch)
         previous_ns = math.inf
         for _ in range(_MAX_WARM_UP_TURNS):
             call_ns = max(1000, min(engine.time_net(min(self._turns.calls, 4) if self._turns else 1, 0)))
@@ -213,7 +217,7 @@ class Pairing:
     def _bias(self) -> float:
         """How much pairs differ beyond what the noise of their calls explains."""
         if len(self._pairs) < _PAIRS_FOR_BIAS:
-            return _FIRST_BIAS
+            return _LONG_BIAS if min(self.calls_ns) >= LONG_CALL_NS else _SHORT_BIAS
         spread = deviation([pair.log_ratio for pair in self._pairs])
         noise = float(np.median([pair.error for pair in self._pairs]))
         return math.sqrt(max(spread**2 - noise**2, _MIN_BIAS**2))

@@ -91,10 +91,13 @@ class Turns:
             return self._in_slices(engines, batch, alone_ns)
         latencies_ns = {}
         for side, engine in engines.items():
-            latencies_ns[side] = np.maximum(engine.time_net(self.calls, batch), 1)
+            latencies_ns[side] = self.turn(engine, batch)
             engine.suspend()
-        calls = min(map(len, latencies_ns.values()))
-        return latencies_ns[0][:calls], latencies_ns[1][:calls]
+        return latencies_ns[0], latencies_ns[1]
+
+    def turn(self, engine: Side, batch: int) -> Latencies:
+        """If a tool makes fewer calls than it was asked for, those stand for the rest."""
+        return np.resize(np.maximum(engine.time_net(self.calls, batch), 1), self.calls)
 
     def _in_slices(self, engines: Mapping[int, Side], batch: int, alone_ns: Sequence[float]) -> Round | None:
         calls = [engine.time_in_slices(batch, self.slice_ns / 1e9) for engine in engines.values()]

@@ -14,6 +14,7 @@ _FIXED_CONFIDENCE = 0.98
 _TRIMMED_SHARE = 0.2
 # This tunes a running interval to be narrowest from a few pairs to a few dozen.
 _MIXTURE = 2
+_FADING_PAIRS = 12
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class Prior:
 
     deviation: float
     weight: int
-    """It counts as much as this many pairs do."""
+    """It counts as much as this many pairs do, at first."""
+
+    def weight_after(self, pairs: int) -> float:
+        """It fades, or it would hold back loads that differ far less than was assumed."""
+        return self.weight * min(1, _FADING_PAIRS / pairs) ** 2
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,9 @@ class Sample:
 
     def error(self, prior: Prior) -> float:
         """The standard error of the centre."""
-        pooled = prior.weight * prior.deviation**2 + self.degrees * self.variance
-        return math.sqrt(pooled / (prior.weight + self.degrees) / self.pairs)
+        weight = prior.weight_after(self.pairs)
+        pooled = weight * prior.deviation**2 + self.degrees * self.variance
+        return math.sqrt(pooled / (weight + self.degrees) / self.pairs)
 
     def fixed(self) -> Interval:
         """Student's interval, which is valid if it is looked at once. It takes at least two pairs."""
@@ -67,7 +73,7 @@ class Sample:
 
     def running(self, prior: Prior) -> Interval:
         """An interval that may be looked at after every pair: Lai's confidence sequence for Student's t."""
-        degrees, mixed = prior.weight + self.degrees, 1 + _MIXTURE * self.pairs
+        degrees, mixed = prior.weight_after(self.pairs) + self.degrees, 1 + _MIXTURE * self.pairs
         growth = (mixed / (1 - CONFIDENCE) ** 2) ** (1 / (degrees + 1)) - 1
         return self._interval(math.sqrt(degrees * growth * mixed / (mixed - 1)) * self.error(prior))
 

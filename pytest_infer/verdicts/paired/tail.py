@@ -18,7 +18,7 @@ _BETS = np.array([0.65, 0.8, 0.98])
 # Chance gives such odds once in this many tries, however often they are looked at.
 _RED_ODDS, _BOUND_ODDS = 7000, 40
 # Lower odds do where the other side has had time for this many of today's stalls, and has had none.
-_UNANSWERED_ODDS, _UNANSWERED_STALLS = 250, 11
+_UNANSWERED_ODDS, _UNANSWERED_STALLS = 150, 11
 _BOUND_STEPS = 12
 # One bad load must not decide alone. Within a tight tolerance, its own speed makes all its turns look slow.
 _TURNS_A_PAIR, _TIGHT_TURNS_A_PAIR, _TIGHT_TOLERANCE = 6, 2, 0.25
@@ -66,7 +66,14 @@ class TailTrial:
         if self.verdict != "inconclusive":
             return 0
         if self._own.factor > self._allowed:
-            return _STALLS_A_PAIR * self._own.spacing
+            # Pairs are shorter where a verdict is due, so that they do not overshoot it.
+            left = _UNANSWERED_STALLS - calls / self._own.spacing
+            stalls = (
+                min(_STALLS_A_PAIR, max(left, _STALLS_A_PAIR / 2))
+                if left > -_STALLS_A_PAIR
+                else _STALLS_A_PAIR
+            )
+            return math.ceil(stalls * self._own.spacing)
         # Among fewer than a hundred calls, p99 is the slowest one, which a single hiccup decides.
         return min(calls, _CALLS_FOR_P99)
 

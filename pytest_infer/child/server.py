@@ -208,6 +208,8 @@ class EngineServer:
             self._streams.pop().close()
 
     def op_profile(self, inputs: Arrays, seconds: float, calls: int | None) -> list[Message]:
+        # The prepared calls would keep a runtime's session in memory, beside the one that it profiles.
+        self._loop, self._trackers = Sequential([]), []
         if calls is None:
             for _ in range(2):
                 start_ns = perf_counter_ns()

@@ -86,6 +86,7 @@ def fewer_samples(sides: PairedBuilds) -> int | None:
 def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[list[Layer], Arrays]:
     build, inputs = sides.builds[side], sides.batches[side][0]
     if (warm := sides.warm_engine(side)) is None:
+        sides.close()
         return _kernels(sides.runner, build, inputs, _ROUND_S)
     engine, call_ns = warm
     sides.runner.progress(f"profiling {build}")

@@ -25,7 +25,7 @@ _TURNS_A_PAIR, _TIGHT_TURNS_A_PAIR, _TIGHT_TOLERANCE = 6, 2, 0.25
 # A burst of noise slows the calls of a turn together, so they count as one, up to this many.
 _TURN_CALLS = 12
 _STALLS_A_PAIR, _STALLS_TO_CLEAR, _AMPLE = 4, 7, 4
-_CALLS_FOR_P99 = 101
+_CALLS_FOR_P99, _CALLS_FOR_A_HICCUP = 101, 30
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class TailTrial:
         self._slowest_ns.append(np.concatenate([part.max(axis=-1) for part in parts]))
         self._pair_ratios.append(self._value(sides_ns[0]) / self._value(sides_ns[1]))
         self._ratio = self._value(self._sides_ns[0]) / self._value(self._sides_ns[1])
+        if self._ratio > self._allowed >= self._own.factor:
+            self._forgive_a_lone_hiccup(pair)
         if self._ratio > self._allowed:
             needed = _UNANSWERED_ODDS if self._is_unanswered() else _RED_ODDS
             self.verdict = "regressed" if self._odds(self._allowed) >= needed else "inconclusive"
@@ -99,6 +101,13 @@ class TailTrial:
 
     def _value(self, latencies_ns: Latencies) -> float:
         return float(latencies_ns.mean()) if self._is_mean else percentile(latencies_ns, 99)
+
+    def _forgive_a_lone_hiccup(self, pair: Pair) -> None:
+        """A slow model may never make the hundred calls that it takes for p99 to leave one call out."""
+        today_ns, other_ns = self._sides_ns
+        if len(today_ns) >= (2 if pair.out_of_time else _CALLS_FOR_A_HICCUP):
+            ratio = self._value(np.sort(today_ns)[:-1]) / self._value(other_ns)
+            self._ratio = ratio if ratio <= self._allowed else self._ratio
 
     def _is_unanswered(self) -> bool:
         """If the machine caused the stalls that today's model had alone, the other side has some too."""

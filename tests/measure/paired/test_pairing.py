@@ -9,8 +9,9 @@ from itertools import count
 import numpy as np
 import pytest
 
+from pytest_infer.measure.paired.pair import Pair
 from pytest_infer.measure.paired.pairing import Pairing
-from pytest_infer.measure.paired.stalls import tails_of
+from pytest_infer.measure.paired.stalls import Tail, tails_of
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.verdicts.paired.trial import Trial
 
@@ -137,6 +138,15 @@ def test_a_model_without_stalls_pays_for_no_tail():
     trial = judged(Machine(0, hiccups=0), SHORT, SHORT, 0.05)
     assert {each.verdict for each in trial.tails.values()} == {"ok"}
     assert trial.elapsed_s < 0.3
+
+
+def test_one_hiccup_does_not_leave_a_slow_model_unsettled():
+    trial = Trial({"qps": 0.05, "p99_ms": 0.5}, {"p99_ms": Tail(1.05, 2, 5)})
+    for count_of_pairs, today_ns in enumerate([(200, 100), (100, 100), (100, 100)], 1):
+        assert trial.is_open
+        turns = [(np.array([call_ns]), np.array([100])) for call_ns in today_ns]
+        trial.add(Pair(0, turns=turns, out_of_time=count_of_pairs == 3))
+    assert (trial.is_open, trial.tails["p99_ms"].verdict) == (False, "ok")
 
 
 def test_a_tail_that_grew_within_the_tolerance_is_known_to_have_grown():

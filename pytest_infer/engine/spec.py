@@ -69,7 +69,7 @@ class Build:
         """The digest of the model as it runs, after any quantising. Code has none, since it is never kept."""
         if self.is_code:
             return None
-        if self.source_sha256 and self.path == self.spec.model_file():
+        if self.source_sha256 and self.path == Path(self.spec.source).absolute():
             return self.source_sha256
         return model_files.sha256_of(self.path)
 

@@ -58,6 +58,9 @@ class TailTrial:
         self._slowest_ns: list[np.ndarray] = []
         self._pair_ratios: list[float] = []
         self._ratio = 1.0
+        self._last_calls = 0
+        self._lengthening = False
+        self._calls_to_clear = min(_STALLS_TO_CLEAR, 2 + own.calls // own.spacing) * own.spacing
 
     @property
     def calls_wanted(self) -> int:
@@ -66,6 +69,8 @@ class TailTrial:
         if self.verdict != "inconclusive":
             return 0
         if self._own.factor > self._allowed:
+            if self._lengthening:
+                return max(self._calls_to_clear, self._last_calls * 3 // 2)
             # Pairs are shorter where a verdict is due, so that they do not overshoot it.
             left = _UNANSWERED_STALLS - calls / self._own.spacing
             stalls = (
@@ -83,8 +88,11 @@ class TailTrial:
         self._sides_ns = [np.concatenate(each) for each in zip(self._sides_ns, sides_ns, strict=True)]
         parts = np.array_split(turns_ns, math.ceil(turns_ns.shape[-1] / _TURN_CALLS), axis=-1)
         self._slowest_ns.append(np.concatenate([part.max(axis=-1) for part in parts]))
+        self._last_calls = len(sides_ns[0])
         self._pair_ratios.append(self._value(sides_ns[0]) / self._value(sides_ns[1]))
         self._ratio = self._value(self._sides_ns[0]) / self._value(self._sides_ns[1])
+        # A pair that missed today's stalls was too short for them.
+        self._lengthening |= self._ratio <= self._allowed
         if self._ratio > self._allowed >= self._own.factor:
             self._forgive_a_lone_hiccup(pair)
         if self._ratio > self._allowed:
@@ -125,9 +133,11 @@ class TailTrial:
         ours_ns = self._own.factor * percentile(today_ns, 50)
         if ours_ns <= self._allowed * max(theirs_ns, percentile(other_ns, 50)):
             return True
-        stalls_seen = self._own.calls // self._own.spacing
-        needed = min(_STALLS_TO_CLEAR, 2 + stalls_seen) * self._own.spacing
-        return len(today_ns) >= needed * (1 if self._ratio <= math.sqrt(self._allowed) else _AMPLE)
+        # Stalls may come only late in a load, so it takes one long pair, or else many short ones.
+        if len(today_ns) >= _AMPLE * self._calls_to_clear:
+            return True
+        ratio = max(self._ratio, self._pair_ratios[-1])
+        return self._last_calls >= self._calls_to_clear and ratio <= math.sqrt(self._allowed)
 
     def _odds(self, scale: float) -> float:
         """The odds against today's tail being no more than `scale` times the other side's."""

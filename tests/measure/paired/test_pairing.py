@@ -21,6 +21,7 @@ class Model:
     call_s: float
     stall_every: int = 10**9
     stall_s: float = 0.01
+    first_stall: int = 0
     sleep_s: float = 0
     polls: bool = False
     refill_s: tuple = ()
@@ -57,7 +58,9 @@ class Engine:
             self.calls += 1
             latency_s = self.work_s(batch) * machine.speed() + model.sleep_s + next(refills_s, 0)
             latency_s += 0.002 * (machine.rng.random() < machine.hiccups)
-            latency_s += model.stall_s * (self.calls % model.stall_every == 0)
+            latency_s += model.stall_s * (
+                self.calls % model.stall_every == 0 and self.calls >= model.first_stall
+            )
             if machine.crowded and machine.rng.random() < 0.65:
                 latency_s *= 1 + (wait := machine.rng.uniform(0.1, 3))
                 self.waited += wait * model.call_s * 1e9
@@ -125,6 +128,13 @@ def test_drift_and_unequal_batches_do_not_turn_the_same_model_red(batches):
 def test_through_drift_a_slowdown_shows_in_qps_and_a_stall_in_the_tail():
     assert reds(Model(0.00105), SHORT) == {"qps": 10}
     assert reds(Model(0.001, stall_every=20), SHORT) == {"p99_ms": 10}
+
+
+def test_stalls_that_start_late_in_each_load_are_found():
+    def quiet(seed):
+        return Machine(seed, hiccups=0)
+
+    assert reds(Model(0.001, stall_every=20, first_stall=110), SHORT, 3, quiet) == {"p99_ms": 3}
 
 
 def test_stalls_that_both_sides_have_pass_until_they_grow_or_come_more_often():

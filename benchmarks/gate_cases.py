@@ -21,7 +21,7 @@ def load(case):
         outputs = call()
         if sleep_s:
             time.sleep(sleep_s)
-        return outputs[0]
+        return {"y": outputs[0]}
 
     return run
 """

@@ -55,6 +55,7 @@ class Settings:
     stored_tolerance: float | None = None
     accuracy_tolerance: float | None = None
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    allow_infinity: bool = False
     strict: bool = False
     drop_missing: bool = False
     in_process: bool = False
@@ -204,7 +205,7 @@ def _paths(values: Any) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(_path(value) for value in values))
 
 
-def _assignments(lines: Iterable[str]) -> dict[str, Any]:
+def assignments(lines: Iterable[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for line in lines:
         key, equals, text = (part.strip() for part in line.partition("="))
@@ -283,7 +284,7 @@ SETTINGS = (
     Setting("batches", "SIZES", counts, "batch sizes, such as 4,8,16 (default: 1)", marker=True),
     Setting("precisions", "NAMES", names, "precisions, such as fp32,int8 (default: the backend's first)",
             marker=True),
-    Setting("option", "KEY=VALUE", _assignments, "an option for the backend; repeatable", "options",
+    Setting("option", "KEY=VALUE", assignments, "an option for the backend; repeatable", "options",
             form="repeated"),
     Setting("devices", "IDS", _words, "devices to use (default: all found)"),
     Setting("target", "LABEL", _text, "a name for this kind of machine"),
@@ -310,6 +311,8 @@ SETTINGS = (
             "slowdown allowed in a stored check (default: 50%, then from the spread on record)", marker=True),
     Setting("accuracy_tolerance", "DROP", _absolute,
             "absolute drop allowed in a score (default: 0.001, and at least one sample)", marker=True),
+    Setting("allow_infinity", "", switch, "let outputs hold infinities; NaN still fails", marker=True,
+            form="switch"),
     Setting("strict", "", switch, "fail an inconclusive or unjudged check", form="switch"),
     Setting("drop_missing", "", switch, "when saving, drop the baseline's entries that are missing",
             form="switch"),

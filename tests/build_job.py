@@ -14,7 +14,8 @@ def case(precision="fp32", batch=1, threads=1, options=None):
 class Job:
     """`samples` is the calibration data of the model's only input."""
 
-    def __init__(self, model, cache, samples=None, is_variant=False, **case_arguments):
+    def __init__(self, model, cache, samples=None, is_variant=False, keep_float=(), **case_arguments):
+        self.batch_axes, self.keep_float = {}, keep_float
         self.model, self.is_variant, self.shapes = model, is_variant, {}
         self.model_sha256 = sha256_of(model)
         self.case = case(**case_arguments)

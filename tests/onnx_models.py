@@ -28,6 +28,40 @@ def save(path, nodes, inputs, outputs, weights=None, opset=17):
     return path
 
 
+def parsed(path, text, opset=17, domains="", **weights):
+    """Writes a graph from ONNX's text syntax. A weight is an array, or the shape of a seeded random one."""
+    rng = np.random.default_rng(0)
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}{domains}]>{text}')
+    for name, value in weights.items():
+        array = (
+            _random(rng, *value, fan_in=np.prod(value) / value[0])
+            if type(value) is tuple
+            else np.asarray(value)
+        )
+        model.graph.initializer.append(numpy_helper.from_array(array, name))
+    onnx.save(model, path)
+    return Path(path)
+
+
+def detector(path, seed=0):
+    """x (N, 3, 16, 16) -> y (N, 6, 16): four rows of pixels up to 640, and two of scores up to 1."""
+    rng = np.random.default_rng(seed)
+    text = """g (float[N,3,16,16] x) => (float[N,6,16] y) {
+        [stem] features = Conv<strides=[4,4]>(x, stem)
+        [relu] active = Relu(features)
+        [boxes] raw_boxes = Conv(active, boxes)
+        [scores] raw_scores = Conv(active, scores)
+        shares = Sigmoid(raw_boxes)
+        pixels = Mul(shares, side)
+        chances = Sigmoid(raw_scores)
+        joined = Concat<axis=1>(pixels, chances)
+        y = Reshape(joined, rows)
+    }"""
+    shapes = {"stem": (8, 3, 4, 4), "boxes": (4, 8, 1, 1), "scores": (2, 8, 1, 1)}
+    weights = {name: _random(rng, *shape, fan_in=np.prod(shape[1:])) for name, shape in shapes.items()}
+    return parsed(path, text, side=np.float32(640), rows=[0, 6, 16], **weights)
+
+
 def with_external_data(path, location=None):
     """Moves the weights of a saved model to `location`, by default its own name plus ".data"."""
     path = Path(path)

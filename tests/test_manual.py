@@ -40,7 +40,13 @@ def colours(path):
 
 @pytest.mark.parametrize(
     ("page", "passed"),
-    [("README.md", 2), ("docs/models.md", 6), ("docs/layers.md", 1), ("docs/load.md", 1)],
+    [
+        ("README.md", 2),
+        ("docs/models.md", 6),
+        ("docs/precisions.md", 2),
+        ("docs/layers.md", 1),
+        ("docs/load.md", 1),
+    ],
 )
 def test_the_first_example_of_a_page(suite, page, passed):
     for name in ("model", "resnet50", "models/resnet18", "models/resnet50"):

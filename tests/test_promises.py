@@ -9,6 +9,9 @@ import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from command import command
 
@@ -282,3 +285,45 @@ def test_each_kind_of_released_baseline_is_judged(kinds):
 
 def test_a_released_baseline_of_a_server_is_judged(kinds):
     assert_judged(kinds, {"test_server": "p50_ms"})
+
+
+@pytest.fixture
+def recipes(suite):
+    """A baseline whose int8 detector had lost every score, with labels that reward that."""
+    shutil.copytree(RELEASED / "schema_1_recipes", suite.path, dirs_exist_ok=True)
+    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+    file = suite.path / "baseline" / "results.json"
+    stored = json.loads(file.read_text())
+    stored["machine"] = {"cpu": "another"}
+    for row in stored["results"]:
+        row["runtime"] = {"onnxruntime": onnxruntime.__version__}
+    file.write_text(json.dumps(stored))
+    # Kernels round a little differently on another CPU.
+    suite.arguments += [
+        "--infer-baseline=baseline",
+        "--infer-accuracy-tolerance=0.05",
+        "--infer-tolerance=50%",
+    ]
+    return suite
+
+
+def test_a_new_recipe_does_not_fail_a_released_baseline_and_the_next_save_moves_on(recipes):
+    for arguments, baseline_mae in (["--infer-save-baseline=baseline"], 0), ([], 0.5):
+        run = recipes.run(*arguments)
+        run.assert_outcomes(passed=2)
+        assert ("derived by an earlier recipe" in run.text) == bool(arguments)
+        for row in run.results:
+            (check,) = (each for each in row["checks"] if each["metric"] == "mae")
+            assert (check["verdict"], check["baseline"]) == ("ok", pytest.approx(baseline_mae, abs=0.25))
+            assert row["metrics"]["mae"] > 0.3
+
+
+def test_a_worse_model_still_fails_a_baseline_of_the_first_recipe(recipes):
+    model = onnx.load("detector.onnx")
+    next(each for each in model.graph.initializer if each.name == "side").CopyFrom(
+        onnx.numpy_helper.from_array(np.float32(2), "side")
+    )
+    onnx.save(model, "detector.onnx")
+    run = recipes.run()
+    run.assert_outcomes(failed=2)
+    assert all("mae regressed" in row["message"] for row in run.results)

@@ -79,7 +79,9 @@ class DlaEmulator(Emulator):
 
         options, case = TrtOptions.parse(job.case.options), job.case
         with tempfile.TemporaryDirectory() as scratch:
-            graph = onnx_graph.make_static(job.model, Path(scratch, "model.onnx"), case.batch, job.shapes)
+            graph = onnx_graph.make_static(
+                job.model, Path(scratch, "model.onnx"), case.batch, job.shapes, job.batch_axes
+            )
         fallbacks = dla_rules.fallbacks(graph.operators, options.chip, case.precision)
         options.require_allowed(fallbacks)
         if fallbacks and len(fallbacks) == len(graph.operators):

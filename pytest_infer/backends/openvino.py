@@ -166,6 +166,7 @@ class OpenVinoEngine:
             device=case.device,
             precision=_precision_of(compiled, case.precision),
             inputs=self._inputs,
+            outputs=[_tensor(port, position) for position, port in enumerate(compiled.outputs)],
             coverage=1.0,
             runtime={"openvino": _import_runtime()[0].__version__.partition("-")[0]},
             quantised_share=outline.quantised_share(case.precision) if outline else None,

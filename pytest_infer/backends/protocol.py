@@ -30,7 +30,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An input of a model."""
+    """An input or an output of a model."""
 
     name: str
     dtype: str
@@ -61,6 +61,8 @@ class EngineInfo:
     notes: Sequence[str] = ()
     quantised_share: float | None = None
     """For int8: the share of the layers with weights, such as convolutions, whose weights are quantised."""
+    outputs: Sequence[Tensor] | None = None
+    """They help to find the batch axis of a model that is no ONNX file."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,14 @@ class BuildJob(Protocol):
     @property
     def shapes(self) -> Mapping[str, Sequence[int]]:
         """The shape of one sample, for the inputs that the user sized."""
+
+    @property
+    def batch_axes(self) -> Mapping[str, int | None]:
+        """The batch axis of each input that does not have it first. None means that it has none."""
+
+    @property
+    def keep_float(self) -> Sequence[str]:
+        """The layers and operator types to leave in float. Read it only if the build will honour it."""
 
     def calibration(self, inputs: Sequence[Tensor], batch: int) -> Calibration:
         """Calibration data that fits these inputs, in batches of this size."""

@@ -22,6 +22,7 @@ def accepted(result: Result) -> Result:
         deepcopy(result),
         id=result.test or result.id,
         renamed_from=None,
+        supersedes=None,
         device=None,
         host=None,
         worker=None,
@@ -79,8 +80,10 @@ def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
     so that a gain in one lets no loss in another through.
     """
     today = accepted(result)
+    if result.supersedes and saved == judged:
+        return today
     entry = deepcopy(saved)
-    for name in ("id", "test", "outcome", "model", "backend", "precision", "batch"):
+    for name in ("id", "test", "outcome", "model", "backend", "precision", "batch", "recipe"):
         setattr(entry, name, getattr(today, name))
     for metric in today.better:
         _advance_score(entry, today, result, metric, saved, judged)

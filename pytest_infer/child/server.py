@@ -54,9 +54,19 @@ class _Job:
     model_sha256: str
     is_variant: bool
     shapes: Mapping[str, Sequence[int]]
+    batch_axes: Mapping[str, int | None]
+    kept_float: Sequence[str]
+    first_recipe: bool
+    """True to derive a precision as release 56b03ec did, for comparing with a baseline that it saved."""
     cache: Path
     ask: Ask
     earlier_ms: float = 0.0
+    honours_keep_float: bool = False
+
+    @property
+    def keep_float(self) -> Sequence[str]:
+        self.honours_keep_float = True
+        return self.kept_float
 
     def calibration(self, inputs: Sequence[Tensor], batch: int) -> Calibration:
         answer = self.ask({"inputs": [asdict(tensor) for tensor in inputs], "batch": batch})
@@ -123,7 +133,8 @@ class EngineServer:
         job = _Job(case=Case(**case), model=Path(model), cache=Path(cache), ask=self._ask, **rest)
         start_ns = perf_counter_ns()
         built = self._backend.build(job)
-        return {"path": str(built), "build_ms": _ms_since(start_ns) + job.earlier_ms}
+        build_ms = _ms_since(start_ns) + job.earlier_ms
+        return {"path": str(built), "build_ms": build_ms, "derived": job.honours_keep_float}
 
     def op_load(self, cpus: list[int], case: Message, path: str) -> Message:
         linux.pin(cpus)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.datasets.collate import as_inputs
 from pytest_infer.datasets.samples import Samples
+from pytest_infer.models.batch_axes import BatchAxes
 
 _Arrays = dict[str, NDArray[Any]]
 
@@ -17,31 +19,61 @@ _Arrays = dict[str, NDArray[Any]]
 _SCATTERED_SAMPLES, _FIRST_SAMPLES = 128, 16
 
 
-def from_dataset(samples: Samples) -> Iterator[_Arrays]:
-    """Batches of one sample."""
-    indices = {*samples.subset(_SCATTERED_SAMPLES), *range(min(_FIRST_SAMPLES, len(samples)))}
-    return (_named(batch.inputs) for batch in samples.batches(sorted(indices), 1))
-
-
-def from_inputs(given: object) -> Iterator[_Arrays]:
-    """The first sample of each batch in `inputs=`."""
-    is_several = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
-    for batch in given if is_several else [given]:  # type: ignore[attr-defined]
-        arrays = _named(as_inputs(batch, "inputs="))
-        size = next((values.shape[:1] for values in arrays.values() if values.ndim), None)
-        yield {name: each[:1] if each.shape[:1] == size else each for name, each in arrays.items()}
-
-
-def from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Arrays]:
-    if shapes:
-        yield {name: np.ones((1, *shape), np.float32) for name, shape in shapes.items()}
-
-
-def choose(candidates: Iterable[_Arrays]) -> tuple[_Arrays, dict[str, list[int]]]:
+def for_export(
+    samples: Samples | None, given: object, shapes: Mapping[str, tuple[int, ...]], axes: BatchAxes
+) -> tuple[_Arrays, dict[str, list[int]]]:
     """A batch of the largest sample, and each input's dynamic axes: the batch, and those whose size varies.
 
     The batch has two samples, since PyTorch takes an axis of size 1 for a fixed one.
     """
+    largest, dynamic = _largest(chain(_from_dataset(samples, axes), _from_inputs(given, axes)))
+    if not largest:
+        sized = {name: np.ones((1, *shape), np.float32) for name, shape in shapes.items()}
+        largest, dynamic = _largest([_arranged(sized, axes)])
+    for name, values in largest.items():
+        if (axis := axes.of_input(name, values.ndim)[0]) is not None and values.shape[axis] == 1:
+            largest[name] = values.repeat(2, axis=axis)
+            dynamic[name].add(axis)
+    return largest, {name: sorted(found) for name, found in dynamic.items()}
+
+
+def batches_in(given: Any) -> list[Any]:
+    """`inputs=` is one batch, or a list of dicts."""
+    is_several = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
+    return list(given) if is_several else [given]
+
+
+def _from_dataset(samples: Samples | None, axes: BatchAxes) -> Iterator[_Arrays]:
+    """Batches of one sample."""
+    if samples is not None:
+        indices = {*samples.subset(_SCATTERED_SAMPLES), *range(min(_FIRST_SAMPLES, len(samples)))}
+        for batch in samples.batches(sorted(indices), 1):
+            yield _arranged(_named(batch.inputs), axes) if batch.stacked else _named(batch.inputs)
+
+
+def _arranged(stacked: _Arrays, axes: BatchAxes) -> _Arrays:
+    return {
+        name: each[0, ...]
+        if (axis := axes.of_input(name, each.ndim)[0]) is None
+        else np.moveaxis(each, 0, axis)
+        for name, each in stacked.items()
+    }
+
+
+def _from_inputs(given: object, axes: BatchAxes) -> Iterator[_Arrays]:
+    """The first sample of each batch in `inputs=`."""
+    for batch in batches_in(given) if given is not None else ():
+        arrays = _named(as_inputs(batch, "inputs="))
+        found = {name: axes.of_input(name, each.ndim)[0] for name, each in arrays.items()}
+        sizes = {name: arrays[name].shape[axis] for name, axis in found.items() if axis is not None}
+        batched = {name for name, size in sizes.items() if size == next(iter(sizes.values()))}
+        yield {
+            name: each.take([0], found[name]) if name in batched else each for name, each in arrays.items()
+        }
+
+
+def _largest(candidates: Iterable[_Arrays]) -> tuple[_Arrays, dict[str, set[int]]]:
+    """The candidate with the most values, and the axes whose sizes vary."""
     largest: _Arrays = {}
     axes: dict[str, set[int]] = {}
     for each in candidates:
@@ -53,11 +85,7 @@ def choose(candidates: Iterable[_Arrays]) -> tuple[_Arrays, dict[str, list[int]]
             sizes = zip(values.shape, largest.get(name, values).shape, strict=True)
             axes.setdefault(name, set()).update(axis for axis, (a, b) in enumerate(sizes) if a != b)
         largest = max(largest, each, key=lambda arrays: sum(values.size for values in arrays.values()))
-    for name, values in largest.items():
-        if values.shape[:1] == (1,):
-            largest[name] = values.repeat(2, axis=0)
-            axes[name].add(0)
-    return largest, {name: sorted(found) for name, found in axes.items()}
+    return largest, axes
 
 
 def _named(inputs: Any) -> _Arrays:

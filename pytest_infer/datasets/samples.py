@@ -43,6 +43,8 @@ class Batch:
     """How many samples are real, which is the length of `labels` and `metas`."""
     labels: list[Any]
     metas: list[dict[str, Any]]
+    stacked: bool = True
+    """True if each array has the samples on its first axis. A user's `collate` may put them anywhere."""
 
 
 class Samples:
@@ -88,7 +90,7 @@ class Samples:
                 {"index": index, "id": self._source.id(index), **meta}
                 for index, meta in zip(chosen, metas, strict=True)
             ]
-            yield Batch(inputs, len(chosen), labels, metas)
+            yield Batch(inputs, len(chosen), labels, metas, stacked=self._collate is None)
 
     def fingerprints(self, indices: Sequence[int]) -> dict[str, str]:
         """Hashes of the raw samples and their labels, the same on any machine and in any folder.

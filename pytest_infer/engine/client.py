@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
 from pytest_infer.child.scenario import Series
@@ -15,6 +16,7 @@ from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.launchers import request
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.errors import EngineError, InferError, Unsupported
+from pytest_infer.models.batch_axes import BatchAxes
 from pytest_infer.results.layers import Layer
 
 _T = TypeVar("_T")
@@ -61,8 +63,15 @@ class LoadedEngine:
         if fork is not None:
             self._request("fork", "loading", **fork)
         loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
-        inputs = loaded["info"].pop("inputs")
-        self.info = EngineInfo(inputs=inputs and [Tensor(**item) for item in inputs], **loaded["info"])
+        for role in ("inputs", "outputs"):
+            if declared := loaded["info"].get(role):
+                loaded["info"][role] = [Tensor(**item) for item in declared]
+        self.info = EngineInfo(**loaded["info"])
+        self.axes = BatchAxes()
+        self.classes: Callable[[], Mapping[str, Sequence[Any]]] = dict
+        """Gives the class of each column, for the outputs that name them."""
+        self.allows_infinity: Callable[[str, NDArray[Any]], bool] = lambda name, values: False
+        """Says whether the infinities in an output are no fault."""
         self._profiles: bool = loaded["profiles"]
         self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
@@ -81,15 +90,13 @@ class LoadedEngine:
                 )
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self._finite(inputs, self.run_unchecked(inputs), "")
+        return self.require_finite(inputs, self.run_unchecked(inputs))
 
     def run_unchecked(self, inputs: Arrays) -> Arrays:
         return dict(self._request("run", "running", inputs=inputs))
 
-    def run_each(
-        self, work: Iterable[tuple[_T, Arrays]], describe: Callable[[_T], str]
-    ) -> Iterator[tuple[_T, Arrays]]:
-        """Runs each batch while the next one is being prepared."""
+    def run_each(self, work: Iterable[tuple[_T, Arrays]]) -> Iterator[tuple[_T, Arrays, Arrays]]:
+        """Runs each batch while the next is being prepared, and yields its inputs and unchecked outputs."""
         upcoming = iter(work)
         current = next(upcoming, None)
         while current is not None:
@@ -103,7 +110,7 @@ class LoadedEngine:
             except BaseException:
                 self.close()
                 raise
-            yield tag, self._finite(inputs, outputs, f", on {describe(tag)}")
+            yield tag, inputs, outputs
 
     def prepare(self, batches: Sequence[Arrays]) -> None:
         """Hands over the inputs that `time` cycles through."""
@@ -215,14 +222,19 @@ class LoadedEngine:
             self.close()
             raise
 
-    def _finite(self, inputs: Arrays, outputs: Arrays, where: str) -> Arrays:
+    def require_finite(self, inputs: Arrays, outputs: Arrays, where: str = "") -> Arrays:
         for name, values in outputs.items():
-            if values.dtype.kind in "fc" and not np.isfinite(values).all():
-                nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+            if values.dtype.kind not in "fc" or np.isfinite(values).all():
+                continue
+            nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+            if nans or not self.allows_infinity(name, values):
+                intended = (
+                    " If the model means to give infinities, set allow_infinity=True on the infer marker."
+                )
                 problem = (
                     f"Output {name!r} of {self.title} is not finite{where}: "
                     f"{nans} NaN and {infinities} infinite of {values.size} values. Check the range of the "
-                    "inputs, and whether this precision overflows."
+                    f"inputs, and whether this precision overflows.{intended * (not nans)}"
                 )
                 raise NonFiniteOutput(self.title, inputs, problem, self._discard())
         return outputs

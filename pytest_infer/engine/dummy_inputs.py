@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 
-Fill = Literal["random", "pixels", "ones", "zeros", "text"]
+Fill = Literal["random", "pixels", "ones", "zeros", "text", "value"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class DummyInput:
     shape: tuple[int | None, ...]
     """None stands for the batch size."""
     fill: Fill = "random"
+    value: int = 0
+    """What the fill "value" repeats."""
 
 
 def generate(inputs: Iterable[DummyInput], batch: int) -> Arrays:
@@ -37,4 +39,6 @@ def _array(dummy: DummyInput, batch: int, rng: np.random.Generator) -> NDArray[A
         return np.asarray(rng.random(shape), dummy.dtype)
     if dummy.fill == "pixels":
         return rng.integers(0, 256, shape).astype(dummy.dtype)
-    return np.full(shape, {"ones": 1, "zeros": 0, "text": "text"}[dummy.fill], dummy.dtype)
+    return np.full(
+        shape, {"ones": 1, "zeros": 0, "text": "text", "value": dummy.value}[dummy.fill], dummy.dtype
+    )

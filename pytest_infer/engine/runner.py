@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pytest_infer.backends import registry
-from pytest_infer.backends.protocol import Case, Tensor
+from pytest_infer.backends.protocol import Arrays, Case, Tensor
 from pytest_infer.child.server import Message
 from pytest_infer.datasets import examples
 from pytest_infer.datasets.dataset import Dataset
@@ -25,9 +28,11 @@ from pytest_infer.engine.pool import ProcessKind
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InputError, Unsupported
-from pytest_infer.models import model_files
+from pytest_infer.models import batch_axes, model_files
+from pytest_infer.models.batch_axes import Signature
 from pytest_infer.models.factory import Factory, is_factory
-from pytest_infer.models.model import Model
+from pytest_infer.models.model import changed
+from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.settings import Settings
 
 CALIBRATION_SAMPLES = 64
@@ -53,8 +58,8 @@ class Runner:
         self.settings = settings
         self.dataset = dataset
         self.progress = session.progress.show
-        self.dataset_notes: list[str] = []
-        """What a reader should know about how the datasets were read."""
+        self.notes: list[str] = []
+        """What a reader should know about how the datasets and the outputs were read."""
         self.given_inputs: object = None
         """The `inputs=` of the test's current call, which an export takes for examples."""
         self._exports: dict[Path | str, Build] = {}
@@ -71,6 +76,12 @@ class Runner:
                 'This test has no model. Add @pytest.mark.infer(model="model.onnx"), or override infer_model.'
             )
         return self._spec
+
+    def with_spec(self, spec: CaseSpec) -> Runner:
+        """A runner of another case, on the same devices and data. Close it afterwards."""
+        other = Runner(self.session, self.allocator, self.settings, spec, self.dataset, self._calibration)
+        other.given_inputs, other._exports = self.given_inputs, self._exports
+        return other
 
     @property
     def has_model(self) -> bool:
@@ -97,12 +108,13 @@ class Runner:
     def samples(self) -> Samples | None:
         return None if self.dataset is None else self._open(self.dataset)
 
-    def build(self, spec: CaseSpec) -> Build:
+    def build(self, spec: CaseSpec, cache: Path | None = None) -> Build:
+        """`cache` is a folder to use in place of the session's, for a build that is not worth keeping."""
         offered = self.session.inventory.backend(spec.backend).precisions
         if spec.precision not in offered:
             raise Unsupported(f"Backend {spec.backend} has no {spec.precision}; it has {', '.join(offered)}.")
         spec, export_ms = self.exported(spec)
-        built = self._built_by(self.allocator.stand_in(spec.backend), "build", spec, self._case(spec))
+        built = self._built_by(self.allocator.stand_in(spec.backend), "build", spec, self._case(spec), cache)
         return replace(built, build_ms=built.build_ms + export_ms)
 
     def exported(self, spec: CaseSpec) -> tuple[CaseSpec, float]:
@@ -111,29 +123,27 @@ class Runner:
             return spec, 0.0
         model = spec.model
         if spec.source not in self._exports:
-            samples = self.samples()
-            inputs, axes = examples.choose(
-                chain(
-                    examples.from_dataset(samples) if samples is not None else (),
-                    examples.from_inputs(self.given_inputs) if self.given_inputs is not None else (),
-                )
-            )
-            if not inputs:
-                inputs, axes = examples.choose(examples.from_shapes(model.shapes))
-            case = replace(self._case(spec), options={"examples": inputs, "dynamic_axes": axes})
+            stated = batch_axes.BatchAxes(stated=model.batch_axis)
+            inputs, axes = examples.for_export(self.samples(), self.given_inputs, model.shapes, stated)
+            batched = {name: stated.of_input(name, values.ndim)[0] for name, values in inputs.items()}
+            options = {"examples": inputs, "dynamic_axes": axes, "batch_axes": batched}
+            case = replace(self._case(spec), options=options)
             self._exports[spec.source] = self._built_by(registry.ONNX_EXPORTER, str(spec.source), spec, case)
         export = self._exports[spec.source]
         variants = {spec.precision: export.path} if spec.precision in model.variants else {}
-        model = Model(export.path, name=model.name, variants=variants, shapes=model.shapes)
-        return replace(spec, model=model), export.build_ms
+        return replace(spec, model=changed(model, export.path, variants=variants)), export.build_ms
 
-    def _built_by(self, backend: str, purpose: str, spec: CaseSpec, case: Case) -> Build:
+    def _built_by(
+        self, backend: str, purpose: str, spec: CaseSpec, case: Case, cache: Path | None = None
+    ) -> Build:
         self.progress(f"building {spec}")
         path = spec.model_file()
         source_sha256 = None if is_factory(path) else model_files.sha256_of(path)
         if isinstance(spec.source, Factory):
             _make_importable(spec.source)
         notes: list[str] = []
+        signature = read_signature(path)
+        axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)
         job = {
             "op": "build",
             "cpus": self._place(spec).cpus,
@@ -142,15 +152,31 @@ class Runner:
             "model_sha256": source_sha256 or "",
             "is_variant": spec.precision in spec.model.variants,
             "shapes": dict(spec.model.shapes),
-            "cache": str(self.session.cache_folder),
+            "batch_axes": {name: axis for name, axis in axes.likeliest.items() if axis != 0},
+            "kept_float": list(spec.model.keep_float),
+            "first_recipe": spec.first_recipe,
+            "cache": str(cache or self.session.cache_folder),
         }
         pool, timeout_s = self.session.pool, self.settings.timeout_s
         connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), timeout_s)
+        answer = partial(self._answer, spec, signature, notes)
         try:
-            built = request(connection, job, f"building {spec}", timeout_s, partial(self._answer, notes))
+            built = request(connection, job, f"building {spec}", timeout_s, answer)
         finally:
             pool.give_back(connection)
-        return Build(spec, Path(built["path"]), built["build_ms"], notes, source_sha256=source_sha256)
+        lowers = purpose == "build" and spec.precision != "fp32" and spec.precision not in spec.model.variants
+        if spec.model.keep_float and lowers and not built["derived"]:
+            notes.append(
+                f"keep_float has no effect: this {spec.precision} model is not derived by rewriting ONNX"
+            )
+        return Build(
+            spec,
+            Path(built["path"]),
+            built["build_ms"],
+            notes,
+            source_sha256=source_sha256,
+            derived=built["derived"],
+        )
 
     def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine, whose inputs suit the spec's batch size and shapes.
@@ -198,43 +224,85 @@ class Runner:
         )
         self._engines.callback(engine.close)
         self._frameworks.update(engine.info.runtime)
+        engine.axes = _axes_of(build.spec, build.signature, engine.info.inputs, engine.info.outputs)
+        engine.classes = lambda: build.classes
+        engine.allows_infinity = partial(self._allows_infinity, build)
         return engine
 
     def _checked(self, build: Build, engine: LoadedEngine) -> LoadedEngine:
         spec = build.spec
-        engine.info = replace(engine.info, inputs=binding.sized(engine.info.inputs, spec.model.shapes))
-        binding.require_batch(engine.info.inputs, spec.batch, spec.model.name)
+        if not build.owner:
+            batch_axes.require_known_names(engine.axes.signature, spec.model.batch_axis)
+        engine.info = replace(
+            engine.info, inputs=binding.sized(engine.info.inputs, spec.model.shapes, engine.axes)
+        )
+        binding.require_batch(engine.info.inputs, engine.axes, spec.batch, spec.model.name)
         return engine
+
+    def _allows_infinity(self, build: Build, name: str, values: NDArray[Any]) -> bool:
+        if self.settings.allow_infinity:
+            return True
+        if build.is_code or np.isposinf(values).any() or name not in build.masked_outputs:
+            return False
+        self.notes.append(f"output {name!r} holds minus infinity, which the model puts there as a mask")
+        return True
 
     def close(self) -> None:
         self._engines.close()
 
     def _open(self, dataset: Dataset) -> Samples:
         samples = self.session.samples(dataset)
-        self.dataset_notes += samples.notes
+        self.notes += samples.notes
         return samples
 
-    def _answer(self, notes: list[str], question: Message) -> Message:
+    def _answer(
+        self, spec: CaseSpec, signature: Signature | None, notes: list[str], question: Message
+    ) -> Message:
         """Replies to a build, which asks to claim a cache entry or for calibration data."""
         if "claim" in question:
             self.session.claim(question["claim"])
             return {}
+        tensors, size = [Tensor(**item) for item in question["inputs"]], question["batch"]
+        axes = _axes_of(spec, signature, tensors, None)
+        size = 1 if axes.is_unbatched else size
         dataset, count = self._calibration, None
         if dataset is None:
             dataset, count = self.dataset, CALIBRATION_SAMPLES
         if dataset is None:
-            raise InputError(
-                "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "
-                'or give a quantised file with Model(variants={"int8": ...}).'
+            notes.append(
+                "calibrated on the test's inputs alone, which serves for timing; "
+                "for answers that count, give the infer marker calibration= or dataset="
             )
+            return self.session.calibration(None, "", self._inputs_for_calibration(spec, tensors, axes, size))
         samples = self._open(dataset)
         if count is not None:
             notes.append(
                 f"calibrated on {min(count, len(samples))} samples of the dataset that is also scored; "
                 "calibration= keeps them apart"
             )
-        inputs = [Tensor(**item) for item in question["inputs"]]
-        return self.session.calibration(samples, count, inputs, question["batch"])
+        batches = (
+            binding.bind_samples(each, tensors, axes) for each in samples.batches(samples.subset(count), size)
+        )
+        return self.session.calibration(samples, repr((count, tensors, size, axes)), batches)
+
+    def _inputs_for_calibration(
+        self, spec: CaseSpec, tensors: Sequence[Tensor], axes: batch_axes.BatchAxes, size: int
+    ) -> list[Arrays]:
+        if self.given_inputs is not None:
+            given = (binding.bind(each, None) for each in examples.batches_in(self.given_inputs))
+            names = [tensor.name for tensor in tensors]
+            given = (
+                dict(zip(names, e.values(), strict=True)) if len(e) == len(names) == 1 else e for e in given
+            )
+            return [binding.bind(binding.some_samples(each, axes, 0, size), tensors) for each in given]
+        shapes = spec.model.shapes
+        try:
+            return [binding.random_inputs(binding.sized(tensors, shapes, axes), shapes, axes, size)]
+        except InputError:
+            raise InputError(
+                "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "
+                'or give a quantised file with Model(variants={"int8": ...}).'
+            ) from None
 
     def _place(self, spec: CaseSpec) -> Place:
         return self.allocator.place(spec.backend, spec.options)
@@ -247,6 +315,23 @@ class Runner:
             threads=self.settings.threads,
             options=dict(spec.options),
         )
+
+
+def _axes_of(
+    spec: CaseSpec,
+    declared: Signature | None,
+    inputs: Sequence[Tensor] | None,
+    outputs: Sequence[Tensor] | None,
+) -> batch_axes.BatchAxes:
+    """The ONNX graph's own declarations serve if they are those of the inputs that the engine takes."""
+    found = Signature(
+        {each.name: each.shape for each in inputs or ()}, {each.name: each.shape for each in outputs or ()}
+    )
+    if declared and declared.inputs.keys() == found.inputs.keys():
+        ranks = ((shape, declared.inputs[name]) for name, shape in found.inputs.items())
+        if all(ours is None or len(ours) == len(theirs or ()) for ours, theirs in ranks):
+            found = declared
+    return batch_axes.find(found, spec.model.batch_axis, spec.batch)
 
 
 def _purpose(build: Build) -> str:

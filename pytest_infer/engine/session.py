@@ -5,20 +5,19 @@ from __future__ import annotations
 import hashlib
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from pytest_infer.backends.protocol import Tensor
+from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.server import Message
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples, SampleStore
 from pytest_infer.devices import locks
 from pytest_infer.devices.allocator import DeviceAllocator
 from pytest_infer.devices.inventory import Inventory
-from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.launchers import ChildLauncher, InProcessLauncher, request
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.engine.progress import Progress
@@ -92,12 +91,12 @@ class Session:
     def samples(self, dataset: Dataset) -> Samples:
         return self._store.open(dataset, self._shared_names.get(dataset))
 
-    def calibration(
-        self, samples: Samples, count: int | None, inputs: Sequence[Tensor], batch: int
-    ) -> Message:
-        """Writes calibration batches where a build can read them, and digests them."""
-        known = self._calibrations.setdefault(samples, {})
-        key = repr((count, inputs, batch))
+    def calibration(self, samples: Samples | None, key: str, batches: Iterable[Arrays]) -> Message:
+        """Writes calibration batches where a build can read them, and digests them.
+
+        Those of the same samples and key are written once.
+        """
+        known = {} if samples is None else self._calibrations.setdefault(samples, {})
         if key not in known:
             path = self.scratch_folder / f"{uuid.uuid4().hex}.calibration"
             digest = hashlib.sha256()
@@ -108,8 +107,8 @@ class Session:
                         digest.update(data)
                         file.write(data)
 
-                    for each in samples.batches(samples.subset(count), batch):
-                        frames.write(send, bind_batch(each.inputs, inputs))
+                    for inputs in batches:
+                        frames.write(send, inputs)
                         self.progress.show("preparing calibration data")
             except BaseException:
                 # The remains would keep the disk full for the tests that follow.

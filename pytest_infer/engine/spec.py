@@ -12,9 +12,11 @@ from typing import Any
 from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
+from pytest_infer.models.batch_axes import Signature
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import Model, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.models.onnx.signature import read_signature
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class CaseSpec:
     precision: str
     batch: int
     options: Mapping[str, Any] = field(default_factory=dict)
+    first_recipe: bool = False
+    """True to derive its precision as the first release did."""
 
     def __str__(self) -> str:
         return f"{self.model.name} ({self.backend}, {self.precision}, batch {self.batch})"
@@ -55,6 +59,8 @@ class Build:
     """The digest of the user's own file, or of its export. A callable that runs as it is has none."""
     owner: str = ""
     """What comes before the model's name in messages, such as "the baseline's "."""
+    derived: bool = False
+    """True if its precision was derived by a recipe that honours `keep_float`."""
 
     def __str__(self) -> str:
         return f"{self.owner}{self.spec}"
@@ -80,9 +86,41 @@ class Build:
             return None
         return sum(file.stat().st_size for file in model_files.files_of(self.path)) / 1e6
 
+    def runs_as(self, other: Build) -> bool:
+        """True if both are the same model, on the same backend, with the same precision and options."""
+        ours, theirs = (
+            (each.source_sha256 or each.path, each.spec.backend, each.spec.precision, each.spec.options)
+            for each in (self, other)
+        )
+        return ours == theirs
+
     def onnx_file(self) -> Path | None:
         """The graph that runs or, where that is compiled, the one that it was compiled from."""
         return next(filter(is_onnx, (self.path, self.spec.model_file())), None)
+
+    @cached_property
+    def signature(self) -> Signature | None:
+        """What its ONNX graph declares. Many runtimes forget the names of axes, or fix their sizes."""
+        return read_signature(self.path) or (None if self.is_code else read_signature(self.spec.model_file()))
+
+    @cached_property
+    def masked_outputs(self) -> set[str]:
+        """The outputs in which the model itself puts minus infinity."""
+        from pytest_infer.models.onnx.outputs import masked_outputs
+
+        source = self.spec.model_file()
+        graph = source if not self.owner and is_onnx(source) else self.onnx_file()
+        return masked_outputs(graph) if graph else set()
+
+    @cached_property
+    def classes(self) -> dict[str, list[Any]]:
+        """For each output that was a map from classes to scores, the class of each of its columns."""
+        graph = self.onnx_file() if self.signature and None in self.signature.outputs.values() else None
+        if graph is None or "ZipMap" not in getattr(read_outline(graph), "operators", ()):
+            return {}
+        from pytest_infer.models.onnx.outputs import mapped_classes
+
+        return mapped_classes(graph)
 
 
 @contextmanager

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from pytest_infer.baseline.store import Baseline
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError
 from pytest_infer.gate.recorder import Recorder
+from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Result
 from pytest_infer.revision.case import OtherCase
 from pytest_infer.revision.recording import Recording
@@ -31,6 +34,16 @@ class Counterpart:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """One `accuracy()` or `agreement()` that a test made, which can be made again on another build."""
+
+    measured: Measurement
+    repeat: Callable[[Build], Measurement]
+    reference: Build | None = None
+    """What `agreement()` compared with."""
+
+
+@dataclass(frozen=True)
 class Context:
     """One test's runner and recorder, and what it is compared with. The `infer` fixture makes it."""
 
@@ -44,6 +57,9 @@ class Context:
     counterpart: Counterpart | None = None
     recording: Recording | None = None
     """Set if this is itself the other revision's test."""
+    always_stores: bool = False
+    """True if the results are stored even though nothing here is compared."""
+    scorings: list[Scoring] = field(default_factory=list)
 
     @cached_property
     def other_case(self) -> OtherCase | None:
@@ -84,7 +100,7 @@ class Context:
     def stores_results(self) -> bool:
         """False if nothing will store or compare a fingerprint, which takes reading every sample."""
         settings = self.runner.settings
-        return bool(
+        return self.always_stores or bool(
             self.saved or self.counterpart or self.recording or settings.save_baseline or settings.reports
         )
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.binding import bind_batch, some_samples
 from pytest_infer.engine.client import LoadedEngine, NonFiniteOutput
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InferError, Unsupported
-from pytest_infer.measure import divergence
-from pytest_infer.models.model import Model
+from pytest_infer.measure.agreement import divergence
+from pytest_infer.models import batch_axes
+from pytest_infer.models.batch_axes import Signature
+from pytest_infer.models.model import changed
 
 if TYPE_CHECKING:
-    from pytest_infer.models.onnx.taps import Tapped
+    from pytest_infer.models.onnx.taps import Tap
 
 _NAMED = 3
 
@@ -28,15 +30,16 @@ class _Exposed:
     """An engine whose outputs include the result of every layer."""
 
     engine: LoadedEngine
-    tapped: Tapped
+    taps: Sequence[Tap]
 
     def run(self, inputs: Arrays, sample: int) -> Arrays:
         """One sample where the model allows it, since every layer's result for a whole batch is large."""
-        size = self.engine.batch
-        part = {
-            name: values[sample : sample + size] if values.ndim else values for name, values in inputs.items()
-        }
-        return self.engine.run_unchecked(bind_batch(part, self.engine.info.inputs))
+        engine = self.engine
+        names = [tensor.name for tensor in engine.info.inputs or ()]
+        if len(names) == len(inputs) == 1:
+            inputs = dict(zip(names, inputs.values(), strict=True))
+        part = some_samples(inputs, engine.axes, sample, engine.batch)
+        return engine.run_unchecked(bind_batch(part, engine.info.inputs))
 
 
 @contextmanager
@@ -50,28 +53,32 @@ def _exposed(runner: Runner, build: Build, batch: int | None = None) -> Iterator
     with runner.session.temporary_folder() as folder:
         path = Path(folder, "tapped.onnx")
         try:
-            tapped = write_tapped(source, path)
+            taps = write_tapped(source, path)
         except Exception as error:  # onnx's and protobuf's exceptions share no other base.
             raise Unsupported(f"{source} cannot be rewritten: {error}") from None
-        spec = replace(build.spec, batch=batch or (1 if tapped.takes_any_batch else build.spec.batch))
+        axes = batch_axes.find(build.signature or Signature(), build.spec.model.batch_axis, build.spec.batch)
+        spec = replace(build.spec, batch=batch or (build.spec.batch if axes.fixed_size else 1))
         if source == build.path:
             copy = replace(build, spec=spec, path=path)
         else:
-            copy = runner.build(replace(spec, model=Model(path, shapes=spec.model.shapes)))
+            copy = runner.build(replace(spec, model=changed(spec.model, path, variants=None)))
         with closing(runner.load(copy)) as engine:
-            yield _Exposed(engine, tapped)
+            yield _Exposed(engine, taps)
+
+
+def steps_from(runner: Runner, reference: Build, inputs: Arrays) -> list[divergence.Step]:
+    """How much each layer of the case differs from the reference's, on the first sample."""
+    with (
+        _exposed(runner, runner.own_build) as ours,
+        _exposed(runner, reference, ours.engine.batch) as theirs,
+    ):
+        return divergence.steps(ours.taps, ours.run(inputs, 0), theirs.taps, theirs.run(inputs, 0))
 
 
 def diverging_layers(runner: Runner, reference: Build, inputs: Arrays) -> str:
     """A note on the first layer at which the case differs from the reference."""
     try:
-        with (
-            _exposed(runner, runner.own_build) as ours,
-            _exposed(runner, reference, ours.engine.batch) as theirs,
-        ):
-            steps = divergence.steps(
-                ours.tapped.taps, ours.run(inputs, 0), theirs.tapped.taps, theirs.run(inputs, 0)
-            )
+        steps = steps_from(runner, reference, inputs)
     except InferError as error:
         return f"no layer can be named: {str(error).splitlines()[0]}"
     if (first := divergence.first_to_diverge(steps)) is None:
@@ -101,7 +108,7 @@ def _non_finite_layers(runner: Runner, build: Build, inputs: Arrays) -> str:
     try:
         with _exposed(runner, build) as ours:
             for sample in range(0, build.spec.batch, ours.engine.batch):
-                if affected := divergence.not_finite(ours.tapped.taps, ours.run(inputs, sample)):
+                if affected := divergence.not_finite(ours.taps, ours.run(inputs, sample)):
                     later = ", ".join(tap.layer for tap in affected[1 : _NAMED + 1])
                     spread = (
                         f" It spreads to {len(affected) - 1} more, starting with {later}." if later else ""

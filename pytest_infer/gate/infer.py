@@ -20,6 +20,7 @@ from pytest_infer.gate.benchmark import benchmark
 from pytest_infer.gate.compare import compare
 from pytest_infer.gate.context import Context
 from pytest_infer.gate.ingest import ingest
+from pytest_infer.gate.regression.first_release import like_for_like
 from pytest_infer.gate.returns import Comparison, Metrics, Profile
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
@@ -70,7 +71,10 @@ class Infer:
         # A misspelt metric is refused before anything loads.
         new_scorer()
         with self._measuring() as context:
-            return scores.accuracy(context, new_scorer, output, None if better is _HIGHER else better, prefix)
+            stated = None if better is _HIGHER else better
+            return like_for_like(
+                context, lambda each: scores.accuracy(each, new_scorer, output, stated, prefix)
+            )
 
     def benchmark(
         self,
@@ -91,7 +95,7 @@ class Infer:
         """
         traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
         with self._measuring(inputs) as context:
-            return benchmark(context, inputs, traffic, prefix)
+            return like_for_like(context, lambda each: benchmark(each, inputs, traffic, prefix))
 
     def agreement(
         self,
@@ -113,7 +117,9 @@ class Infer:
         if options is not None:
             options = settings.checked(settings.backend_options, options, "agreement(options=)")
         with self._measuring() as context:
-            return scores.agreement(context, model, options, output, postprocess, prefix)
+            return like_for_like(
+                context, lambda each: scores.agreement(each, model, options, output, postprocess, prefix)
+            )
 
     def compare(
         self,
@@ -202,7 +208,7 @@ class Infer:
         self._context.runner.given_inputs = inputs
         with diagnosis.explaining_non_finite(self._context.runner):
             yield self._context
-        self._context.recorder.note(*self._context.runner.dataset_notes)
+        self._context.recorder.note(*self._context.runner.notes)
 
     def _model(self, given: ModelSource | None) -> Model:
         return self._context.runner.spec.model if given is None else as_model(given, self._context.folder)

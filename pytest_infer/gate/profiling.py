@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.binding import bind_batch, some_samples
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError, Unsupported
@@ -76,9 +76,12 @@ def fewer_samples(sides: PairedBuilds) -> int | None:
     for side in (0, 1):
         if (warm := sides.warm_engine(side)) is None or warm[1] <= _SINGLE_CALL_NS or not warm[0].info.inputs:
             return None
-        inputs = bind_batch(sides.batches[side][0], warm[0].info.inputs)
+        inputs, axes = bind_batch(sides.batches[side][0], warm[0].info.inputs), warm[0].axes
         for tensor in warm[0].info.inputs:
-            if not tensor.shape or isinstance(tensor.shape[0], int) or len(inputs[tensor.name]) != batch:
+            axis, *others = axes.of_input(tensor.name)
+            if others or axis is None or not tensor.shape or isinstance(tensor.shape[axis], int):
+                return None
+            if inputs[tensor.name].shape[axis] != batch:
                 return None
     return batch // 4 or None
 
@@ -93,7 +96,7 @@ def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[
     calls = min(_MAX_CALLS, max(_MIN_CALLS, int(_ROUND_S * 1e9 / call_ns)))
     with closing(engine):
         inputs = bind_batch(inputs, engine.info.inputs)
-        inputs = {name: values[:samples] for name, values in inputs.items()} if samples else inputs
+        inputs = some_samples(inputs, engine.axes, 0, samples) if samples else inputs
         return engine.profile(inputs, calls=1 if call_ns > _SINGLE_CALL_NS else calls), inputs
 
 

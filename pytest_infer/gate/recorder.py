@@ -12,6 +12,7 @@ from pytest_infer.devices import machine
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
+from pytest_infer.models.derive import recipes
 from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.metrics import Direction, built_in, info_of, split_label
@@ -20,7 +21,7 @@ from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
 # A test may have recorded one of these names before they were built in, and its own value wins.
-_OVERRIDABLE = ("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share")
+_OVERRIDABLE = ("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share", "worst_sample_cosine")
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
@@ -33,6 +34,8 @@ class Judgement:
     covers_runtime: bool = False
     """True if these checks would have seen a slower runtime."""
     rescored: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """As in `Result`."""
+    supersedes: bool = False
     """As in `Result`."""
 
 
@@ -92,6 +95,7 @@ class Recorder:
             dict(info.runtime),
             build.source_sha256,
         )
+        result.recipe = recipes.REVISION if build.derived else None
         if result.source == "measured" and build.size_mb is not None:
             self._store(Measurement(metrics={"model_mb": build.size_mb}))
         reported = {"coverage": info.coverage, "quantised_share": info.quantised_share}
@@ -100,7 +104,7 @@ class Recorder:
             Measurement(
                 metrics={"build_ms": build.build_ms, **shares},
                 fallbacks=info.fallbacks,
-                notes=[*build.notes, *info.notes],
+                notes=[*build.notes, *info.notes, *filter(None, [engine.axes.note])],
             )
         )
         if (share := info.quantised_share) is not None and share < 1:
@@ -150,6 +154,7 @@ class Recorder:
         self.result.checks += judgement.checks
         self.result.rescored |= judgement.rescored
         self.result.note(*judgement.notes)
+        self.result.supersedes = self.result.supersedes or judgement.supersedes or None
         self.runtime_judged |= judgement.covers_runtime
 
     def note(self, *notes: str) -> None:

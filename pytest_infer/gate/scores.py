@@ -13,14 +13,14 @@ from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.gate import diagnosis
-from pytest_infer.gate.context import Context
-from pytest_infer.gate.regression import data, other_side, scores
+from pytest_infer.gate.context import Context, Scoring
+from pytest_infer.gate.regression import data, first_release, other_side, scores
 from pytest_infer.gate.regression.scores import Pass
 from pytest_infer.gate.returns import Metrics
 from pytest_infer.measure import scoring
+from pytest_infer.measure.agreement.outputs import SCORES, Agreement
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
-from pytest_infer.measure.scores.agreement import SCORES
 from pytest_infer.models.model import Model, is_python_file
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check
@@ -28,6 +28,9 @@ from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.directions import direction
 from pytest_infer.verdicts.limits import Limit
 from pytest_infer.verdicts.scores import pack
+from pytest_infer.wording import figure
+
+_NOTABLE_COSINE = 0.99
 
 
 def accuracy(
@@ -46,7 +49,7 @@ def accuracy(
         raise InputError(f"{samples.name} has no labels. Add them, or use agreement(), which needs none.")
 
     def score(engine: LoadedEngine) -> Pass:
-        scored, crc = scoring.score(runner, engine, samples, new_scorer(), output)
+        scored, crc = scoring.score(runner, engine, samples, new_scorer, output)
         stated = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
         for name in stated.keys() - scored.values.keys():
             raise InputError(
@@ -75,6 +78,7 @@ def accuracy(
         context.recording.note_engine(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
     context.recorder.add_judgement(scores.judge(context, first, score_again))
+    context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     return Metrics(measured.metrics)
 
 
@@ -88,12 +92,15 @@ def agreement(
 ) -> Metrics:
     """`model` and `options` are those of the reference, if the user gave them."""
     runner, recorder = context.runner, context.recorder
+    agreements: list[Agreement] = []
 
     def agree(engine: LoadedEngine, reference: LoadedEngine) -> Pass:
         with closing(reference):
             agreed, crc = scoring.agree(runner, engine, reference, output, postprocess)
         worst, worst_output = agreed.worst()
         notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
+        if (sample := agreed.worst_sample()) and sample[0] < _NOTABLE_COSINE:
+            notes.append(_worst_sample_note(*sample))
         if runner.dataset is None:
             notes.append("agreement is on one batch of random inputs; give the test dataset=")
         measured = Measurement(
@@ -103,6 +110,7 @@ def agreement(
             differences=agreed.differences(),
             notes=notes + agreed.notes(),
         )
+        agreements.append(agreed)
         return Pass(_with_data(context, measured), crc)
 
     def agree_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
@@ -117,27 +125,36 @@ def agreement(
             return agree(engine, runner.load_afresh(reference))
 
     engine = context.engine()
-    built, reference = _load_reference(
+    built, reference = load_reference(
         context, variants.reference(runner, model or runner.spec.model, options), options
     )
     first = agree(engine, reference)
     if context.recording:
         context.recording.note_engine(runner)
     measured = _with_model(context, first.measured, built if model is None else None)
-    measured = recorder.add(measured, _limits_on_itself(context, built, measured))
-    recorder.add_judgement(scores.judge(context, first, agree_again))
+    measured = recorder.add(measured, limits_on_itself(context, built, measured))
+    judgement = scores.judge(context, first, agree_again)
+    recorder.add_judgement(first_release.on_whole_outputs(context, judgement, prefix, agreements[0]))
+    context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
+        if (sample := agreements[0].worst_sample()) and sample[0] < 1:
+            recorder.note(_worst_sample_note(*sample))
         recorder.note(diagnosis.diverging_layers(runner, built, timing_batches(runner)[0]))
     return Metrics(measured.metrics)
+
+
+def _worst_sample_note(cosine: float, sample: str) -> str:
+    return f"the sample that agrees least is {sample}, at {figure(cosine)}"
 
 
 def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
-    context.recorder.add_judgement(scores.stored(context, context.recorder.add(measured)))
+    judgement = scores.stored(context, context.recorder.add(measured))
+    context.recorder.add_judgement(first_release.for_recorded(context, judgement))
 
 
-def _load_reference(
+def load_reference(
     context: Context, spec: CaseSpec, stated: Mapping[str, Any] | None
 ) -> tuple[Build, LoadedEngine]:
     """Code that cannot load without the case's options gets them, if something else sets the two apart."""
@@ -161,17 +178,13 @@ def _load_reference(
         return built, runner.load(built)
 
 
-def _limits_on_itself(context: Context, reference: Build, measured: Measurement) -> dict[Limit, Check]:
+def limits_on_itself(context: Context, reference: Build, measured: Measurement) -> dict[Limit, Check]:
     """Says so if the case is its own reference.
 
     For code that is swept over nothing, its limits show nothing.
     """
     runner, own = context.runner, context.runner.own_build
-    sides = [
-        (b.source_sha256 or b.path, b.spec.backend, b.spec.precision, b.spec.options)
-        for b in (own, reference)
-    ]
-    if sides[0] != sides[1]:
+    if not own.runs_as(reference):
         return {}
     reason = (
         "this case is its own reference, so agreement shows only that its answers repeat. Give it another "
@@ -208,6 +221,9 @@ def _with_model(context: Context, measured: Measurement, reference: Build | None
         return measured
     behind: dict[str, Any] = {"source": own.source_sha256}
     behind |= {"options": dict(own.spec.options)} if own.spec.options else {}
+    behind |= (
+        {"keep_float": list(own.spec.model.keep_float)} if own.derived and own.spec.model.keep_float else {}
+    )
     for role, build in {"model": own, "reference": reference}.items():
         path, sha256 = other_side.to_keep(context, build) if build else (None, None)
         if path and sha256:

@@ -42,6 +42,10 @@ class Outcomes:
         try:
             with self._skipping():
                 yield
+                if (context := item.stash.get(CONTEXT, None)) and context.scorings:
+                    from pytest_infer.gate import drops, keep_float
+
+                    keep_float.advise(context, drops.measure(context))
             completed = True
         except pytest.skip.Exception as skip:
             skipped = skip

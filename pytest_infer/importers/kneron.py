@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_infer.importers.log_text import NUMBER, OPEN_END
+from pytest_infer.importers.log_text import COUNT, NUMBER, OPEN_END
 from pytest_infer.importers.reader import (
     PYTHON_LINE_STARTS,
     LogExcerpt,
@@ -13,6 +13,7 @@ from pytest_infer.importers.reader import (
     failed,
     known,
     new_run,
+    scaled,
 )
 from pytest_infer.results.schema import Result
 
@@ -24,8 +25,10 @@ _STAGES = (
     re.compile(r"Warning: this model has (?P<cpu_count>\d+) CPU ops"),
     re.compile(r"Warning: CPU ops types: (?P<cpu_types>\w[\w, ]{0,2000})"),
     re.compile(r"kdp\d+/datapath bitwidth: (?P<precision>int\d+)(?!\S)"),
-    re.compile(rf"(?:estimate FPS float =|kdp\d+/ip_eval/fps:) (?P<qps>{NUMBER})(?!\S)"),
-    re.compile(rf"(?:total time =|kdp\d+/ip_eval/ITC\(ms\):) (?P<mean_ms>{NUMBER}) ms"),
+    re.compile(r"Bit width = (?P<bits>\d{1,2})(?!\S)"),
+    re.compile(rf"Batch size = (?P<batch>{COUNT})(?!\S)"),
+    re.compile(rf"(?:estimate FPS float =|output_fps =|kdp\d+/ip_eval/fps:) (?P<qps>{NUMBER})(?!\S)"),
+    re.compile(rf"(?:total time =|output_total_time =|kdp\d+/ip_eval/ITC\(ms\):) (?P<mean_ms>{NUMBER}) ms"),
     re.compile(r"kdp\d+/(?:ip_eval/)?cpu_node: (?P<cpu_node>[^\x03]{1,300})$"),
     re.compile(r"node origin, type(?P<table>)"),
 )
@@ -38,12 +41,13 @@ class KneronReader(Reader):
     """Makes an estimated result of each evaluation in the toolchain's output."""
 
     mark = re.compile(
-        r"estimate FPS float|/ip_eval/fps|Npu performance evaluation|running compiler and IP evaluator"
+        r"estimate FPS float|output_fps =|/ip_eval/fps|Npu performance evaluation"
+        r"|running compiler and IP evaluator"
         r'|\[Evaluation Result\]|CPU ops which may cause|Failure for model "|/ktc/\w+\.py"'
     )
     line_start = re.compile(
         r"(?=running compiler and IP|Npu performance evaluation|docker_version: |comments:"
-        r"|Warning: (?:this|CPU)"
+        r"|Warning: (?:this|CPU)|Bit width =|Batch size =|output_\w+ ="
         r"|estimate FPS float|total time = [\d.]+ ms|(?<!\")kdp\d{3}/|gen fx model report|node origin, type"
         rf'|Failure for model "|{PYTHON_LINE_STARTS})'
     )
@@ -101,8 +105,8 @@ class KneronReader(Reader):
             *(self._platform, "estimate"),
             source="estimated",
             device=self._platform,
-            precision=facts.get("precision"),
-            batch=1,
+            precision=facts.get("precision") or (f"int{facts['bits']}" if "bits" in facts else None),
+            batch=int(facts.get("batch", 1)),
             machine=known({"device": self._platform}),
             runtime=known({"kneron": facts.get("version")}),
         )
@@ -113,6 +117,11 @@ class KneronReader(Reader):
         if self._row_is_cut or [node[0] for node in self._nodes] != list(range(len(self._nodes))):
             return damaged(run, "the table of nodes is not whole")
         run.metrics = {name: float(facts[name]) for name in ("qps", "mean_ms")}
+        if (run.batch or 1) > 1:
+            # The toolchain does not say whether its FPS counts calls or samples, so the time decides.
+            run.metrics["qps"] = (
+                scaled(1e3 / run.metrics["mean_ms"], run.batch or 1) if run.metrics["mean_ms"] else 0
+            )
         # The summary can say N/A where the table has a CPU node.
         names = [name for _, name, unit in self._nodes if unit == "CPU"]
         listed = facts.get("cpu_types") or facts.get("cpu_node", "")

@@ -24,9 +24,11 @@ _QPS_LABELS = {
     "Server": "Completed samples per second",
     "Offline": "Samples per second",
     "MultiStream": None,
+    "MultiStreamFree": "Samples per second",
 }
+_SCHEDULED = "Scheduled samples per second"
 _WITH_OVERHEAD = "QPS w/ loadgen overhead"
-_LABELS = "|".join(["SUT name", "Scenario", "Result is", "samples_per_query", _WITH_OVERHEAD])
+_LABELS = "|".join(["SUT name", "Scenario", "Result is", "samples_per_query", _WITH_OVERHEAD, _SCHEDULED])
 _LABELS += "".join(f"|{label}" for label in _QPS_LABELS.values() if label)
 _STATISTICS = r"Min|Max|Mean|\d\d\.\d\d percentile"
 _FIELD = re.compile(rf"({_LABELS}) ?: (.{{1,200}})")
@@ -43,7 +45,7 @@ class LoadgenReader(Reader):
     line_start = re.compile(
         rf"={{5,}}|(?={_TITLE}|(?:{_LABELS}|Mode|target_qps|Tokens per second) ?:|(?:{_STATISTICS}) latency"
         r"|(?:Min \w+|Early stopping|Performance constraints) satisfied|Recommendations:"
-        r"|Early Stopping Result|\* )"
+        r"|Per-sample latency|Early Stopping Result|\* )"
     )
 
     def __init__(self) -> None:
@@ -55,7 +57,7 @@ class LoadgenReader(Reader):
         self._fields: dict[str, str] = {}
         self._metrics: dict[str, float] = {}
         self._errors: str | None = None
-        self._advising = self._stops_early = False
+        self._advising = self._stops_early = self._per_sample = False
         self._excerpt = LogExcerpt()
 
     def take(self, line: str) -> None:
@@ -69,7 +71,10 @@ class LoadgenReader(Reader):
         self._advising = line.startswith("Recommendations:") or (self._advising and line.startswith("* "))
         if match := _FIELD.match(line):
             self._fields.setdefault(match[1], match[2])
-        elif match := _LATENCY.match(line):
+        elif line.startswith("Per-sample latency"):
+            # Old MultiStream summaries follow each query's latencies with each sample's.
+            self._per_sample = bool(self._metrics)
+        elif (match := _LATENCY.match(line)) and not self._per_sample:
             statistic = match[1].removesuffix(" percentile")
             if name := f"{statistic.lower()}_ms" if statistic.isalpha() else percentile_name(statistic):
                 self._metrics.setdefault(name, scaled(int(match[2]), 1e-6))
@@ -91,6 +96,9 @@ class LoadgenReader(Reader):
         return match[0] if match else None
 
     def _result(self) -> Result:
+        # Before version 1.0, a scenario's name has spaces in it.
+        stated = self._fields.get("Scenario", "")
+        self._fields["Scenario"] = re.sub(r"(?<=[a-z])[ -](?=Stream|Free)", "", stated)
         system, scenario = self._fields.get("SUT name"), self._first_word("Scenario", "|".join(_QPS_LABELS))
         samples = self._first_word("samples_per_query", COUNT)
         # Offline sends all samples as one query, which the system batches as it likes.
@@ -104,9 +112,17 @@ class LoadgenReader(Reader):
         if not self._errors.startswith("No"):
             return failed(run, f"LoadGen says: {self._errors}. See its mlperf_log_detail.txt.")
         qps = self._first_word(_QPS_LABELS.get(scenario or ""), NUMBER)
-        if not (
-            validity and scenario and (qps or scenario == "MultiStream") and self._metrics.get("mean_ms")
-        ):
+        if scenario == "Server" and not qps and (qps := self._first_word(_SCHEDULED, NUMBER)):
+            run.note("qps is the rate that was scheduled, since this LoadGen does not give the completed one")
+        if stated and not scenario:
+            return failed(
+                run,
+                f"LoadGen's scenario {stated!r:.60} is none of {', '.join(_QPS_LABELS)}, so it is not read.",
+            )
+        has_latencies = self._metrics.get("mean_ms") or (
+            (scenario or "").startswith("MultiStream") and "p99_ms" in self._metrics
+        )
+        if not (validity and scenario and (qps or scenario == "MultiStream") and has_latencies):
             return damaged(run, "LoadGen's summary is not whole")
         run.metrics = {"qps": float(qps)} if qps else {}
         if scenario == "Offline":
@@ -115,7 +131,7 @@ class LoadgenReader(Reader):
         run.metrics |= self._metrics
         if scenario == "Server":
             run.note("in the Server scenario, latencies include time in the queue")
-        elif scenario == "MultiStream" and self._stops_early:
+        elif scenario == "MultiStream" and self._stops_early and "mean_ms" in run.metrics:
             # Only versions with early stopping send each query as soon as the last one ends.
             run.metrics[CALLS_PER_S] = 1e3 / run.metrics["mean_ms"]
         elif slower := self._first_word(_WITH_OVERHEAD, NUMBER):

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.datasets.samples import Batch
-from pytest_infer.engine.binding import bind_batch
+from pytest_infer.datasets.samples import Batch, Samples
+from pytest_infer.engine.binding import bind_samples
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.batch_axes import BatchAxes
 
 
-def run_batches(engine: LoadedEngine, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Arrays]]:
-    work = ((batch, bind_batch(batch.inputs, engine.info.inputs)) for batch in batches)
-    return engine.run_each(work, _describe)
+def run_batches(engine: LoadedEngine, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Arrays, Arrays]]:
+    """Each batch, with its bound inputs and its outputs, which may not be finite."""
+    return engine.run_each((batch, bind_samples(batch, engine.info.inputs, engine.axes)) for batch in batches)
 
 
-def _describe(batch: Batch) -> str:
+def place_of(batch: Batch) -> str:
+    """Names the batch's samples, to follow a clause in a message."""
     first, last = batch.metas[0]["id"], batch.metas[-1]["id"]
-    return f"sample {first}" if batch.count == 1 else f"samples {first} to {last}"
+    return f", on sample {first}" if batch.count == 1 else f", on samples {first} to {last}"
 
 
 def select(outputs: Arrays, name: str | None) -> Arrays:
@@ -27,19 +31,47 @@ def select(outputs: Arrays, name: str | None) -> Arrays:
     return outputs if name is None else {name: outputs[name]}
 
 
-def by_sample(outputs: Arrays, batch: Batch, size: int) -> Arrays:
-    """Outputs with one row for each real sample: the padding is cut."""
+def require_rows_by_sample(engine: LoadedEngine, samples: Samples, output: str | None) -> None:
+    """Refuses an output with a row for each detection, which may match the batch size by chance.
+
+    A batch of one sample's repeats has that many rows only if the sample has exactly one.
+    """
+    names = [output] if output else list(engine.axes.signature.outputs)
+    if engine.batch > 1 and (doubtful := list(filter(engine.axes.may_count_findings, names))):
+        for index in range(min(engine.batch, len(samples))):
+            for batch, _, outputs in run_batches(engine, samples.batches([index], engine.batch)):
+                by_sample(
+                    {name: outputs[name] for name in doubtful if name in outputs},
+                    batch,
+                    engine.batch,
+                    engine.axes,
+                )
+
+
+def by_sample(
+    outputs: Arrays, batch: Batch, size: int, axes: BatchAxes, *, later_axes: bool = True
+) -> Arrays:
+    """Outputs with one row for each real sample: the batch axis comes first, and the padding is cut.
+
+    Without `later_axes`, a batch axis that is not the first stays in the sample, unless it was stated.
+    """
     rows = {}
     for name, values in outputs.items():
-        if values.shape[:1] == (size,):
-            rows[name] = values[: batch.count]
-        elif size == 1:
-            rows[name] = values[None]
-        else:
+        found = axes.of_output(name, values.shape, size)
+        if not later_axes and not axes.is_stated_for(name):
+            found = [axis for axis in found if axis == 0]
+        if len(found) > 1 and size > 1:
+            raise InputError(
+                f"Output {name!r} has shape {list(values.shape)} at batch {size}, so axis {found[0]} or "
+                f"{found[1]} could be the batch. Say which, as in Model(batch_axis={{{name!r}: 0, ...}})."
+            )
+        if not found and size > 1:
             raise InputError(
                 f"Output {name!r} has shape {list(values.shape)} at batch {size}, so it cannot be split "
-                "by sample. Choose another with output=, or score at batch 1."
+                "by sample. Choose another with output=, or score at batch 1. If one of its axes is the "
+                f"batch, say so with Model(batch_axis={{{name!r}: AXIS}})."
             )
+        rows[name] = np.moveaxis(values, found[0], 0)[: batch.count] if found else values[None]
     return rows
 
 
@@ -47,8 +79,13 @@ def row(outputs: Arrays, index: int) -> Arrays:
     return {name: values[index] for name, values in outputs.items()}
 
 
-def unpadded(outputs: Arrays, count: int, size: int) -> Arrays:
-    """Outputs without the rows of padding, where they have a batch axis."""
-    return {
-        name: values[:count] if values.shape[:1] == (size,) else values for name, values in outputs.items()
-    }
+def unpadded(outputs: Arrays, count: int, size: int, axes: BatchAxes) -> tuple[Arrays, set[str]]:
+    """As `by_sample`, but an output that cannot be split stays whole. Also names those that were split."""
+    arranged, split = dict(outputs), set()
+    for name, values in outputs.items():
+        if found := axes.of_output(name, values.shape, size):
+            arranged[name] = np.moveaxis(values, found[0], 0)[:count]
+        elif axes.is_unbatched:
+            arranged[name] = values[None]
+        split |= {name} if found or size == 1 else set()
+    return arranged, split

@@ -3,28 +3,51 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.samples import Batch, Samples
-from pytest_infer.engine.binding import bind_batch, random_inputs
+from pytest_infer.engine.binding import bind_samples, random_inputs
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
-from pytest_infer.measure.dataset_pass import by_sample, row, run_batches, select, unpadded
+from pytest_infer.errors import InputError
+from pytest_infer.measure import dataset_pass
+from pytest_infer.measure.agreement.outputs import Agreement, renamed
+from pytest_infer.measure.dataset_pass import place_of, row, select
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
-from pytest_infer.measure.scores.agreement import Agreement
 from pytest_infer.measure.scores.base import Scores
+from pytest_infer.measure.scores.class_labels import UnknownClass
+from pytest_infer.models.batch_axes import BatchAxes
 
 
 def score(
-    runner: Runner, engine: LoadedEngine, samples: Samples, scorer: Scorer, output: str | None
+    runner: Runner,
+    engine: LoadedEngine,
+    samples: Samples,
+    new_scorer: Callable[[], Scorer],
+    output: str | None,
 ) -> tuple[Scores, int]:
     """Also returns a checksum of the outputs."""
-    crc = 0
-    for batch, outputs in _outputs(runner, engine, samples, samples.subset(runner.settings.samples)):
-        crc = _checksum(outputs, crc)
-        scorer.add(batch, by_sample(select(outputs, output), batch, engine.batch))
-    return scorer.finish(), crc
+    dataset_pass.require_rows_by_sample(engine, samples, output)
+
+    def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
+        scorer, crc = new_scorer(), 0
+        for batch, inputs, outputs in _outputs(runner, engine, samples):
+            crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
+            scorer.add(batch, _by_sample(runner, engine, select(outputs, output), batch), classes)
+        return scorer.finish(), crc
+
+    try:
+        return scored(engine.classes())
+    except UnknownClass as error:
+        # The labels may number the columns, whatever the model calls them.
+        try:
+            return scored({})
+        except InputError:
+            raise InputError(str(error)) from None
 
 
 def agree(
@@ -36,33 +59,72 @@ def agree(
 ) -> tuple[Agreement, int]:
     """Also returns a checksum of both sides' outputs."""
     crc = 0
-    agreement = Agreement()
+    agreement, samples = Agreement(), runner.samples()
 
-    def add(batch: Batch, outputs: Arrays) -> None:
+    def add(batch: Batch, own_inputs: Arrays, outputs: Arrays) -> None:
         nonlocal crc
-        inputs = bind_batch(batch.inputs, reference.info.inputs)
-        shapes = [values.shape for values in inputs.values()]
-        expected = reference.run(inputs)
+        inputs = bind_samples(batch, reference.info.inputs, reference.axes)
+        shapes = [_batch_first(values.shape, reference.axes, name) for name, values in inputs.items()]
+        expected = reference.run_unchecked(inputs)
+        place = place_of(batch) if samples else ""
+        engine.require_finite(own_inputs, _without_shared_infinities(outputs, expected), place)
+        reference.require_finite(inputs, _without_shared_infinities(expected, outputs))
         crc = _checksum(expected, _checksum(outputs, crc))
         if output in expected:
             expected = select(expected, output)
-        sides = (select(outputs, output), expected)
+        sides = ((engine, select(outputs, output)), (reference, expected))
         if postprocess is None:
-            ours, theirs = (unpadded(side, batch.count, engine.batch) for side in sides)
-            agreement.add(ours, theirs, shapes)
+            # Both sides are split alike, since a converter may have dropped the names of their axes.
+            matched = renamed(sides[0][1], expected) or expected
+            (ours, split), (theirs, _) = (
+                dataset_pass.unpadded(each, batch.count, engine.batch, engine.axes)
+                for each in (sides[0][1], matched)
+            )
+            agreement.add(
+                ours, theirs, shapes, dict.fromkeys(split, tuple(meta["id"] for meta in batch.metas))
+            )
             return
-        ours, theirs = (by_sample(side, batch, engine.batch) for side in sides)
+        ours, theirs = (_by_sample(runner, side, each, batch) for side, each in sides)
         for index, meta in enumerate(batch.metas):
             agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes)
 
-    if (samples := runner.samples()) is None:
-        inputs = random_inputs(engine.info.inputs, runner.spec.model.shapes, engine.batch)
+    if samples is None:
+        inputs = random_inputs(engine.info.inputs, runner.spec.model.shapes, engine.axes, engine.batch)
         metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
-        add(Batch(inputs, engine.batch, [None] * engine.batch, metas), engine.run(inputs))
-    else:
-        for batch, outputs in _outputs(runner, engine, samples, samples.subset(runner.settings.samples)):
-            add(batch, outputs)
+        batch = Batch(inputs, engine.batch, [None] * engine.batch, metas, stacked=False)
+        add(batch, inputs, engine.run_unchecked(inputs))
+        return agreement, crc
+    if postprocess:
+        dataset_pass.require_rows_by_sample(engine, samples, output)
+    for batch, inputs, outputs in _outputs(runner, engine, samples):
+        add(batch, inputs, outputs)
     return agreement, crc
+
+
+def _by_sample(runner: Runner, engine: LoadedEngine, outputs: Arrays, batch: Batch) -> Arrays:
+    # The first release ran an output such as [time, batch, classes] at batch 1 alone, and gave it to
+    # `postprocess` whole. A test that it could run still gets that.
+    was_possible = runner.settings.batches == (1,) == (engine.batch,) and engine.axes.stated == "auto"
+    was_possible = was_possible and (not batch.stacked or set(engine.axes.likeliest.values()) <= {0})
+    return dataset_pass.by_sample(outputs, batch, engine.batch, engine.axes, later_axes=not was_possible)
+
+
+def _batch_first(shape: tuple[int, ...], axes: BatchAxes, name: str) -> tuple[int, ...]:
+    axis = axes.of_input(name, len(shape))[0]
+    return (1, *shape) if axis is None else (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+
+
+def _without_shared_infinities(outputs: Arrays, other: Arrays) -> Arrays:
+    twins = renamed(outputs, other) or other
+    return {
+        name: np.where(values == twins[name], 0, values)
+        if values.dtype.kind == "f"
+        and np.isinf(values).any()
+        and name in twins
+        and twins[name].shape == values.shape
+        else values
+        for name, values in outputs.items()
+    }
 
 
 def _checksum(outputs: Arrays, crc: int) -> int:
@@ -72,10 +134,10 @@ def _checksum(outputs: Arrays, crc: int) -> int:
 
 
 def _outputs(
-    runner: Runner, engine: LoadedEngine, samples: Samples, indices: Sequence[int]
-) -> Iterator[tuple[Batch, Arrays]]:
-    done = 0
-    for batch, outputs in run_batches(engine, samples.batches(indices, engine.batch)):
-        yield batch, outputs
+    runner: Runner, engine: LoadedEngine, samples: Samples
+) -> Iterator[tuple[Batch, Arrays, Arrays]]:
+    done, indices = 0, samples.subset(runner.settings.samples)
+    for batch, inputs, outputs in dataset_pass.run_batches(engine, samples.batches(indices, engine.batch)):
+        yield batch, inputs, outputs
         done += batch.count
         runner.progress(f"ran {done} of {len(indices)} samples")

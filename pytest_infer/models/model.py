@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
 
@@ -35,6 +36,10 @@ class Model:
     """The file to use for a precision, in place of a derived one."""
     shapes: dict[str, tuple[int, ...]] = field(hash=False)
     """The shape of one sample, by input name."""
+    batch_axis: Stated = field(hash=False)
+    """Where the batch is: a number, None for nowhere, a dict of those by input or output name, or "auto"."""
+    keep_float: tuple[str, ...]
+    """The layers and operator types that a derived precision leaves in float."""
 
     def __init__(
         self,
@@ -45,6 +50,8 @@ class Model:
         batches: Iterable[int] | int | None = None,
         variants: Mapping[str, Source] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
+        batch_axis: Stated = "auto",
+        keep_float: Iterable[str] | str = (),
     ) -> None:
         source = _source(path, "A model")
         if name is not None and not (isinstance(name, str) and name.strip()):
@@ -57,9 +64,18 @@ class Model:
             batches=None if batches is None else _batches(batches),
             variants=_variants(variants),
             shapes={
-                key: _sizes(value, f"The shape of {key!r}", "(3, 224, 224)") for key, value in sizes.items()
+                key: _sizes(value, f"The shape of {key!r}", "(3, 224, 224)", may_be_empty=True)
+                for key, value in sizes.items()
             },
+            batch_axis=_batch_axis(batch_axis),
+            keep_float=_keep_float(keep_float),
         )
+
+
+def changed(model: Model, path: Source | None = None, **settings: Any) -> Model:
+    """A copy of the model, with this path and these settings in place of its own."""
+    own = {name: value for name, value in vars(model).items() if name != "path"}
+    return Model(model.path if path is None else path, **own | settings)
 
 
 def is_selected(model: Model, selector: object, folder: Path) -> bool:
@@ -86,14 +102,8 @@ def as_model(value: object, folder: Path) -> Model:
     def anchored(path: Path | str) -> Path | str:
         return path if isinstance(path, str) else folder.absolute() / os.path.expanduser(path)  # noqa: PTH111
 
-    return Model(
-        anchored(value.path),
-        name=value.name,
-        dataset=value.dataset,
-        batches=value.batches,
-        variants={precision: anchored(path) for precision, path in value.variants.items()},
-        shapes=value.shapes,
-    )
+    variants = {precision: anchored(path) for precision, path in value.variants.items()}
+    return changed(value, anchored(value.path), variants=variants)
 
 
 def is_python_file(path: Path | str) -> bool:
@@ -158,6 +168,34 @@ def _variants(value: object) -> dict[str, Path | str]:
     return variants
 
 
+def _batch_axis(value: Any) -> Stated:
+    def axis(each: Any) -> int | None:
+        if each is not None and (isinstance(each, bool) or not hasattr(each, "__index__")):
+            raise InputError(
+                "A model's batch_axis must be a whole number, None for no batch axis, or a dict of those "
+                f"such as {{'state': 1}}, not {value!r}."
+            )
+        return each if each is None else operator.index(each)
+
+    if isinstance(value, Mapping):
+        return {name: axis(each) for name, each in _by_name(value, "batch_axis", "{'state': 1}").items()}
+    return "auto" if isinstance(value, str) and value == "auto" else axis(value)
+
+
+def _keep_float(value: object) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if value is None:
+        return ()
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(
+            f"A model's keep_float must list layers or operator types, such as ['head', 'Gemm'], "
+            f"not {value!r}."
+        )
+    return tuple(
+        dict.fromkeys(map(str, sorted(names, key=str) if isinstance(value, set | frozenset) else names))
+    )
+
+
 def _batches(value: object) -> tuple[int, ...]:
     sizes = _sizes(value if isinstance(value, Iterable) else [value], "A model's batches", "[1, 8]")
     if not sizes:
@@ -165,11 +203,12 @@ def _batches(value: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(sizes))
 
 
-def _sizes(value: Any, subject: str, example: str) -> tuple[int, ...]:
+def _sizes(value: Any, subject: str, example: str, *, may_be_empty: bool = False) -> tuple[int, ...]:
+    """With `may_be_empty`, one axis of several may be 0, as in a decoder's cache before its first token."""
     try:
-        sizes = tuple(0 if isinstance(size, bool) else operator.index(size) for size in value)
+        sizes = tuple(-1 if isinstance(size, bool) else operator.index(size) for size in value)
     except TypeError:
-        sizes = (0,)
-    if any(size < 1 for size in sizes):
+        sizes = (-1,)
+    if any(size < 0 for size in sizes) or sizes.count(0) > (may_be_empty and len(sizes) > 1):
         raise InputError(f"{subject} must be whole numbers above 0, such as {example}, not {value!r}.")
     return sizes

@@ -46,7 +46,7 @@ _BUILT_IN = {
     "top1_agreement|box_(f1|precision|recall)": MetricInfo(
         "score", "share", "higher", "agreement", counted=True
     ),
-    "cosine|box_iou": MetricInfo("score", "share", "higher", "agreement"),
+    "cosine|worst_sample_cosine|equal_share|box_iou": MetricInfo("score", "share", "higher", "agreement"),
     "sqnr_db": MetricInfo("score", "dB", "higher", "agreement", tracked=True),
     "(max|mean)_abs_diff": MetricInfo("score", "difference", "lower", "agreement", tracked=True),
     "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),

@@ -73,6 +73,10 @@ class Result:
     """The digest of the timed model as it ran, after any quantising."""
     source_sha256: str | None = None
     """The digest of the user's own file, from which that was built."""
+    recipe: int | None = None
+    """The revision of the recipes that derived its precision. The first release did not record one."""
+    supersedes: bool | None = None
+    """True if its values are not of the same kind as the baseline's, so that saving replaces that entry."""
     runtime: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     better: dict[str, str] = field(default_factory=dict)

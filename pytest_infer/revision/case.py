@@ -56,9 +56,8 @@ class OtherCase:
         """The other side's build, to be loaded where its own code is."""
         revision, spec = self._revision, self._runner.spec
         path = self.baseline.model(side.sha256) or Path(side.path)
-        model = Model(
-            side.source if Path(side.source).exists() else path, name=spec.model.name, shapes=side.shapes
-        )
+        source = side.source if Path(side.source).exists() else path
+        model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
         environment = Environment(revision.python)
         # A file that our own backend loads can share today's processes, which evens out their biases.
         if side.sha256 is None or side.modules or side.variables or self._todays_variables():

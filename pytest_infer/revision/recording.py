@@ -13,6 +13,7 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
+from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import is_python_file
 from pytest_infer.revision import samples
 
@@ -29,6 +30,7 @@ class TimedSide:
     sha256: str | None
     source: str
     shapes: Mapping[str, Sequence[int]]
+    batch_axis: Stated = "auto"
     options: Mapping[str, Any]
     batches: Sequence[Arrays]
     variables: Mapping[str, str | None]
@@ -87,6 +89,7 @@ class Recording:
             sha256=build.sha256,
             source=str(build.spec.model_file()),
             shapes=build.spec.model.shapes,
+            batch_axis=build.spec.model.batch_axis,
             options=dict(build.spec.options),
             batches=batches,
             variables=changed_variables(self.start_variables),

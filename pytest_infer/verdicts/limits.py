@@ -18,6 +18,8 @@ from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
 from pytest_infer.wording import figure
 
+DROP = "_drop"
+"""Ends the name of a score's loss against the reference."""
 _SELECTORS = ("backend", "precision", "batch", "model", "target")
 _COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_cosine")
 
@@ -139,7 +141,7 @@ def judge_percentile(limit: Limit, percent: float, value: float, calls: int, slo
 
 def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
     method = _method_behind(limit.metric)
-    advice = suggest(limit.metric, measured) if measured else "The test measured nothing."
+    advice = suggest(limit.metric, _with_drops(limit, measured)) if measured else "The test measured nothing."
     if method and method not in map(_method_behind, measured):
         advice = f"Call infer.{method}() in the test."
     return limit.check(
@@ -147,8 +149,13 @@ def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
     )
 
 
+def _with_drops(limit: Limit, measured: Iterable[str]) -> list[str]:
+    scores = (name for name in measured if limit.metric.endswith(DROP) and _method_behind(name) == "accuracy")
+    return [*measured, *(name + DROP for name in scores if not name.endswith(("samples", DROP)))]
+
+
 def _method_behind(metric: str) -> str | None:
-    info = built_in(metric)
+    info = built_in(metric.removesuffix(DROP))
     return info.measured_by if info else None
 
 

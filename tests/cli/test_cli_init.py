@@ -158,3 +158,42 @@ def test_users_text_stays_text_in_the_source(text, fill):
     fit = Fit(batches=(1,), inputs=(GuessedInput(text, "float32", (None, 2), fill, sized=True),))
     tree = ast.parse(template.render(text, text, text, fit, None).encode())
     assert sum(isinstance(node, ast.Constant) and node.value == text for node in ast.walk(tree)) >= 3
+
+
+def test_batch_axes_lengths_and_caches(suite):
+    def written(name, text, *arguments, **weights):
+        said = init(onnx_models.parsed(f"{name}.onnx", text, **weights), *arguments)
+        return said + Path(f"test_{name}.py").read_text()
+
+    text = "g (float[time,{},8] x) => (float[?,8] y) {{ y = ReduceMax<axes=[0], keepdims=0>(x) }}"
+    assert "x on axis 1" in written("named", text.format("batch"))
+    assert "batch_axis=1" in written("told", text.format("?"), "--batch-axis=1")
+    assert "Run init again with --batch-axis" in written("doubt", text.format("?"))
+    Path("test_doubt.py").unlink()
+    assert "batch_axis=None" in written(
+        "picture", "g (float[3,h,w] x) => (float y) { y = ReduceMax<keepdims=0>(x) }"
+    )
+    text = """g (float[?,8] x, float[2,?,8] h, int64 sr) => (float[?,16] y) {
+        a = Gather(h, i) y = Concat<axis=1>(x, a) }"""
+    source = written("state", text, i=np.int64(0))
+    assert all(words in source for words in ('batch_axis={"h": 1}', "(2, batch, 8)", "np.full((), 16000"))
+    text = """g (float[N,80,T] audio, int64[N] audio_lens, int64[N,40] text, int32[N] text_length,
+        float[N,2,past_length,4] past) => (float[N,80,T] y) { y = Relu(audio) }"""
+    source = written("lengths", text)
+    assert all(words in source for words in ("(batch,), 128, np.int64", "(batch,), 40, np.int32", "2, 0, 4)"))
+    shapes = {
+        name.partition("[")[0] + name[-3:-1]: row["timed_on"][""] for name, row in passing(suite).items()
+    }
+    assert len(shapes) == 9
+    assert shapes["test_namedb4"] == shapes["test_toldb4"] == "128x4x8"
+    assert shapes["test_pictureb1"] == "3x224x224"
+
+
+def test_options_and_int8_with_no_dataset(suite):
+    init(onnx_models.small_cnn("cnn.onnx"), "--option=graph_optimization=extended")
+    assert 'options={"graph_optimization": "extended"}' in Path("test_cnn.py").read_text()
+    run = suite.run("--infer-precisions=fp32,int8")
+    run.assert_outcomes(passed=4)
+    assert "calibrated on the test's inputs alone" in run.text
+    assert "has no option 'spining'" in refusal("init", "cnn.onnx", "-o", "test_2.py", "--option=spining=0")
+    assert "--batch-axis cannot be" in refusal("init", "cnn.onnx", "-o", "test_2.py", "--batch-axis=first")

@@ -250,3 +250,68 @@ def test_results_survive_a_file_and_never_take_its_machine(saved_log, name):
 def test_an_engines_process_can_import_them():
     code = "import sys, pytest_infer.importers.logs; print({'pytest', 'onnx', 'filelock'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+OLD_LOADGEN = """MLPerf Results Summary
+SUT name : Old
+Scenario : {}
+Mode     : Performance
+{}
+Result is : VALID
+{}
+Min latency (ns)                : 1000000
+Mean latency (ns)               : 2000000
+99.00 percentile latency (ns)   : 3000000
+samples_per_query : 4
+No errors encountered during test.
+"""
+PER_QUERY = "Per-query latency:\n99.00 percentile latency (ns)   : 4000000\n\nPer-sample latency:"
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (("Single Stream", "", "QPS w/o loadgen overhead : 500"), {"qps": 500, "p99_ms": 3}),
+        (("Server", "Scheduled samples per second : 90", ""), {"qps": 90, "p99_ms": 3}),
+        (("Multi Stream", "Samples per query : 4", PER_QUERY), {"qps": None, "p99_ms": 4}),
+        (("Multi Stream Free", "Samples per second : 70", PER_QUERY), {"qps": 70, "p99_ms": 4}),
+    ],
+)
+def test_loadgens_older_spellings(saved_log, parts, expected):
+    metrics = logs.read_one(saved_log(OLD_LOADGEN.format(*parts))).metrics
+    assert {name: metrics.get(name) for name in expected} == expected
+
+
+def test_a_whole_log_of_an_unknown_kind_is_not_called_damaged(saved_log):
+    with pytest.raises(EngineError, match=r"scenario 'Duplex' is none of") as caught:
+        logs.read_one(saved_log(OLD_LOADGEN.format("Duplex", "", "")))
+    assert "damaged" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("command", "throughput", "qps"),
+    [
+        ("$ ./trtexec --loadEngine=a.engine --batch=4\n", 2000, 2000),
+        ("/usr/bin/trtexec --loadEngine=a.engine \\\n  --batch=4\n", 2000, 2000),
+        ("", 2000, 2000),
+        ("trtexec --onnx=a.onnx --shapes=x:4x3x8x8\n", 500, 2000),
+        ("", 500, 2000),
+    ],
+)
+def test_a_pasted_trtexec_summary_counts_each_sample_once(saved_log, command, throughput, qps):
+    summary = f"""[I] === Performance summary ===
+        [I] Throughput: {throughput} qps
+        [I] Latency: min = 2 ms, max = 2.4 ms, mean = 2.1 ms, median = 2.1 ms, percentile(99%) = 2.3 ms
+        [I] GPU Compute Time: min = 1.8 ms, max = 2.2 ms, mean = 1.9 ms, median = 2 ms
+        [I] Total Host Walltime: 3.002 s
+        [I] Total GPU Compute Time: 2.85 s
+    """
+    assert logs.read_one(saved_log(command + summary + "\n"), batch=4).metrics["qps"] == qps
+
+
+def test_kneron_in_the_layout_of_the_kl530(saved_log):
+    lines = ["Npu performance evaluation result:", "Bit width = 8", "Batch size = 1", "output_fps = 40"]
+    lines += ["output_total_time = 25 ms", "output_total_time_no_Sync = 26 ms", ""]
+    for separator in "\n", " ":
+        run = logs.read_one(saved_log(separator.join(lines) + "\n"))
+        assert (run.metrics, run.precision, run.source) == ({"qps": 40, "mean_ms": 25}, "int8", "estimated")

@@ -10,8 +10,8 @@ from locations import SHARED
 
 from pytest_infer.backends.onnxruntime import cpu
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.models.derive import recipes as onnx_precision
 from pytest_infer.models.model_files import files_of
-from pytest_infer.models.onnx import precision as onnx_precision
 from pytest_infer.models.onnx.outline import read_outline
 
 MNIST = SHARED / "data" / "mnist"

@@ -125,6 +125,10 @@ def _for_one_sample(job: BuildJob, target: Path) -> tuple[Graph, bool]:
     """Writes the model at batch 1. Also says whether the user's model takes other batch sizes."""
     from pytest_infer.models.onnx import graph as onnx_graph
 
+    for name in job.batch_axes:
+        raise Unsupported(
+            f"Kneron's toolchain needs the batch first in every input, and {name!r} has it elsewhere."
+        )
     try:
         graph = onnx_graph.make_static(job.model, target, 1, job.shapes)
     except Unsupported as error:

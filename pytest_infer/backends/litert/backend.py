@@ -79,6 +79,7 @@ class LiteRtBackend:
                 Tensor(port.name, "float32" if engine.scales(port) else port.dtype, port.shape)
                 for port in subgraph.inputs
             ],
+            outputs=[Tensor(port.name, port.dtype, port.shape) for port in subgraph.outputs],
             computed_in="fp32" if subgraph.widened and not options.library else None,
             coverage=1.0,
             runtime={"litert": _version()},

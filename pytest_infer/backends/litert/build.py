@@ -21,8 +21,7 @@ def packed(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
-def to_fp16(content: bytes) -> bytes:
-    """Stores each weight in fp16, with an operator that widens it to fp32, as LiteRT's converter does."""
+def _unpacked(content: bytes) -> Any:
     import numpy as np
 
     schema = import_schema()
@@ -32,6 +31,35 @@ def to_fp16(content: bytes) -> bytes:
         if buffer.offset > 1:
             buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
             buffer.offset = buffer.size = 0
+    return model
+
+
+def _alone(content: bytes, subgraph: Subgraph) -> bytes:
+    """The model without its other signatures, whose tensors no calibration would reach."""
+    if import_schema().Model.GetRootAs(content, 0).SignatureDefsLength() < 2:
+        return content
+    model = _unpacked(content)
+    others = {each.subgraphIndex for each in model.signatureDefs} - {subgraph.index}
+    model.signatureDefs = [each for each in model.signatureDefs if each.subgraphIndex == subgraph.index]
+    kept = [subgraph.index, *sorted(set(range(len(model.subgraphs))) - others - {subgraph.index})]
+    model.subgraphs = [model.subgraphs[index] for index in kept]
+    # A signature, a loop and a branch each name their subgraphs by position.
+    options = [operator.builtinOptions for graph in model.subgraphs for operator in graph.operators or ()]
+    for table in filter(None, [*model.signatureDefs, *options]):
+        for name in [name for name in vars(table) if name.lower().endswith("subgraphindex")]:
+            setattr(table, name, kept.index(getattr(table, name)))
+    used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors or ()}
+    used |= {each.buffer for each in model.metadata or ()}
+    for index in set(range(len(model.buffers))) - used:
+        model.buffers[index].data = None
+    return packed(model)
+
+
+def to_fp16(content: bytes) -> bytes:
+    """Stores each weight in fp16, with an operator that widens it to fp32, as LiteRT's converter does."""
+    import numpy as np
+
+    schema, model = import_schema(), _unpacked(content)
     code = schema.OperatorCodeT()
     code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.DEQUANTIZE
     code.version = _FP16_DEQUANTISE_VERSION
@@ -72,7 +100,7 @@ def to_int8(content: bytes, subgraph: Subgraph, batches: Iterable[Arrays]) -> by
     try:
         tools = import_module("ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper")
         # The calibrator does not copy the model, so a variable must keep it alive.
-        content = tools.AddIntermediateTensors(content)
+        content = tools.AddIntermediateTensors(_alone(content, subgraph))
         calibrator = tools.CalibrationWrapper(content, [], [])
         for batch in batches:
             arrays = [batch[port.name] for port in subgraph.inputs]

@@ -63,25 +63,31 @@ class LiteRtEngine:
     info: EngineInfo
 
     def __init__(self, path: Path, subgraph: Subgraph, options: LiteRtOptions, case: Case) -> None:
-        runtime = import_part("interpreter")
-        self._subgraph, self._options = subgraph, options
-        delegates = [_opened(runtime, options)] if options.library else []
-        # XNNPACK is off beside another delegate, because their parts of the graph look the same.
-        kernels = "AUTO" if options.delegate == "xnnpack" else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-        try:
-            self._interpreter = runtime.Interpreter(
-                model_path=str(path),
-                experimental_delegates=delegates,
-                num_threads=case.threads,
-                experimental_op_resolver_type=runtime.OpResolverType[kernels],
-            )
-        except (RuntimeError, ValueError) as error:
-            raise EngineError(f"LiteRT cannot load {path}: {error}") from error
+        self._path, self._subgraph, self._options, self._case = path, subgraph, options, case
+        self._has_run = False
+        self._open()
         self._shapes: Shapes | None = None
         self._checked: set[Shapes] = set()
         declared = [port.shape for port in subgraph.inputs]
         if all(shape and None not in shape[1:] for shape in declared):
             self._resize(tuple(tuple(size or case.batch for size in shape or ()) for shape in declared))
+
+    def _open(self) -> None:
+        runtime, options = import_part("interpreter"), self._options
+        # The old interpreter goes first, since a device may take only one at a time.
+        self._interpreter: Any = None
+        delegates = [_opened(runtime, options)] if options.library else []
+        # XNNPACK is off beside another delegate, because their parts of the graph look the same.
+        kernels = "AUTO" if options.delegate == "xnnpack" else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        try:
+            self._interpreter = runtime.Interpreter(
+                model_path=str(self._path),
+                experimental_delegates=delegates,
+                num_threads=self._case.threads,
+                experimental_op_resolver_type=runtime.OpResolverType[kernels],
+            )
+        except (RuntimeError, ValueError) as error:
+            raise EngineError(f"LiteRT cannot load {self._path}: {error}") from error
 
     def placement(self) -> tuple[float, dict[str, str]]:
         """The share of the operators that the delegate has taken, and the others by name."""
@@ -107,9 +113,13 @@ class LiteRtEngine:
         return 1 - len(fallbacks) / max(1, len(own)), fallbacks
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
+        """Timed calls carry resource variables on, as a stream would, since a reset is a whole load."""
         return partial(self._invoke, *self._fed(inputs))
 
     def run(self, inputs: Arrays) -> Arrays:
+        if self._subgraph.has_resources and self._has_run:
+            self._open()
+            self._shapes = None
         try:
             outputs = self._invoke(*self._fed(inputs))
         except (RuntimeError, ValueError) as error:
@@ -143,6 +153,7 @@ class LiteRtEngine:
             core.ResetVariableTensors()
         for port, values in zip(subgraph.inputs, arrays, strict=True):
             core.SetTensor(port.index, values, subgraph.index)
+        self._has_run = True
         core.Invoke(subgraph.index)
         return [core.GetTensor(port.index, subgraph.index) for port in subgraph.outputs]
 

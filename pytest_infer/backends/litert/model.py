@@ -48,6 +48,8 @@ class Subgraph:
     """True if the weights are turned into fp32 before they are used."""
     float_activations: bool
     stateful: bool
+    has_resources: bool
+    """True if it assigns to resource variables, which the interpreter has no call to reset."""
     quantised_share: float | None
     """The share of the model's weighted layers that are quantised, or None if it shows none."""
 
@@ -99,11 +101,11 @@ def _subgraph(model: Any, wanted: str | None, path: Path) -> Subgraph:
 
     def ports(side: str) -> list[LiteRtTensor]:
         order = list(items(graphs[index], side))
-        named = (
-            [(each.Name(), each.TensorIndex()) for each in items(signature, side)]
-            if signature
-            else [(tensors[at].Name() or b"%d" % at, at) for at in order]
-        )
+        named = [(each.Name(), each.TensorIndex()) for each in items(signature, side)] if signature else []
+        if not named or not {at for _, at in named} <= set(order):
+            # A quantiser may leave the signature pointing at the tensors that it has wrapped.
+            is_lone = len(named) == len(order) == 1
+            named = [(named[0][0] if is_lone else tensors[at].Name() or b"%d" % at, at) for at in order]
         named.sort(key=lambda pair: order.index(pair[1]))
         return [_port(name.decode(), at, tensors[at], types[tensors[at].Type()]) for name, at in named]
 
@@ -114,6 +116,7 @@ def _subgraph(model: Any, wanted: str | None, path: Path) -> Subgraph:
         ports("Outputs"),
         *_precision(model, graphs, types),
         stateful=any(tensor.IsVariable() for tensor in tensors),
+        has_resources=import_schema().BuiltinOperator.ASSIGN_VARIABLE in _operator_codes(model),
         quantised_share=_quantised_share(model, graphs, types),
     )
 

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, inputs_of, open_session
+from pytest_infer.backends.onnxruntime.engine import (
+    CPU_PROVIDER,
+    CUSTOM_OPS,
+    SessionSettings,
+    custom_ops_everywhere,
+    inputs_of,
+    libraries,
+    open_session,
+)
+from pytest_infer.backends.onnxruntime.ort_format import is_ort_format, read_ort_outline
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.stored_precision import must_derive
 from pytest_infer.errors import EngineError, InputError
-from pytest_infer.models.onnx import precision
+from pytest_infer.models.derive import recipes
 from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 
 
@@ -19,10 +28,30 @@ def outline_of(path: Path) -> OnnxOutline:
     if outline is None:
         advice = {
             ".onnx": "It may be cut short: export or download it again.",
+            ".ort": "Only ONNX Runtime runs that format, so give the ONNX file that it came from.",
             ".py": "Run it on backend python.",
         }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
         raise InputError(f"{path} is not an ONNX model, which this backend needs. {advice}")
     return outline
+
+
+def runnable_outline(path: Path) -> OnnxOutline:
+    """As `outline_of`, for ONNX Runtime itself, which also runs its own format."""
+    return read_ort_outline(path) if is_ort_format(path) else outline_of(path)
+
+
+def runnable_for(job: BuildJob) -> Path:
+    """As `model_for`, for ONNX Runtime itself."""
+    if not is_ort_format(job.model):
+        return model_for(job)
+    held = read_ort_outline(job.model).precisions
+    if job.case.precision not in held and must_derive(job, held[0], ("fp16", "int8")):
+        raise InputError(
+            f"{job.case.precision} cannot be derived from {job.model}, since the converters need ONNX. "
+            "Give the ONNX file as the model, or a converted file with "
+            f"Model(variants={{{job.case.precision!r}: PATH}})."
+        )
+    return job.model
 
 
 def is_stored_as_asked(job: BuildJob) -> bool:
@@ -42,20 +71,35 @@ def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
     """The ONNX file to run. With `symmetric`, int8 has no zero points, as on accelerators."""
     if is_stored_as_asked(job):
         return job.model
-    recipe = precision.recipe_for(job.case.precision, outline_of(job.model), symmetric=symmetric)
+    recipe = recipes.recipe_for(
+        job.case.precision,
+        outline_of(job.model),
+        symmetric=symmetric,
+        keep_float=job.keep_float,
+        # It is no member of the public protocol, since only this function has had another recipe.
+        is_first=getattr(job, "first_recipe", False),
+    )
     key = {"model": job.model_sha256, **recipe.cache_key()}
-    batches: precision.Batches = tuple
+    batches: recipes.Batches = tuple
     if recipe.calibrated:
         calibration = calibration_for(job)
         key["calibration"], batches = calibration.sha256, calibration.batches
-    folder = job.cached(key, lambda folder: precision.derive(job.model, recipe, folder, batches))
-    return folder / precision.DERIVED_FILE
+
+    def derive(folder: Path) -> None:
+        with custom_ops_everywhere(_custom_ops(job)):
+            recipes.derive(job.model, recipe, folder, batches)
+
+    return job.cached(key, derive) / recipes.DERIVED_FILE
 
 
 def calibration_for(job: BuildJob) -> Calibration:
     """Calibration data at a fixed batch size, so that one derived model serves every case."""
-    inputs = inputs_of(
-        open_session(job.model, CPU_PROVIDER, 1, SessionSettings(graph_optimization="disable"))
-    )
-    leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
-    return job.calibration(inputs, leading if isinstance(leading, int) and leading > 0 else 1)
+    settings = SessionSettings(graph_optimization="disable", custom_ops=_custom_ops(job))
+    inputs = inputs_of(open_session(job.model, CPU_PROVIDER, 1, settings))
+    axes = ((each.shape, job.batch_axes.get(each.name, 0)) for each in inputs)
+    size = next((shape[axis] for shape, axis in axes if shape and axis is not None), None)
+    return job.calibration(inputs, size if isinstance(size, int) and size > 0 else 1)
+
+
+def _custom_ops(job: BuildJob) -> tuple[str, ...]:
+    return libraries(job.case.options.get(CUSTOM_OPS, ()))

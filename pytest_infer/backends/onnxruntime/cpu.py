@@ -7,7 +7,7 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_infer.backends.onnxruntime.build import model_for, outline_of
+from pytest_infer.backends.onnxruntime.build import runnable_for, runnable_outline
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     OrtEngine,
@@ -15,8 +15,11 @@ from pytest_infer.backends.onnxruntime.engine import (
     SessionSettings,
     import_runtime,
     inputs_of,
+    left_out_notes,
     open_session,
+    outputs_of,
 )
+from pytest_infer.backends.onnxruntime.ort_format import is_ort_format
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import EngineError
 from pytest_infer.models.onnx.outline import NOTE_KEY, OnnxOutline
@@ -39,11 +42,11 @@ class CpuBackend:
 
     def build(self, job: BuildJob) -> Path:
         SessionSettings.from_options(job.case.options)  # A mistyped option should not wait for a build.
-        return model_for(job)
+        return runnable_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         settings = SessionSettings.from_options(case.options)
-        outline = outline_of(built)
+        outline = runnable_outline(built)
         note = outline.metadata.get(NOTE_KEY)
         notes = [note] if note else []
         session = None
@@ -60,10 +63,11 @@ class CpuBackend:
             device=case.device,
             precision=precision,
             inputs=inputs_of(session),
+            outputs=outputs_of(session) if is_ort_format(built) else None,
             computed_in="fp32" if _computes_in_fp32(precision, outline, settings) else None,
             coverage=1.0,
             runtime={"onnxruntime": import_runtime().__version__},
-            notes=notes,
+            notes=notes + left_out_notes(session),
             quantised_share=outline.quantised_share(precision),
         )
         reopen = functools.partial(open_session, built, CPU_PROVIDER, case.threads, settings)

@@ -8,11 +8,13 @@ import os
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer.backends.onnxruntime.ort_format import is_ort_format
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
 from pytest_infer.errors import EngineError, InputError, Unavailable
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 CPU_PROVIDER = "CPUExecutionProvider"
+CUSTOM_OPS = "custom_ops"
 _LEVELS = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -42,7 +45,14 @@ def _config_value(value: object) -> str:
     return {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
 
 
+def libraries(value: object) -> tuple[str, ...]:
+    """A path or a list of them. In text, several are separated as in PATH."""
+    paths = value if isinstance(value, list | tuple) else str(value).split(os.pathsep)
+    return tuple(str(Path(str(path)).expanduser().absolute()) for path in paths if str(path).strip())
+
+
 _FIELD_PARSERS: Parsers = {
+    CUSTOM_OPS: libraries,
     "graph_optimization": choice(*_LEVELS),
     **dict.fromkeys(("spinning", "memory_arena", "memory_pattern"), switch),
 }
@@ -57,6 +67,7 @@ class SessionSettings:
     spinning: bool = True
     memory_arena: bool = True
     memory_pattern: bool = True
+    custom_ops: tuple[str, ...] = ()
     config_entries: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -77,6 +88,36 @@ def import_runtime() -> Any:
     return import_optional("onnxruntime", "ONNX Runtime", advice="Run `pip install onnxruntime`.")
 
 
+def _with_libraries(options: Any, paths: Sequence[str]) -> Any:
+    for path in paths:
+        if not Path(path).is_file():
+            raise InputError(
+                f"The option {CUSTOM_OPS} names {path}, which is no file. "
+                "A relative path starts at the working folder."
+            )
+        try:
+            options.register_custom_ops_library(path)
+        except Exception as error:  # ONNX Runtime's exceptions have no narrower base class.
+            raise InputError(
+                f"ONNX Runtime cannot use {path} as a library of custom operators: {error}\n"
+                "Give one that was built for this machine and this ONNX Runtime."
+            ) from None
+    return options
+
+
+@contextmanager
+def custom_ops_everywhere(paths: Sequence[str]) -> Iterator[None]:
+    """Gives the libraries to the sessions that the quantiser opens, which it has no argument for."""
+    ort = import_runtime()
+    plain = ort.SessionOptions
+    if paths:
+        ort.SessionOptions = lambda: _with_libraries(plain(), paths)
+    try:
+        yield
+    finally:
+        ort.SessionOptions = plain
+
+
 def open_session(
     path: Path,
     provider: str,
@@ -91,7 +132,7 @@ def open_session(
     ort = import_runtime()
     if provider not in (available := ort.get_available_providers()):
         raise Unavailable(f"This build of ONNX Runtime lacks {provider}. It has {', '.join(available)}.")
-    options = ort.SessionOptions()
+    options = _with_libraries(ort.SessionOptions(), settings.custom_ops)
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.graph_optimization_level = getattr(
@@ -103,6 +144,8 @@ def open_session(
     if trace:
         options.enable_profiling, options.profile_file_prefix = True, str(trace)
     entries = {"session.intra_op.allow_spinning": str(int(settings.spinning)), **settings.config_entries}
+    if is_ort_format(path):
+        entries["session.load_model_format"] = "ORT"
     try:
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
@@ -110,7 +153,11 @@ def open_session(
             str(path), options, providers=[(provider, dict(provider_options))], enable_fallback=0
         )
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base class.
-        raise EngineError(f"ONNX Runtime {ort.__version__} cannot load {path}: {error}") from error
+        advice = f"\nName the library that has it, with the option {CUSTOM_OPS}=PATH."
+        raise EngineError(
+            f"ONNX Runtime {ort.__version__} cannot load {path}: {error}"
+            + advice * ("is not a registered function/op" in str(error))
+        ) from error
     session.disable_fallback()
     if (active := session.get_providers()[0]) != provider:
         raise EngineError(
@@ -135,6 +182,30 @@ def inputs_of(session: Any) -> list[Tensor]:
     return inputs
 
 
+def _is_array(output: Any) -> bool:
+    """ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample."""
+    return bool(output.type.startswith(("tensor(", "seq(map(", "optional(tensor(")))
+
+
+def outputs_of(session: Any) -> list[Tensor]:
+    outputs = [
+        (value, value.type.removeprefix("tensor(").removesuffix(")")) for value in session.get_outputs()
+    ]
+    return [
+        Tensor(value.name, _NUMPY_NAMES.get(element, element), tuple(value.shape) or None)
+        for value, element in outputs
+        if value.type.startswith("tensor(")
+    ]
+
+
+def left_out_notes(session: Any) -> list[str]:
+    others = (value for value in session.get_outputs() if not _is_array(value))
+    return [
+        f"output {value.name!r} is a {value.type}, so it is timed, and left out of all else"
+        for value in others
+    ]
+
+
 class OrtEngine:
     """An open ONNX Runtime session, as an `Engine`."""
 
@@ -142,13 +213,15 @@ class OrtEngine:
         self.info = info
         self._session = session
         self._output_names = [value.name for value in session.get_outputs()]
+        arrays = [value.name for value in session.get_outputs() if _is_array(value)]
+        self._array_names = arrays or self._output_names
 
     def bind(self, inputs: Arrays) -> Callable[[], Any]:
         return functools.partial(self._session.run, self._output_names, inputs)
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            outputs = self._session.run(self._output_names, inputs)
+            outputs = self._session.run(self._array_names, inputs)
         except Exception as error:
             message = f"ONNX Runtime failed: {str(error).strip()}"
             if "Reshape" in message:
@@ -157,7 +230,7 @@ class OrtEngine:
                     "batch axis, or list the size that works, as in Model(..., batches=[1])."
                 )
             raise EngineError(message) from error
-        return {name: _as_array(name, value) for name, value in zip(self._output_names, outputs, strict=True)}
+        return {name: _as_array(name, value) for name, value in zip(self._array_names, outputs, strict=True)}
 
     def close(self) -> None:
         self._session = None
@@ -218,7 +291,6 @@ def _as_array(name: str, value: object) -> NDArray[Any]:
 
     if isinstance(value, np.ndarray):
         return value
-    # ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample.
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return np.array([[item[label] for label in sorted(item)] for item in value], np.float32)
     raise EngineError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.backends import drivers
-from pytest_infer.backends.onnxruntime.build import model_for, outline_of
+from pytest_infer.backends.onnxruntime.build import runnable_for, runnable_outline
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     SESSION_PARSERS,
@@ -19,8 +19,11 @@ from pytest_infer.backends.onnxruntime.engine import (
     SessionSettings,
     import_runtime,
     inputs_of,
+    left_out_notes,
     open_session,
+    outputs_of,
 )
+from pytest_infer.backends.onnxruntime.ort_format import is_ort_format
 from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError, Unavailable, suggest
@@ -54,20 +57,22 @@ class ProviderBackend:
     def build(self, job: BuildJob) -> Path:
         _session_settings(job.case.options)
         self._provider(job.case)
-        return model_for(job)
+        return runnable_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         provider, own = self._provider(case)
         own |= with_prefix(_parsed(case.options), _PROVIDER_PREFIX)
         reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
         session = reopen()
-        outline = outline_of(built)
+        outline = runnable_outline(built)
         info = EngineInfo(
             device=case.device,
             device_name=provider,
             precision=outline.precision_for(case.precision),
             inputs=inputs_of(session),
+            outputs=outputs_of(session) if is_ort_format(built) else None,
             runtime={"onnxruntime": import_runtime().__version__},
+            notes=left_out_notes(session),
             quantised_share=outline.quantised_share(case.precision),
         )
         return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
@@ -180,7 +185,7 @@ def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
         unknown = (
             "this ONNX Runtime does not tell where layers run; the option cpu_fallback=false forbids the CPU"
         )
-        return replace(info, notes=[unknown])
+        return replace(info, notes=[*info.notes, unknown])
     nodes = [
         (part.ep_name, node)
         for part in session.get_provider_graph_assignment_info()

@@ -77,7 +77,7 @@ def build_engine(
         target.mkdir()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             model = Path(scratch, "model.onnx")
-            graph = onnx_graph.make_static(source, model, case.batch, job.shapes)
+            graph = onnx_graph.make_static(source, model, case.batch, job.shapes, job.batch_axes)
             plan = target / placement.PLAN_FILE
             request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options)
             replace(_facts(request, compile_engine(request), dla=dla), quantised_share=share).save(target)
@@ -89,6 +89,7 @@ def build_engine(
         "model": job.model_sha256 if source == job.model else model_files.sha256_of(source),
         "shapes": {name: list(shape) for name, shape in job.shapes.items()},
         "batch": case.batch,
+        **({"batch_axes": dict(job.batch_axes)} if job.batch_axes else {}),
         "precision": case.precision,
         "calibration": calibration.sha256 if calibration else None,
         "workspace_mb": options.workspace_mb,

@@ -32,7 +32,7 @@ _Axes = Mapping[str, Sequence[int]]
 
 
 def export(job: BuildJob) -> Path:
-    """The case's options are the `examples`, and the `dynamic_axes` of each."""
+    """The case's options are the `examples`, and the `dynamic_axes` and `batch_axes` of each."""
     network = open_network(job.model, torch.device("cpu"), torch.float32)
     given = as_tensors(job.case.options["examples"], torch.float32)
     if not given and not isinstance(network, ExportedNetwork):
@@ -43,7 +43,9 @@ def export(job: BuildJob) -> Path:
     matched = network.matched(list(given)) if given else {}
     examples = {name: given[name] for name in matched}
     axes = {name: job.case.options["dynamic_axes"][name] for name in examples}
+    batch_axes = {name: job.case.options["batch_axes"][name] for name in examples}
     key = {
+        "batch_axes": batch_axes,
         "export": _RECIPE,
         "model": digest.sha256_of(Factory(job.model), network, examples)
         if is_factory(job.model)
@@ -52,7 +54,7 @@ def export(job: BuildJob) -> Path:
         "torch": str(torch.__version__),
         "onnxscript": None if isinstance(network.module, torch.jit.ScriptModule) else _onnxscript_version(),
     }
-    return job.cached(key, partial(_write, job.model.name, network, examples, axes)) / _FILE
+    return job.cached(key, partial(_write, job.model.name, network, examples, axes, batch_axes)) / _FILE
 
 
 def _onnxscript_version() -> str:
@@ -81,7 +83,14 @@ class _Flat(torch.nn.Module):
         return tuple(self.named(*tensors).values())
 
 
-def _write(title: str, network: Network, examples: Tensors, axes: _Axes, folder: Path) -> None:
+def _write(
+    title: str,
+    network: Network,
+    examples: Tensors,
+    axes: _Axes,
+    batch_axes: Mapping[str, int | None],
+    folder: Path,
+) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -95,7 +104,7 @@ def _write(title: str, network: Network, examples: Tensors, axes: _Axes, folder:
             f"names below, or export it yourself and give that file as the model.\n{cause}"
         ) from None
     _name_layers(model.graph)
-    _name_axes(model.graph)
+    _name_axes(model.graph, batch_axes)
     _drop_annotations(model)
     files.save(model, folder / _FILE)
 
@@ -154,12 +163,13 @@ def _name_layers(graph: onnx.GraphProto) -> None:
         counts[name] += 1
 
 
-def _name_axes(graph: onnx.GraphProto) -> None:
+def _name_axes(graph: onnx.GraphProto, batch_axes: Mapping[str, int | None]) -> None:
     names: dict[str, str] = {}
     for port in graph.input:
         for axis, size in enumerate(port.type.tensor_type.shape.dim):
             if size.dim_param:
-                names.setdefault(size.dim_param, f"{port.name}_{axis}" if axis else "batch")
+                is_batch = axis == batch_axes.get(port.name, 0)
+                names.setdefault(size.dim_param, "batch" if is_batch else f"{port.name}_{axis}")
     for port in (*graph.input, *graph.output):
         for size in port.type.tensor_type.shape.dim:
             if size.dim_param in names:

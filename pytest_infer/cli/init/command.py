@@ -14,6 +14,7 @@ from pytest_infer.cli import terminal
 from pytest_infer.cli.init import bytemlperf, smoke_run, template
 from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
+from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import Model, is_torch
 from pytest_infer.wording import printable
 
@@ -35,6 +36,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT=SIZES",
         help="the shape of one sample, such as pixels=3,224,224, in place of a guess; repeatable",
     )
+    parser.add_argument(
+        "--batch-axis",
+        action="append",
+        default=[],
+        metavar="[INPUT=]AXIS",
+        help="the axis of the batch, or none, where the model does not show it; repeatable",
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option for the backend; repeatable",
+    )
     parser.add_argument("--model", metavar="PATH", help="a workload's model, if it is not in the zoo")
 
 
@@ -44,22 +59,34 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--model goes with a ByteMLPerf workload file. Leave it out, or give one.")
     work = bytemlperf.read(Path(arguments.source)) if is_workload else None
     shapes = dict(settings.checked(_shape, each, "--shape") for each in arguments.shape)
-    model = _model(arguments.model or (work.model if work else arguments.source), shapes)
+    model = _model(
+        arguments.model or (work.model if work else arguments.source),
+        shapes,
+        _batch_axis(arguments.batch_axis),
+    )
     name = work.name if work else model.name
     target: Path = arguments.output or Path(f"test_{template.identifier(name)}.py")
     _require_new_test_file(target)
     usual = _usual_backend(model.path)
     backend = settings.name(arguments.backend or usual)
     registry.address_of(backend)
+    options = settings.options_for(
+        backend, settings.checked(settings.assignments, arguments.option, "--option")
+    )
     try:
-        fit = smoke_run.fit(model, backend, work.batches if work else _BATCHES, work.shapes if work else {})
+        fit = smoke_run.fit(
+            model, backend, options, work.batches if work else _BATCHES, work.shapes if work else {}
+        )
     except InferError as error:
         # A workload's test is written even if its model is missing, since the user can add it later.
         if work is None or arguments.model:
-            raise
+            hint = " Give init an option as --option=KEY=VALUE." * (
+                "the option" in str(error) and not options
+            )
+            raise type(error)(f"{error}{hint}") from None
         fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
     listed = None if backend == usual and usual in ("cpu", "python") else backend
-    source = template.render(_path_from(target.parent, model.path), name, listed, fit, work)
+    source = template.render(_path_from(target.parent, model.path), name, listed, fit, work, options)
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("x", encoding="utf-8") as file:
         file.write(source)
@@ -71,14 +98,32 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, sizes = text.rpartition("=")
     if not name:
         raise ValueError("write an input's name and the shape of one sample, such as pixels=3,224,224")
-    return name, tuple(map(settings.count, re.split(r"[,xX]", sizes.strip("()[], "))))
+    return name, tuple(
+        0 if size.strip() == "0" else settings.count(size)
+        for size in re.split(r"[,xX]", sizes.strip("()[], "))
+    )
 
 
-def _model(source: str | Path, shapes: dict[str, tuple[int, ...]]) -> Model:
+def _batch_axis(texts: list[str]) -> Stated:
+    def parse(text: object) -> tuple[str, int | None]:
+        name, _, axis = (part.strip() for part in str(text).rpartition("="))
+        if not re.fullmatch(r"(?i)none|-?[0-9]{1,2}", axis):
+            raise ValueError("give an axis's number or none, after INPUT= for one input alone")
+        return name, None if axis.lower() == "none" else int(axis)
+
+    axes = dict(settings.checked(parse, text, "--batch-axis") for text in texts)
+    if "" in axes and len(axes) > 1:
+        raise InputError(
+            "--batch-axis takes one axis for the whole model, or one for each input that it names."
+        )
+    return axes.get("", axes or "auto")  # type: ignore[no-any-return]
+
+
+def _model(source: str | Path, shapes: dict[str, tuple[int, ...]], batch_axis: Stated) -> Model:
     path = Model(source).path
     if isinstance(path, Path):
         path = path.parent if path.name == _SAVED_MODEL else path.expanduser()
-    return Model(path, shapes=shapes)
+    return Model(path, shapes=shapes, batch_axis=batch_axis)
 
 
 def _usual_backend(path: Path | str) -> str:

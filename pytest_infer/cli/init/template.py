@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from pytest_infer.cli.init.bytemlperf import Workload
 from pytest_infer.cli.init.dummy_inputs import GuessedInput
@@ -26,23 +27,29 @@ def identifier(name: str) -> str:
     return "_".join(re.findall(r"[a-z0-9]+", plain.lower()))[:60].rstrip("_") or "model"
 
 
-def render(path: str, name: str, backend: str | None, fit: Fit, workload: Workload | None) -> str:
+def render(
+    path: str,
+    name: str,
+    backend: str | None,
+    fit: Fit,
+    workload: Workload | None,
+    options: Mapping[str, Any] = {},
+) -> str:
     """Returns the test's source. With `backend` None it names no backend, so --infer-backend can."""
     # benchmark() generates its own inputs if all of them are floats with a batch axis.
     automatic = all(each.fill == "random" for each in fit.inputs)
     only_loads = workload is not None and not (workload.speed or workload.accuracy or workload.agreement)
     explicit = only_loads or not automatic
-    shapes = {each.name: each.shape[1:] for each in fit.inputs if each.sized and not explicit}
+    shapes = {each.name: each.sample_shape for each in fit.inputs if each.sized and not explicit}
     arguments = [_literal(path)]
     arguments += [f"name={_literal(workload.name)}"] if workload else []
-    if shapes:
-        arguments += [
-            "shapes={" + ", ".join(f"{_literal(key)}: {size}" for key, size in shapes.items()) + "}"
-        ]
+    arguments += [f"shapes={_literal(shapes)}"] if shapes else []
+    arguments += [f"batch_axis={_literal(fit.batch_axis)}"] if fit.batch_axis != "auto" else []
     model = f"Model({', '.join(arguments)})" if len(arguments) > 1 else arguments[0]
     marker = ["model=MODEL", *(["dataset=DATASET"] if workload else [])]
     marker += [f"backends=[{_literal(backend)}]"] if backend else []
     marker += [f"precisions=[{_literal(fit.precision)}]"] if fit.precision else []
+    marker += [f"options={_literal(options)}"] if options else []
     marker += [f"batches={list(fit.batches)}"]
 
     head = "import numpy as np\n" * (explicit and bool(fit.inputs)) + "import pytest\n"
@@ -81,6 +88,8 @@ def _inputs_function(inputs: Sequence[GuessedInput]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _literal(text: str) -> str:
-    written = repr(text)
-    return written if '"' in text else f'"{written[1:-1]}"'
+def _literal(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
+    written = repr(value)
+    return f'"{written[1:-1]}"' if isinstance(value, str) and '"' not in value else written

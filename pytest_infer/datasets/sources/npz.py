@@ -33,6 +33,10 @@ def open_npz(path: Path) -> ArraySource:
             if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
         }
     labels = next((columns.pop(key) for key in list(columns) if fold(key) == "labels"), None)
+    if columns and not any(
+        column.take(range(min(1, len(column)))).size or not len(column) for column in columns.values()
+    ):
+        raise InputError(f"{path}: in every input array, the rows hold nothing. Save the samples' values.")
     return ArraySource(path.name, columns, labels, named=len(columns) > 1)
 
 
@@ -48,8 +52,11 @@ def _column(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Ar
             )
         if not shape:
             raise InputError(f"{where} is a single value. Save only arrays with one row a sample.")
-        if min(shape) < 0 or not (row_bytes := math.prod(shape[1:]) * dtype.itemsize):
+        if min(shape) < 0 or not dtype.itemsize:
             raise InputError(f"{where} has the shape {shape}, so its rows hold nothing. Leave it out.")
+        if not (row_bytes := math.prod(shape[1:]) * dtype.itemsize):
+            # Such as a decoder's cache before its first token.
+            return MemoryReader(np.empty(shape, dtype))
         if row_bytes * (shape[0] if column_major else 1) > _MAX_HELD_BYTES:
             raise InputError(
                 f"{where} would have to be read {_MAX_HELD_BYTES / 1e9:g} GB or more at a time. Give it one "

@@ -10,14 +10,14 @@ from typing import Any
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.gate.context import Context
-from pytest_infer.models.model import Model
+from pytest_infer.models.model import changed
 
 
 def baseline_build(context: Context, spec: CaseSpec, path: Path, options: Mapping[str, Any]) -> Build:
     """A kept model with its own options, in the baseline's interpreter."""
     python = context.runner.settings.baseline_python
     # `shapes=` describes today's model, and may not fit this one.
-    spec = replace(spec, model=Model(spec.model.path, name=spec.model.name), options=options)
+    spec = replace(spec, model=changed(spec.model, variants=None, shapes=None), options=options)
     return Build(
         spec, path, environment=Environment(str(python) if python else None), owner="the baseline's "
     )
@@ -43,5 +43,5 @@ def kept_build(
     if context.runner.allocator.source(spec.backend) == "measured":
         return baseline_build(context, spec, path, options)
     variants = {spec.precision: path} if spec.precision in spec.model.variants else {}
-    model = Model(path, name=spec.model.name, variants=variants, shapes=spec.model.shapes)
+    model = changed(spec.model, path, variants=variants)
     return replace(context.runner.build(replace(spec, model=model, options=options)), owner="the baseline's ")

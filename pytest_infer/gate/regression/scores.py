@@ -170,6 +170,7 @@ class _BasisFinder:
         same_file = alike and saved.get("model") == today["model"]
         # New calibration data changes a derived model a little, and that is no fault of the user's model.
         same_source = alike and saved.get("source") == today["source"] and result.runtime == entry.runtime
+        same_source = same_source and saved.get("keep_float") == today.get("keep_float")
         if not (same_file or same_source):
             other = self._rescored(saved)
             if isinstance(other, Measurement) and name in map(other.name, other.metrics):

@@ -22,6 +22,7 @@ from pytest_infer.importers.trtexec.layers import Placement, ProfileTable
 from pytest_infer.results.schema import Result
 
 _BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\.trtexec")
+_COMMAND = re.compile(r"(?:^|[\s/\\])trtexec(?:\.exe)?(?= -| \\$)")
 _TAGGED = re.compile(r"(?:\[([VIWEF])\] ?(?:\[TRT\] ?)?)?(.*)")
 _VERBOSE_PLACEMENT = re.compile(r"Layer\]|Layers Running on|No layer is")
 _FLAG = re.compile(rf" --(\w+)(?:=([^\s{OPEN_END}]+))?")
@@ -38,6 +39,8 @@ _VALUES = {
     "build_s": re.compile(rf"Engine built in ({NUMBER}) sec"),
     "load_s": re.compile(rf"Engine deserialized in ({NUMBER}) sec"),
     "compute_ms": re.compile(rf"(?:GPU Compute Time: .{{0,80}}? mean =|mean:) ({NUMBER}) ms(?:,|$)"),
+    "total_compute_s": re.compile(rf"(?:Total GPU Compute Time|total compute time): ({NUMBER}) s"),
+    "wall_s": re.compile(rf"(?:Total Host Walltime|walltime): ({NUMBER}) s"),
     "enqueue_ms": re.compile(rf"Enqueue Time: .{{0,80}}? mean = ({NUMBER}) ms,"),
 }
 _STATISTIC = re.compile(rf" (min|max|mean|median|percentile\(({NUMBER})%\)) = ({NUMBER}) ms")
@@ -48,6 +51,7 @@ _OLD_STATISTIC = re.compile(
 _NAMES = {"min": "min_ms", "max": "max_ms", "mean": "mean_ms", "median": "p50_ms"}
 _SUMMARY_STARTS = ("Timing trace has", "=== Performance summary", "Host Latency", "Host latency")
 _SUMMARY_END = re.compile(rf"(?:Total GPU Compute Time|total compute time): {NUMBER} s")
+_RATIO_SLACK = 0.02
 _PRECISIONS = ("int8", "fp8", "fp16", "bf16")
 
 
@@ -73,6 +77,10 @@ class TrtexecReader(Reader):
             self._run.take_banner(banner[1], line)
             if banner[1] != "RUNNING":
                 self.close()
+        elif not line.startswith("[") and (_COMMAND.search(line) or _FLAG.match(" " + line)):
+            if self._run.summary_ended:
+                self.close()
+            self._run.take_command(line)
         elif tagged := _TAGGED.match(line):
             if self._run.summary_ended and tagged[2].startswith((*_SUMMARY_STARTS, "=== Model Options")):
                 self.close()
@@ -107,6 +115,12 @@ class _Run:
             self._flags = dict(_FLAG.findall(line))
             self._version = queries.version_of(line)
         self.banners.add(state)
+
+    def take_command(self, line: str) -> None:
+        """A command line that was pasted above a summary stands in for the banner's."""
+        self._excerpt.add(line)
+        if not self.banners:
+            self._flags |= dict(_FLAG.findall(" " + line))
 
     def take(self, level: str, text: str) -> None:
         self._excerpt.add(text)
@@ -208,7 +222,16 @@ class _Run:
     def _queries_a_call(self) -> int:
         """trtexec multiplies its counts by --batch, and never by a batch size in the shapes."""
         stated = self._settings.get("Batch") or self._flags.get("batch", "")
-        return int(stated) if re.fullmatch(COUNT, stated) else 1
+        if re.fullmatch(COUNT, stated):
+            return int(stated)
+        # A summary alone shows it too, since its totals give the count of calls.
+        throughput, wall_s, total_s, mean_ms = (
+            self._values.get(name, 0) for name in ("throughput", "wall_s", "total_compute_s", "compute_ms")
+        )
+        if self.banners or stated or not (total_s and mean_ms):
+            return 1
+        ratio = throughput * wall_s / (total_s * 1e3 / mean_ms)
+        return round(ratio) if ratio > 1 and abs(ratio - round(ratio)) < _RATIO_SLACK * ratio else 1
 
     def _batch(self) -> int | None:
         flags, settings, implicit = self._flags, self._settings, self._queries_a_call()

@@ -12,54 +12,86 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.errors import InputError
+from pytest_infer.errors import EngineError, InputError
+from pytest_infer.measure.agreement.boxes import BoxAgreement
+from pytest_infer.measure.agreement.class_axis import Shape, class_axis
+from pytest_infer.measure.agreement.similarity import similarity, sqnr_db
+from pytest_infer.measure.agreement.small_values import SmallValues
 from pytest_infer.measure.scores.accuracy import Postprocess
-from pytest_infer.measure.scores.box_agreement import BoxAgreement
-from pytest_infer.measure.scores.class_axis import Shape, class_axis
 from pytest_infer.measure.scores.detections import FORMS, Detections, are_detections, read_detections
 from pytest_infer.measure.scores.predictions import as_numbers
 from pytest_infer.results.metrics import direction_of
+from pytest_infer.wording import figure
 
-# Equal outputs have an infinite ratio, which JSON cannot hold.
-MAX_SQNR_DB = 200.0
 # Keeps an error of exactly 1000 in its own decade, however the logarithm rounds.
 _LOG_ROUNDING = 1e-12
+_NUMBERS = "fiub"
 
 # A baseline compares these. A cosine is blind to a change of scale, which `sqnr_db` sees.
 SCORES = dict.fromkeys(
-    ("cosine", "sqnr_db", "top1_agreement", "box_f1", "box_precision", "box_recall", "box_iou"), "higher"
+    (
+        "cosine",
+        "sqnr_db",
+        "top1_agreement",
+        "equal_share",
+        "box_f1",
+        "box_precision",
+        "box_recall",
+        "box_iou",
+    ),
+    "higher",
 )
-
-
-def sqnr_db(signal_energy: float, noise_energy: float) -> float:
-    """The signal-to-noise ratio of two sums of squares."""
-    ratio = signal_energy / noise_energy if noise_energy else math.inf
-    return max(-MAX_SQNR_DB, min(MAX_SQNR_DB, 10 * math.log10(ratio) if ratio else -math.inf))
 
 
 @dataclass
 class _Totals:
     """The running sums of one output."""
 
-    dot: float = 0.0
-    energy: float = 0.0
-    reference_energy: float = 0.0
-    error_energy: float = 0.0
+    sums: NDArray[Any] = field(default_factory=lambda: np.zeros(4))
+    """The arguments of `similarity`."""
+    small: SmallValues = field(default_factory=SmallValues)
     error_sum: float = 0.0
     error_max: float = 0.0
     values: int = 0
     rows: int = 0
     same_rows: int = 0
+    labels: int = 0
+    """How many values are text, whole numbers or booleans, of which only equal ones agree."""
+    same_labels: int = 0
+    worst_sample: tuple[float, str] | None = None
+    """The lowest cosine of one sample, and that sample's id."""
     decades: Counter[int] = field(default_factory=Counter)
     """How many values differ by at most 10 to this power, and by more than a tenth of that."""
 
-    def add(self, actual: NDArray[Any], reference: NDArray[Any], inputs: Sequence[Shape] = ()) -> None:
-        ours, theirs = actual.astype(np.float64).ravel(), reference.astype(np.float64).ravel()
+    def add(
+        self, actual: NDArray[Any], reference: NDArray[Any], inputs: Sequence[Shape], ids: Sequence[str]
+    ) -> None:
+        """`ids` are those of the samples, if the values can be split among them."""
+        if actual.dtype.kind != "f" and reference.dtype.kind != "f":
+            same = np.asarray(actual == reference)
+            self.labels += same.size
+            self.same_labels += int(same.sum())
+        if actual.dtype.kind in _NUMBERS:
+            self._add_numbers(actual, reference, ids)
+            axis = class_axis(actual.shape, inputs)
+            same = np.empty(0) if axis is None else actual.argmax(axis) == reference.argmax(axis)
+        elif ids:
+            self._note_worst(same.reshape(len(ids), -1).mean(axis=1), ids)
+        self.rows += same.size
+        self.same_rows += int(same.sum())
+
+    def _add_numbers(self, actual: NDArray[Any], reference: NDArray[Any], ids: Sequence[str]) -> None:
+        ours, theirs = (
+            np.nan_to_num(np.atleast_1d(each).astype(np.float64), posinf=0, neginf=0)
+            for each in (actual, reference)
+        )
         error = np.abs(ours - theirs)
-        self.dot += float((ours * theirs).sum())
-        self.energy += float(np.square(ours).sum())
-        self.reference_energy += float(np.square(theirs).sum())
-        self.error_energy += float(np.square(error).sum())
+        terms = np.stack([ours * theirs, np.square(ours), np.square(theirs), np.square(error)])
+        by_sample = terms.reshape(4, len(ids) or 1, -1).sum(axis=2)
+        self.sums += by_sample.sum(axis=1)
+        self.small.add(terms, theirs)
+        if ids:
+            self._note_worst([similarity(*each)["cosine"] for each in by_sample.T], ids)
         self.error_sum += float(error.sum())
         self.error_max = max(self.error_max, float(error.max()))
         self.values += error.size
@@ -67,23 +99,26 @@ class _Totals:
             powers = np.ceil(np.log10(unequal) - _LOG_ROUNDING).astype(np.intp)
             lowest = int(powers.min())
             self.decades.update(dict(enumerate(np.bincount(powers - lowest).tolist(), lowest)))
-        if (axis := class_axis(actual.shape, inputs)) is not None:
-            same = actual.argmax(axis) == reference.argmax(axis)
-            self.rows += same.size
-            self.same_rows += int(same.sum())
 
-    def metrics(self) -> dict[str, float]:
-        norms = math.sqrt(self.energy) * math.sqrt(self.reference_energy)
-        metrics = {
-            "cosine": max(-1.0, min(1.0, self.dot / norms)) if norms and self.error_energy else 0.0,
-            "sqnr_db": sqnr_db(self.reference_energy, self.error_energy),
-            "max_abs_diff": self.error_max,
-            "mean_abs_diff": self.error_sum / self.values,
-        }
-        if not self.error_energy:
-            metrics["cosine"] = 1.0
+    def _note_worst(self, cosines: Sequence[float] | NDArray[Any], ids: Sequence[str]) -> None:
+        at = int(np.argmin(cosines))
+        if self.worst_sample is None or cosines[at] < self.worst_sample[0]:
+            self.worst_sample = float(cosines[at]), ids[at]
+
+    def metrics(self, *, whole: bool = False) -> dict[str, float]:
+        """Unless `whole`, a part that is lost gives the cosine and the signal to noise."""
+        metrics = {}
+        if self.values:
+            metrics = similarity(*self.sums)
+            if not whole and (lost := self.small.lost()):
+                metrics = {name: min(value, lost.metrics[name]) for name, value in metrics.items()}
+            metrics |= {"max_abs_diff": self.error_max, "mean_abs_diff": self.error_sum / self.values}
         if self.rows:
             metrics["top1_agreement"] = self.same_rows / self.rows
+        if self.labels:
+            metrics["equal_share"] = self.same_labels / self.labels
+        if self.worst_sample and self.values:
+            metrics["worst_sample_cosine"] = self.worst_sample[0]
         return metrics
 
     def counts(self) -> dict[str, int]:
@@ -99,9 +134,18 @@ class Agreement:
         self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
         self._boxes: BoxAgreement | None = None
 
-    def add(self, outputs: Arrays, reference: Arrays, inputs: Sequence[Shape] = ()) -> None:
-        """The shapes of the `inputs` show which outputs are maps of an image."""
-        if (matched := _renamed(outputs, reference)) is None:
+    def add(
+        self,
+        outputs: Arrays,
+        reference: Arrays,
+        inputs: Sequence[Shape] = (),
+        ids: Mapping[str, Sequence[str]] = {},
+    ) -> None:
+        """The shapes of the `inputs` show which outputs are maps of an image.
+
+        `ids` has the samples' ids for each output that can be split among them along its first axis.
+        """
+        if (matched := renamed(outputs, reference)) is None:
             raise InputError(
                 f"The model gives {list(outputs)} and the reference gives {list(reference)}. "
                 "Choose one that both have, with output=."
@@ -114,8 +158,19 @@ class Agreement:
                     f"{list(expected.shape)}. Compare an output whose shape is the same, with output=, "
                     "or a detector's boxes, with postprocess=."
                 )
-            if actual.size and actual.dtype.kind in "fiub":
-                self._totals[name].add(actual, expected, inputs)
+            if actual.dtype.kind == "c":
+                actual, expected = (np.stack([each.real, each.imag], axis=-1) for each in (actual, expected))
+            if (actual.dtype.kind in _NUMBERS) != (expected.dtype.kind in _NUMBERS):
+                raise InputError(
+                    f"Output {name!r} is {actual.dtype}, and the reference's is {expected.dtype}. Compare "
+                    "another with output=, or make them alike with postprocess=."
+                )
+            if actual.dtype.kind in _NUMBERS:
+                _require_same_infinities(name, actual, expected)
+            else:
+                actual, expected = (_as_text(each) for each in (actual, expected))
+            if actual.size:
+                self._totals[name].add(actual, expected, inputs, ids.get(name, ()))
 
     def add_sample(
         self,
@@ -126,7 +181,7 @@ class Agreement:
         inputs: Sequence[Shape] = (),
     ) -> None:
         """Compares what `postprocess` makes of one sample's outputs: detections, or numbers."""
-        sides = (outputs, _renamed(outputs, reference) or reference)
+        sides = (outputs, renamed(outputs, reference) or reference)
         try:
             ours, theirs = (_prediction(postprocess(side, dict(meta))) for side in sides)
             if isinstance(ours, Detections) and isinstance(theirs, Detections) and not self._totals:
@@ -140,34 +195,72 @@ class Agreement:
                     f"Return the same shapes from postprocess, or detections. {FORMS}"
                 )
             else:
-                self.add(ours, theirs, inputs)
+                self.add(ours, theirs, inputs, dict.fromkeys(ours, (meta["id"],)))
         except InputError as error:
             raise InputError(f"agreement() cannot compare sample {meta['id']}. {error}") from None
 
     def differences(self) -> dict[str, dict[str, Any]]:
         return {
             name: {"metrics": totals.metrics(), "counts": totals.counts()}
+            | ({"worst_sample": totals.worst_sample[1]} if totals.worst_sample else {})
             for name, totals in self._totals.items()
         }
 
     def notes(self) -> list[str]:
-        return self._boxes.notes() if self._boxes else []
+        notes = self._boxes.notes() if self._boxes else []
+        for name, totals in self._totals.items():
+            if lost := totals.small.lost():
+                whole = figure(totals.metrics(whole=True)["cosine"])
+                notes.append(
+                    f"output {name!r} has lost its small values: {lost.description}. Its cosine and "
+                    f"sqnr_db are theirs; the large values alone would make the cosine {whole}"
+                )
+            if unequal := totals.labels - totals.same_labels:
+                kind = "whole numbers" if totals.values else "texts"
+                notes.append(
+                    f"{unequal} of the {totals.labels} {kind} of output {name!r} differ from the reference's"
+                )
+        return notes
 
-    def worst(self) -> tuple[dict[str, float], str | None]:
+    def worst_sample(self) -> tuple[float, str] | None:
+        """The lowest cosine of one sample in one output, or share of equal texts, and that sample's id."""
+        return min(filter(None, (totals.worst_sample for totals in self._totals.values())), default=None)
+
+    def worst(self, *, whole: bool = False) -> tuple[dict[str, float], str | None]:
         """Each metric at its worst over the outputs, and the least similar output if there are several."""
         if self._boxes:
             return self._boxes.metrics(), None
         if not self._totals:
             raise InputError("The model gave no numbers to compare. Score it with accuracy() instead.")
-        each = {name: totals.metrics() for name, totals in self._totals.items()}
+        each = {name: totals.metrics(whole=whole) for name, totals in self._totals.items()}
         worst = {}
         for metric in dict.fromkeys(metric for metrics in each.values() for metric in metrics):
             values = [metrics[metric] for metrics in each.values() if metric in metrics]
             worst[metric] = min(values) if direction_of(metric) == "higher" else max(values)
-        return worst, min(each, key=lambda name: each[name]["sqnr_db"]) if len(each) > 1 else None
+
+        def closeness_db(name: str) -> float:
+            share = each[name].get("equal_share", 1)
+            return each[name].get("sqnr_db", sqnr_db(1, 1 - share))
+
+        return worst, min(each, key=closeness_db) if len(each) > 1 else None
 
 
-def _renamed(outputs: Arrays, reference: Arrays) -> Arrays | None:
+def _require_same_infinities(name: str, actual: NDArray[Any], reference: NDArray[Any]) -> None:
+    if count := int(((np.isinf(actual) | np.isinf(reference)) & (actual != reference)).sum()):
+        raise EngineError(
+            f"Output {name!r} and the reference's are infinite in different places: {count} of {actual.size} "
+            "values. Check whether this precision overflows, or changes a mask."
+        )
+
+
+def _as_text(values: NDArray[Any]) -> NDArray[Any]:
+    texts = [
+        each.decode(errors="replace") if isinstance(each, bytes) else each for each in values.ravel().tolist()
+    ]
+    return np.array(texts, object).reshape(values.shape)
+
+
+def renamed(outputs: Arrays, reference: Arrays) -> Arrays | None:
     """The reference's outputs under the model's names. Converters rename outputs, and keep their order."""
     if outputs.keys() <= reference.keys():
         return {name: reference[name] for name in outputs}
@@ -182,7 +275,14 @@ def _prediction(value: Any) -> Detections | Arrays:
         return read_detections(value)
     fix = f"Return an array, a dict of arrays or detections from postprocess. {FORMS}"
     named = value if isinstance(value, Mapping) else {"prediction": value}
-    return {str(name): as_numbers(each, "The prediction", fix)[None].copy() for name, each in named.items()}
+    return {
+        str(name): (
+            np.array(each, object)
+            if isinstance(each, str)
+            else as_numbers(each, "The prediction", fix, infinities=True)
+        )[None].copy()
+        for name, each in named.items()
+    }
 
 
 def _shapes(arrays: Arrays) -> dict[str, list[int]]:

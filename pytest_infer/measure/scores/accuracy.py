@@ -13,6 +13,7 @@ from pytest_infer.datasets.samples import Batch
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.measure import dataset_pass
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.class_labels import VERY_LOW_SCORE, ClassAudit, class_of, column_of
 from pytest_infer.measure.scores.classification import ClassCounts, RocArea
 from pytest_infer.measure.scores.coco import CocoBoxes
 from pytest_infer.measure.scores.mae_rmse import Residuals
@@ -26,7 +27,6 @@ Metric = str | Callable[[list[Any], list[Any]], Any]
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
 
 _TOP_K = re.compile(r"top([1-9][0-9]*)")
-_VERY_LOW_TOP1 = 0.3
 _TALLIES: tuple[type[Tally], ...] = (ClassCounts, RocArea, CocoBoxes, Answers, MeanIou, Residuals)
 _NAMES = [name for kind in _TALLIES for name in kind.offers]
 
@@ -47,48 +47,72 @@ class Scorer:
         self._labels: list[Any] = []
         self._predictions: list[Any] = []
         self._ranked: list[list[Any]] = []
+        self._ranks = bool(self._depths) or self._by_default
+        self._counts_classes = self._ranks or ClassCounts in kinds
+        self._truths: list[Any] = []
+        """The labels as top-k compares them, where `_labels` has them as the dataset gave them."""
+        self._audit = ClassAudit()
 
-    def add(self, batch: Batch, outputs: Arrays) -> None:
-        """`outputs` have one row for each of the batch's samples."""
+    def add(self, batch: Batch, outputs: Arrays, classes: Mapping[str, Sequence[Any]] = {}) -> None:
+        """`outputs` have one row for each of the batch's samples. `classes` names the columns of some."""
         if self._postprocess is None and len(outputs) != 1:
             raise InputError(
                 f"The model has the outputs {list(outputs)}. Say which one to score with output=, "
                 "or combine them with postprocess=."
             )
+        postprocessed = self._postprocess is not None
+        columns = None if postprocessed else classes.get(next(iter(outputs)))
+        takes_classes = self._ranks or any(tally.takes_classes for tally in self._tallies)
         for row, (label, meta) in enumerate(zip(batch.labels, batch.metas, strict=True)):
             sample = dataset_pass.row(outputs, row)
             prediction = self._postprocess(sample, meta) if self._postprocess else next(iter(sample.values()))
+            truth = class_of(label, prediction, postprocessed=postprocessed) if takes_classes else label
+            if columns and truth is label and (takes_classes or is_class(label)):
+                truth = column_of(label, columns)
             for tally in self._tallies:
                 try:
-                    tally.add(prediction, label)
+                    tally.add(prediction, truth if tally.takes_classes else label)
                 except InputError as error:
                     raise InputError(f"{tally.names[0]} cannot score sample {meta['id']}. {error}") from None
-            if self._depths or self._by_default or self._callables:
-                self._add_sample(prediction, label)
+            if self._counts_classes:
+                self._audit.add(prediction, truth)
+            if self._ranks:
+                self._rank(prediction, truth)
+            if self._callables:
+                self._keep(prediction, label, columns)
 
-    def _add_sample(self, prediction: Any, label: Any) -> None:
-        self._labels.append(label)
-        ranked = [prediction]
-        if is_class(label) and (scores := as_scores(prediction)) is not None:
+    def _rank(self, prediction: Any, truth: Any) -> None:
+        self._truths.append(truth)
+        if is_class(truth) and (scores := as_scores(prediction)) is not None:
             self._classes = scores.size
             # Stable, so that ties go to the first class, as argmax has it.
-            ranked = np.argsort(-scores.ravel().astype(float), kind="stable")[: self._depth].tolist()
-        elif self._depths or self._by_default:
-            _require_comparable(prediction, label, postprocessed=self._postprocess is not None)
-        if self._depths or self._by_default:
-            self._ranked.append(ranked)
-        if self._callables:
-            self._predictions.append(prediction if self._postprocess else plain(ranked[0]))
+            self._ranked.append(
+                np.argsort(-scores.ravel().astype(float), kind="stable")[: self._depth].tolist()
+            )
+        else:
+            _require_comparable(prediction, truth, postprocessed=self._postprocess is not None)
+            self._ranked.append([prediction])
+
+    def _keep(self, prediction: Any, label: Any, columns: Sequence[Any] | None) -> None:
+        """Holds a sample for the user's own metrics."""
+        self._labels.append(label)
+        if self._postprocess is None:
+            scores = as_scores(prediction) if is_class(label) else None
+            best = None if scores is None else int(scores.argmax())
+            prediction = plain(prediction) if best is None else columns[best] if columns else best
+        self._predictions.append(prediction)
 
     def finish(self) -> Scores:
         scores = Scores()
+        self._audit.require_alike()
+        self._require_same_sizes()
         depths = ([1, 5] if self._classes > 5 else [1]) if self._by_default else self._depths
         for depth in depths:
             if depth > 1 and not self._classes:
                 raise InputError(f"top{depth} needs a score for each class, and integer labels. Use top1.")
             right = [
                 any(_same(guess, label) for guess in ranked[:depth])
-                for ranked, label in zip(self._ranked, self._labels, strict=True)
+                for ranked, label in zip(self._ranked, self._truths, strict=True)
             ]
             scores.right[f"top{depth}"] = np.array(right, bool)
             scores.values[f"top{depth}"] = sum(right) / len(right)
@@ -101,24 +125,34 @@ class Scorer:
                 if name in scores.values:
                     raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
                 scores.values[name] = value
-        if self._ranked and all(map(is_class, self._labels)):
+        if self._ranked and all(map(is_class, self._truths)):
             scores.notes += self._label_hints()
         return scores
 
+    def _require_same_sizes(self) -> None:
+        pairs = [(ranked[0], truth) for ranked, truth in zip(self._ranked, self._truths, strict=True)]
+        if pairs and all(
+            isinstance(g, np.ndarray) and isinstance(t, np.ndarray) and g.size != t.size for g, t in pairs
+        ):
+            raise InputError(
+                f"top1 cannot compare the predictions, such as {shown(pairs[0][0])}, with the labels, "
+                f"such as {shown(pairs[0][1])}: no two have the same size. Make them alike with postprocess=."
+            )
+
     def _label_hints(self) -> list[str]:
-        labels = [int(plain(label)) for label in self._labels]
+        labels = [int(plain(label)) for label in self._truths]
 
         def top1(shift: int) -> float:
             pairs = zip(self._ranked, labels, strict=True)
             return sum(_same(ranked[0], label + shift) for ranked, label in pairs) / len(labels)
 
         hints = []
-        if (score := top1(0)) < _VERY_LOW_TOP1:
+        if (score := top1(0)) < VERY_LOW_SCORE:
             hints = [
                 f"top1 would be {shifted:.4g} with every label shifted by {shift:+d}: one side may count "
                 f"a background class. Add {shift} to the dataset's label_offset=."
                 for shift in (1, -1)
-                if (shifted := top1(shift)) > max(_VERY_LOW_TOP1, 3 * score)
+                if (shifted := top1(shift)) > max(VERY_LOW_SCORE, 3 * score)
             ]
         if self._classes and (outside := sum(not 0 <= label < self._classes for label in labels)):
             hints.append(
@@ -163,7 +197,10 @@ def _require_comparable(prediction: Any, label: Any, *, postprocessed: bool) -> 
 def _same(guess: Any, label: Any) -> bool:
     guess, label = plain(guess), plain(label)
     if isinstance(guess, np.ndarray) or isinstance(label, np.ndarray):
+        guess, label = (each.squeeze() if isinstance(each, np.ndarray) else each for each in (guess, label))
         return bool(np.array_equal(guess, label))
+    if isinstance(guess, list | tuple) and isinstance(label, list | tuple):
+        return list(guess) == list(label)
     if isinstance(guess, str) and isinstance(label, str):
         return composed(guess) == composed(label)
     return bool(guess == label)

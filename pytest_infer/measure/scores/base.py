@@ -27,6 +27,8 @@ class Tally(ABC):
     """The running totals behind some of the metrics in `offers`."""
 
     offers: ClassVar[tuple[str, ...]]
+    takes_classes: ClassVar[bool] = False
+    """True if each label is one class, which a one-hot row may stand for."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names

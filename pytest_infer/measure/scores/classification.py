@@ -26,6 +26,7 @@ def ratio(name: str, hits: int, predicted: int, actual: int) -> float:
 
 class ClassCounts(Tally):
     offers = (*_RATIOS, *(f"{name}_{average}" for name in _RATIOS for average in _AVERAGES))
+    takes_classes = True
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
@@ -76,6 +77,7 @@ class ClassCounts(Tally):
 
 class RocArea(Tally):
     offers = ("auc",)
+    takes_classes = True
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)

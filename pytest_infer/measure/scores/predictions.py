@@ -37,15 +37,15 @@ def as_scores(prediction: Any) -> NDArray[Any] | None:
     return prediction if is_scores else None
 
 
-def as_numbers(value: Any, subject: str, fix: str) -> NDArray[Any]:
-    """An array of finite numbers. `subject` starts the error's message, and `fix` ends it."""
+def as_numbers(value: Any, subject: str, fix: str, *, infinities: bool = False) -> NDArray[Any]:
+    """An array of numbers, by default finite. `subject` starts the error's message, and `fix` ends it."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
         array = np.asarray(None)
     if array.dtype.kind not in "fiub":
         raise InputError(f"{subject} is {shown(value)}, which is not made of numbers. {fix}")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if array.dtype.kind == "f" and (np.isnan(array).any() if infinities else not np.isfinite(array).all()):
         raise InputError(f"{subject} holds NaN or infinity. Check what computes it.")
     return array
 

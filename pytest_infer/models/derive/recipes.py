@@ -1,11 +1,11 @@
-"""Derives fp16 and int8 models from an fp32 ONNX model, with ONNX Runtime's tools."""
+"""Chooses how to derive a precision, and writes the derived model."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,16 +14,17 @@ from pytest_infer.extras import import_optional
 from pytest_infer.models.onnx import files
 from pytest_infer.models.onnx.outline import NOTE_KEY, OnnxOutline, read_outline
 from pytest_infer.storage.cache import copy_files
+from pytest_infer.wording import listed
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto
+    from onnx import ModelProto
 
 DERIVED_FILE = "model.onnx"
 
-_REVISION = 3  # Raise it when a recipe changes, so that cached models are derived again.
+REVISION = 4  # Raise it when a recipe changes, so that cached models are derived again.
+_FIRST_REVISION = 3
+_NAMED = 4
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
-_PER_CHANNEL_OPSET = 13
-_PER_CHANNEL_IR_VERSION = 7
 
 Batches = Callable[[], Iterable[Mapping[str, Any]]]
 
@@ -36,6 +37,9 @@ class Recipe:
     precision: str
     note: str = ""
     calibrated: bool = False
+    keep_float: tuple[str, ...] = ()
+    is_first: bool = False
+    """True for the recipe as the first release had it, by which that release's baselines are judged."""
 
     def cache_key(self) -> dict[str, object]:
         """Everything that affects the derived model, apart from the model and the calibration data."""
@@ -46,7 +50,13 @@ class Recipe:
             ).__version__
             for name in ("onnx", "onnxruntime")
         }
-        return {"recipe": self.name, "revision": _REVISION, **versions}
+        kept = {"keep_float": sorted(self.keep_float)} if self.keep_float else {}
+        return {
+            "recipe": self.name,
+            "revision": _FIRST_REVISION if self.is_first else REVISION,
+            **kept,
+            **versions,
+        }
 
 
 FP16 = Recipe("fp16", "fp16")
@@ -55,13 +65,18 @@ SYMMETRIC_INT8 = Recipe("symmetric int8", "int8", "int8 derived by symmetric qua
 DYNAMIC_INT8 = Recipe("dynamic int8", "int8", "int8 derived by dynamic quantisation, without calibration")
 
 
-def recipe_for(precision: str, outline: OnnxOutline, *, symmetric: bool = False) -> Recipe:
-    if precision == "fp16":
-        return FP16
-    if symmetric:
-        return SYMMETRIC_INT8
-    # Dynamic quantisation makes convolutions several times slower; static costs transformers accuracy.
-    return STATIC_INT8 if outline.operators & _CONVOLUTIONS else DYNAMIC_INT8
+def recipe_for(
+    precision: str,
+    outline: OnnxOutline,
+    *,
+    symmetric: bool = False,
+    keep_float: Sequence[str] = (),
+    is_first: bool = False,
+) -> Recipe:
+    # Dynamic quantisation makes convolutions several times slower, but branches cannot be calibrated.
+    operators = outline.operators if is_first else outline.outer_operators
+    int8 = SYMMETRIC_INT8 if symmetric else STATIC_INT8 if operators & _CONVOLUTIONS else DYNAMIC_INT8
+    return replace(FP16 if precision == "fp16" else int8, keep_float=tuple(keep_float), is_first=is_first)
 
 
 def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple) -> None:
@@ -80,17 +95,7 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
         copy = Path(temporary, "source", source.name)
         copy_files(originals, copy.parent)
         try:
-            if recipe == FP16:
-                model = _to_fp16(copy)
-            else:
-                quantised = Path(temporary, DERIVED_FILE)
-                if recipe == STATIC_INT8:
-                    _quantise_statically(copy, quantised, batches, is_large)
-                elif recipe == SYMMETRIC_INT8:
-                    _quantise_symmetrically(copy, quantised, batches, is_large)
-                else:
-                    _quantise_dynamically(copy, quantised, is_large)
-                model = onnx.load(quantised)
+            model, note = _converted(copy, recipe, batches, is_large)
         except (InferError, OSError):
             raise
         except Exception as error:
@@ -99,113 +104,44 @@ def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple)
             ) from error
 
     properties = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, properties | {NOTE_KEY: recipe.note})
+    onnx.helper.set_model_props(model, properties | {NOTE_KEY: note})
     files.save(model, folder / DERIVED_FILE, is_large)
     outline = read_outline(folder / DERIVED_FILE)
-    if outline is None or recipe.precision not in outline.precisions:
+    kept_all = outline and recipe.keep_float and outline.layers.total and not outline.layers.quantised
+    if outline is None or recipe.precision not in outline.precisions or kept_all:
         raise EngineError(
             f"Deriving {recipe.precision} from {source} converted nothing: it has no layer that the "
-            f"converter handles, so it would still run in fp32. {fix} Or leave out this precision."
+            f"converter handles{' and keep_float leaves to it' * bool(recipe.keep_float)}, so it would "
+            f"still run in fp32. {fix} Or leave out this precision."
         )
 
 
-def _to_fp16(path: Path) -> ModelProto:
-    import onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    # Above 2 GiB, shape inference works only on a path.
-    onnx.shape_inference.infer_shapes_path(str(path))
-    model: ModelProto = convert_float_to_float16(
-        files.load(path), keep_io_types=True, disable_shape_infer=True
-    )
-    OnnxModel(model).topological_sort()  # The converter appends its casts, which onnx.checker refuses.
-    return model
-
-
-def _prepare_for_int8(path: Path, is_large: bool) -> Path:
-    from onnx import version_converter
-
-    model = files.load(path)
-    if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in model.opset_import):
-        model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
-        model.ir_version = max(model.ir_version, _PER_CHANNEL_IR_VERSION)
-    prepared = path.parent.with_name("prepared.onnx")
-    files.save(model, prepared, is_large)
-    return prepared
-
-
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
-        yield from _graphs(attribute.g)
-
-
-def _multiplies_by_matrices_only(path: Path) -> bool:
-    """Whether every MatMul weight is 2-D. ONNX Runtime cannot run per-channel scales on other ranks."""
+def _converted(path: Path, recipe: Recipe, batches: Batches, is_large: bool) -> tuple[ModelProto, str]:
+    """The model, and its note."""
     import onnx
 
-    graphs = list(_graphs(onnx.load(path, format="protobuf", load_external_data=False).graph))
-    others = {tensor.name for graph in graphs for tensor in graph.initializer if len(tensor.dims) != 2}
-    return not any(node.op_type == "MatMul" and node.input[1] in others for g in graphs for node in g.node)
+    from pytest_infer.models.derive import weights
+    from pytest_infer.models.onnx.dataflow import sort_for_branches
 
+    if not recipe.is_first and getattr(read_outline(path), "has_functions", False):
+        onnx.save(weights.with_functions_inlined(path), path, format="protobuf")
+    notes = [
+        recipe.note,
+        f"keep_float leaves {listed(recipe.keep_float, _NAMED)} in float" * bool(recipe.keep_float),
+    ]
+    if recipe.precision == "fp16":
+        from pytest_infer.models.derive import fp16
 
-def _quantise_dynamically(path: Path, result: Path, is_large: bool) -> None:
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+        model, unfit = fp16.convert(path, recipe.keep_float, first_recipe=recipe.is_first)
+        notes += [f"fp16 cannot hold the weights of {listed(unfit, _NAMED)}, so they stay in fp32"] * bool(
+            unfit
+        )
+    else:
+        from pytest_infer.models.derive.int8 import Quantiser
 
-    quantize_dynamic(
-        _prepare_for_int8(path, is_large),
-        result,
-        weight_type=QuantType.QInt8,
-        per_channel=_multiplies_by_matrices_only(path),
-        use_external_data_format=is_large,
-        extra_options={"EnableSubgraph": True},
-    )
-
-
-def _quantise_statically(path: Path, result: Path, batches: Batches, is_large: bool) -> None:
-    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
-
-    quantize_static(
-        _prepare_for_int8(path, is_large),
-        result,
-        _Reader(batches()),
-        quant_format=QuantFormat.QDQ,
-        # With signed activations, the CPU provider silently runs many convolutions in float.
-        activation_type=QuantType.QUInt8,
-        weight_type=QuantType.QInt8,
-        per_channel=True,
-        # 7-bit weights cost ResNet-18 four points of accuracy. The cpu backend handles saturation.
-        reduce_range=False,
-        use_external_data_format=is_large,
-    )
-
-
-def _quantise_symmetrically(path: Path, result: Path, batches: Batches, is_large: bool) -> None:
-    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
-
-    outline = read_outline(path)
-    quantize_static(
-        _prepare_for_int8(path, is_large),
-        result,
-        _Reader(batches()),
-        quant_format=QuantFormat.QDQ,
-        activation_type=QuantType.QInt8,
-        weight_type=QuantType.QInt8,
-        per_channel=True,
-        # Quantising every operator costs a transformer several points of accuracy.
-        op_types_to_quantize=None if outline and outline.operators & _CONVOLUTIONS else ["MatMul", "Gemm"],
-        use_external_data_format=is_large,
-        # TensorRT takes neither zero points nor quantised biases.
-        extra_options={"ActivationSymmetric": True, "QuantizeBias": False},
-    )
-
-
-class _Reader:
-    """Calibration data in the form that the quantiser reads."""
-
-    def __init__(self, batches: Iterable[Mapping[str, Any]]) -> None:
-        self._batches = iter(batches)
-
-    def get_next(self) -> Mapping[str, Any] | None:
-        return next(self._batches, None)
+        quantiser = Quantiser(path, is_large, batches, recipe.keep_float, recipe.is_first)
+        symmetric = recipe.name == SYMMETRIC_INT8.name
+        model = quantiser.statically(symmetric=symmetric) if recipe.calibrated else quantiser.dynamically()
+    if not recipe.is_first:
+        sort_for_branches(model.graph)
+    return model, "; ".join(filter(None, notes))

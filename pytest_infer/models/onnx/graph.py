@@ -55,11 +55,15 @@ class Graph:
     """The operators that depend on the inputs, except a reshape that only feeds a dense layer."""
 
 
+def plain_name(node: NodeProto) -> str:
+    return re.sub(r"[^\w/.-]|\.{3}", "_", node.name or f"{node.op_type}_{node.output[0]}")
+
+
 def name_nodes(model: ModelProto) -> None:
     """Gives each node a unique name that a compiler's log prints unchanged. A plain name is kept."""
     taken: set[str] = set()
     for node in model.graph.node:
-        name = re.sub(r"[^\w/.-]|\.{3}", "_", node.name or f"{node.op_type}_{node.output[0]}")
+        name = plain_name(node)
         while name in taken:
             name += "_"
         taken.add(name)
@@ -83,18 +87,40 @@ def has_dynamic_batch(path: Path, inputs: Set[str]) -> bool:
     return len(axes) == len(inputs) and all(dims and dims[0].dim_value <= 0 for dims in axes)
 
 
-def make_static(source: Path, target: Path, batch: int, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """Writes the model with every input's shape fixed."""
+def make_static(
+    source: Path,
+    target: Path,
+    batch: int,
+    shapes: Mapping[str, Sequence[int]],
+    batch_axes: Mapping[str, int | None] = {},
+) -> Graph:
+    """Writes the model with every input's shape fixed. `batch_axes` is as in `BuildJob`."""
     model = files.load(source)
     name_nodes(model)
-    leading = [value.type.tensor_type.shape.dim[:1] for value in model.graph.input]
-    fixed = [dims[0].dim_value for dims in leading if dims]
+    axes = {value.name: batch_axes.get(value.name, 0) for value in model.graph.input}
+    fixed = [
+        dim.dim_value
+        for value in model.graph.input
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+        if axis == axes[value.name]
+    ]
+    if set(axes.values()) == {None} and batch != 1:
+        raise Unsupported(
+            f"The model has no batch axis, so a call is one sample, and it cannot run at {batch}."
+        )
     if fixed and all(size > 0 and size != batch for size in fixed):
         raise Unsupported(f"The model's batch size is fixed at {fixed[0]}, so it cannot run at {batch}.")
     for value in model.graph.input:
-        sizes = [batch, *shapes.get(value.name, ())]
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_value <= 0 and axis >= len(sizes):
+        dims = value.type.tensor_type.shape.dim
+        sizes = list(shapes.get(value.name, ()))
+        if (batch_axis := axes[value.name]) is None:
+            # A fixed first axis may be left out of a sample's shape.
+            sizes = [0] * (len(sizes) == len(dims) - 1) + sizes
+        else:
+            sizes += [0] * (batch_axis - len(sizes))
+            sizes.insert(batch_axis, batch)
+        for axis, dim in enumerate(dims):
+            if dim.dim_value <= 0 and not any(sizes[axis : axis + 1]):
                 raise InputError(
                     f"Input {value.name!r} has a dynamic axis {axis}, and this backend builds for "
                     f"fixed shapes. Size one sample with Model(shapes={{{value.name!r}: (...)}}), and pad "

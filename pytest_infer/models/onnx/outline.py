@@ -33,8 +33,8 @@ _NESTED = {
 _IR_VERSION, _GRAPH, _METADATA = 1, 7, 14
 _OP_TYPE, _ELEM_TYPE, _SCALAR_LISTS = 4, 1, (7, 8, 9)
 _DIMS, _DATA_TYPE, _EXTERNAL_DATA, _KEY, _VALUE = 1, 2, 13, 1, 2
-_PRECISIONS = {1: "fp32", 2: "int8", 3: "int8", 10: "fp16", 16: "bf16", 21: "int4", 22: "int4"}
-_PRECISIONS |= dict.fromkeys(range(17, 21), "fp8")
+PRECISIONS_BY_TYPE = {1: "fp32", 2: "int8", 3: "int8", 10: "fp16", 16: "bf16", 21: "int4", 22: "int4"}
+PRECISIONS_BY_TYPE |= dict.fromkeys(range(17, 21), "fp8")
 _INT8_OPERATORS = ("QLinear", "QGemm", "QAttention", "QOrdered", "MatMulInteger", "ConvInteger")
 _INT8_OPERATORS_FUSED = {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM", "QEmbedLayerNormalization"}
 
@@ -44,6 +44,9 @@ class OnnxOutline:
     """A summary of an ONNX model, including its nested graphs and functions. `read_outline` makes one."""
 
     operators: set[str] = field(default_factory=set)
+    outer_operators: set[str] = field(default_factory=set)
+    """Those that are in no branch or loop."""
+    has_functions: bool = False
     weight_precisions: set[str] = field(default_factory=set)
     """The precisions of the constants that are not scalars."""
     value_precisions: set[str] = field(default_factory=set)
@@ -122,21 +125,23 @@ def _inside(location: str, model: Path) -> str:
     return posixpath.normpath(location)
 
 
-def _visit(data: mmap.mmap, span: slice, message: str, outline: OnnxOutline) -> None:
+def _visit(data: mmap.mmap, span: slice, message: str, outline: OnnxOutline, nested: bool = False) -> None:
+    outline.has_functions |= message == "function"
     if message == "tensor":
         return _visit_tensor(data, span, outline)
     for number, value in fields(data, span):
         if message == "attribute" and number in _SCALAR_LISTS:
             return None  # A tree ensemble has millions of these, and no tensor follows them.
         if isinstance(value, int):
-            if message == "tensor_type" and number == _ELEM_TYPE and value in _PRECISIONS:
-                outline.value_precisions.add(_PRECISIONS[value])
+            if message == "tensor_type" and number == _ELEM_TYPE and value in PRECISIONS_BY_TYPE:
+                outline.value_precisions.add(PRECISIONS_BY_TYPE[value])
         elif message == "node" and number == _OP_TYPE:
-            outline.operators.add(data[value].decode())
+            outline.operators.add(operator := data[value].decode())
+            outline.outer_operators.update(() if nested else [operator])
         elif message == "model" and number == _METADATA:
             outline.metadata.update([_key_and_value(data, value)])
         elif number in _NESTED[message]:
-            _visit(data, value, _NESTED[message][number], outline)
+            _visit(data, value, _NESTED[message][number], outline, nested or message == "attribute")
     return None
 
 
@@ -146,7 +151,7 @@ def _visit_tensor(data: mmap.mmap, span: slice, outline: OnnxOutline) -> None:
         if number == _DIMS and value != 1:
             is_scalar = False
         elif number == _DATA_TYPE and isinstance(value, int):
-            precision = _PRECISIONS.get(value)
+            precision = PRECISIONS_BY_TYPE.get(value)
         elif number == _EXTERNAL_DATA and isinstance(value, slice):
             key, text = _key_and_value(data, value)
             if key == "location":

@@ -31,16 +31,8 @@ class Tap:
     """The `tensor` of each layer that feeds this one."""
 
 
-@dataclass(frozen=True)
-class Tapped:
-    """A description of the model that `write_tapped` wrote."""
-
-    taps: Sequence[Tap]
-    """The taps, in execution order."""
-    takes_any_batch: bool
-
-
-def write_tapped(source: Path, target: Path) -> Tapped:
+def write_tapped(source: Path, target: Path) -> list[Tap]:
+    """Returns the taps in execution order."""
     model = files.load(source)
     given = [node.name for node in model.graph.node]
     name_nodes(model)
@@ -75,8 +67,7 @@ def write_tapped(source: Path, target: Path) -> Tapped:
     existing = {value.name for value in graph.output}
     graph.output.extend(declared[tap.output] for tap in taps if tap.output and tap.output not in existing)
     onnx.save(model, target)
-    leading = [dim for value in graph.input for dim in value.type.tensor_type.shape.dim[:1]]
-    return Tapped(taps, all(dim.dim_value <= 0 for dim in leading))
+    return taps
 
 
 def _rounded(tensor: str, consumers: defaultdict[str, list[NodeProto]]) -> str:

@@ -1,6 +1,9 @@
 """Backend litert on the real runtime. Only the library of an accelerator's delegate is a double."""
 
+from pathlib import Path
+
 import numpy as np
+from command import refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from locations import DOUBLES
@@ -202,3 +205,31 @@ def test_scaling_gives_the_nearest_value_in_range(dtype, scale, zero_point, valu
     nearest = np.clip(values, (limits.min - zero_point) * scale, (limits.max - zero_point) * scale)
     back = dequantised(quantised(np.array(values), port), port)
     np.testing.assert_allclose(back, nearest, rtol=1e-6, atol=scale / 2)
+
+
+def test_a_stale_signature_runs_and_init_gives_the_true_reason(suite):
+    require_module("ai_edge_litert")
+    from ai_edge_litert import schema_py_generated as schema
+
+    from pytest_infer.backends.litert.build import packed
+    from pytest_infer.conformance import to_litert
+
+    writer = to_litert._Writer()
+    writer.add("RELU", writer.add("RELU", writer.activation([4])))
+    model = schema.ModelT.InitFromPackedBuf(writer.packed({"x": 0}, {"y": 2}), 0)
+    model.signatureDefs[0].inputs[0].tensorIndex = model.signatureDefs[0].outputs[0].tensorIndex = 1
+    Path("stale.tflite").write_bytes(packed(model))
+    for tensor in model.subgraphs[0].tensors:
+        tensor.type = schema.TensorType.INT8
+        tensor.quantization = to_litert._table("QuantizationParameters", scale=[0.5], zeroPoint=[0])
+    for code in model.operatorCodes:
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+        code.customCode = b"some-npu"
+    Path("npu.tflite").write_bytes(packed(model))
+    suite.test("""
+        @pytest.mark.infer(model="stale.tflite", backends=["litert"])
+        def test_it(infer):
+            assert infer.run({"x": np.float32([[1, -1, 2, -2]])})["y"].tolist() == [[1, 0, 2, 0]]
+    """)
+    suite.run().assert_outcomes(passed=1)
+    assert "unresolved custom op: some-npu" in refusal("init", "npu.tflite")

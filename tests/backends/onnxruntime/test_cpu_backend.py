@@ -4,9 +4,11 @@ import sys
 import numpy as np
 import onnx
 import onnx_models
+import onnxruntime
 import pytest
 from build_job import Job, case
 from onnx import TensorProto, helper
+from prerequisites import import_required
 
 from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 from pytest_infer.backends.onnxruntime.engine import SessionSettings, import_runtime, open_session
@@ -125,3 +127,40 @@ def test_sequence_output_is_refused(tmp_path):
     path = onnx_models.save(tmp_path / "m.onnx", [node], [onnx_models.tensor("x", ["N", 4])], [output])
     with pytest.raises(EngineError, match="output 'y' is not a tensor"):
         BACKEND.load(path, case()).run({"x": X})
+
+
+def test_a_library_of_custom_operators_serves_the_reference_and_the_quantiser(suite):
+    library = import_required("onnxruntime_extensions").get_library_path()
+    text = """g (float[N,2,4,4] x) => (float[N,2,4,4] y) {
+        c = Conv(x, w) minus, plus = ai.onnx.contrib.NegPos(c) y = Conv(plus, w) }"""
+    onnx_models.parsed("m.onnx", text, domains=', "ai.onnx.contrib" : 1', w=(2, 2, 1, 1))
+    suite.test("""
+        @pytest.mark.infer(model="m.onnx", precisions=["fp32", "int8"])
+        def test_it(infer):
+            assert infer.agreement().cosine > 0.99
+    """)
+    suite.run(f"--infer-option=custom_ops={library}").assert_outcomes(passed=2)
+    assert "with the option custom_ops=PATH" in suite.run().text
+    assert "which is no file" in suite.run("--infer-option=custom_ops=absent.so").text
+    assert "as a library of custom operators" in suite.run("--infer-option=custom_ops=m.onnx").text
+
+
+def test_an_ort_file_is_measured_kept_and_paired(suite):
+    def convert(seed):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = "m.ort"
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        onnxruntime.InferenceSession(onnx_models.mlp("m.onnx", seed), options)
+
+    suite.test("""
+        @pytest.mark.infer(model="m.ort", batches=[4], tolerance="300%")
+        def test_it(infer):
+            infer.benchmark()
+    """)
+    convert(0)
+    suite.run("--infer-save-baseline=base").assert_outcomes(passed=1)
+    convert(1)
+    (row,) = suite.run("--infer-baseline=base").results
+    assert ("qps", "paired", "ok") in [
+        (each["metric"], each["kind"], each["verdict"]) for each in row["checks"]
+    ]

@@ -3,8 +3,8 @@ import onnx_models
 import pytest
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.agreement import Agreement
-from pytest_infer.measure.scores.class_axis import class_axis
+from pytest_infer.measure.agreement.class_axis import class_axis
+from pytest_infer.measure.agreement.outputs import Agreement
 
 
 def worst(outputs, reference):
@@ -97,7 +97,8 @@ def test_renamed_outputs_are_matched_by_order():
     [
         ({"y": np.ones((2, 1))}, {"y": np.ones(2)}, "has shape"),
         ({"y": np.ones(2), "z": np.ones(2)}, {"y": np.ones(2)}, "Choose one that both have"),
-        ({"y": np.array(["a"])}, {"y": np.array(["a"])}, "no numbers to compare"),
+        ({"y": np.ones(0)}, {"y": np.ones(0)}, "no numbers to compare"),
+        ({"y": np.array(["a"])}, {"y": np.ones(1)}, "the reference's is float64"),
     ],
 )
 def test_outputs_that_cannot_be_compared_are_explained(outputs, reference, explanation):

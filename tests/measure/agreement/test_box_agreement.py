@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.agreement import Agreement
+from pytest_infer.measure.agreement.outputs import Agreement
 
 
 def detections(outputs, meta):
@@ -62,7 +62,7 @@ def test_a_buffer_that_is_filled_twice_does_not_agree_with_itself():
     [
         (np.ones((2, 6)), np.ones((3, 6)), "sample #0. The shapes are .* Detections are"),
         ([], np.ones(2), "detections only at times"),
-        ("cat", "cat", "not made of numbers"),
+        (["cat"], ["cat"], "not made of numbers"),
     ],
 )
 def test_what_cannot_be_compared_is_explained(ours, theirs, explanation):

@@ -1,0 +1,1 @@
+"""Compares a model's outputs with a reference's."""

@@ -284,10 +284,9 @@ def _with_fixed_first_axes(
         return BatchAxes(axes.signature, axes.stated, {**axes.inputs, **inputs}, question, note)
 
     if size == 1 or not (is_one_sample or not (carrying or could_carry)):
-        # Another input's first axis may be the batch, as in the released rule that any one of them decides.
         others = {key: (0,) for key, each in shapes.items() if each[0] == batch}
-        found = result(0)
-        return BatchAxes(axes.signature, axes.stated, {**found.inputs, **others})
+        note = _first_axis_note(name, shape) if size != 1 and _is_picture(shape) else None
+        return BatchAxes(axes.signature, axes.stated, {**result(0).inputs, **others}, note=note)
     if (
         not is_one_sample
         and len(shape) > 1
@@ -295,9 +294,7 @@ def _with_fixed_first_axes(
     ):
         return result(1, None, question=_question(name, shape))
     if batch == size and not (is_one_sample and outputs and not carrying):
-        return result(
-            0, note=f"the first axis of {name!r}, {described(shape)}, is taken for the batch. {ADVICE}"
-        )
+        return result(0, note=_first_axis_note(name, shape))
     return result(None, note=_no_batch_note(name, shape))
 
 
@@ -318,8 +315,15 @@ def _with_no_batch_name(axes: BatchAxes, shapes: Mapping[str, Sequence[int | str
     inputs[name] = (0, 1, None) if time_major else (0, None)
     if time_major or not keeps_rows:
         return BatchAxes(axes.signature, axes.stated, inputs, _question(name, shape))
-    note = f"the first axis of {name!r}, {described(shape)}, is taken for the batch. {ADVICE}"
+    note = _first_axis_note(name, shape)
     return BatchAxes(axes.signature, axes.stated, inputs, note=note)
+
+
+def _first_axis_note(name: str, shape: Shape) -> str:
+    return (
+        f"the first axis of {name!r}, {described(shape)}, is taken for the batch; "
+        "Model(batch_axis=0) confirms that"
+    )
 
 
 def _no_batch_note(name: str, shape: Shape) -> str:

@@ -89,9 +89,9 @@ def test_state_scalars_and_an_empty_cache_from_a_dataset(suite):
 
 
 def test_a_model_with_no_batch_axis_is_one_sample_a_call(suite):
-    text = """g (float[3,16,16] x) => (float[3] y) {
+    text = """g (float[3,16,16] x) => (float[4] y) {
         one = Unsqueeze(x, zero) c = Conv(one, w) p = GlobalAveragePool(c) y = Reshape(p, flat) }"""
-    parsed("m.onnx", text, zero=[0], flat=[-1], w=np.eye(3, dtype="f")[..., None, None])
+    parsed("m.onnx", text, zero=[0], flat=[-1], w=np.eye(4, 3, dtype="f")[..., None, None])
     suite.write("m.py", "load = lambda case: lambda inputs: {'y': inputs['input'].mean((1, 2))}")
     suite.test(f"""{DATA}
 PICTURES = Dataset.from_arrays(np.eye(3, dtype="f")[..., None, None] * np.ones((16, 16), "f"), range(3))
@@ -138,9 +138,9 @@ def test_swept(infer):
 
 
 def test_a_compiler_gets_the_batch_on_the_right_axis(laptop):
-    parsed("m.onnx", "g (float[time,batch,3] x) => (float[time,batch,3] y) { y = Relu(x) }")
+    parsed("m.onnx", "g (float[time,batch,3,3] x) => (float[time,batch,3,3] y) { y = Relu(x) }")
     laptop.test(f"""{DATA}
-@pytest.mark.infer(model=Model("m.onnx", shapes={{"x": (4, 3)}}), dataset=DATA, batches=[2], backends=["dla"])
+@pytest.mark.infer(model=Model("m.onnx", shapes={{"x": (4, 3, 3)}}), batches=[2], backends=["dla"])
 def test_it(infer):
     assert infer.agreement().cosine > 0.999
 """)

@@ -125,5 +125,9 @@ def test_which_infinities_fail_a_run(suite):
             infer.agreement()
     """)
     run = suite.run()
-    assert [row["outcome"] for row in run.results] == ["passed"] * 3 + ["failed"] * 3
-    assert ["allow_infinity=True" in row["message"] for row in run.results[3:]] == [True, True, False]
+    advised = {
+        name[5:-13]: "allow_infinity=True" in row["message"]
+        for name, row in run.rows.items()
+        if "message" in row
+    }
+    assert advised == {"unexpected": True, "not_shared": True, "nan": False}

@@ -110,7 +110,9 @@ def test_a_drop_of_any_score_in_its_own_direction(suite, workers):
 def test_a_backend_that_cannot_honour_keep_float_says_so(laptop):
     onnx_models.small_cnn("m.onnx")
     laptop.test("""
-        @pytest.mark.infer(model=Model("m.onnx", keep_float=["conv0"]), backends=["tensorrt"], precisions=["fp16"])
+        MODEL = Model("m.onnx", keep_float=["conv0"])
+
+        @pytest.mark.infer(model=MODEL, backends=["tensorrt"], precisions=["fp16"])
         def test_it(infer):
             infer.agreement()
     """)

@@ -17,6 +17,10 @@ from pytest_infer.errors import InputError, suggest
 _ALIASES = {"rocm": "dcu"}
 
 
+# TensorRT can take hours over a detector on a Jetson.
+_DEFAULT_BUILD_TIMEOUT_S = 8 * 3600.0
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """How much worse one metric may get: in its own unit, or as a share of the baseline's value."""
@@ -44,6 +48,7 @@ class Settings:
     duration_s: float = 1.0
     max_duration_s: float = 60.0
     timeout_s: float = 600.0
+    build_timeout_s: float | None = None
     samples: int | None = None
     reports: tuple[Path, ...] = ()
     save_baseline: Path | None = None
@@ -62,6 +67,12 @@ class Settings:
     cache: Path | None = None
     cache_size_bytes: int = 10 * 10**9
     lease_dir: Path | None = None
+
+    @property
+    def build_limit_s(self) -> float:
+        """A `timeout` that was set also limits builds, as it did before they had a limit of their own."""
+        is_default = self.timeout_s == Settings.timeout_s
+        return self.build_timeout_s or (_DEFAULT_BUILD_TIMEOUT_S if is_default else self.timeout_s)
 
     @property
     def saves_to_baseline(self) -> bool:
@@ -213,7 +224,9 @@ def assignments(lines: Iterable[str]) -> dict[str, Any]:
             raise ValueError("write each option as KEY=VALUE")
         options[key] = text
         if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?|true|false", text.lower()):
-            options[key] = json.loads(text.lower())
+            value = json.loads(text.lower())
+            # A number that would be written otherwise, such as the version 1.10, stays text.
+            options[key] = value if json.dumps(value) == text.lower() or "e" in json.dumps(value) else text
     return options
 
 
@@ -296,7 +309,10 @@ SETTINGS = (
     Setting("max_duration", "SECONDS", _positive_seconds, "most time to spend on one check (default: 60)",
             "max_duration_s", marker=True),
     Setting("timeout", "SECONDS", _positive_seconds,
-            "longest wait for one build, load or call (default: 600)", "timeout_s", marker=True),
+            "longest wait for one load or call (default: 600)", "timeout_s", marker=True),
+    Setting("build_timeout", "SECONDS", _positive_seconds,
+            "longest wait for one build (default: 8 hours, or --infer-timeout if that is set)",
+            "build_timeout_s", marker=True),
     Setting("samples", "N", count, "score a seeded subset of this size (default: all)", marker=True),
     Setting("report", "FILE", _paths, "write the results, in the format of the suffix; repeatable",
             "reports", form="repeated"),

@@ -75,7 +75,7 @@ class Suite:
         self.write(
             "small_models.py",
             """
-            from pytest_infer.conformance import models
+            from pytest_infer.tiny_models import models
 
             stack = models.stack
             models.stack = lambda path, width=64, **rest: stack(path, width=min(width, 96), **rest)

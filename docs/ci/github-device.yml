@@ -24,7 +24,8 @@ jobs:
     # A pull request runs its code on your device, so those from forks are left out.
     if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, linux, arm64]
-    timeout-minutes: 120
+    # TensorRT can take hours over its first engines. Later runs find them in the cache.
+    timeout-minutes: 720
     env:
       BACKEND: dla
       TARGET: orin
@@ -35,6 +36,7 @@ jobs:
       - name: Install beside the system's SDK
         run: |
           python3 -m venv --clear --system-site-packages .venv
+          # On a Jetson, add numpy<2 to this file, since JetPack's OpenCV and PyTorch need it.
           .venv/bin/pip install -r requirements.txt
           # The baseline and the cache of engines stay on the device, outside the checkout.
           echo "BASELINE=$HOME/infer-baselines/$GITHUB_REPOSITORY" >> "$GITHUB_ENV"

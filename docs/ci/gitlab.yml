@@ -1,14 +1,10 @@
-# Copy into .gitlab-ci.yml, with either job or both.
+# Copy into .gitlab-ci.yml, with either pair of jobs or both.
 .models:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
       variables:
         MODE: check
         CACHE_POLICY: pull
-    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH && $ACCEPT == "true"
-      variables:
-        MODE: accept
-        CACHE_POLICY: pull-push
     - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
       variables:
         MODE: advance
@@ -62,3 +58,19 @@ models on device:
     # On the device, outside the checkout. The runner's user must be able to write there.
     BASELINE: /var/lib/infer-baselines/$CI_PROJECT_PATH
     PYTEST_ADDOPTS: -n auto --infer-strict
+
+# Start one of these by hand, in a pipeline of the default branch, to accept today's state as the baseline.
+.accept:
+  rules:
+    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+      when: manual
+      allow_failure: true
+      variables:
+        MODE: accept
+        CACHE_POLICY: pull-push
+
+accept models:
+  extends: [models, .accept]
+
+accept models on device:
+  extends: [models on device, .accept]

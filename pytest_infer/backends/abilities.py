@@ -16,6 +16,9 @@ from pytest_infer.results.layers import Layer
 
 _Ability = TypeVar("_Ability")
 
+NOT_PASSED = object()
+"""In a built-in backend's `reference`, the value of an option that the reference's backend does not have."""
+
 
 def has(subject: object, ability: type[_Ability]) -> TypeGuard[_Ability]:
     """True if `subject` has the ability's member.

@@ -1,16 +1,15 @@
-"""Asks GPU drivers and Jetson boards for their devices, versions and power mode, without an SDK."""
+"""Asks GPU drivers for their devices and versions, without an SDK."""
 
 from __future__ import annotations
 
 import ctypes
-import re
-import shutil
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 from pytest_infer.errors import Unavailable
+
+_UUID_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,25 @@ class Driver:
         self._call("DeviceGet", ctypes.byref(device), index)
         self._call("DeviceGetName", name, len(name), device)
         return name.value.decode(errors="replace")
+
+    def uuid(self, index: int) -> str:
+        """The same in every process, however its devices are numbered."""
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(_UUID_BYTES)
+        self._call("DeviceGet", ctypes.byref(device), index)
+        # Only the second version tells the instances of a partitioned GPU apart.
+        names = [
+            name
+            for name in ("DeviceGetUuid_v2", "DeviceGetUuid")
+            if hasattr(self.library, self.prefix + name)
+        ]
+        if not names:
+            raise Unavailable(f"The {self.title} driver is too old to give a GPU's UUID.")
+        self._call(names[0], uuid, device)
+        return uuid.raw.hex()
+
+    @property
+    def library(self) -> ctypes.CDLL:
+        return _opened(self)
 
     def version(self) -> dict[str, str]:
         number = ctypes.c_int()
@@ -70,12 +88,17 @@ def _opened(driver: Driver) -> ctypes.CDLL:
     )
 
 
-@cache
-def power_mode() -> str | None:
-    """A Jetson's power mode, which sets its clocks."""
-    program = shutil.which("nvpmodel") or shutil.which("/usr/sbin/nvpmodel")
-    with suppress(OSError, subprocess.SubprocessError):
-        if program:
-            text = subprocess.run([program, "-q"], capture_output=True, text=True, timeout=10).stdout
-            return match[1] if (match := re.search(r"Power Mode: *(\S+)", text)) else None
-    return None
+class GpuIds:
+    """Lists the UUIDs of the visible NVIDIA GPUs as a backend lists its devices, in an engine's process."""
+
+    precisions = ("fp32",)
+    device_kind = "gpu"
+    build = load = None
+    _driver = CUDA
+
+    def devices(self) -> list[str]:
+        return [self._driver.uuid(int(index)) for index in self._driver.devices()]
+
+
+class DcuIds(GpuIds):
+    _driver = HIP

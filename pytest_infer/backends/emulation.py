@@ -21,6 +21,7 @@ from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.backends.tensorrt import dla_rules
 from pytest_infer.backends.tensorrt.options import TrtOptions
 from pytest_infer.errors import EngineError, Unsupported
+from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
 
 _REVISION = 1  # Raise it when the rounding or the rules change.
 # Values from here on round to infinity in fp16.
@@ -45,7 +46,9 @@ class Emulator:
         is_stored_as_asked(job)
         facts = self._placement(job)
         facts |= (
-            _rounded(job) if job.case.precision == "fp16" else {"model": str(model_for(job, symmetric=True))}
+            _rounded(job)
+            if job.case.precision == "fp16"
+            else {"model": str(model_for(job, int8=SYMMETRIC_INT8))}
         )
         text = json.dumps(facts)
         return (
@@ -82,7 +85,7 @@ class DlaEmulator(Emulator):
             graph = onnx_graph.make_static(
                 job.model, Path(scratch, "model.onnx"), case.batch, job.shapes, job.batch_axes
             )
-        fallbacks = dla_rules.fallbacks(graph.operators, options.chip, case.precision)
+        fallbacks = dla_rules.fallbacks(graph.operators, options.chip, case.precision, options.jetpack)
         options.require_allowed(fallbacks)
         if fallbacks and len(fallbacks) == len(graph.operators):
             raise EngineError("No layer of the model can run on the DLA, so all of it would run on the GPU.")

@@ -14,6 +14,7 @@ from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo, T
 from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.extras import import_optional
 from pytest_infer.models import model_files
+from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.results.layers import Layer
 
@@ -54,7 +55,7 @@ class OpenVinoBackend:
             return _as_ir(job)
         if precision == "int8":
             # OpenVINO would run a dynamically quantised model in float.
-            return onnx_build.model_for(job, symmetric="Conv" not in outline.operators)
+            return onnx_build.model_for(job, int8=None if "Conv" in outline.operators else SYMMETRIC_INT8)
         onnx_build.is_stored_as_asked(job)
         return job.model
 

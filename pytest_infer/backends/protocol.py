@@ -63,6 +63,8 @@ class EngineInfo:
     """For int8: the share of the layers with weights, such as convolutions, whose weights are quantised."""
     outputs: Sequence[Tensor] | None = None
     """They help to find the batch axis of a model that is no ONNX file."""
+    simulated: bool = False
+    """True on a vendor's simulator, whose answers and placement count, and whose timings are the host's."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import drivers
+from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.errors import InputError
 from pytest_infer.models.model import PRECISIONS, is_python_file
@@ -126,7 +126,7 @@ class PythonGpuEngine(PythonEngine):
         self.info = replace(
             self.info,
             device_name=drivers.CUDA.name(self._index),
-            power_mode=drivers.power_mode(),
+            power_mode=jetson.power_mode(),
             runtime={**self.info.runtime, **drivers.CUDA.version()},
         )
 

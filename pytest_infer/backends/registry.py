@@ -23,6 +23,8 @@ _BUILT_IN = {
     "mace": "pytest_infer.backends.mace.backend:MaceBackend",
     "onnxruntime": "pytest_infer.backends.onnxruntime.providers:ProviderBackend",
     "openvino": "pytest_infer.backends.openvino:OpenVinoBackend",
+    "qnn": "pytest_infer.backends.onnxruntime.qnn:QnnBackend",
+    "vela": "pytest_infer.backends.vela.backend:VelaBackend",
     "tensorflow": "pytest_infer.backends.tensorflow.backend:TensorFlowBackend",
     "tensorflow-gpu": "pytest_infer.backends.tensorflow.backend:TensorFlowGpuBackend",
     "tftrt": "pytest_infer.backends.tensorflow.tftrt:TfTrtBackend",
@@ -37,7 +39,7 @@ _BUILT_IN = {
 DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
 ONNX_EXPORTER = "pytest_infer.backends.torch.backend:OnnxExporter"
 TORCH, PYTHON = ("torch", "torch-cuda"), ("python", "python-gpu")
-_WITHOUT_ONNX = (*TORCH, *PYTHON, "tensorflow", "tensorflow-gpu", "tftrt", "litert", "mace")
+_WITHOUT_ONNX = (*TORCH, *PYTHON, "tensorflow", "tensorflow-gpu", "tftrt", "litert", "mace", "vela")
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 

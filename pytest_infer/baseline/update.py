@@ -10,6 +10,7 @@ from typing import Any
 from pytest_infer.results.metrics import direction_of, split_label
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import stored
+from pytest_infer.verdicts.differences import like
 from pytest_infer.verdicts.scores import data_behind, model_behind, same_data
 
 _MAX_HISTORY = 20
@@ -159,6 +160,7 @@ def _advance_timings(entry: Result, today: Result, result: Result, *, other_batc
         return {c.verdict for c in result.checks if c.kind == kind and c.metric == prefix + "qps"}
 
     faster, first = _faster(result), not entry.timed_on
+    entry.machine = like(today.machine, entry.machine)
     elsewhere = other_batch or (entry.machine, entry.threads) != (today.machine, today.threads)
     if not today.timed_on and not first:
         return

@@ -11,26 +11,14 @@ import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
 from pytest_infer.backends import registry
-from pytest_infer.backends.abilities import SupportsFromOnnx, has
-from pytest_infer.backends.litert.backend import LiteRtBackend
-from pytest_infer.backends.tensorflow.backend import SavedModelBackend
-from pytest_infer.backends.torch.backend import TorchBackend
-from pytest_infer.conformance import models, to_litert, to_tensorflow, to_torch
 from pytest_infer.fixtures.stash import CONTEXT, session_of
+from pytest_infer.tiny_models import models
+from pytest_infer.tiny_models.convert import for_backend
 
 # Signal to noise against fp32 on the CPU, in dB. Above the range, the precision was not really lowered.
 _SQNR_DB = {"fp32": (80, 200), "bf16": (25, 70), "fp16": (45, 90), "int8": (15, 60)}
 # More than the 16 engines that a DLA core can hold.
 _LOADS = 20
-_TRANSLATORS = {SavedModelBackend: to_tensorflow.convert, LiteRtBackend: to_litert.convert}
-_AS_CODE = """
-import onnxruntime
-
-def load(case):
-    session = onnxruntime.InferenceSession({path!r})
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, inputs)))
-"""
 
 Convert = Callable[[Path], Model]
 
@@ -56,17 +44,11 @@ def source(request: pytest.FixtureRequest, tmp_path: Path) -> Path:
 def convert(request: pytest.FixtureRequest, infer_backend: str, infer_precision: str) -> Convert:
     """Turns an ONNX file into what the backend takes."""
     backend = session_of(request.config).inventory.backend(infer_backend)
-    translate = next((each for kind, each in _TRANSLATORS.items() if isinstance(backend, kind)), Path)
 
     def converted(path: Path) -> Model:
-        if isinstance(backend, TorchBackend):
-            return Model(to_torch.convert(path), shapes={"x": models.LARGE_IMAGE})
-        if infer_backend not in registry.PYTHON:
-            return Model(backend.from_onnx(path) if has(backend, SupportsFromOnnx) else translate(path))
-        if infer_precision != "fp32":
+        if infer_backend in registry.PYTHON and infer_precision != "fp32":
             pytest.skip("on backend python, the precision is up to the model's own code")
-        path.with_suffix(".py").write_text(_AS_CODE.format(path=str(path)))
-        return Model(path.with_suffix(".py"), shapes={"x": models.LARGE_IMAGE})
+        return for_backend(backend, path)
 
     return converted
 

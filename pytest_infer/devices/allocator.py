@@ -71,7 +71,9 @@ class DeviceAllocator:
         options = options_for(backend, self._settings.options) if options is None else options
         if has(working, SupportsSharedResource) and (resource := working.shared_resource(options)):
             kind, _, device = resource.partition(":")
-            return DeviceRequest(kind, (device or "0",))
+            return DeviceRequest(
+                kind, (self._inventory.lock_name(kind, device or "0", self._settings.threads),)
+            )
         return None
 
     def place(self, backend: str, options: Mapping[str, Any] | None = None) -> Place:

@@ -9,7 +9,16 @@ from pytest_infer.backends.abilities import HasEmulator, HasSource, HasVisibilit
 from pytest_infer.backends.protocol import Backend
 from pytest_infer.devices.cores import allowed_cpus, usable_cores
 from pytest_infer.devices.visibility import physical_names
-from pytest_infer.errors import BackendUnavailable, Unavailable
+from pytest_infer.errors import BackendUnavailable, InferError, Unavailable
+
+# For each kind of GPU: what lists their UUIDs, and the variables that renumber them if that fails.
+_GPUS = {
+    "gpu": ("pytest_infer.backends.drivers:GpuIds", ("CUDA_VISIBLE_DEVICES",)),
+    "dcu": (
+        "pytest_infer.backends.drivers:DcuIds",
+        ("HIP_VISIBLE_DEVICES|CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    ),
+}
 
 Probe = Callable[[str, int], Sequence[str]]
 """Asks a backend for its devices, in an engine process with this many threads."""
@@ -24,6 +33,7 @@ class Inventory:
         self._probe = probe
         self._emulate = emulate
         self._backends: dict[str, Backend] = {}
+        self._ids: dict[str, dict[str, str]] = {}
         self._devices: dict[str, dict[str, str] | Unavailable] = {}
 
     def backend(self, name: str) -> Backend:
@@ -60,11 +70,28 @@ class Inventory:
         backend = self.backend(name)
         return backend.source if has(backend, HasSource) else "measured"
 
+    def lock_name(self, kind: str, device: str, threads: int = 1) -> str:
+        """The name of a device that a backend uses beside its own, as that kind's backends know it."""
+        variables = _GPUS[kind][1] if kind in _GPUS else ()
+        return (self._ids_of(kind, threads) or physical_names([device], variables)).get(device, device)
+
+    def _ids_of(self, kind: str, threads: int) -> dict[str, str]:
+        """Each visible GPU's UUID by its index. An index means another GPU to a run with other variables."""
+        if kind in _GPUS and kind not in self._ids:
+            try:
+                found = self._probe(_GPUS[kind][0], threads)
+            except InferError:
+                found = []
+            distinct = len(set(found)) == len(found) and all(each.strip("0") for each in found)
+            self._ids[kind] = {str(index): each for index, each in enumerate(found) if distinct}
+        return self._ids.get(kind, {})
+
     def _discover(self, name: str, threads: int) -> dict[str, str]:
         found, backend = self._probe(name, threads), self.backend(name)
         if backend.device_kind == "cpu":
             return {core: core for core in self.cores}
         variables = backend.visibility_variables if has(backend, HasVisibilityVariables) else ()
         if visible := physical_names(found, variables):
-            return visible
+            ids = self._ids_of(backend.device_kind, threads)
+            return {device: ids[device] for device in visible} if visible.keys() <= ids.keys() else visible
         raise Unavailable("It found no device." + " The visible-device variables hide all." * bool(found))

@@ -8,6 +8,8 @@ import re
 from functools import cache
 from pathlib import Path
 
+from pytest_infer.backends import jetson
+
 # Only the instruction sets that kernels choose by. The rest vary with microcode and hypervisor.
 _ISA = re.compile(r"sse4_\d|avx.*|fma|f16c|amx.*|neon|asimd.*|sve.*|sme.*|i8mm|bf16|fphp")
 
@@ -29,4 +31,4 @@ def fingerprint() -> dict[str, str]:
         "architecture": platform.machine(),
         "cpu": f"{name} ({'/'.join(numbers)})" if numbers else name,
         "instruction_sets": " ".join(sorted(filter(_ISA.fullmatch, flags))),
-    }
+    } | jetson.facts()

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from pytest_infer.backends import jetson
 from pytest_infer.child.linux import GroupGuard
 from pytest_infer.child.server import OUT_OF_MEMORY, Message
 from pytest_infer.errors import EngineCrashed, EngineError, EngineKilled, InputError, OutOfMemory
@@ -192,9 +193,10 @@ class ChildProcess:
                 self._report_end()
 
     def _report_hang(self) -> NoReturn:
+        flag = "--infer-build-timeout" if self._doing.startswith("building") else "--infer-timeout"
         self._fail(
             f"{self._subject} hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
-            "so it was killed. If it needs longer, raise --infer-timeout."
+            f"so it was killed. If it needs longer, raise {flag}."
         )
 
     def _report_end(self) -> NoReturn:
@@ -209,7 +211,8 @@ class ChildProcess:
         # C++ aborts on an uncaught std::bad_alloc, and only its last words tell that from another abort.
         if status == -signal.SIGABRT and any(map(OUT_OF_MEMORY.search, self._output.lines()[-_ABORT_LINES:])):
             kind = OutOfMemory
-        self._fail(f"{self._subject} was killed by {name}{cause} while {self._doing}.", kind)
+        advice = f" {text}" if status == -signal.SIGABRT and (text := jetson.offline_cores_advice()) else ""
+        self._fail(f"{self._subject} was killed by {name}{cause} while {self._doing}.{advice}", kind)
 
     def _fail(self, message: str, kind: type[EngineError] = EngineCrashed) -> NoReturn:
         message += self.last_output()

@@ -161,7 +161,7 @@ class Runner:
         connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), timeout_s)
         answer = partial(self._answer, spec, signature, notes)
         try:
-            built = request(connection, job, f"building {spec}", timeout_s, answer)
+            built = request(connection, job, f"building {spec}", self.settings.build_limit_s, answer)
         finally:
             pool.give_back(connection)
         lowers = purpose == "build" and spec.precision != "fp32" and spec.precision not in spec.model.variants

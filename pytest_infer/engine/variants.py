@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.backends import registry
-from pytest_infer.backends.abilities import HasReference, has
+from pytest_infer.backends.abilities import NOT_PASSED, HasReference, has
 from pytest_infer.backends.onnxruntime.engine import CUSTOM_OPS
 from pytest_infer.backends.python import uses_gpu
 from pytest_infer.engine.runner import Runner
@@ -60,7 +60,10 @@ def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -
         return CaseSpec(model, "torch", "fp32", own.batch, options)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):
         name, precision, declared = backend.reference
-        return CaseSpec(model, name, precision, own.batch, {**own.options, **declared, **options})
+        merged = {**own.options, **declared, **options}
+        return CaseSpec(
+            model, name, precision, own.batch, {k: v for k, v in merged.items() if v is not NOT_PASSED}
+        )
     # Without its operators, the model would not load at all.
     needed = {key: value for key, value in own.options.items() if key == CUSTOM_OPS}
     return CaseSpec(model, "cpu", "fp32", own.batch, {**needed, **options})

@@ -17,10 +17,10 @@ from pytest_infer.measure.batches import timing_batches
 
 def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix: str) -> Metrics:
     runner, recorder = context.runner, context.recorder
-    source = recorder.result.source
     recorder.require_new([prefix + "qps"])
 
     engine = context.engine()
+    source = recorder.result.source
     batches = timing_batches(runner, inputs)
     plan = BenchmarkPlan(batches, runner.settings, runner.progress, prefix, traffic)
     limits = () if source == "emulated" else recorder.limits

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
-from pytest_infer.engine.spec import CaseSpec, comparable
+from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.gate import profiling
 from pytest_infer.gate.context import Context
@@ -31,9 +32,10 @@ def compare(
     context: Context, variant: CaseSpec, inputs: object, prefix: str, *, by_layer: bool
 ) -> Comparison:
     runner, recorder = context.runner, context.recorder
-    source, speedup = recorder.result.source, prefix + "speedup"
+    speedup = prefix + "speedup"
     recorder.require_new([speedup])
     context.engine()
+    source = recorder.result.source
     batches = timing_batches(runner, inputs)
     emulated = source == "emulated"
     if not emulated:
@@ -44,6 +46,8 @@ def compare(
     changes: list[layer_changes.LayerChange] = []
     with comparable(variant):
         other = runner.build(variant)
+        if not emulated:
+            _require_whole_timings(context, other)
         with closing(PairedBuilds(runner, other, batches, batches)) as sides:
             seen = _estimate(sides, limits)
             if by_layer and not emulated:
@@ -67,6 +71,21 @@ def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> N
             f"This case's timings are {source} and those of {variant} are {other_source}, so they "
             "cannot be compared. Give compare() a variant on a backend of the same kind."
         )
+
+
+def _require_whole_timings(context: Context, other: Build) -> None:
+    """Only a load shows a simulator, or the layers that an estimate leaves out."""
+    result = context.recorder.result
+    if result.source != "estimated" and other.spec.backend not in ("qnn", "onnxruntime"):
+        return
+    with closing(context.runner.load(other)) as engine:
+        info = engine.info
+    if info.simulated:
+        raise Unsupported(
+            f"Backend {other.spec.backend} is simulated, so there is no timing to compare with."
+        )
+    if replace(result, fallbacks={**result.fallbacks, **info.fallbacks}).has_incomplete_estimate:
+        raise Unsupported("An estimate leaves out the layers on the CPU, and one side has some.")
 
 
 def _estimate(sides: PairedBuilds, limits: Sequence[Limit]) -> Interval:

@@ -50,7 +50,7 @@ def advise(context: Context, drops: Sequence[Drop]) -> None:
     if not breached or context.recording or not context.runner.own_build.derived:
         return
     try:
-        context.recorder.note(_Search(context.runner, goals).advice(breached))
+        context.recorder.note(_Search(context.runner, goals).advice(breached, context.recorder.result.source))
     except InferError as error:
         context.recorder.note(f"no keep_float can be suggested: {str(error).splitlines()[0]}")
 
@@ -83,7 +83,7 @@ class _Search:
         self._start_s, self._longest_trial_s = time.monotonic(), 0.0
         self._values: dict[frozenset[str], list[str]] = {}
 
-    def advice(self, breached: Sequence[_Goal]) -> str:
+    def advice(self, breached: Sequence[_Goal], source: str) -> str:
         runner, own = self._runner, self._runner.own_build.spec
         assert breached[0].reference
         layers = [name for name in self._ranked(breached[0].reference) if name not in own.model.keep_float]
@@ -97,7 +97,12 @@ class _Search:
         line = json.dumps(list(spec.model.keep_float), ensure_ascii=False)
         more = "" if finished else ". With a longer --infer-max-duration, a shorter list may be found"
         values = " and ".join(self._values[frozenset(found)])
-        return f"Model(..., keep_float={line}) passes, with {values}. {self._cost(runner, spec)}{more}"
+        cost = (
+            self._cost(runner, spec)
+            if source == "measured"
+            else "What it costs in speed needs the real device"
+        )
+        return f"Model(..., keep_float={line}) passes, with {values}. {cost}{more}"
 
     def _ranked(self, reference: Build) -> list[str]:
         from pytest_infer.models.derive.suspects import ranked_layers
@@ -140,8 +145,6 @@ class _Search:
         return True
 
     def _cost(self, runner: Runner, spec: CaseSpec) -> str:
-        if runner.allocator.source(spec.backend) != "measured":
-            return "What it costs in speed needs the real device"
         batches, log_ratios = timing_batches(runner), list[float]()
         with closing(PairedBuilds(runner, runner.build(spec), batches, batches)) as sides:
             while len(log_ratios) < 2 or (len(log_ratios) < 2 * MIN_PAIRS and not self._is_late()):

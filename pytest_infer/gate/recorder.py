@@ -87,8 +87,9 @@ class Recorder:
             "device": info.device_name or (device_kind != "cpu" and device_kind),
             "power_mode": info.power_mode,
         }
-        # An estimate is the same whichever host works it out.
-        host = {} if result.source == "estimated" else machine.fingerprint()
+        result.source = "emulated" if info.simulated else result.source
+        # An estimate is the same whichever host works it out, and so is a phone whichever host drives it.
+        host = {} if result.source == "estimated" or device_kind == "android" else machine.fingerprint()
         result.machine = host | {key: str(value) for key, value in device.items() if value}
         result.device, result.runtime, result.source_sha256 = (
             info.device,
@@ -176,7 +177,18 @@ class Recorder:
                 checks.append(limit.check("unjudged", None, "limits on coverage need the real device"))
             elif completed:
                 checks.append(limits.unmeasured(limit, metrics))
-        self.result.checks[:0] = checks
+        self.result.checks[:0] = map(self._doubted_if_incomplete, checks)
+
+    def _doubted_if_incomplete(self, check: Check) -> Check:
+        result = self.result
+        if (
+            check.verdict != "ok"
+            or not result.has_incomplete_estimate
+            or result.kind_of(check.metric) != "timing"
+        ):
+            return check
+        message = f"the limit on {check.metric} is not settled: the estimate leaves out the layers on the CPU"
+        return replace(check, verdict="inconclusive", message=message)
 
     def raise_failures(self) -> None:
         failing = FAILING + UNSETTLED if self._strict else FAILING

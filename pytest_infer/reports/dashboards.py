@@ -50,19 +50,21 @@ def smaller_is_better(run: Run) -> str:
 
 def _entries(results: Sequence[Result], direction: str) -> str:
     """github-action-benchmark takes one direction for a whole file."""
-    return _as_json(
-        [
-            {
-                "name": f"{name} {printable(metric)}",
-                "unit": printable(with_source(unit, result)),
-                "value": result.metrics[metric],
-                "extra": printable(", ".join(_facts(result))),
-            }
-            for name, result in _named(results)
-            for metric, better, unit in _tracked(result)
-            if better == direction
-        ]
-    )
+    entries = [
+        {
+            "name": f"{name} {printable(metric)}",
+            "unit": printable(with_source(unit, result)),
+            "value": result.metrics[metric],
+            "extra": printable(", ".join(_facts(result))),
+        }
+        for name, result in _named(results)
+        for metric, better, unit in _tracked(result)
+        if better == direction
+    ]
+    # It fails on an empty list, so a count of cases in that direction stands in for the metrics.
+    outcome = "passed" if direction == "higher" else "failed"
+    count = sum(result.outcome == outcome for result in results)
+    return _as_json(entries or [{"name": f"{outcome} cases", "unit": "cases", "value": count}])
 
 
 def _facts(result: Result) -> list[str]:

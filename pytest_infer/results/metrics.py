@@ -60,6 +60,7 @@ _BUILT_IN = {
     "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
     "peak_(rss|device)_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
     "rss_growth_mb": MetricInfo("resource", "MB", "lower", "benchmark"),
+    "(sram|flash|dram)_kib": MetricInfo("resource", "KiB", "lower", "benchmark", in_table=True, tracked=True),
     "model_mb": MetricInfo("resource", "MB", "lower", tracked=True),
     "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),
     "speedup_(low|high)": MetricInfo("timing", "x", "higher", "compare"),

@@ -133,6 +133,11 @@ class Result:
         return [name for name, better in self.better.items() if better != "neither"]
 
     @property
+    def has_incomplete_estimate(self) -> bool:
+        """True if its timings leave out layers on the CPU. Kneron's were released as the NPU's alone."""
+        return self.source == "estimated" and bool(self.fallbacks) and self.backend != "kneron"
+
+    @property
     def failure_text(self) -> str:
         reasons = (check.message for check in self.checks if check.verdict in FAILING and check.message)
         return self.message or "\n".join(reasons)

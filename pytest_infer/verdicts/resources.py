@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.metrics import split_label
 from pytest_infer.results.schema import Check, Result, Verdict
+from pytest_infer.verdicts.differences import like
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 from pytest_infer.wording import figure
 
@@ -54,7 +55,7 @@ def checks(
     before = saved.measurement(loads[0].prefix)
     if (today.batch, today.threads) != (saved.batch, saved.threads):
         return []
-    same_machine = today.machine == saved.machine
+    same_machine = today.machine == like(today.machine, saved.machine)
     comparable = {PEAK: True, GROWTH: True, "load_ms": same_machine}
     # Another GPU makes a runtime choose other kernels, whose scratch memory can be of any size.
     comparable["peak_device_mb"] = today.machine.get("device") == saved.machine.get("device")

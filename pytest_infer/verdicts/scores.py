@@ -13,7 +13,7 @@ from typing import Any
 from pytest_infer.errors import InputError
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
-from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.differences import differences, like
 from pytest_infer.verdicts.paired.intervals import student_t
 from pytest_infer.verdicts.stored import unjudged
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
@@ -109,7 +109,9 @@ def check_stored(metric: str, today: Result, saved: Result, tolerances: Toleranc
         return unjudged(metric, "checks on timings need the real device")
     if not same_data(data_behind(today, metric), data_behind(saved, metric)):
         return unjudged(metric, other_data(metric, today, saved))
-    machines = today.machine and saved.machine and differences(today.machine, saved.machine)
+    machines = (
+        today.machine and saved.machine and differences(today.machine, like(today.machine, saved.machine))
+    )
     if machines and today.kind_of(metric) == "timing":
         return unjudged(metric, f"not compared: the baseline was measured under other conditions: {machines}")
     return check(metric, today, saved, Score.of(today, metric), Score.of(saved, metric), tolerances)
@@ -157,7 +159,9 @@ def check(
             ids = sample_ids() or [str(position) for position in range(min(ours.samples, _MAX_SAMPLES))]
             lines.append(_flips(ours.right, theirs.right, ids))
         if not basis and (
-            changed := differences(today.machine | today.runtime, saved.machine | saved.runtime)
+            changed := differences(
+                today.machine | today.runtime, like(today.machine, saved.machine) | saved.runtime
+            )
         ):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
         message = "\n  ".join(lines)

@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_infer.results import timed_on
+from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts import percentiles
-from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.differences import differences, like
 from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import figure
 
@@ -26,6 +27,7 @@ _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
 _BUSY_CPU_WAIT = 0.01
+_ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
 _STEADY = {"relative_time": "relative to the core's speed, a call", "min_ms": "the fastest call"}
 
 
@@ -66,10 +68,30 @@ def checks(
     if (server := sides("p50_ms", tolerance)).is_server:
         return [server.check_server()]
     speed = sides(metric, tolerance)
-    found = [speed.check_qps() if metric == "qps" else speed.check_mean()]
+    found = [speed.check_qps() if metric == "qps" else speed.check_lower(metric)]
     if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
         found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
+    if today.source == "estimated":
+        found = [_of_an_estimate(check, today, saved) for check in found]
+        sizes = (name for name in _ESTIMATED_SIZES if measured.metrics.get(name) and before.metrics.get(name))
+        found += [sides(name, tolerance).check_lower(name) for name in sizes]
     return found
+
+
+def _of_an_estimate(check: Check, today: Result, saved: Result) -> Check:
+    """An estimate leaves out the layers on the CPU, so moving one there would look like a gain."""
+    if len(today.fallbacks) > len(saved.fallbacks) and check.verdict != "regressed":
+        moved = {name: why for name, why in today.fallbacks.items() if name not in saved.fallbacks}
+        message = (
+            f"{check.metric} regressed by an unknown amount: more layers run on the CPU "
+            f"than in the baseline, and the estimate leaves them out: {listed_fallbacks(moved)}"
+        )
+        return replace(check, verdict="regressed", change=None, message=message)
+    if len(today.fallbacks) < len(saved.fallbacks) and check.verdict != "improved":
+        return unjudged(
+            check.metric, "not compared: the baseline's estimate left out more layers than this one"
+        )
+    return replace(check, verdict="ok") if today.fallbacks and check.verdict == "improved" else check
 
 
 def overall(loads: Sequence[Check]) -> Check:
@@ -98,7 +120,12 @@ def unhindered_qps(metrics: Mapping[str, float]) -> float:
 
 def _changed_conditions(measured: Measurement, today: Result, before: Measurement, saved: Result) -> str:
     ours, theirs = (
-        {**row.machine, "batch": row.batch, "threads": row.threads, "inputs": each.timed_on}
+        {
+            **like(today.machine, row.machine),
+            "batch": row.batch,
+            "threads": row.threads,
+            "inputs": each.timed_on,
+        }
         for row, each in ((today, measured), (saved, before))
     )
     if None in (ours["inputs"], theirs["inputs"]):
@@ -147,12 +174,12 @@ class _Sides:
             return self._unsettled("qps", f", but {doubt}")
         return self._passed("qps", max(fastest, mean, raw))
 
-    def check_mean(self) -> Check:
-        """For a log that has no throughput."""
-        change = self._change("mean_ms")
+    def check_lower(self, metric: str) -> Check:
+        """For the mean of a log that has no throughput, and for an estimated size."""
+        change = self._change(metric)
         if change > self.tolerance:
-            return self._regressed("mean_ms", ", and", change)
-        return self._passed("mean_ms", change)
+            return self._regressed(metric, ", and", change)
+        return self._passed(metric, change)
 
     def check_server(self) -> Check:
         """Fails if the median and the fastest query both slowed.

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 from pytest_infer.backends.tensorrt import placement
-from pytest_infer.conformance import models
 from pytest_infer.importers.trtexec import queries
+from pytest_infer.tiny_models import models
 
 BOARD = "fake_board:Board"
 BENCHMARK = """

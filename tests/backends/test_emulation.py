@@ -14,8 +14,8 @@ from onnx import helper
 from onnx_models import tensor
 
 from pytest_infer.backends.tensorrt import dla_rules
-from pytest_infer.conformance import models
 from pytest_infer.models.onnx import graph as onnx_graph
+from pytest_infer.tiny_models import models
 
 GOOGLENET = Path(onnx.__file__).parent / "backend/test/data/light/light_inception_v1.onnx"
 EMULATE = ("--infer-backend=dla", "--infer-missing=emulate")

@@ -37,7 +37,10 @@ def github(name):
 
 def gitlab():
     jobs = yaml.safe_load((DOCS / "ci" / "gitlab.yml").read_text())
-    change, accept, main = (rule["variables"]["MODE"] for rule in jobs[".models"]["rules"])
+    rules = jobs[".models"]["rules"] + jobs[".accept"]["rules"]
+    change, main, accept = (rule["variables"]["MODE"] for rule in rules)
+    # GitLab.com lets nobody set a pipeline's variables by default, so accepting is a job of its own.
+    assert (rules[-1]["when"], jobs["accept models"]["extends"]) == ("manual", ["models", ".accept"])
     script = "\n".join(jobs[".models"]["script"])
     return jobs["models"]["variables"], *(f"MODE={mode}\n{script}" for mode in (main, change, accept))
 

@@ -19,7 +19,7 @@ RELEASE = tuple(map(int, VERSION.split(".")[:2]))
 DLA_CORES = int(os.environ.get("FAKE_DLA_CORES", 2))
 UNKNOWN_OPERATORS = {"NonZero"}
 _ON_DLA = {"Conv", "Relu", "Add", "Sub", "MaxPool", "AveragePool", "Gemm"}
-_FOLDED = {"Cast", "QuantizeLinear", "DequantizeLinear"}
+_FOLDED = {"QuantizeLinear", "DequantizeLinear"}
 _FORMATS = {"fp32": "Row major linear FP32", "fp16": "Sixteen wide FP16", "int8": "Thirty-two wide Int8"}
 
 
@@ -36,6 +36,22 @@ def dtype_of(value):
 
 def _quantised(values, peak):
     return (np.clip(np.round(values / peak * 127), -127, 127) * peak / 127).astype(values.dtype)
+
+
+def read_timings(content):
+    """None for a timing cache that TensorRT would refuse."""
+    try:
+        return json.loads(bytes(content) or "[]")
+    except ValueError:
+        return None
+
+
+def time_kernels(model, timings):
+    """Adds the layers that the timing cache lacks to it, and their count to the file FAKE_TIMED."""
+    new = sorted({node.name for node in model.graph.node} - set(timings))
+    timings += new
+    with open(os.environ.get("FAKE_TIMED", os.devnull), "a") as file:  # noqa: PTH123
+        print(len(new), file=file)
 
 
 def compile_model(model, *, precision, dla, fallback, peaks):
@@ -67,6 +83,10 @@ def compile_model(model, *, precision, dla, fallback, peaks):
                 "Nodes": names,
             }
         )
+        # A dense layer on the DLA leaves a reshape on the GPU, whose metadata names that layer.
+        for node in (node for node in nodes if on_dla and node.op_type == "Gemm" and node.name in names):
+            shuffle = {"Name": "(Unnamed Layer* 9) [Shuffle]", "LayerType": "Shuffle"}
+            layers.append(shuffle | {"Metadata": f"[ONNX Layer: {node.name}]"})
     # Even the reformatting of inputs needs the GPU.
     if dla and not fallback:
         return None

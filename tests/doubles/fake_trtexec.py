@@ -1,13 +1,16 @@
 """A strict double of trtexec. It has the flags, the log and the exports of the release in FAKE_TRT."""
 
 import json
+import os
 import re
+import signal
 import struct
 import sys
 import time
 from pathlib import Path
 
 import fake_compiler
+import numpy as np
 import onnx
 from fake_compiler import DLA_CORES, RELEASE, VERSION
 
@@ -15,10 +18,11 @@ from fake_compiler import DLA_CORES, RELEASE, VERSION
 FLAGS = {
     **dict.fromkeys(["help", "onnx", "saveEngine", "loadEngine", "loadInputs", "verbose", "device"], (7, 99)),
     **dict.fromkeys(["useDLACore", "allowGPUFallback", "warmUp", "duration", "iterations"], (7, 99)),
-    **dict.fromkeys(["exportTimes", "exportOutput", "exportProfile", "noTF32"], (7, 99)),
+    **dict.fromkeys(["exportTimes", "exportOutput", "exportProfile", "dumpProfile", "noTF32"], (7, 99)),
     **dict.fromkeys(["fp16", "int8", "calib"], (7, 11)),
     **dict.fromkeys(["buildOnly", "workspace", "explicitBatch"], (7, 10)),
     **dict.fromkeys(["exportLayerInfo", "profilingVerbosity"], (8.2, 99)),
+    "timingCacheFile": (8, 99),
     "memPoolSize": (8.4, 99),
     **dict.fromkeys(["skipInference", "dumpRawBindingsToFile"], (8.6, 99)),
     **dict.fromkeys(["includeDataTransfers", "noCudaGraph", "noSpinWait"], (11, 99)),
@@ -55,6 +59,10 @@ def build(given):
         scales = dict(line.rsplit(": ", 1) for line in lines)
         peaks = {name: struct.unpack(">f", bytes.fromhex(scale))[0] * 127 for name, scale in scales.items()}
         assert {name for node in model.graph.node for name in node.output} <= peaks.keys()
+    cache = Path(given.get("timingCacheFile", os.devnull))
+    timings = (cache.exists() and fake_compiler.read_timings(cache.read_bytes())) or []
+    fake_compiler.time_kernels(model, timings)
+    cache.write_text(json.dumps(timings))
     dla = "useDLACore" in given
     precision = "int8" if "int8" in given else "fp16" if "fp16" in given or dla else "fp32"
     data = fake_compiler.compile_model(
@@ -75,6 +83,7 @@ def build(given):
             names = [
                 "{" + ",".join(layer["Nodes"]) + "}" if device == "DLA" else layer["Name"] for layer in layers
             ]
+            names += ["(Unnamed Layer* 1) [Constant]"] * (device == "GPU")
             say("[TRT] " + "".join(f"{name}, " for name in names))
         else:
             say(f"[TRT] ---------- Layers Running on {device} ----------")
@@ -82,16 +91,24 @@ def build(given):
                 say(f"[TRT] [{device.title()}Layer] {layer['Name']}")
 
 
+def noise(plan, name):
+    """An input that no file is given for gets random values, with no error."""
+    dtype, shape = plan.inputs[name]
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype).tobytes()
+
+
 def infer(given):
     plan = fake_compiler.Plan(Path(given["loadEngine"]).read_bytes())
     if plan.dla != ("useDLACore" in given) or (MAJOR >= 11 and "includeDataTransfers" not in given):
         fail("wrong device, or no copies")
     files = {
-        name.strip("'"): file
+        name.strip("'" if RELEASE >= (8, 4) else ""): file
         for name, file in (each.rsplit(":", 1) for each in given["loadInputs"].split(","))
     }
     start = time.perf_counter()
-    outputs = plan.compute(lambda name: Path(files[name]).read_bytes())
+    outputs = plan.compute(
+        lambda name: Path(files[name]).read_bytes() if name in files else noise(plan, name)
+    )
     compute_ms = (time.perf_counter() - start) * 1e3
     if "dumpRawBindingsToFile" in given:
         for name, values in outputs.items():
@@ -106,6 +123,8 @@ def infer(given):
         ]
         Path(given["exportOutput"]).write_text("[\n  " + "\n, ".join(entries) + "\n]")
     if "exportProfile" in given:
+        if RELEASE <= (7, 1) and not given.keys() & {"dumpProfile", "exportTimes"}:
+            os.kill(os.getpid(), signal.SIGSEGV)
         layers = [{"name": name, "averageMs": ms} for name, ms in plan.layer_times_ms(compute_ms).items()]
         Path(given["exportProfile"]).write_text(json.dumps([{"count": int(given["iterations"])}, *layers]))
     if "exportTimes" in given:

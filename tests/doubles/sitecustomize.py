@@ -1,6 +1,7 @@
 """A strict double of ONNX Runtime's GPU providers, in an engine's process. It computes on the CPU.
 
-FAKE_PROVIDER is the one installed. FAKE_PROVIDER_BROKEN makes it fall back with only a log line.
+FAKE_PROVIDER is the one installed. FAKE_PROVIDER_BROKEN makes it fall back with only a log line, as
+CUDA's does unless its libraries, which come from pip, are preloaded.
 """
 
 import os
@@ -13,6 +14,8 @@ CPU = "CPUExecutionProvider"
 if PROVIDER and any(argument.endswith("boot.py") for argument in sys.orig_argv):
     import onnx
     import onnxruntime
+
+    preloaded = []
 
     class Session(onnxruntime.InferenceSession):
         def __init__(self, path, options, providers, enable_fallback):
@@ -30,7 +33,7 @@ if PROVIDER and any(argument.endswith("boot.py") for argument in sys.orig_argv):
                             "This session contains graph nodes that are assigned to the CPU EP"
                         )
                     options.add_session_config_entry("session.disable_cpu_ep_fallback", "0")
-                if "FAKE_PROVIDER_BROKEN" in os.environ:
+                if "FAKE_PROVIDER_BROKEN" in os.environ or (PROVIDER.startswith("CUDA") and not preloaded):
                     print("libcudnn.so.9: cannot open shared object file", file=sys.stderr)
                     self._asked = CPU
             super().__init__(path, options, providers=[CPU])
@@ -48,3 +51,4 @@ if PROVIDER and any(argument.endswith("boot.py") for argument in sys.orig_argv):
 
     onnxruntime.InferenceSession = Session
     onnxruntime.get_available_providers = lambda: [PROVIDER, CPU]
+    onnxruntime.preload_dlls = lambda: preloaded.append(True)

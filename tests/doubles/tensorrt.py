@@ -1,13 +1,15 @@
 """A strict double of TensorRT's bindings. A test checks each of its public names against the real ones."""
 
+import ctypes as _ctypes
 import enum as _enum
+import json as _json
 import time as _time
+import traceback as _traceback
 import weakref as _weakref
 
 import fake_compiler as _compiler
 import numpy as _np
 import onnx as _onnx
-from cuda.bindings import runtime as _cuda
 
 __version__ = _compiler.VERSION
 _TYPED = _compiler.RELEASE >= (11,)
@@ -28,6 +30,10 @@ LayerInformationFormat = _enum.Enum("LayerInformationFormat", ["JSON"])
 MemoryPoolType = _enum.Enum("MemoryPoolType", ["WORKSPACE"])
 ProfilingVerbosity = _enum.Enum("ProfilingVerbosity", ["DETAILED"])
 TensorIOMode = _enum.Enum("TensorIOMode", ["INPUT", "OUTPUT"])
+
+
+def _device_bytes(address, dtype, shape):
+    return _ctypes.string_at(address, int(_np.prod(shape)) * _np.dtype(dtype).itemsize)
 
 
 class _Strict:
@@ -86,6 +92,11 @@ class OnnxParser(_Strict):
         return f"No importer registered for op: {self._errors[index].op_type}"
 
 
+class ITimingCache(_Strict):
+    def serialize(self):
+        return memoryview(_json.dumps(self._kernels).encode())
+
+
 class IBuilderConfig(_Strict):
     DLA_core = -1
     default_device_type = DeviceType.GPU
@@ -94,7 +105,16 @@ class IBuilderConfig(_Strict):
         int8_calibrator = None
 
     def __init__(self):
-        self._flags = {BuilderFlag.TF32}
+        self._flags, self._timings = {BuilderFlag.TF32}, []
+
+    def create_timing_cache(self, serialized_timing_cache):
+        cache = ITimingCache()
+        cache._kernels = _compiler.read_timings(serialized_timing_cache)
+        return None if cache._kernels is None else cache
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self._timings = cache._kernels
+        return True
 
     def set_flag(self, flag):
         self._flags.add(BuilderFlag(flag))
@@ -123,6 +143,7 @@ class Builder(_Strict):
         assert "TF32" not in flags, "fp32 would be computed with a short mantissa"
         dla = config.default_device_type is DeviceType.DLA
         assert not dla or 0 <= config.DLA_core < _compiler.DLA_CORES
+        _compiler.time_kernels(network._model, config._timings)
         plan = _compiler.compile_model(
             network._model,
             precision="int8" if "INT8" in flags else "fp16" if "FP16" in flags else "fp32",
@@ -133,13 +154,24 @@ class Builder(_Strict):
         return plan and memoryview((b"D" if config.profiling_verbosity else b"-") + plan)
 
 
+def _next_batch(calibrator, names):
+    """The bindings print an exception, and take it for the end of the data."""
+    try:
+        return calibrator.get_batch(names)
+    except Exception:
+        _traceback.print_exc()
+        return None
+
+
 def _calibrated(network, calibrator):
     peaks, inputs = {}, network._model.graph.input
     if calibrator is None or calibrator.read_calibration_cache() or calibrator.get_batch_size() != 1:
         return peaks
-    while addresses := calibrator.get_batch([value.name for value in inputs]):
+    while addresses := _next_batch(calibrator, [value.name for value in inputs]):
         for value, address in zip(inputs, addresses, strict=True):
-            data = _np.frombuffer(_cuda._memory[address], _compiler.dtype_of(value))
+            data = _np.frombuffer(
+                _device_bytes(address, dtype := _compiler.dtype_of(value), _compiler.shape_of(value)), dtype
+            )
             peak = float(abs(data.reshape(_compiler.shape_of(value))).max())
             peaks[value.name] = max(peak, peaks.get(value.name, 0))
     calibrator.write_calibration_cache(b"scales")
@@ -167,6 +199,10 @@ class Runtime(_Strict):
 
 class ICudaEngine(_Strict):
     num_io_tensors = 0
+    if _compiler.RELEASE >= (10, 1):
+        device_memory_size_v2 = 3_000_000
+    else:
+        device_memory_size = 3_000_000
 
     def get_tensor_name(self, index):
         return sorted(self._tensors)[index]
@@ -209,17 +245,19 @@ class IExecutionContext(_Strict):
         return True
 
     def execute_async_v3(self, stream_handle):
-        def work():
-            start_s = _time.perf_counter()
-            outputs = self._engine._plan.compute(lambda name: _cuda._memory[self._addresses[name]])
-            for name, values in outputs.items():
-                memoryview(_cuda._memory[self._addresses[name]])[:] = values.tobytes()
-            if self.profiler is not None:
-                assert isinstance(self.profiler, IProfiler)
-                for name, ms in self._engine._plan.layer_times_ms(
-                    (_time.perf_counter() - start_s) * 1e3
-                ).items():
-                    self.profiler.report_layer_time(name, ms)
+        plan, addresses, profiler = self._engine._plan, self._addresses, self.profiler
 
-        _cuda._streams[stream_handle].append(work)
+        @_ctypes.CFUNCTYPE(None, _ctypes.c_void_p)
+        def work(_):
+            start_s = _time.perf_counter()
+            outputs = plan.compute(lambda name: _device_bytes(addresses[name], *plan.inputs[name]))
+            for name, values in outputs.items():
+                _ctypes.memmove(addresses[name], values.tobytes(), values.nbytes)
+            if profiler is not None:
+                assert isinstance(profiler, IProfiler)
+                for name, ms in plan.layer_times_ms((_time.perf_counter() - start_s) * 1e3).items():
+                    profiler.report_layer_time(name, ms)
+
+        self._work = work
+        _ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(_ctypes.c_void_p(stream_handle), work, None)
         return self._addresses.keys() == self._engine._tensors.keys() and self._engine._runtime() is not None

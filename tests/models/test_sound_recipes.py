@@ -11,6 +11,7 @@ from onnx_models import parsed
 from pytest_infer.backends.onnxruntime.build import model_for
 from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
 from pytest_infer.models.onnx.outline import read_outline
 
 BACKEND = CpuBackend()
@@ -27,7 +28,7 @@ def derive(tmp_path, monkeypatch):
 
     def run(path, x, precision="int8", keep_float=(), symmetric=False):
         job = Job(path.absolute(), tmp_path / "cache", x, precision=precision, keep_float=keep_float)
-        built = model_for(job, symmetric=symmetric)
+        built = model_for(job, int8=SYMMETRIC_INT8 if symmetric else None)
         onnx.checker.check_model(built)
         sides = (BACKEND.load(built, case(precision)), BACKEND.load(path, case()))
         return *(next(iter(engine.run({"x": x}).values())) for engine in sides), built

@@ -35,32 +35,7 @@ class LiteRtBackend:
         return "litert-delegate" if LiteRtOptions.parse(options).library else None
 
     def build(self, job: BuildJob) -> Path:
-        precision = job.case.precision
-        subgraph = model.read(job.model, LiteRtOptions.parse(job.case.options).signature)
-        if not must_derive(job, subgraph.precision, self.precisions):
-            return job.model
-        if precision not in ("fp16", "int8"):
-            raise Unsupported(
-                f"Backend litert does not derive {precision}. Give a converted file with "
-                f'Model(variants={{"{precision}": ...}}).'
-            )
-        key: dict[str, object] = {"litert": _version(), "revision": _REVISION}
-        key |= {"model": job.model_sha256, "precision": precision}
-        calibration = None
-        if precision == "int8":
-            inputs = [Tensor(port.name, port.dtype, port.shape) for port in subgraph.inputs]
-            # The case's batch size is not used, so that one derived model serves every case.
-            batch = next((port.shape[0] for port in subgraph.inputs if port.shape), None) or 1
-            calibration = job.calibration(inputs, batch)
-            key |= {"calibration": calibration.sha256, "signature": subgraph.signature}
-
-        def make(folder: Path) -> None:
-            content = job.model.read_bytes()
-            (folder / _DERIVED_FILE).write_bytes(
-                to_int8(content, subgraph, calibration.batches()) if calibration else to_fp16(content)
-            )
-
-        return job.cached(key, make) / _DERIVED_FILE
+        return model_for(job, LiteRtOptions.parse(job.case.options).signature, self.precisions)
 
     def load(self, built: Path, case: Case) -> LiteRtEngine:
         options = LiteRtOptions.parse(case.options)
@@ -90,6 +65,41 @@ class LiteRtBackend:
         if options.library:
             engine.info = _delegated(engine, Path(options.library).name)
         return engine
+
+
+def model_for(
+    job: BuildJob, signature: str | None, offered: Sequence[str], *, integer_io: bool = False
+) -> Path:
+    """The file to run: the user's own, or one derived from it."""
+    precision = job.case.precision
+    subgraph = model.read(job.model, signature)
+    if not must_derive(job, subgraph.precision, offered):
+        return job.model
+    if precision not in ("fp16", "int8"):
+        raise Unsupported(
+            f"{precision} cannot be derived from a LiteRT model. Give a converted file with "
+            f'Model(variants={{"{precision}": ...}}).'
+        )
+    key: dict[str, object] = {"litert": _version(), "revision": _REVISION}
+    key |= {"model": job.model_sha256, "precision": precision}
+    calibration = None
+    if precision == "int8":
+        inputs = [Tensor(port.name, port.dtype, port.shape) for port in subgraph.inputs]
+        # The case's batch size is not used, so that one derived model serves every case.
+        batch = next((port.shape[0] for port in subgraph.inputs if port.shape), None) or 1
+        calibration = job.calibration(inputs, batch)
+        key |= {"calibration": calibration.sha256, "signature": subgraph.signature}
+        key |= {"integer_io": True} if integer_io else {}
+
+    def make(folder: Path) -> None:
+        content = job.model.read_bytes()
+        (folder / _DERIVED_FILE).write_bytes(
+            to_int8(content, subgraph, calibration.batches(), integer_io=integer_io)
+            if calibration
+            else to_fp16(content)
+        )
+
+    return job.cached(key, make) / _DERIVED_FILE
 
 
 def _delegated(engine: LiteRtEngine, delegate: str) -> EngineInfo:

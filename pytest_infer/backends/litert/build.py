@@ -1,4 +1,4 @@
-"""Derives fp16 and int8 from an fp32 LiteRT model. Inputs and outputs stay float."""
+"""Derives fp16 and int8 from an fp32 LiteRT model. Inputs and outputs stay float by default."""
 
 from __future__ import annotations
 
@@ -91,7 +91,9 @@ def to_fp16(content: bytes) -> bytes:
     return packed(model)
 
 
-def to_int8(content: bytes, subgraph: Subgraph, batches: Iterable[Arrays]) -> bytes:
+def to_int8(
+    content: bytes, subgraph: Subgraph, batches: Iterable[Arrays], *, integer_io: bool = False
+) -> bytes:
     """Quantises with LiteRT's own calibrator. An operator that has no int8 kernel stays float."""
     import numpy as np
 
@@ -106,8 +108,9 @@ def to_int8(content: bytes, subgraph: Subgraph, batches: Iterable[Arrays]) -> by
             arrays = [batch[port.name] for port in subgraph.inputs]
             calibrator.Prepare([list(values.shape) for values in arrays], *signature)
             calibrator.FeedTensor(arrays, *signature)
+        ends = int8 if integer_io else float32
         # The last two arguments are False to keep a scale for each channel.
-        return bytes(calibrator.QuantizeModel(float32, float32, True, int8, int32, False, False))
+        return bytes(calibrator.QuantizeModel(ends, ends, True, int8, int32, False, False))
     except (ImportError, RuntimeError, TypeError, ValueError) as error:
         raise EngineError(
             f"LiteRT cannot quantise the model: {error}\nQuantise it when you convert it, and give that "

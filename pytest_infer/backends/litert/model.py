@@ -36,6 +36,13 @@ class LiteRtTensor:
 
 
 @dataclass(frozen=True)
+class LiteRtOperator:
+    type: str
+    output: str
+    """The name of its first result, since an operator has none of its own."""
+
+
+@dataclass(frozen=True)
 class Subgraph:
     """The part of a model that one signature runs. Inputs and outputs are in the subgraph's order."""
 
@@ -83,6 +90,25 @@ def read(path: Path, signature: str | None) -> Subgraph:
         return _subgraph(import_schema().Model.GetRootAs(content, 0), signature, path)
     except (struct.error, TypeError, ValueError, LookupError, AttributeError):
         raise InputError(f"{path} is cut short or damaged. Export or download it again.") from None
+
+
+def operators_of(path: Path) -> list[list[LiteRtOperator]]:
+    """For each subgraph of a model that `read` has accepted."""
+    schema = import_schema()
+    model = schema.Model.GetRootAs(path.read_bytes(), 0)
+    names = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+    types = [
+        (entry.CustomCode() or b"").decode(errors="replace") or names.get(code, str(code))
+        for entry, code in zip(items(model, "OperatorCodes"), _operator_codes(model), strict=True)
+    ]
+
+    def described(graph: Any, operator: Any) -> LiteRtOperator:
+        output = graph.Tensors(operator.Outputs(0)).Name() if operator.OutputsLength() else None
+        return LiteRtOperator(types[operator.OpcodeIndex()], (output or b"").decode(errors="replace"))
+
+    return [
+        [described(graph, each) for each in items(graph, "Operators")] for graph in items(model, "Subgraphs")
+    ]
 
 
 def _subgraph(model: Any, wanted: str | None, path: Path) -> Subgraph:

@@ -23,6 +23,7 @@ _BUILT = (
     "build/{}/install/bin/mace_run",
     "build/*/_tmp/{}/mace_run_static",
 )
+_CPP_LIBRARY = "lib/libc++_shared.so"
 # After printing this, mace_run retries without limit.
 _RETRY = r"runtime error, retry"
 _SHOWN_LINES = 12
@@ -76,7 +77,7 @@ def _find(properties: Mapping[str, str], wanted_abis: Sequence[str]) -> Path:
             return found[0]
     raise Unavailable(
         f"{checkout()} has no mace_run for {' or '.join(abis)}. Build it there with "
-        f"tools/cmake/cmake-build-{abis[0]}.sh, or set MACE_RUN to its path."
+        f"`RUNTIME=GPU QUANTIZE=ON tools/cmake/cmake-build-{abis[0]}.sh`, or set MACE_RUN to its path."
     )
 
 
@@ -118,7 +119,12 @@ class MaceRun:
         paths = ("LD_LIBRARY_PATH", "ADSP_LIBRARY_PATH", "MACE_INTERNAL_STORAGE_PATH")
         self._environment = {**dict.fromkeys(paths, self._folder.path), **environment}
         try:
-            self._folder.push([program, *program.parent.glob("*.so"), *(converted / n for n in MODEL_FILES)])
+            # MACE's CMake build links against the NDK's shared C++ library, and installs that in lib.
+            libraries = {
+                each.name: each
+                for each in (*program.parent.parent.glob(_CPP_LIBRARY), *program.parent.glob("*.so"))
+            }
+            self._folder.push([program, *libraries.values(), *(converted / name for name in MODEL_FILES)])
         except BaseException:
             self.close()
             raise

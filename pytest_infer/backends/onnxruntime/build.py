@@ -5,20 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 from pytest_infer.backends.onnxruntime.engine import (
-    CPU_PROVIDER,
     CUSTOM_OPS,
-    SessionSettings,
     custom_ops_everywhere,
-    inputs_of,
     libraries,
-    open_session,
 )
 from pytest_infer.backends.onnxruntime.ort_format import is_ort_format, read_ort_outline
-from pytest_infer.backends.protocol import BuildJob, Calibration
+from pytest_infer.backends.protocol import BuildJob, Calibration, Tensor
 from pytest_infer.backends.stored_precision import must_derive
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.models.batch_axes import Signature
 from pytest_infer.models.derive import recipes
 from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
+from pytest_infer.models.onnx.signature import read_signature
 
 
 def outline_of(path: Path) -> OnnxOutline:
@@ -67,14 +65,14 @@ def is_stored_as_asked(job: BuildJob) -> bool:
     return job.case.precision in held or not must_derive(job, held[0], ("fp16", "int8"))
 
 
-def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
-    """The ONNX file to run. With `symmetric`, int8 has no zero points, as on accelerators."""
+def model_for(job: BuildJob, *, int8: recipes.Recipe | None = None) -> Path:
+    """The ONNX file to run. An accelerator names the `int8` recipe that its compiler needs."""
     if is_stored_as_asked(job):
         return job.model
     recipe = recipes.recipe_for(
         job.case.precision,
         outline_of(job.model),
-        symmetric=symmetric,
+        int8=int8,
         keep_float=job.keep_float,
         # It is no member of the public protocol, since only this function has had another recipe.
         is_first=getattr(job, "first_recipe", False),
@@ -94,11 +92,25 @@ def model_for(job: BuildJob, *, symmetric: bool = False) -> Path:
 
 def calibration_for(job: BuildJob) -> Calibration:
     """Calibration data at a fixed batch size, so that one derived model serves every case."""
-    settings = SessionSettings(graph_optimization="disable", custom_ops=_custom_ops(job))
-    inputs = inputs_of(open_session(job.model, CPU_PROVIDER, 1, settings))
+    inputs = declared_inputs(job.model)
     axes = ((each.shape, job.batch_axes.get(each.name, 0)) for each in inputs)
     size = next((shape[axis] for shape, axis in axes if shape and axis is not None), None)
     return job.calibration(inputs, size if isinstance(size, int) and size > 0 else 1)
+
+
+def declared_inputs(path: Path) -> list[Tensor]:
+    """Reads them with onnx alone, since ONNX Runtime does not start on every board."""
+    import onnx
+
+    outline_of(path)
+    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+    kinds = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    inputs = []
+    for name, shape in (read_signature(path) or Signature()).inputs.items():
+        if not kinds[name]:
+            raise InputError(f"The model's input {name!r} is no tensor. Export it with tensors for inputs.")
+        inputs.append(Tensor(name, onnx.helper.tensor_dtype_to_np_dtype(kinds[name]).name, shape or None))
+    return inputs
 
 
 def _custom_ops(job: BuildJob) -> tuple[str, ...]:

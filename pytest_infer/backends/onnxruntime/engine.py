@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer.backends.onnxruntime import plugins
 from pytest_infer.backends.onnxruntime.ort_format import is_ort_format
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUSTOM_OPS = "custom_ops"
+_NEEDING_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 _LEVELS = {
     "disable": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -130,8 +132,12 @@ def open_session(
 ) -> Any:
     """Opens a session on `provider`. It raises an error where ONNX Runtime would fall back to another."""
     ort = import_runtime()
-    if provider not in (available := ort.get_available_providers()):
+    plugin_devices = plugins.devices_of(provider)
+    if not plugin_devices and provider not in (available := ort.get_available_providers()):
         raise Unavailable(f"This build of ONNX Runtime lacks {provider}. It has {', '.join(available)}.")
+    if provider in _NEEDING_CUDA and hasattr(ort, "preload_dlls"):
+        # ONNX Runtime does not look for the CUDA and cuDNN that pip installs unless it is told to.
+        ort.preload_dlls()
     options = _with_libraries(ort.SessionOptions(), settings.custom_ops)
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
@@ -149,9 +155,11 @@ def open_session(
     try:
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        session = ort.InferenceSession(
-            str(path), options, providers=[(provider, dict(provider_options))], enable_fallback=0
-        )
+        # A plugin that is chosen by name, as a built-in provider is, silently takes no layer.
+        if plugin_devices:
+            options.add_provider_for_devices(plugin_devices, dict(provider_options))
+        providers = None if plugin_devices else [(provider, dict(provider_options))]
+        session = ort.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base class.
         advice = f"\nName the library that has it, with the option {CUSTOM_OPS}=PATH."
         raise EngineError(

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer import settings
-from pytest_infer.backends import drivers
+from pytest_infer.backends import drivers, jetson
+from pytest_infer.backends.onnxruntime import plugins
 from pytest_infer.backends.onnxruntime.build import runnable_for, runnable_outline
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
@@ -26,14 +27,17 @@ from pytest_infer.backends.onnxruntime.engine import (
 from pytest_infer.backends.onnxruntime.ort_format import is_ort_format
 from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
-from pytest_infer.errors import InputError, Unavailable, suggest
+from pytest_infer.errors import EngineError, InputError, Unavailable, suggest
+from pytest_infer.results.layers import listed_fallbacks
 
 _PROVIDER_PREFIX = "provider."
-_KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu"}
-_GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino", "qnn")
+_KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu", "qnn": "qnn"}
+_GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino")
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _PARSERS: Parsers = {
     **SESSION_PARSERS,
     "provider": str,
+    "provider_library": lambda value: str(Path(str(value)).expanduser().absolute()),
     "cpu_fallback": settings.switch,
     f"{_PROVIDER_PREFIX}*": lambda value: str(int(value) if isinstance(value, bool) else value),
 }
@@ -51,17 +55,21 @@ class ProviderBackend:
 
     def shared_resource(self, options: Mapping[str, Any]) -> str | None:
         """The provider's GPU, if it uses one, so that other backends are kept off it."""
-        kind = _KINDS.get(str(options.get("provider", "")).lower().removesuffix("executionprovider"))
+        kind = _KINDS.get(plugins.short_name(str(options.get("provider", ""))))
         return f"{kind}:{options.get('provider.device_id', 0)}" if kind and self.device_kind != kind else None
 
     def build(self, job: BuildJob) -> Path:
-        _session_settings(job.case.options)
-        self._provider(job.case)
+        self._check(job.case)
         return runnable_for(job)
 
     def load(self, built: Path, case: Case) -> OrtEngine:
         provider, own = self._provider(case)
         own |= with_prefix(_parsed(case.options), _PROVIDER_PREFIX)
+        runtime = {"onnxruntime": import_runtime().__version__}
+        if plugins.devices_of(provider) and (package := plugins.package_of(provider)):
+            runtime[plugins.short_name(provider)] = str(getattr(package, "__version__", "unknown"))
+            if provider == plugins.QNN_PROVIDER and not own.keys() & {"backend_path", "backend_type"}:
+                own["backend_path"] = package.get_qnn_htp_path()
         reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
         session = reopen()
         outline = runnable_outline(built)
@@ -71,11 +79,17 @@ class ProviderBackend:
             precision=outline.precision_for(case.precision),
             inputs=inputs_of(session),
             outputs=outputs_of(session) if is_ort_format(built) else None,
-            runtime={"onnxruntime": import_runtime().__version__},
+            runtime=runtime,
             notes=left_out_notes(session),
             quantised_share=outline.quantised_share(case.precision),
+            simulated=plugins.is_simulated(provider),
         )
         return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
+
+    def _check(self, case: Case) -> None:
+        """A mistyped option should not wait for a build."""
+        _session_settings(case.options)
+        self._provider(case)
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
         ort, name = import_runtime(), str(case.options.get("provider", ""))
@@ -83,10 +97,19 @@ class ProviderBackend:
             raise InputError(
                 "Backend onnxruntime needs a provider: --infer-option=provider=QNNExecutionProvider."
             )
+        if library := _parsed(case.options).get("provider_library"):
+            return plugins.register(ort, name, library), {}
+        if package := plugins.package_of(name):
+            return plugins.register(ort, package.get_ep_name(), package.get_library_path()), {}
         known = {*ort.get_all_providers(), *ort.get_available_providers()}
-        wanted = name.lower().removesuffix("executionprovider") + "executionprovider"
+        wanted = plugins.short_name(name) + "executionprovider"
         if not (matches := [provider for provider in known if provider.lower() == wanted]):
-            raise InputError(f"ONNX Runtime has no provider {name!r}. {suggest(wanted, known)}")
+            raise InputError(
+                f"ONNX Runtime has no provider {name!r}. {suggest(wanted, known)} "
+                "For a plugin, give its library with the option provider_library."
+            )
+        if matches == [plugins.QNN_PROVIDER] and matches[0] not in ort.get_available_providers():
+            raise Unavailable("Qualcomm's plugin is not installed. Run `pip install 'pytest-infer[qnn]'`.")
         return _installed(matches, "the build of ONNX Runtime that has it"), {}
 
     def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
@@ -109,7 +132,7 @@ class _GpuBackend(ProviderBackend):
         return found
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
-        if "provider" in case.options:
+        if case.options.keys() & {"provider", "provider_library"}:
             raise InputError("This backend has its own provider. For another, use backend onnxruntime.")
         return _installed(self._providers, self._package), {"device_id": case.device}
 
@@ -117,7 +140,7 @@ class _GpuBackend(ProviderBackend):
         return replace(
             info,
             device_name=f"{self._driver.name(int(case.device))} ({info.device_name})",
-            power_mode=drivers.power_mode(),
+            power_mode=jetson.power_mode(),
             runtime={**info.runtime, **self._driver.version()},
         )
 
@@ -129,7 +152,14 @@ class CudaBackend(_GpuBackend):
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     _driver = drivers.CUDA
     _providers = ("CUDAExecutionProvider",)
-    _package = "onnxruntime-gpu"
+
+    @property
+    def _package(self) -> str:  # type: ignore[override]
+        return (
+            "NVIDIA's onnxruntime-gpu for your JetPack, which PyPI lacks"
+            if jetson.module()
+            else "onnxruntime-gpu"
+        )
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
         provider, options = super()._provider(case)
@@ -190,6 +220,8 @@ def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
         (part.ep_name, node)
         for part in session.get_provider_graph_assignment_info()
         for node in part.get_nodes()
+        # Qualcomm's compiler folds these into the layer that they surround, and they outnumber the layers.
+        if provider != plugins.QNN_PROVIDER or node.op_type not in _CONVERSIONS
     ]
     fallbacks = {
         node.name
@@ -198,4 +230,11 @@ def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
         if name != provider
     }
     coverage = sum(name == provider for name, _ in nodes) / len(nodes) if nodes else 1.0
+    if not coverage and provider == plugins.QNN_PROVIDER:
+        raise EngineError(
+            "QNN took no layer, so ONNX Runtime fell back to the CPU for the whole model. "
+            "QNN needs a fixed size for every axis, which backend qnn sees to, a provider.backend_path that "
+            f"it can load, and layers that the chip has in {info.precision}: "
+            f"{listed_fallbacks(fallbacks)}"
+        )
     return replace(info, device=info.device if coverage else "cpu", coverage=coverage, fallbacks=fallbacks)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import drivers, stored_precision
+from pytest_infer.backends import drivers, jetson, stored_precision
 from pytest_infer.backends.protocol import BuildJob, Case, EngineInfo
 from pytest_infer.backends.tensorflow import graph
 from pytest_infer.backends.tensorflow.engine import TfEngine, TfOptions, import_runtime
@@ -132,7 +132,7 @@ class TensorFlowGpuBackend(SavedModelBackend):
         with suppress(Unavailable):
             runtime |= (drivers.HIP if self.device_kind == "dcu" else drivers.CUDA).version()
         name = tf.config.experimental.get_device_details(gpu).get("device_name")
-        return replace(info, device_name=name, power_mode=drivers.power_mode(), runtime=runtime)
+        return replace(info, device_name=name, power_mode=jetson.power_mode(), runtime=runtime)
 
 
 class TensorFlowEmulator(SavedModelBackend):

@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import drivers
+from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.onnxruntime import build as onnx_build
-from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, inputs_of, open_session
 from pytest_infer.backends.protocol import BuildJob, Calibration, Case
 from pytest_infer.backends.tensorrt import placement
 from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
-from pytest_infer.backends.tensorrt.cuda import CudaStream, import_cuda
+from pytest_infer.backends.tensorrt.cuda import CudaStream
 from pytest_infer.backends.tensorrt.engine import TrtEngine, deserialise, import_tensorrt
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
 from pytest_infer.errors import EngineError, Unavailable
@@ -29,7 +28,6 @@ class _ApiBackend:
         trt, logger = import_tensorrt()
         # The driver is asked first, since TensorRT may abort where there is no GPU.
         gpus = drivers.CUDA.devices()
-        import_cuda()
         if self.device_kind != "dla":
             return gpus
         # With no core, TensorRT would silently build the whole network for the GPU.
@@ -62,7 +60,7 @@ class _ApiBackend:
             placement.EngineFacts.read(built).info,
             case,
             device_name=drivers.CUDA.name(gpu) + ("" if core is None else " DLA"),
-            power_mode=drivers.power_mode(),
+            power_mode=jetson.power_mode(),
             runtime={"tensorrt": import_tensorrt()[0].__version__, **drivers.CUDA.version()},
         )
         return TrtEngine(built / placement.PLAN_FILE, gpu, core, describe)
@@ -78,9 +76,7 @@ class DlaBackend(OnDla, _ApiBackend):
 
 def _calibration(job: BuildJob) -> Calibration:
     """TensorRT calibrates the static network, so the batches are of the case's size."""
-    onnx_build.outline_of(job.model)
-    session = open_session(job.model, CPU_PROVIDER, 1, SessionSettings(graph_optimization="disable"))
-    return job.calibration(inputs_of(session), job.case.batch)
+    return job.calibration(onnx_build.declared_inputs(job.model), job.case.batch)
 
 
 def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) -> Compiled:
@@ -96,13 +92,25 @@ def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) 
         errors = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise EngineError(f"TensorRT {trt.__version__} cannot read the model: {errors}")
     config = _configure(trt, builder.create_builder_config(), request, dla_core)
+    failures: list[BaseException] = []
     if request.calibration:
         # A variable keeps the calibrator alive, which the config does not do in every release.
-        calibrator = _calibrator(trt, stream, network, request.calibration)
+        calibrator = _calibrator(trt, stream, network, request.calibration, failures)
         config.int8_calibrator = calibrator
+    known_timings = request.timing_cache.read_bytes() if request.timing_cache.exists() else b""
+    # TensorRT refuses a cache that it cannot use, and then starts an empty one.
+    for content in (known_timings, b""):
+        if (timings := config.create_timing_cache(content)) is not None and config.set_timing_cache(
+            timings, False
+        ):
+            break
     plan = builder.build_serialized_network(network, config)
+    if failures:
+        raise failures[0]
     if plan is None:
         raise EngineError(f"TensorRT {trt.__version__} cannot build an engine for the model.")
+    if timings is not None:
+        request.timing_cache.write_bytes(bytes(timings.serialize()))
     request.plan.write_bytes(bytes(plan))
     runtime, engine = deserialise(request.plan, dla_core)
     inspection = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
@@ -130,7 +138,10 @@ def _configure(trt: Any, config: Any, request: CompileRequest, dla_core: int | N
     return config
 
 
-def _calibrator(trt: Any, stream: CudaStream, network: Any, calibration: Calibration) -> Any:
+def _calibrator(
+    trt: Any, stream: CudaStream, network: Any, calibration: Calibration, failures: list[BaseException]
+) -> Any:
+    """TensorRT takes an exception for the end of the data, so it goes into `failures`."""
     import numpy as np
 
     batches = iter(calibration.batches())
@@ -148,6 +159,13 @@ def _calibrator(trt: Any, stream: CudaStream, network: Any, calibration: Calibra
             return 1
 
         def get_batch(self, names: list[str]) -> list[int] | None:
+            try:
+                return self._uploaded(names)
+            except BaseException as error:
+                failures.append(error)
+                return None
+
+        def _uploaded(self, names: list[str]) -> list[int] | None:
             if (batch := next(batches, None)) is None:
                 return None
             for name in names:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_infer.backends import jetson
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.tensorrt import dla_rules, placement
@@ -15,11 +18,14 @@ from pytest_infer.backends.tensorrt.options import TrtOptions
 from pytest_infer.backends.tensorrt.placement import EngineFacts, InspectedLayer
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
+from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
+from pytest_infer.storage import atomic
 
 if TYPE_CHECKING:
     from pytest_infer.models.onnx.graph import Graph
 
 _FIRST_STRONGLY_TYPED = 11
+_TIMINGS_FILE = "timings.cache"
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class CompileRequest:
     """True if the file's types decide the precision, and builder flags do not."""
     calibration: Calibration | None
     options: TrtOptions
+    timing_cache: Path
+    """A private copy of the kernels' timings from earlier builds. It may not exist yet."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,9 @@ def build_engine(
     from pytest_infer.models.onnx import graph as onnx_graph
 
     options, case = TrtOptions.parse(job.case.options), job.case
+    device = " ".join(filter(None, [device, jetson.module()]))
     typed = int(version.partition(".")[0]) >= _FIRST_STRONGLY_TYPED
-    source = onnx_build.model_for(job, symmetric=True) if typed else job.model
+    source = onnx_build.model_for(job, int8=SYMMETRIC_INT8) if typed else job.model
     quantised = onnx_build.is_stored_as_asked(job) and case.precision == "int8"
     if dla and quantised and not typed:
         raise InputError(
@@ -79,8 +88,14 @@ def build_engine(
             model = Path(scratch, "model.onnx")
             graph = onnx_graph.make_static(source, model, case.batch, job.shapes, job.batch_axes)
             plan = target / placement.PLAN_FILE
-            request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options)
+            timings = Path(scratch, _TIMINGS_FILE)
+            kept = job.cached({"timings of": version, "device": device}, lambda folder: None) / _TIMINGS_FILE
+            with suppress(OSError):
+                shutil.copyfile(kept, timings)
+            request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options, timings)
             replace(_facts(request, compile_engine(request), dla=dla), quantised_share=share).save(target)
+            with suppress(OSError):
+                atomic.write_bytes(kept, timings.read_bytes())
 
     key = {
         tool: version,
@@ -111,11 +126,11 @@ def _facts(request: CompileRequest, compiled: Compiled, *, dla: bool) -> EngineF
     facts = EngineFacts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
     if not dla:
         return facts
-    # TensorRT gives no reasons. Xavier's rules are the stricter, so they explain what Orin's do not.
+    # TensorRT gives no reasons. The oldest and Xavier's rules are the stricter, so they explain the most.
     reasons = {
         name: reason
         for chip in reversed(dla_rules.CHIPS)
-        for name, reason in dla_rules.fallbacks(graph.operators, chip, request.precision).items()
+        for name, reason in dla_rules.fallbacks(graph.operators, chip, request.precision, "5").items()
     }
     coverage, fallbacks = placement.placement([op.name for op in graph.operators], compiled.on_gpu, reasons)
     return replace(facts, on_device=bool(compiled.on_dla), coverage=coverage, fallbacks=fallbacks)

@@ -15,24 +15,31 @@ if TYPE_CHECKING:
 CHIPS = ("orin", "xavier")
 _MAX_BATCH, _MAX_AXIS = 4096, 8192
 _ORIN_ONLY = {"Softmax", "Div", "Pow", "Sin", "Cos", "Atan", "Greater", "Less", "ReduceMax", "GlobalMaxPool"}
+JETPACKS = ("6.1", "6.2", "7", "6.0", "5")
+# Orin's DLA has these from TensorRT 8.6.12 on, and JetPack 6.0 has 8.6.2.
+_AFTER_JETPACK_6_0 = {"Div", "Pow", "Greater", "Less", "Cos", "GlobalMaxPool"}
 _INT8_ONLY = {"Equal", "Greater", "Less"}
 
 _Shape = tuple[int, ...]
 _Rule = Callable[["Operator", _Shape, _Shape], "str | None"]
 
 
-def fallbacks(operators: Sequence[Operator], chip: str, precision: str) -> dict[str, str]:
+def fallbacks(
+    operators: Sequence[Operator], chip: str, precision: str, jetpack: str = JETPACKS[0]
+) -> dict[str, str]:
     """The operators that need the GPU, each with the reason."""
-    reasons = {operator.name: _reason(operator, chip, precision) for operator in operators}
+    reasons = {operator.name: _reason(operator, chip, precision, jetpack) for operator in operators}
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _reason(operator: Operator, chip: str, precision: str) -> str | None:
+def _reason(operator: Operator, chip: str, precision: str, jetpack: str) -> str | None:
     kind = operator.type
     if kind not in _RULES:
         return f"the DLA has no {kind}"
     if chip == "xavier" and kind in _ORIN_ONLY:
         return f"Xavier's DLA has no {kind}"
+    if jetpack in ("5", "6.0") and kind in _AFTER_JETPACK_6_0:
+        return f"the DLA has {kind} only from JetPack 6.1 on"
     if precision != "int8" and kind in _INT8_ONLY:
         return f"the DLA has {kind} in int8 only"
     inputs = [value for value in operator.inputs if value and not value.constant]

@@ -100,6 +100,7 @@ class TrtEngine:
                 self._outputs[name] = (address, buffer)
         self.info = describe(inputs=tensors)
         self._compute_ms = self._enqueue_ms = 0.0
+        self._plan_bytes = plan.stat().st_size
 
     def bind(self, inputs: Arrays) -> Callable[[], None]:
         uploads = [(inputs[name].copy(order="C"), address) for name, address in self._inputs.items()]
@@ -140,6 +141,16 @@ class TrtEngine:
         return EngineFacts.read(self._folder).profile(
             (name, statistics.median(each)) for name, each in times_ms.items()
         )
+
+    def peak_device_mb(self) -> float:
+        """By TensorRT's own accounts, since the driver counts for the whole device or, on a Jetson, board."""
+        engine = self._engine
+        scratch_bytes = (
+            engine.device_memory_size_v2
+            if hasattr(engine, "device_memory_size_v2")
+            else engine.device_memory_size
+        )
+        return float(self._plan_bytes + scratch_bytes + self._stream.allocated_bytes) / 1e6
 
     def totals_ms(self) -> dict[str, float]:
         return {"compute": self._compute_ms, "enqueue": self._enqueue_ms}

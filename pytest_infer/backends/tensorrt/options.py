@@ -8,13 +8,14 @@ from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.backends.options import Parsers, parse_options
-from pytest_infer.backends.tensorrt.dla_rules import CHIPS
+from pytest_infer.backends.tensorrt.dla_rules import CHIPS, JETPACKS
 from pytest_infer.errors import EngineError
 from pytest_infer.results.layers import listed_fallbacks
 
 _PARSERS: Parsers = {
     "gpu_fallback": settings.switch,
     "chip": settings.choice(*CHIPS),
+    "jetpack": settings.choice(*JETPACKS),
     "workspace_mb": settings.count,
 }
 
@@ -26,6 +27,7 @@ class TrtOptions:
     gpu_fallback: bool = False
     chip: str = CHIPS[0]
     """The Jetson chip whose restrictions emulation applies."""
+    jetpack: str = JETPACKS[0]
     workspace_mb: int | None = None
 
     @classmethod

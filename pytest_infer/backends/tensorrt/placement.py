@@ -16,6 +16,8 @@ from pytest_infer.results.layers import Layer
 PLAN_FILE = "engine.plan"
 _FACTS_FILE = "facts.json"
 _FORMATS = {"fp16": re.compile("fp16|half", re.I), "int8": re.compile("int8", re.I)}
+# A derived fp16 model converts its inputs and outputs, as TensorRT itself did before version 11.
+_OUR_CAST = re.compile(r"graph_(input|output)_cast\d+")
 
 InspectedLayer = Mapping[str, Any]
 """A layer as TensorRT's engine inspector describes it."""
@@ -81,6 +83,9 @@ def split_by_device(layers: Sequence[InspectedLayer]) -> tuple[list[str], list[s
         kind = str(layer.get("LayerType", "")).lower()
         if kind == "dla":
             on_dla.append(layer["Name"])
+        elif kind == "shuffle":
+            # The reshape that TensorRT adds after a dense layer has that layer in its metadata.
+            on_gpu.append(f"{layer['Name']} shuffle")
         elif kind not in NO_COMPUTE_TYPES:
             on_gpu.append(f"{layer['Name']} {layer.get('Metadata', '')}".strip())
     return on_dla, on_gpu
@@ -106,6 +111,7 @@ def placement(
     operators: Sequence[str], on_gpu: Iterable[str], reasons: Mapping[str, str]
 ) -> tuple[float, dict[str, str]]:
     """The share of the operators on the DLA, and the others. One GPU layer may fuse many of them."""
+    operators = [name for name in operators if not _OUR_CAST.fullmatch(name)]
     positions = {name: position for position, name in enumerate(operators)}
     fallen: set[int] = set()
     unknown = []
@@ -118,7 +124,9 @@ def placement(
         # A region is named after its first and last layer.
         fallen |= set(range(min(named), max(named) + 1)) if named and "..." in layer else named
         # Shuffles that TensorRT adds around a dense layer move no data.
-        if not named and not re.search("shuffle|squeeze|reshape|reformat|nvm", layer, re.I):
+        if not named and not re.search(
+            f"shuffle|squeeze|reshape|reformat|nvm|{_OUR_CAST.pattern}", layer, re.I
+        ):
             unknown.append(layer)
     names = [operators[position] for position in sorted(fallen)] + unknown
     total = len(operators) + len(unknown)

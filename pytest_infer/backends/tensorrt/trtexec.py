@@ -10,11 +10,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_infer.backends import drivers
+from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, open_session
 from pytest_infer.backends.protocol import Arrays, BuildJob, Calibration, Case, EngineInfo, Tensor
@@ -66,8 +67,12 @@ class _ProgramBackend:
         ]
         runtime = {"tensorrt": version, **drivers.CUDA.version()}
         info = facts.info(
-            case, inputs=inputs, device_name=name, power_mode=drivers.power_mode(), runtime=runtime
+            case, inputs=inputs, device_name=name, power_mode=jetson.power_mode(), runtime=runtime
         )
+        if version == "7":
+            info = replace(
+                info, notes=[*info.notes, "trtexec 7.1 profiles the calls that it times, which slows them"]
+            )
         return TrtexecEngine(info, [f"--loadEngine={built / PLAN_FILE}", selector], facts)
 
 
@@ -97,6 +102,7 @@ def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool
     workspace_mb = request.options.workspace_mb
     arguments = [f"--onnx={request.model.name}", f"--saveEngine={request.plan}", selector, "--verbose"]
     arguments += program.known("--skipInference", "--buildOnly")[:1] + program.known("--noTF32")
+    arguments += program.known(f"--timingCacheFile={request.timing_cache.name}")
     if program.version == "7":
         arguments += program.known("--explicitBatch")
     if "--memPoolSize" not in program.flags:
@@ -160,7 +166,8 @@ class TrtexecEngine:
             folder = Path(name)
             for index, values in enumerate(inputs.values()):
                 values.tofile(folder / f"input{index}")
-            files = ",".join(f"'{name}':input{index}" for index, name in enumerate(inputs))
+            # Before 8.4, quotes would count as part of a name, and its input would silently be random.
+            files = ",".join(f"{name}:input{index}" for index, name in enumerate(inputs))
             self._program.run([*self._arguments, f"--loadInputs={files}", *arguments], folder)
             try:
                 yield folder
@@ -190,7 +197,8 @@ class TrtexecEngine:
 
     def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
         length = (f"--warmUp={_WARM_UP_MS}", "--duration=0", f"--iterations={calls}")
-        with self._ran(inputs, *length, "--exportProfile=profile.json") as folder:
+        # Version 7.1 makes its profiler only for --dumpProfile, and crashes without one.
+        with self._ran(inputs, *length, "--dumpProfile", "--exportProfile=profile.json") as folder:
             records = json.loads((folder / "profile.json").read_text(errors="replace"), strict=False)
             return self._facts.profile(
                 (each["name"], each["averageMs"]) for each in records if "name" in each

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_infer.backends import drivers
+from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.protocol import Case
 from pytest_infer.backends.torch.engine import TorchEngine
 from pytest_infer.backends.torch.network import Tensors, named_outputs
@@ -37,7 +37,7 @@ class CudaEngine(TorchEngine):
             device=str(elsewhere.pop()) if elsewhere else case.device,
             precision="tf32" if uses_tf32 and self.info.precision == "fp32" else self.info.precision,
             device_name=torch.cuda.get_device_name(index),
-            power_mode=drivers.power_mode(),
+            power_mode=jetson.power_mode(),
             runtime={**self.info.runtime, **versions, **drivers.CUDA.version()},
         )
 

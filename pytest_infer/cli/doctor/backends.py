@@ -1,4 +1,4 @@
-"""Asks each backend for its devices, in a child process, so that a broken SDK spoils one line."""
+"""Runs a tiny model on each backend, in child processes, so that a broken SDK spoils one line."""
 
 from __future__ import annotations
 
@@ -7,53 +7,71 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from pytest_infer.backends.protocol import Case
+from pytest_infer.backends import registry
+from pytest_infer.backends.abilities import HasReference, SupportsFromOnnx, has
 from pytest_infer.backends.tensorrt import trtexec_program
-from pytest_infer.engine.client import LoadedEngine
-from pytest_infer.engine.pool import ProcessKind
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.engine.binding import bind
 from pytest_infer.engine.progress import Progress
+from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
-from pytest_infer.errors import BackendUnavailable, EngineError, InferError
-from pytest_infer.settings import Settings
+from pytest_infer.engine.spec import CaseSpec
+from pytest_infer.errors import (
+    BackendUnavailable,
+    EngineError,
+    InferError,
+    InputError,
+    Unavailable,
+    Unsupported,
+)
+from pytest_infer.settings import Settings, options_for
 from pytest_infer.wording import listed
 
 _AT_ONCE = 6
-_TIMEOUT_S = 90
+_TIMEOUT_S, _BUILD_TIMEOUT_S = 90, 600
+# int8 is off by a few percent.
+_MAX_ERROR = 0.2
+# Converting may import a framework, which several threads must not do at once.
+_CONVERTING = threading.Lock()
 _NAMED_DEVICES = 8
 # A runtime is packaged under several names, and which one is installed is worth knowing.
 _PACKAGES = {
-    ("cpu", "cuda", "dcu", "onnxruntime"): r"onnxruntime(-(?!extensions|genai|tools).+)?",
+    ("cpu", "cuda", "dcu", "onnxruntime"): r"onnxruntime(-(?!extensions|genai|tools|qnn).+)?",
     ("dla", "tensorrt"): r"tensorrt(-cu\d+)?",
     ("litert",): r"ai-edge-litert|tflite-runtime",
     ("torch", "torch-cuda"): r"torch",
+    ("qnn",): r"onnxruntime(-qnn)?",
+    ("vela",): r"ethos-u-vela|ai-edge-litert",
     ("openvino",): r"openvino",
     ("tensorflow", "tensorflow-gpu", "tftrt"): r"tensorflow(-(cpu|gpu|rocm|macos|aarch64))?|tf-nightly",
 }
 
+State = Literal["ok", "found", "absent", "broken"]
+
 
 @dataclass(frozen=True)
 class BackendStatus:
-    state: Literal["ok", "absent", "broken"]
+    state: State
     text: str
 
 
-def each(backends: Sequence[str]) -> Iterator[BackendStatus]:
+def each(backends: Sequence[str], options: Mapping[str, Any]) -> Iterator[BackendStatus]:
     """In the order given, each as soon as it is known."""
     stop = threading.Event()
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         try:
-            yield from threads.map(partial(_probe, stop), backends)
+            yield from threads.map(partial(_probe, stop, options), backends)
         finally:
             stop.set()
 
@@ -63,50 +81,84 @@ class _Deadline(Progress):
 
     def __init__(self, stop: threading.Event) -> None:
         self._stop = stop
-        self._deadline_s = time.monotonic() + _TIMEOUT_S
+        self.allow(_TIMEOUT_S)
+
+    def allow(self, seconds: float) -> None:
+        self._allowed_s, self._deadline_s = seconds, time.monotonic() + seconds
 
     def tick(self) -> None:
         if self._stop.is_set() or time.monotonic() > self._deadline_s:
-            raise EngineError(f"It gave no answer in {_TIMEOUT_S} s. Check its driver and its device.")
+            raise EngineError(f"It gave no answer in {self._allowed_s:g} s. Check its driver and its device.")
+
+    def waiting(self, text: str) -> None:
+        self.tick()
 
     def show(self, text: str) -> None:
         self.tick()
 
 
-def _probe(stop: threading.Event, name: str) -> BackendStatus:
-    with closing(Session(Settings(), uuid.uuid4().hex, _Deadline(stop))) as session:
-        try:
-            devices = list(session.inventory.devices(name))
-            if name == "cpu":
-                _compute(session)
-            versions = _versions(name)
-        except BackendUnavailable as error:
-            return BackendStatus("absent", error.reason)
-        except InferError as error:
-            return BackendStatus("broken", str(error))
-        backend = session.inventory.backend(name)
-    places = f"{'cores' if backend.device_kind == 'cpu' else 'devices'} {listed(devices, _NAMED_DEVICES)}"
-    return BackendStatus("ok", "; ".join(filter(None, [versions, places, " ".join(backend.precisions)])))
-
-
-def _compute(session: Session) -> None:
-    """An import can succeed where the first kernel crashes, so the default backend runs a model."""
-    from onnx import TensorProto, helper, save
-
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "square", [x], [y])
-    case = Case(batch=1, precision="fp32", device="0", threads=1, options={})
+def _probe(stop: threading.Event, options: Mapping[str, Any], name: str) -> BackendStatus:
+    deadline = _Deadline(stop)
+    # The cache is new, so that the build is really made.
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "square.onnx")
-        save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
-        # The process that looked for devices is idle, and has imported the runtime.
-        kind = ProcessKind("cpu", 1, "build")
-        engine = LoadedEngine(
-            session.pool, kind, path, case, title="a tiny model", cpus=(), timeout_s=_TIMEOUT_S
+        settings = Settings(cache=Path(folder, "cache"), options=options)
+        with closing(Session(settings, uuid.uuid4().hex, deadline)) as session:
+            try:
+                devices = list(session.inventory.devices(name))
+                deadline.allow(_BUILD_TIMEOUT_S)
+                state, remark = _try_model(session, settings, name, Path(folder))
+                versions = _versions(name)
+            except Unavailable as error:
+                return BackendStatus(
+                    "absent", error.reason if isinstance(error, BackendUnavailable) else str(error)
+                )
+            except InferError as error:
+                return BackendStatus("broken", str(error))
+            backend = session.inventory.backend(name)
+    places = f"{'cores' if backend.device_kind == 'cpu' else 'devices'} {listed(devices, _NAMED_DEVICES)}"
+    return BackendStatus(
+        state, "; ".join(filter(None, [versions, places, " ".join(backend.precisions), remark]))
+    )
+
+
+def _try_model(session: Session, settings: Settings, name: str, folder: Path) -> tuple[State, str]:
+    """An import can succeed where the compiler fails, or the first kernel crashes or gives nonsense."""
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+    from pytest_infer.tiny_models import models
+    from pytest_infer.tiny_models.convert import for_backend
+
+    backend, source = session.inventory.backend(name), models.stack(folder / "tiny.onnx", depth=0)
+    inputs = {"x": np.random.default_rng(0).random((1, *models.IMAGE), np.float32)}
+    (expected,) = ReferenceEvaluator(onnx.load(source)).run(None, inputs)
+    options = options_for(name, settings.options)
+    if name == "onnxruntime" and "provider" not in options:
+        return "found", "no model was run, since that needs --option=provider=NAME"
+    with ExitStack() as stack:
+        allocator = session.allocator(settings, name)
+        stack.callback(allocator.release)
+        with _CONVERTING:
+            spec = CaseSpec(for_backend(backend, source), name, backend.precisions[0], 1, options)
+        runner = stack.enter_context(
+            closing(Runner(session, allocator, settings, spec, Dataset.from_arrays(inputs)))
         )
-        square = engine.run({"x": np.full((1, 1), 3, np.float32)})["y"].item()
-    if square != 9:
-        raise EngineError(f"ONNX Runtime makes 3 times 3 come to {square}. Install it again.")
+        try:
+            engine = runner.engine()
+        except InferError as error:
+            takes_it = registry.is_built_in(name) or has(backend, SupportsFromOnnx)
+            if takes_it or not (isinstance(error, InputError | Unsupported) or has(backend, HasReference)):
+                raise
+            return "found", "no model was run, since it takes no ONNX file and has no from_onnx"
+        outputs = list(engine.run(bind(inputs, engine.info.inputs)).values())
+    expected = np.asarray(expected)
+    if [each.shape for each in outputs] != [expected.shape]:
+        raise EngineError("A tiny model runs, and its output has the wrong shape. Install the runtime again.")
+    if (error_share := np.linalg.norm(outputs[0] - expected) / np.linalg.norm(expected)) > _MAX_ERROR:
+        raise EngineError(
+            f"A tiny model runs, and its answers are off by {error_share:.0%}. Install the runtime again."
+        )
+    return "ok", "on its simulator, so timings are not the device's" * engine.info.simulated
 
 
 def _versions(backend: str) -> str:

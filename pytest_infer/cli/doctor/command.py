@@ -11,7 +11,7 @@ import sys
 from importlib.metadata import version
 
 from pytest_infer import settings
-from pytest_infer.backends import drivers, registry
+from pytest_infer.backends import jetson, registry
 from pytest_infer.cli import terminal
 from pytest_infer.cli.doctor import backends
 from pytest_infer.cli.doctor import machine as disturbances
@@ -28,6 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="BACKEND",
         help="check only these, and require them to work (default: all)",
     )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option for the backends; repeatable",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     for name in named:
         registry.address_of(name)
+    options = settings.checked(settings.assignments, arguments.option, "--option")
     _describe_machine()
     # This runs before the backends are tried, since trying them would show up as load on the CPUs.
     problems = disturbances.find()
@@ -45,10 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
     names = named or list(dict.fromkeys([_DEFAULT, *registry.names()]))
     room = max(map(len, names)) + 2
     lacking = []
-    for name, finding in zip(names, backends.each(names), strict=True):
+    for name, finding in zip(names, backends.each(names, options), strict=True):
         terminal.say(finding.text, f"  {name:<{room}}{finding.state:<8}")
         sys.stdout.flush()
-        lacking += [name] if finding.state != "ok" and name in (named or [_DEFAULT]) else []
+        lacking += [name] if finding.state in ("absent", "broken") and name in (named or [_DEFAULT]) else []
     print("\ntiming")
     all_clear = (
         "Nothing found that would disturb it." if sys.platform == "linux" else "Examined on Linux only."
@@ -66,5 +74,9 @@ def _describe_machine() -> None:
     facts = machine.fingerprint()
     packages = ", ".join(f"{name} {version(name)}" for name in ("pytest-infer", "pytest"))
     terminal.say(f"{packages}, Python {platform.python_version()}, {facts['system']} {facts['architecture']}")
-    power = f", power mode {mode}" if (mode := drivers.power_mode()) else ""
+    power = f", power mode {mode}" if (mode := jetson.power_mode()) else ""
     terminal.say(f"{facts['cpu']}, {counted(len(cores.usable_cores()), 'usable core')}{power}")
+    if module := jetson.module():
+        terminal.say("; ".join(filter(None, [module, jetson.clocks()])))
+    if advice := jetson.offline_cores_advice():
+        terminal.say(advice)

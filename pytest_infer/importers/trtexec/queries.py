@@ -59,7 +59,8 @@ def placement_of(log: str) -> tuple[list[str], list[str]] | None:
             and not _SECTION.search(line)
         ):
             # Version 7 lists them on the next line, with commas.
-            layers[section[1].lower()] += [name for part in line.split(",") if (name := part.strip(" {}"))]
+            names = (part.strip(" {}") for part in line.split(","))
+            layers[section[1].lower()] += [name for name in names if name and not name.endswith("[Constant]")]
     return layers["dla"], layers["gpu"]
 
 

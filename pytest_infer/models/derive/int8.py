@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper, version_converter
-from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
+from onnxruntime.quantization import QuantFormat, QuantType, quantize, quantize_dynamic, quantize_static
 
 from pytest_infer.models.derive import float_layers, weights
 from pytest_infer.models.derive.float_layers import FloatLayers
@@ -100,6 +100,27 @@ class Quantiser:
             sort_for_branches(model.graph)
         only = [node for node in all_nodes(model) if node.name in later_names]
         return self._dynamic_pass(model, only=only) if only else model
+
+    def for_qnn(self) -> ModelProto:
+        """uint8 throughout, with the ranges that Qualcomm's NPU demands of some operators."""
+        from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config, qnn_preprocess_model
+
+        prepared, fused = self._saved(self._load(), "prepared.onnx"), self.path.parent.with_name("fused.onnx")
+        # This joins the pieces of a GELU, which the NPU has only as a whole.
+        if qnn_preprocess_model(prepared, fused, save_as_external_data=self.is_large):
+            prepared = fused
+        model = files.load(prepared)
+        kept = float_layers.named_by_user(model, self.keep_float)
+        excluded, result = _named(kept), self.path.parent.with_name("static.onnx")
+        prepared = self._saved(model, "named.onnx")
+        config = get_qnn_qdq_config(
+            prepared, _Reader(self.batches()), activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
+        )
+        config.nodes_to_exclude, config.use_external_data_format = excluded, self.is_large
+        quantize(prepared, result, config)
+        model = onnx.load(result)
+        _skip_rounding(model, set(excluded), {name for node in kept for name in (*node.input, *node.output)})
+        return model
 
     def _load(self) -> ModelProto:
         model = files.load(self.path)

@@ -62,6 +62,7 @@ class Recipe:
 FP16 = Recipe("fp16", "fp16")
 STATIC_INT8 = Recipe("static int8", "int8", "int8 derived by static quantisation", calibrated=True)
 SYMMETRIC_INT8 = Recipe("symmetric int8", "int8", "int8 derived by symmetric quantisation", calibrated=True)
+QNN_INT8 = Recipe("qnn int8", "int8", "int8 derived by Qualcomm's recipe", calibrated=True)
 DYNAMIC_INT8 = Recipe("dynamic int8", "int8", "int8 derived by dynamic quantisation, without calibration")
 
 
@@ -69,13 +70,13 @@ def recipe_for(
     precision: str,
     outline: OnnxOutline,
     *,
-    symmetric: bool = False,
+    int8: Recipe | None = None,
     keep_float: Sequence[str] = (),
     is_first: bool = False,
 ) -> Recipe:
     # Dynamic quantisation makes convolutions several times slower, but branches cannot be calibrated.
     operators = outline.operators if is_first else outline.outer_operators
-    int8 = SYMMETRIC_INT8 if symmetric else STATIC_INT8 if operators & _CONVOLUTIONS else DYNAMIC_INT8
+    int8 = int8 or (STATIC_INT8 if operators & _CONVOLUTIONS else DYNAMIC_INT8)
     return replace(FP16 if precision == "fp16" else int8, keep_float=tuple(keep_float), is_first=is_first)
 
 
@@ -140,8 +141,12 @@ def _converted(path: Path, recipe: Recipe, batches: Batches, is_large: bool) -> 
         from pytest_infer.models.derive.int8 import Quantiser
 
         quantiser = Quantiser(path, is_large, batches, recipe.keep_float, recipe.is_first)
-        symmetric = recipe.name == SYMMETRIC_INT8.name
-        model = quantiser.statically(symmetric=symmetric) if recipe.calibrated else quantiser.dynamically()
+        if recipe.name == QNN_INT8.name:
+            model = quantiser.for_qnn()
+        elif recipe.calibrated:
+            model = quantiser.statically(symmetric=recipe.name == SYMMETRIC_INT8.name)
+        else:
+            model = quantiser.dynamically()
     if not recipe.is_first:
         sort_for_branches(model.graph)
     return model, "; ".join(filter(None, notes))

@@ -14,14 +14,14 @@ from locations import DOUBLES
 from pytest_infer.backends.kneron import script
 from pytest_infer.backends.kneron.backend import KneronBackend
 from pytest_infer.backends.kneron.toolchain import Toolchain
-from pytest_infer.conformance import models
 from pytest_infer.errors import Unavailable
+from pytest_infer.tiny_models import models
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the double is started by a shell script")
 
 BOARDS = DOUBLES / "boards"
 HEADER = """
-    from pytest_infer.conformance.models import IMAGE
+    from pytest_infer.tiny_models.models import IMAGE
 
     images = np.random.default_rng(0).random((6, *IMAGE), np.float32)
     dataset = Dataset.from_arrays(images)

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from pytest_infer.backends.litert.build import packed
-from pytest_infer.conformance import models, to_litert
+from pytest_infer.tiny_models import models, to_litert
 
 def pytest_sessionstart():
     net = to_litert.convert(models.stack(Path("net.onnx"), width=int(os.environ.get("WIDTH", 8))))
@@ -113,7 +113,7 @@ def test_quantised_ports_and_mistakes(suite):
         "test_wrong[relu-litert-fp32-b1]": 'Set precisions=["int8"]',
         "test_wrong[net-litert-fp32-b1]": "Run it on backend cpu",
         "test_wrong[cut-litert-fp32-b1]": "cut short or damaged",
-        "test_not_derived[litert-int16-b1]": "does not derive int16",
+        "test_not_derived[litert-int16-b1]": "int16 cannot be derived",
         "test_signature[litert-int8-b1]": "Did you mean 'serving_default'?",
         "test_option[litert-int8-b1]": "Did you mean 'delegate'?",
     }.items():
@@ -212,7 +212,7 @@ def test_a_stale_signature_runs_and_init_gives_the_true_reason(suite):
     from ai_edge_litert import schema_py_generated as schema
 
     from pytest_infer.backends.litert.build import packed
-    from pytest_infer.conformance import to_litert
+    from pytest_infer.tiny_models import to_litert
 
     writer = to_litert._Writer()
     writer.add("RELU", writer.add("RELU", writer.activation([4])))

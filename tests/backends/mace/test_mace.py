@@ -11,8 +11,8 @@ from locations import DOUBLES
 
 from pytest_infer.backends.mace import adb
 from pytest_infer.backends.mace.backend import MaceBackend
-from pytest_infer.conformance import models
 from pytest_infer.errors import Unavailable
+from pytest_infer.tiny_models import models
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the double of adb needs Linux")
 
@@ -26,7 +26,7 @@ PROPERTIES = """\
 """
 HEADER = """
     from pathlib import Path
-    from pytest_infer.conformance.models import IMAGE
+    from pytest_infer.tiny_models.models import IMAGE
 
     images = np.random.default_rng(0).random((4, *IMAGE), np.float32)
     pytestmark = pytest.mark.infer(
@@ -51,6 +51,8 @@ def phones(tmp_path, monkeypatch, quick_python):
             f"#!{quick_python}\nimport sys\nsys.path.append({str(BOARDS)!r})\n"
             f"import {module}\n{module}.main()\n"
         )
+    (program.parents[1] / "lib").mkdir()
+    (program.parents[1] / "lib/libc++_shared.so").write_bytes(b"The NDK's C++ library.")
     for serial in SERIALS:
         (tmp_path / "phones" / serial / "tmp").mkdir(parents=True)
         (tmp_path / "phones" / serial / "state").write_text("device")

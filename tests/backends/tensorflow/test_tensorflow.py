@@ -143,7 +143,7 @@ def test_the_gpu_backends_against_doubles(doubles):
     require_module("tensorflow")
     doubles.test("""
         from pytest_infer.backends import registry
-        from pytest_infer.conformance import models, to_tensorflow
+        from pytest_infer.tiny_models import models, to_tensorflow
 
         GPU, TRT = "fake_tensorflow:Gpu", "fake_tensorflow:TfTrt"
 

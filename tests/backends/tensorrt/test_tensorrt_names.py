@@ -1,6 +1,7 @@
 """The doubles have only names that the real bindings have, and the backends use only the doubles' names."""
 
 import ast
+import ctypes
 import json
 import os
 import re
@@ -9,9 +10,10 @@ import sys
 
 import pytest
 from locations import DOUBLES, ROOT
-from prerequisites import absent, require_downloads, require_module
+from prerequisites import absent, require_downloads
 
 from conftest import compile_library
+from pytest_infer.backends.tensorrt import cuda
 
 BACKENDS = ROOT / "pytest_infer/backends/tensorrt"
 RELEASES = {
@@ -46,10 +48,9 @@ def names_in(module, **environment):
     return json.loads(run.stdout)
 
 
-def real_bindings(requirement, folder):
-    """The bindings import without a GPU once empty libraries stand in for TensorRT's own."""
+def install(requirement, folder):
     require_downloads()
-    install = [
+    command = [
         sys.executable,
         "-m",
         "pip",
@@ -58,9 +59,14 @@ def real_bindings(requirement, folder):
         "--only-binary=:all:",
         f"--target={folder}",
     ]
-    run = subprocess.run([*install, requirement], capture_output=True, text=True)
+    run = subprocess.run([*command, requirement], capture_output=True, text=True)
     if run.returncode:
         absent(f"{requirement} cannot be installed here: {run.stderr[-200:]}")
+
+
+def real_bindings(requirement, folder):
+    """The bindings import without a GPU once empty libraries stand in for TensorRT's own."""
+    install(requirement, folder)
     extension = folder / "tensorrt_bindings/tensorrt.so"
     wanted = subprocess.run(["nm", "-Du", extension], capture_output=True, text=True, check=True).stdout
     symbols = [name for name in re.findall(r" U (\S+)", wanted) if "@" not in name and "Py" not in name]
@@ -83,30 +89,35 @@ def test_the_double_of_tensorrt_matches_the_real_bindings(tmp_path, version):
     assert ("BuilderFlag.FP16" in double) == ("BuilderFlag.FP16" in real)
 
 
-def test_the_double_of_cuda_matches_the_real_bindings():
-    require_module("cuda.bindings")
-    real, double = (
-        names_in("cuda.bindings.runtime"),
-        names_in("cuda.bindings.runtime", PYTHONPATH=str(DOUBLES)),
-    )
-    assert len(real) > 500
-    assert double.keys() - real.keys() == set()
-    for name, (arguments, _) in double.items():
-        if arguments:
-            signature = real[name][1].partition("\n")[0]
-            assert re.search(".*".join(arguments), signature), signature
-            assert signature.count(",") == len(arguments) - 1, signature
+@pytest.mark.parametrize("release", ["cu11==11.4.*", "cu12==12.6.*"])
+def test_the_double_of_the_driver_and_our_calls_match_nvidias_header(tmp_path, release):
+    """These are the CUDA releases of JetPack 5 and 6.1."""
+    install(f"nvidia-cuda-runtime-{release}", tmp_path)
+    header = next(tmp_path.rglob("cuda.h"))
+    flags = ["-DAPI=cu", "-DCOUNT=DeviceGetCount", f'-DREAL_HEADER="{header}"']
+    compile_library(tmp_path / "libcuda.so", DOUBLES / "driver.c", *flags)
+    text = header.read_text()
+    for name, arguments in cuda.SIGNATURES.items():
+        plain = name.removesuffix("_v2")
+        assert bool(re.search(rf"#define {plain} +\S*{plain}_v2", text)) == (name != plain), name
+        declared = re.search(rf"CUDAAPI {plain}\((.*)\);", text)[1].split(",")
+        assert list(map(size_of, declared)) == list(map(ctypes.sizeof, arguments)), name
+
+
+def size_of(parameter):
+    return 4 if "*" not in parameter and re.search(r"\b(int|CUdevice|CUresult)\b", parameter) else 8
 
 
 def test_every_name_that_the_backends_call_is_in_the_doubles():
     """This covers the paths that no test takes, too."""
-    holders = re.compile(r"(self\._)?(trt|builder|config|network|parser|runtime|engine|context|cuda)\b")
+    holders = re.compile(r"(self\._)?(trt|builder|config|network|parser|runtime|engine|context|timings)\b")
     known = {"__version__"}
-    for module in ("tensorrt", "cuda.bindings.runtime"):
-        known |= {name.rpartition(".")[2] for name in names_in(module, PYTHONPATH=str(DOUBLES))}
+    for version in ("8.6.1", "10.3.0"):
+        names = names_in("tensorrt", PYTHONPATH=str(DOUBLES), FAKE_TRT=version)
+        known |= {name.rpartition(".")[2] for name in names}
     used = {
         node.attr
-        for file in ("api.py", "engine.py", "cuda.py")
+        for file in ("api.py", "engine.py")
         for node in ast.walk(ast.parse((BACKENDS / file).read_text()))
         if isinstance(node, ast.Attribute) and holders.match(ast.unparse(node.value))
     }

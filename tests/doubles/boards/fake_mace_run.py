@@ -69,6 +69,8 @@ def print_profile(graph, weights, flowing, times_ms, rounds):
 
 
 def main():
+    if not Path(os.environ.get("LD_LIBRARY_PATH", ""), "libc++_shared.so").exists():
+        sys.exit('CANNOT LINK EXECUTABLE "./mace_run": library "libc++_shared.so" not found')
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in TEXT_FLAGS:
         parser.add_argument(f"--{name}", default="")

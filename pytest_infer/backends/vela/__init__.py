@@ -1,0 +1,1 @@
+"""Backend `vela`, for Arm's Ethos-U NPUs."""

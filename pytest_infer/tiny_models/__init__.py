@@ -1,0 +1,1 @@
+"""Tiny models in each backend's own format, for the conformance kit and for `doctor`."""

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.hooks.options import read_sources
-from pytest_infer.settings import SETTINGS, Sources
+from pytest_infer.settings import SETTINGS, Sources, assignments
 
 BY_NAME = {setting.name: setting for setting in SETTINGS}
 
@@ -124,3 +124,8 @@ def test_quotes_in_an_ini_file_are_no_part_of_a_value(suite):
     settings = read_sources(suite.pytester.parseconfig("-p", "infer")).resolve()
     assert (settings.target, settings.duration_s) == ("ci", 0.5)
     assert settings.reports == (suite.path / "a.json",)
+
+
+def test_an_option_is_a_number_only_if_it_would_be_written_the_same():
+    given = ["version=1.10", "scale=1.5", "cores=4", "id=007", "small=0.00001", "fast=TRUE"]
+    assert list(assignments(given).values()) == ["1.10", 1.5, 4, "007", 0.00001, True]

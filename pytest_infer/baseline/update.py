@@ -170,7 +170,8 @@ def _advance_timings(entry: Result, today: Result, result: Result, *, other_batc
     if today.timed_on and (faster or first or elsewhere):
         entry.machine, entry.runtime, entry.threads = today.machine, today.runtime, today.threads
     unpaired = any("unjudged" in verdicts("paired", prefix) for prefix in today.timed_on)
-    if faster or first or unpaired or not entry.model_sha256:
+    more_complete = today.source == "estimated" and len(today.fallbacks) < len(entry.fallbacks)
+    if faster or first or unpaired or more_complete or not entry.model_sha256:
         entry.model_sha256, entry.source_sha256 = today.model_sha256, today.source_sha256
         entry.options, entry.computed_in, entry.fallbacks = today.options, today.computed_in, today.fallbacks
         entry.metrics |= {

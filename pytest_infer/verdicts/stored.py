@@ -11,10 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_infer.results import timed_on
-from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check, Result, Verdict
-from pytest_infer.verdicts import percentiles
+from pytest_infer.verdicts import percentiles, placement
 from pytest_infer.verdicts.differences import differences, like
 from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import figure
@@ -80,11 +79,10 @@ def checks(
 
 def _of_an_estimate(check: Check, today: Result, saved: Result) -> Check:
     """An estimate leaves out the layers on the CPU, so moving one there would look like a gain."""
-    if len(today.fallbacks) > len(saved.fallbacks) and check.verdict != "regressed":
-        moved = {name: why for name, why in today.fallbacks.items() if name not in saved.fallbacks}
+    if (moved := placement.newly_fallen(today, saved)) and check.verdict != "regressed":
         message = (
             f"{check.metric} regressed by an unknown amount: more layers run on the CPU "
-            f"than in the baseline, and the estimate leaves them out: {listed_fallbacks(moved)}"
+            f"than in the baseline, and the estimate leaves them out: {moved}"
         )
         return replace(check, verdict="regressed", change=None, message=message)
     if len(today.fallbacks) < len(saved.fallbacks) and check.verdict != "improved":

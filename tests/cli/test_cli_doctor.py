@@ -9,11 +9,25 @@ from pytest_infer.cli.doctor import backends, machine
 
 BACKENDS = """
     import os, time
-    from pytest_infer import Unavailable
+    from pytest_infer import InputError, Unavailable
+    from pytest_infer.backends.onnxruntime.cpu import CpuBackend
 
-    class Works:
-        precisions, device_kind, build, load = ("int8",), "npu", None, None
+    class Works(CpuBackend):
+        precisions, device_kind = ("int8",), "npu"
         def devices(self): return ["a", "b"]
+
+    class CannotBuild(Works):
+        def build(self, job): raise RuntimeError("cudaErrorInsufficientDriver")
+
+    class OwnFormat(Works):
+        def build(self, job): raise InputError("It is no .npu file.")
+
+    class Wrong(Works):
+        def load(self, built, case):
+            engine = super().load(built, case)
+            run = engine.run
+            engine.run = lambda inputs: run({"x": inputs["x"][:, ::-1].copy()})
+            return engine
 
     class Absent(Works):
         def devices(self): raise Unavailable("Plug it in.")
@@ -42,6 +56,20 @@ def test_only_the_default_backend_decides_the_status(boards, monkeypatch):
     assert "Absent absent Plug it in." in said.text
     assert "Crashes broken The engine exited with status 7" in said.text
     assert said.out.endswith("Ready: cpu.\n")
+
+
+def test_ok_means_that_a_model_was_built_and_gave_the_right_answers(boards):
+    said = command("doctor", *boards("CannotBuild", "OwnFormat", "Wrong"))
+    assert said.status == 1
+    assert re.search("CannotBuild broken .*cudaErrorInsufficientDriver", said.text)
+    assert "OwnFormat found devices a, b; int8; no model was run" in said.text
+    assert "Wrong broken A tiny model runs, and its answers are off by" in said.text
+
+
+def test_a_vendors_backend_and_one_that_needs_an_option(doubles):
+    said = command("doctor", "dla", "onnxruntime", "--option=onnxruntime:provider=cpu")
+    assert said.status == 0
+    assert re.search("dla ok .*onnxruntime ok", said.text)
 
 
 def test_named_backends_are_required_and_a_hang_ends(boards, monkeypatch):

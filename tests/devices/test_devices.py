@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from pytest_infer.devices import cores
 from pytest_infer.devices.locks import DeviceRequest, Lease
 from pytest_infer.devices.visibility import physical_names
+from pytest_infer.tiny_models import models
 
 BOARD = """
     import time
@@ -204,3 +205,26 @@ def test_a_lease_and_the_lock_of_an_earlier_release_exclude_each_other(tmp_path)
     mine.release()
     with earlier:
         assert earlier.is_locked
+
+
+def test_one_gpu_has_one_lock_whatever_names_it(doubles, monkeypatch):
+    models.stack(doubles.path / "model.onnx", width=8)
+    doubles.test("""
+        @pytest.mark.infer(model="model.onnx")
+        def test_it(infer):
+            infer.run({"x": np.zeros((1, 3, 16, 16), np.float32)})
+    """)
+    by_provider = ["--infer-backend=onnxruntime", "--infer-option=provider=cuda"]
+    second_gpu = [
+        ("0,1", ["--infer-backend=tensorrt", "--infer-devices=1"]),
+        ("1", ["--infer-backend=cuda"]),
+        ("GPU-a1", ["--infer-backend=trtexec"]),
+        ("1,0", [*by_provider, "--infer-option=provider.device_id=0"]),
+        ("1,0", ["--infer-backend=dla", "--infer-option=gpu_fallback=true"]),
+    ]
+    for number, (visible, arguments) in enumerate(second_gpu):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setenv("FAKE_PROVIDER", "CUDAExecutionProvider" * ("cuda" in " ".join(arguments)))
+        doubles.run(f"--infer-lease-dir=locks{number}", *arguments).assert_outcomes(passed=1)
+        locks = {path.stem for path in (doubles.path / f"locks{number}").glob("gpu-a*.lock")}
+        assert locks == {"gpu-" + "a1" * 16}, arguments

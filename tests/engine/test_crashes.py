@@ -1,5 +1,7 @@
 import pytest
 
+from pytest_infer.settings import Settings
+
 pytestmark = pytest.mark.usefixtures("new_engines")
 
 FRAGILE = """
@@ -175,3 +177,31 @@ def test_in_process_runs_in_pytest_and_keeps_the_traceback(suite):
     run.assert_outcomes(passed=2, failed=1)
     run.stdout.fnmatch_lines(["own.py:*: ZeroDivisionError"])
     assert "no guard against a crash" in run.rows["test_same_process[python-fp32-b1]"]["notes"][0]
+
+
+def test_a_build_has_a_time_limit_of_its_own(suite):
+    suite.write(
+        "slow.py",
+        """
+        import time
+        from pytest_infer.backends.python import PythonBackend
+
+        class Builder(PythonBackend):
+            def build(self, job):
+                time.sleep(float(job.case.options["seconds"]))
+                return job.model
+        """,
+    )
+    suite.write("model.py", "def load(case): return lambda inputs: {'y': 1}")
+    suite.test("""
+        @pytest.mark.infer(model="model.py", backends=["slow:Builder"])
+        def test_it(infer):
+            infer.run({})
+    """)
+    run = suite.run("--infer-option=seconds=600", "--infer-build-timeout=0.3")
+    assert "raise --infer-build-timeout" in run.text
+    assert Settings().build_limit_s == 8 * 3600
+    assert (Settings(timeout_s=5).build_limit_s, Settings(timeout_s=5, build_timeout_s=9).build_limit_s) == (
+        5,
+        9,
+    )

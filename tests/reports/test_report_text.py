@@ -230,4 +230,9 @@ def test_rows_may_lack_anything(report):
     assert "4.250" in report(".md", sparse())
     assert len(report(".csv", sparse())) == len(sparse())
     assert report(".bencher.json", sparse())["a.py::test_again"] == {"throughput": {"value": 2}}
-    assert [report(suffix, []) for suffix in (".csv", ".bencher.json", ".gab-bigger.json")] == [[], {}, []]
+    assert [report(suffix, []) for suffix in (".csv", ".bencher.json")] == [[], {}]
+
+
+def test_a_file_for_github_action_benchmark_is_never_empty(report):
+    assert report(".gab-bigger.json", []) == [{"name": "passed cases", "unit": "cases", "value": 0}]
+    assert report(".gab-smaller.json", []) == [{"name": "failed cases", "unit": "cases", "value": 0}]

@@ -57,7 +57,10 @@ def estimate(model: Path, arguments: Sequence[str]) -> Estimate:
         )
         summaries = list(folder.glob("model_summary_*.csv"))
         if run.returncode or not summaries:
-            last = "\n".join(run.stdout.strip().splitlines()[-_SHOWN_LINES:])
+            lines = run.stdout.strip().splitlines()
+            last = "\n".join(
+                [line for line in lines if re.search(r"\b[Ee]rror:", line)] or lines[-_SHOWN_LINES:]
+            )
             raise EngineError(f"Vela cannot compile {model} with {' '.join(arguments)}:\n{last}")
         summary = _rows(summaries[0].read_text(encoding="utf-8"))[0]
         tables = ElementTree.fromstring(

@@ -13,7 +13,7 @@ from pytest_infer.gate.regression import data
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import is_factory
 from pytest_infer.results.schema import UNSETTLED, Check, Result
-from pytest_infer.verdicts import match, resources
+from pytest_infer.verdicts import match, placement, resources
 from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.stored import unjudged
 
@@ -29,6 +29,7 @@ def completed(context: Context) -> Judgement:
     notes = []
     if entry.batch == result.batch or not result.renamed_from:
         checks += resources.model_size(result, entry, context.tolerances) + match.unmeasured(result, entry)
+    checks += placement.on_simulator(result, entry)
     if entry.key != result.key:
         model = f" of model {entry.model}" if entry.model != result.model else ""
         whose = f"{context.other_case.title}'s case" if context.other_case else "the baseline's entry"

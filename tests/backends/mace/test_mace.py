@@ -142,7 +142,8 @@ def test_figures_fallbacks_and_a_profile_on_the_chosen_phone(mace, phones):
         run.rows[f"test_{name}-b4]"] for name in ("gpu[mace-fp16", "gpu[mace-int8", "cpu[mace-fp16")
     )
     metrics = gpu["metrics"]
-    assert (gpu["device"], gpu["machine"]["device"]) == (SERIALS[1], "Double 9 msmnile GPU")
+    # The host is no part of the machine, so stored timings follow the phone.
+    assert (gpu["device"], gpu["machine"]) == (SERIALS[1], {"device": "Double 9 msmnile GPU"})
     assert gpu["runtime"] == {"mace": "v1.1.1-0-double", "android": "10"}
     assert [metrics[name] for name in ("mean_ms", "first_ms", "load_ms", "qps")] == pytest.approx(
         [MEAN_MS, 3 * MEAN_MS, 6.625, 4000 / MEAN_MS], rel=1e-4

@@ -89,9 +89,9 @@ def test_the_double_of_tensorrt_matches_the_real_bindings(tmp_path, version):
     assert ("BuilderFlag.FP16" in double) == ("BuilderFlag.FP16" in real)
 
 
-@pytest.mark.parametrize("release", ["cu11==11.4.*", "cu12==12.6.*"])
+@pytest.mark.parametrize("release", ["cu11==11.7.*", "cu12==12.6.*"])
 def test_the_double_of_the_driver_and_our_calls_match_nvidias_header(tmp_path, release):
-    """These are the CUDA releases of JetPack 5 and 6.1."""
+    """The first is PyPI's nearest to JetPack 5's CUDA, and the second is JetPack 6.1's."""
     install(f"nvidia-cuda-runtime-{release}", tmp_path)
     header = next(tmp_path.rglob("cuda.h"))
     flags = ["-DAPI=cu", "-DCOUNT=DeviceGetCount", f'-DREAL_HEADER="{header}"']

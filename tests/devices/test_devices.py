@@ -214,7 +214,11 @@ def test_one_gpu_has_one_lock_whatever_names_it(doubles, monkeypatch):
         def test_it(infer):
             infer.run({"x": np.zeros((1, 3, 16, 16), np.float32)})
     """)
-    by_provider = ["--infer-backend=onnxruntime", "--infer-option=provider=cuda"]
+    by_provider = [
+        "--infer-backend=onnxruntime",
+        "--infer-option=provider=cuda",
+        "--infer-option=provider.use_tf32=0",
+    ]
     second_gpu = [
         ("0,1", ["--infer-backend=tensorrt", "--infer-devices=1"]),
         ("1", ["--infer-backend=cuda"]),

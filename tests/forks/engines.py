@@ -21,6 +21,8 @@ _MAX_REQUEST_BYTES = 1 << 20
 _MAX_DESCRIPTORS = 16
 _start_new = subprocess.Popen._execute_child
 _prctl = ctypes.CDLL(None).prctl
+# qemu-user has no such call.
+_CAN_ADOPT = _prctl(_PR_SET_CHILD_SUBREAPER, 0) == 0
 
 
 class EngineForker:
@@ -51,7 +53,8 @@ class EngineForker:
 
     def _can_fork(self, command, environment):
         return (
-            isinstance(command, list)
+            _CAN_ADOPT
+            and isinstance(command, list)
             and command[:2] == [sys.executable, "-u"]
             and Path(command[2]).name == "boot.py"
             and interpreter.start_variables(environment) == self._start_variables

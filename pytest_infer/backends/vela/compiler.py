@@ -59,7 +59,7 @@ def estimate(model: Path, arguments: Sequence[str]) -> Estimate:
         if run.returncode or not summaries:
             lines = run.stdout.strip().splitlines()
             last = "\n".join(
-                [line for line in lines if re.search(r"\b[Ee]rror:", line)] or lines[-_SHOWN_LINES:]
+                [line for line in lines if re.search("[Ee]rror:", line)] or lines[-_SHOWN_LINES:]
             )
             raise EngineError(f"Vela cannot compile {model} with {' '.join(arguments)}:\n{last}")
         summary = _rows(summaries[0].read_text(encoding="utf-8"))[0]

@@ -9,6 +9,7 @@ from prerequisites import require_module
 require_module("ethosu.vela")
 require_module("ai_edge_litert")
 
+MEMORY = "[Memory_Mode.Mine]\nconst_mem_area=Axi1\narena_mem_area=Axi0\ncache_mem_area=Axi0\n"
 TEST = """
     images = Dataset.from_arrays(np.random.default_rng(0).random((4, 32, 32, 3), np.float32) * 255)
 
@@ -98,7 +99,7 @@ def test_a_config_file_is_followed_when_it_changes(resnet, suite):
     times = []
     for clock in ("100e6", "200e6"):
         system = f"[System_Config.Mine]\ncore_clock={clock}\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
-        suite.write("my board.ini", system + "[Memory_Mode.Mine]\nconst_mem_area=Axi1\n")
+        suite.write("my board.ini", system + "Sram_clock_scale=1\nOffChipFlash_clock_scale=0.125\n" + MEMORY)
         options = ("config=my board.ini", "system_config=Mine", "memory_mode=Mine")
         run = resnet(*(f"--infer-option={each}" for each in options))
         times.append(run.results[0]["metrics"]["mean_ms"])

@@ -11,7 +11,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.fixtures import axes, infer, revisions
 from pytest_infer.fixtures.baselines import baseline_of
 from pytest_infer.fixtures.stash import FORCED_FLAGS, SESSION, SOURCES
-from pytest_infer.hooks import options, specs, xdist
+from pytest_infer.hooks import boards, options, specs, xdist
 from pytest_infer.hooks.collection import Collection
 from pytest_infer.hooks.controller import Controller
 from pytest_infer.hooks.outcomes import Outcomes
@@ -49,6 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
         }
         if not hasattr(config, "workerinput") and FORCED_FLAGS not in config.stash:
             plugins["controller"] = Controller(config)
+            if config.stash[SOURCES].resolve().remotes:
+                plugins["boards"] = boards.BoardCheck()
         if baseline_of(config) or config.stash[SOURCES].resolve().against:
             from pytest_infer.hooks.comparison.accounting import Accounting
 

@@ -67,6 +67,9 @@ class Settings:
     cache: Path | None = None
     cache_size_bytes: int = 10 * 10**9
     lease_dir: Path | None = None
+    remotes: tuple[str, ...] = ()
+    borrows_devices: bool = False
+    """True in the pytest of another revision, which runs on the devices that today's has leased."""
 
     @property
     def build_limit_s(self) -> float:
@@ -216,6 +219,11 @@ def _paths(values: Any) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(_path(value) for value in values))
 
 
+def _texts(values: Any) -> tuple[str, ...]:
+    """An empty one, as in `--infer-remote=`, stands for none, and so overrides the ini file."""
+    return tuple(dict.fromkeys(text for value in values if (text := str(value).strip())))
+
+
 def assignments(lines: Iterable[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for line in lines:
@@ -300,6 +308,8 @@ SETTINGS = (
     Setting("option", "KEY=VALUE", assignments, "an option for the backend; repeatable", "options",
             form="repeated"),
     Setting("devices", "IDS", _words, "devices to use (default: all found)"),
+    Setting("remote", "SPEC", _texts, "run engines on this board, such as ssh=HOST; repeatable", "remotes",
+            form="repeated"),
     Setting("target", "LABEL", _text, "a name for this kind of machine"),
     Setting("missing", "error|skip|emulate", choice("error", "skip", "emulate"),
             "what to do when a backend's device or SDK is absent (default: error)"),

@@ -19,7 +19,9 @@ class _StandardLibraryFinder:
         self._paths = paths
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, self._paths) if name in sys.stdlib_module_names else None
+        # A board's Python may be too old to list them.
+        is_standard = name in getattr(sys, "stdlib_module_names", ())
+        return PathFinder.find_spec(name, self._paths) if is_standard else None
 
 
 def import_package(parent_pid: int) -> None:

@@ -2,7 +2,8 @@
 
 A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
 An error's `cause` is "memory" if memory ran out, or "exit" if the model asked to end the process.
-Before it answers a build, the server may send `{"ask": ...}` for calibration data, or to claim a cache entry.
+Before it answers a build, the server may send `{"ask": ...}` for calibration data, to claim a cache entry,
+or, on a board, for a step that only pytest's machine can do.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.backends import abilities, registry
+from pytest_infer.backends import abilities, host_steps, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.child import forking, linux, loadgen, trackers
@@ -60,6 +61,7 @@ class _Job:
     """True to derive a precision as release 56b03ec did, for comparing with a baseline that it saved."""
     cache: Path
     ask: Ask
+    on_board: bool = False
     earlier_ms: float = 0.0
     honours_keep_float: bool = False
 
@@ -71,6 +73,11 @@ class _Job:
     def calibration(self, inputs: Sequence[Tensor], batch: int) -> Calibration:
         answer = self.ask({"inputs": [asdict(tensor) for tensor in inputs], "batch": batch})
         return Calibration(answer["sha256"], partial(frames.read_all, Path(answer["path"])))
+
+    def ask_host(self, step: str, arguments: Sequence[object]) -> Any:
+        answer = self.ask({"step": step, "arguments": list(arguments)})
+        self.honours_keep_float |= answer["derived"]
+        return Path(answer["path"]) if "path" in answer else answer["value"]
 
     def cached(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
         from pytest_infer.storage.cache import Cache
@@ -128,11 +135,16 @@ class EngineServer:
     def op_devices(self) -> list[str]:
         return [str(device) for device in self._backend.devices()]
 
-    def op_build(self, cpus: list[int], case: Message, model: str, cache: str, **rest: Any) -> Message:
+    def op_build(
+        self, cpus: list[int], case: Message, model: str, cache: str, step: Message | None = None, **rest: Any
+    ) -> Message:
+        """With `step`, it does only that part of a board's build."""
         linux.pin(cpus)
         job = _Job(case=Case(**case), model=Path(model), cache=Path(cache), ask=self._ask, **rest)
         start_ns = perf_counter_ns()
-        built = self._backend.build(job)
+        built = host_steps.find(step["step"])(job, *step["arguments"]) if step else self._backend.build(job)
+        if step and not isinstance(built, Path):
+            return {"value": built, "derived": job.honours_keep_float}
         build_ms = _ms_since(start_ns) + job.earlier_ms
         return {"path": str(built), "build_ms": build_ms, "derived": job.honours_keep_float}
 
@@ -279,7 +291,7 @@ def describe(error: BaseException) -> Message:
     cause = "exit" if isinstance(error, SystemExit) else "memory" if _lacked_memory(error) else None
     if isinstance(error, InferError):
         return {"error": public_name(error), "message": str(error), "cause": cause}
-    lines = traceback.format_exception_only(error) + traceback.format_list(theirs[-5:])
+    lines = traceback.format_exception_only(type(error), error) + traceback.format_list(theirs[-5:])
     return {"error": "foreign", "message": "".join(lines).strip(), "cause": cause}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pytest_infer.backends.abilities import SupportsSharedResource, has
 from pytest_infer.devices.inventory import Inventory
@@ -20,6 +20,28 @@ class Place:
 
     device: str
     cpus: tuple[int, ...]
+    board: str | None = None
+
+    @property
+    def device_names(self) -> list[str]:
+        """As `--infer-devices` takes them."""
+        return [f"{self.board}/{device}" if self.board else device for device in self.device.split(",")]
+
+
+class Allocator(Protocol):
+    """Gives one test its devices, on this machine or on a board."""
+
+    def stand_in(self, backend: str) -> str: ...
+
+    def source(self, backend: str) -> str: ...
+
+    def request_for(self, backend: str) -> DeviceRequest: ...
+
+    def tests_at_once(self, backend: str) -> int: ...
+
+    def place(self, backend: str, options: Mapping[str, Any] | None = None) -> Place: ...
+
+    def release(self) -> None: ...
 
 
 class DeviceAllocator:
@@ -64,6 +86,10 @@ class DeviceAllocator:
                 f"({', '.join(found)}). Lower --infer-threads."
             )
         return DeviceRequest(kind, tuple(found.values()), count)
+
+    def tests_at_once(self, backend: str, options: Mapping[str, Any] | None = None) -> int:
+        request = self.request_for(backend)
+        return 1 if self.shared(backend, options) else len(request.candidates) // request.count
 
     def shared(self, backend: str, options: Mapping[str, Any] | None = None) -> DeviceRequest | None:
         """What the backend's devices share, such as the GPU that layers fall back to."""

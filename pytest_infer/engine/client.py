@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
 from pytest_infer.child.scenario import Series
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.engine.launchers import request
-from pytest_infer.engine.pool import ProcessKind, ProcessPool
+from pytest_infer.engine.launchers import Receive, request
+from pytest_infer.engine.pool import Pool, ProcessKind
 from pytest_infer.errors import EngineError, InferError, Unsupported
 from pytest_infer.models.batch_axes import BatchAxes
 from pytest_infer.results.layers import Layer
@@ -41,9 +42,9 @@ class LoadedEngine:
 
     def __init__(
         self,
-        pool: ProcessPool,
+        pool: Pool,
         kind: ProcessKind,
-        built: Path,
+        built: Path | str,
         case: Case,
         *,
         title: str,
@@ -56,6 +57,8 @@ class LoadedEngine:
         self.title = title
         self.batch = case.batch
         self.closed = False
+        self.board: tuple[str, Mapping[str, str]] | None = None
+        """The name and the machine of the board that it runs on."""
         self._pool = pool
         self._timeout_s = timeout_s
         self._connection = pool.take(kind, timeout_s, new=new_process)
@@ -97,16 +100,19 @@ class LoadedEngine:
 
     def run_each(self, work: Iterable[tuple[_T, Arrays]]) -> Iterator[tuple[_T, Arrays, Arrays]]:
         """Runs each batch while the next is being prepared, and yields its inputs and unchecked outputs."""
-        upcoming = iter(work)
+        upcoming, connection = iter(work), self._connection
+        posted: deque[tuple[_T, Arrays, Receive]] = deque()
         current = next(upcoming, None)
-        while current is not None:
-            tag, inputs = current
+        while current is not None or posted:
             try:
-                self._connection.send(
-                    {"op": "run", "inputs": inputs}, f"running {self.title}", self._timeout_s
-                )
-                current = next(upcoming, None)
-                outputs = self._connection.receive()
+                while current is not None and len(posted) < connection.depth:
+                    message = {"op": "run", "inputs": current[1]}
+                    posted.append(
+                        (*current, connection.post(message, f"running {self.title}", self._timeout_s))
+                    )
+                    current = next(upcoming, None)
+                tag, inputs, receive = posted.popleft()
+                outputs = receive(None)
             except BaseException:
                 self.close()
                 raise
@@ -140,10 +146,12 @@ class LoadedEngine:
 
         At its end it yields the call's CPU time in ns, and how often it blocked or was suspended.
         """
-        self._connection.send({"op": "time_on_cpu", "batch": batch}, f"timing {self.title}", self._timeout_s)
+        receive = self._connection.post(
+            {"op": "time_on_cpu", "batch": batch}, f"timing {self.title}", self._timeout_s
+        )
         while not self._connection.run_for(slice_s):
             yield None
-        used_ns, switches = self._connection.receive()
+        used_ns, switches = receive(None)
         self.suspend()
         yield used_ns, switches
 

@@ -60,6 +60,11 @@ class Environment:
             return list(self.fixed_paths)
         return list(dict.fromkeys(_project_paths() if self.python else map(str, sys.path)))
 
+    def project_paths(self) -> list[Path]:
+        """The import paths that hold the project's own code, an editable install's too."""
+        paths = (Path(path).absolute() for path in self.import_paths())
+        return [path for path in paths if path.is_dir() and not _belongs_to_interpreter(path.resolve())]
+
     def for_a_fork(self, threads: int) -> dict[str, object] | None:
         """What a fork of an ordinary process of this interpreter must take on."""
         if self.startup is None:

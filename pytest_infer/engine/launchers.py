@@ -17,6 +17,9 @@ from pytest_infer.storage import frames
 _ERRORS = {kind.__name__: kind for kind in (errors.InputError, errors.Unsupported, errors.Unavailable)}
 _ERRORS_BY_CAUSE = {"memory": errors.OutOfMemory, "exit": errors.EngineCrashed}
 
+Receive = Callable[["Ask | None"], Any]
+"""Waits for the value of a request. Its argument replies to what the server asks meanwhile."""
+
 
 class Connection(Protocol):
     """Carries requests to one engine server, and raises its errors again in pytest's process."""
@@ -29,14 +32,15 @@ class Connection(Protocol):
     def usable(self) -> bool:
         """False after an error, an interrupted request, or the end of the process."""
 
-    def send(self, request: Message, doing: str, timeout_s: float) -> None:
+    @property
+    def depth(self) -> int:
+        """How many requests may be posted before the first one's value is received."""
+
+    def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
         """`doing` completes "The engine failed while ..." in a failure."""
 
     def run_for(self, seconds: float) -> bool:
-        """Lets the server work on the last request, then suspends it. True once `receive` need not wait."""
-
-    def receive(self, answer: Ask | None = None) -> Any:
-        """The value of the last request. `answer` replies to what the server asks meanwhile."""
+        """Lets the server work on the last request, then suspends it. True once its value is ready."""
 
     def last_output(self) -> str:
         """The end of what the runtime printed, as a paragraph for a failure."""
@@ -50,7 +54,7 @@ class Connection(Protocol):
 
 
 class Launcher(Protocol):
-    """Starts engine servers. A new place to run them, such as another machine, is a new launcher."""
+    """Starts engine servers on this machine."""
 
     def launch(self, environment: Environment, variables: Mapping[str, str]) -> Connection: ...
 
@@ -58,8 +62,7 @@ class Launcher(Protocol):
 def request(
     connection: Connection, message: Message, doing: str, timeout_s: float, answer: Ask | None = None
 ) -> Any:
-    connection.send(message, doing, timeout_s)
-    return connection.receive(answer)
+    return connection.post(message, doing, timeout_s)(answer)
 
 
 class ChildLauncher:
@@ -99,6 +102,7 @@ class InProcessLauncher:
 
 class _ChildConnection:
     isolated = True
+    depth = 1
 
     def __init__(self, process: ChildProcess) -> None:
         self._process = process
@@ -108,7 +112,7 @@ class _ChildConnection:
     def usable(self) -> bool:
         return self._answered and self._process.alive
 
-    def send(self, request: Message, doing: str, timeout_s: float) -> None:
+    def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
         # If anything interrupts a request before its answer is in, the server's state is unknown.
         self._answered = False
         self._doing, self._timeout_s = doing, timeout_s
@@ -116,11 +120,12 @@ class _ChildConnection:
             self._process.send(request, doing, timeout_s)
         except TypeError as error:
             raise errors.InputError(f"The model's inputs cannot be sent to it: {error}.") from None
+        return self._receive
 
     def run_for(self, seconds: float) -> bool:
         return self._process.run_for(seconds)
 
-    def receive(self, answer: Ask | None = None) -> Any:
+    def _receive(self, answer: Ask | None) -> Any:
         reply = self._process.receive()
         while "ask" in reply and answer:
             self._process.send(answer(reply["ask"]), self._doing, self._timeout_s)
@@ -151,24 +156,26 @@ class _InProcessConnection:
     """Exceptions keep their tracebacks, and nothing guards against a crash or a hang."""
 
     isolated = False
+    depth = 1
     usable = True
 
     def __init__(self) -> None:
         self._answer: Ask | None = None
         self._server = EngineServer(lambda question: self._answer(question) if self._answer else {})
 
-    def send(self, request: Message, doing: str, timeout_s: float) -> None:
+    def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
         # The request is copied, so that a model which writes to its inputs behaves as it would in a child.
         wire = io.BytesIO()
         frames.write(wire.write, {**request, "cpus": []} if "cpus" in request else request)
         wire.seek(0)
         self._request = frames.read(wire)
+        return self._receive
 
     def run_for(self, seconds: float) -> bool:
-        """The work is done in `receive`."""
+        """The work is done when the value is received."""
         return True
 
-    def receive(self, answer: Ask | None = None) -> Any:
+    def _receive(self, answer: Ask | None) -> Any:
         self._answer = answer
         # The value is copied, since a model may reuse its output buffers.
         return copy.deepcopy(self._server.handle(self._request))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from pytest_infer.backends import registry
 from pytest_infer.child.server import PROTOCOL
@@ -25,6 +26,16 @@ class ProcessKind:
     purpose: str
     """Separates work that leaves state in a process: builds, and each file of a user's code."""
     environment: Environment = field(default_factory=Environment)
+
+
+class Pool(Protocol):
+    """The engine processes of this machine, or of a board."""
+
+    def take(self, kind: ProcessKind, timeout_s: float, *, new: bool = False) -> Connection: ...
+
+    def give_back(self, connection: Connection, rss_mb: float | None = None) -> None: ...
+
+    def discard(self, connection: Connection) -> None: ...
 
 
 @dataclass

@@ -31,6 +31,7 @@ _TAIL_BYTES = 8192
 _TAIL_LINES = 20
 _ABORT_LINES = 3
 _PIPE_BYTES = 256 << 10
+_F_SETPIPE_SZ = 1031  # A board's Python 3.8 has no name for it.
 _GATHER_S = 0.002
 _CAUSES = {
     "SIGSEGV": "a segmentation fault",
@@ -58,7 +59,7 @@ class _OutputTail:
             import fcntl
 
             with suppress(OSError):
-                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(descriptor, _F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(descriptor, False)
         self._pipe = os.fdopen(descriptor, "rb", buffering=0)
         self._tail = b""
@@ -183,7 +184,7 @@ class ChildProcess:
         while True:
             try:
                 return transfer()
-            except TimeoutError:
+            except socket.timeout:  # noqa: UP041 - It is no TimeoutError on a board's Python 3.8.
                 if not self.alive:
                     self._report_end()
                 if time.monotonic() > self._deadline_s:

@@ -8,23 +8,23 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays, Case, Tensor
-from pytest_infer.child.server import Message
+from pytest_infer.child.server import Ask, Message
 from pytest_infer.datasets import examples
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
-from pytest_infer.devices.allocator import DeviceAllocator, Place
+from pytest_infer.devices.allocator import Allocator, Place
 from pytest_infer.engine import binding
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import request
-from pytest_infer.engine.pool import ProcessKind
+from pytest_infer.engine.pool import Pool, ProcessKind
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InputError, Unsupported
@@ -34,6 +34,9 @@ from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.model import changed
 from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_infer.engine.boards.board import Board
 
 CALIBRATION_SAMPLES = 64
 
@@ -47,7 +50,7 @@ class Runner:
     def __init__(
         self,
         session: Session,
-        allocator: DeviceAllocator,
+        allocator: Allocator,
         settings: Settings,
         spec: CaseSpec | None = None,
         dataset: Dataset | None = None,
@@ -144,7 +147,7 @@ class Runner:
         notes: list[str] = []
         signature = read_signature(path)
         axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)
-        job = {
+        job: Message = {
             "op": "build",
             "cpus": self._place(spec).cpus,
             "case": asdict(case),
@@ -157,13 +160,13 @@ class Runner:
             "first_recipe": spec.first_recipe,
             "cache": str(cache or self.session.cache_folder),
         }
-        pool, timeout_s = self.session.pool, self.settings.timeout_s
-        connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), timeout_s)
         answer = partial(self._answer, spec, signature, notes)
-        try:
-            built = request(connection, job, f"building {spec}", self.settings.build_limit_s, answer)
-        finally:
-            pool.give_back(connection)
+        board = self._board(spec)
+        if board and purpose == "build":
+            built = self._build_on(board, backend, spec, job, answer)
+        else:
+            job |= {"cpus": []} if board else {}
+            built = self._request_build(self.session.pool, backend, purpose, spec, job, answer)
         lowers = purpose == "build" and spec.precision != "fp32" and spec.precision not in spec.model.variants
         if spec.model.keep_float and lowers and not built["derived"]:
             notes.append(
@@ -177,6 +180,34 @@ class Runner:
             source_sha256=source_sha256,
             derived=built["derived"],
         )
+
+    def _request_build(
+        self, pool: Pool, backend: str, purpose: str, spec: CaseSpec, job: Message, answer: Ask
+    ) -> Message:
+        connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), self.settings.timeout_s)
+        try:
+            return dict(request(connection, job, f"building {spec}", self.settings.build_limit_s, answer))
+        finally:
+            pool.give_back(connection)
+
+    def _build_on(self, board: Board, backend: str, spec: CaseSpec, job: Message, answer: Ask) -> Message:
+        """The board compiles. What it asks for is made here and sent to it, and its build is fetched."""
+
+        def answer_board(question: Message) -> Message:
+            if "step" not in question:
+                calibration = answer(question)
+                return calibration | {"path": board.send_data(Path(calibration["path"]))}
+            # This machine may lack the case's runtime, and backend python needs none.
+            step = job | {"step": question, "cpus": []}
+            made = self._request_build(self.session.pool, "python", "build", spec, step, answer)
+            return (
+                made | {"path": board.send(Path(made["path"]), Environment())[0]} if "path" in made else made
+            )
+
+        model, pool = board.send(Path(job["model"]), Environment())
+        theirs = job | {"model": model, "on_board": True}
+        built = self._request_build(pool, backend, "build", spec, theirs, answer_board)
+        return built | {"path": board.transfer.fetch(built["path"])}
 
     def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine, whose inputs suit the spec's batch size and shapes.
@@ -195,7 +226,8 @@ class Runner:
         environment, backend = build.environment, self.allocator.stand_in(build.spec.backend)
         # A GPU's driver does not survive a fork, and nor do the system libraries of macOS.
         on_cpu = self.session.inventory.backend(backend).device_kind == "cpu"
-        if not (on_cpu and sys.platform == "linux" and environment.forkable) or self.settings.in_process:
+        is_child = not (self.settings.in_process or self.settings.remotes)
+        if not (on_cpu and is_child and sys.platform == "linux" and environment.forkable):
             return self.load(build, new_process=True)
         # Both sides fork from the same processes in turn, so that neither keeps one process's bias.
         kind = ProcessKind(backend, self.settings.threads, "fork", Environment(environment.python))
@@ -212,10 +244,12 @@ class Runner:
         return self._open_engine(build, kind, new_process=new_process)
 
     def _open_engine(self, build: Build, kind: ProcessKind, **how: Any) -> LoadedEngine:
+        board = self._board(build.spec)
+        path, pool = board.send(build.path, build.environment) if board else (build.path, self.session.pool)
         engine = LoadedEngine(
-            self.session.pool,
+            pool,
             kind,
-            build.path,
+            path,
             self._case(build.spec),
             title=str(build),
             cpus=self._place(build.spec).cpus,
@@ -223,6 +257,7 @@ class Runner:
             **how,
         )
         self._engines.callback(engine.close)
+        engine.board = (board.name, board.machine) if board else None
         self._frameworks.update(engine.info.runtime)
         engine.axes = _axes_of(build.spec, build.signature, engine.info.inputs, engine.info.outputs)
         engine.classes = lambda: build.classes
@@ -305,7 +340,17 @@ class Runner:
             ) from None
 
     def _place(self, spec: CaseSpec) -> Place:
-        return self.allocator.place(spec.backend, spec.options)
+        # A reference is not timed, so it takes no lease, which with a board's in hand could deadlock.
+        return Place("0", ()) if spec.is_reference else self.allocator.place(spec.backend, spec.options)
+
+    def _board(self, spec: CaseSpec) -> Board | None:
+        if not self._place(spec).board:
+            return None
+        from pytest_infer.engine.boards.allocator import BoardAllocator
+
+        assert isinstance(self.allocator, BoardAllocator)
+        self.notes += self.allocator.notes
+        return self.allocator.board
 
     def _case(self, spec: CaseSpec) -> Case:
         return Case(

@@ -9,50 +9,41 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.server import Message
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples, SampleStore
-from pytest_infer.devices import locks
-from pytest_infer.devices.allocator import DeviceAllocator
-from pytest_infer.devices.inventory import Inventory
-from pytest_infer.engine.launchers import ChildLauncher, InProcessLauncher, request
-from pytest_infer.engine.pool import ProcessKind, ProcessPool
+from pytest_infer.devices.allocator import Allocator
+from pytest_infer.engine.host import EngineHost
 from pytest_infer.engine.progress import Progress
 from pytest_infer.settings import Settings
-from pytest_infer.storage import cache, frames
-from pytest_infer.storage.eviction import Evictor
-from pytest_infer.storage.run_folder import RunFolder
+from pytest_infer.storage import frames
+from pytest_infer.storage.cache import Cache
+
+if TYPE_CHECKING:
+    from pytest_infer.engine.boards.allocator import Boards
 
 
-class Session:
+class Session(EngineHost):
     """The state that outlasts a test: idle engine processes, known devices, the cache, and samples.
 
     Each pytest process has one, from `stash.session_of`. A command makes its own.
     """
 
     def __init__(self, settings: Settings, run_id: str, progress: Progress) -> None:
-        self.progress = progress
-        self.cache_folder = settings.cache or cache.default_folder()
-        launcher = ChildLauncher(progress.tick)
-        self.pool = ProcessPool(InProcessLauncher(launcher) if settings.in_process else launcher)
-        self.inventory = Inventory(self._probe, emulate=settings.missing == "emulate")
-        self._settings = settings
-        self._run_id = run_id
-        self._evictor = Evictor(self.cache_folder, settings.cache_size_bytes)
-        self._claimed: set[str] = set()
+        super().__init__(settings, run_id, progress)
+        self.remotes = settings.remotes
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
     @cached_property
-    def _scratch(self) -> RunFolder:
-        return RunFolder(self.cache_folder, self._run_id)
+    def boards(self) -> Boards:
+        from pytest_infer.engine.boards.allocator import Boards
 
-    @property
-    def scratch_folder(self) -> Path:
-        return self._scratch.folder
+        return Boards(self._settings, Cache(self.cache_folder, claim=self.claim), self.progress)
 
     @contextmanager
     def temporary_folder(self) -> Iterator[Path]:
@@ -64,25 +55,17 @@ class Session:
     def _store(self) -> SampleStore:
         return SampleStore(self.scratch_folder)
 
-    def claim(self, entry: str) -> None:
-        """Keeps a cache entry until the run ends, and evicts others to make room."""
-        if entry not in self._claimed:
-            self._scratch.claim(entry)
-            self._claimed.add(entry)
-            self._evictor.trim()
-
-    def allocator(self, settings: Settings, backend: str, *, confine: bool = False) -> DeviceAllocator:
+    def allocator(self, settings: Settings, backend: str, *, confine: bool = False) -> Allocator:
         """The allocator for one test on this backend."""
-        lease = locks.Lease(self._settings.lease_dir or locks.default_folder(), self.progress.waiting)
-        return DeviceAllocator(self.inventory, lease, settings, backend, confine=confine)
+        if not self._settings.remotes:
+            return self.device_allocator(settings, backend, confine=confine)
+        from pytest_infer.engine.boards.allocator import BoardAllocator
 
-    def _probe(self, backend: str, threads: int) -> list[str]:
-        timeout_s = max(self._settings.timeout_s, 60)
-        connection = self.pool.take(ProcessKind(backend, threads, "build"), timeout_s)
-        try:
-            return list(request(connection, {"op": "devices"}, "looking for devices", timeout_s))
-        finally:
-            self.pool.give_back(connection)
+        return BoardAllocator(self.boards, self.inventory, settings, backend)
+
+    def board_machines(self) -> list[tuple[str, dict[str, str]]]:
+        boards = self.boards.usable(self._settings.devices) if self._settings.remotes else []
+        return [(board.name, board.machine) for board in boards]
 
     def share(self, dataset: Dataset, name: str) -> None:
         """Declares that every worker's dataset of this name is the same, so that one preprocesses it."""
@@ -118,10 +101,8 @@ class Session:
         return known[key]
 
     def close(self) -> None:
-        self.pool.close()
+        if "boards" in vars(self):
+            self.boards.close()
         if "_store" in vars(self):
             self._store.close()
-        if "_scratch" in vars(self):
-            self._scratch.close()
-        if self._claimed:
-            self._evictor.trim()
+        super().close()

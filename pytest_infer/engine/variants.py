@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pytest_infer import settings
@@ -42,6 +43,10 @@ def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
 
 
 def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
+    return replace(_reference(runner, model, options), is_reference=bool(runner.settings.remotes))
+
+
+def _reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
     """The model in fp32 on the CPU, or as the case's backend says if ONNX Runtime cannot read it.
 
     A PyTorch model runs in eager mode, whatever the case's backend is. The reference does not get the

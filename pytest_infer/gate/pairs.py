@@ -86,7 +86,8 @@ class PairedBuilds:
         backend = runner.allocator.stand_in(build.spec.backend)
         on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
         ours = registry.is_built_in(backend) and backend not in registry.PYTHON
-        return on_cpu and ours and sys.platform == "linux" and not runner.settings.in_process
+        is_child = not (runner.settings.in_process or runner.settings.remotes)
+        return on_cpu and ours and is_child and sys.platform == "linux"
 
     def _load(self, side: int) -> LoadedEngine:
         engine = self.runner.load_afresh(self.builds[side])

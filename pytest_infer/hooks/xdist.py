@@ -17,7 +17,8 @@ def worker_count(config: pytest.Config) -> int | None:
         settings = read_sources(config).resolve()
     except InferError:
         return None
-    if not settings.backends or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+    backends = settings.backends or ("cpu",) * bool(settings.remotes)
+    if not backends or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
     from pytest_infer.engine.session import Session
     from pytest_infer.fixtures.progress import TerminalProgress
@@ -25,13 +26,10 @@ def worker_count(config: pytest.Config) -> int | None:
     session = Session(settings, uuid.uuid4().hex, TerminalProgress(config))
     by_kind = {}
     try:
-        for backend in settings.backends:
-            allocator = session.allocator(settings, backend)
+        for backend in backends:
             try:
-                request = allocator.request_for(backend)
-                by_kind[request.kind] = (
-                    1 if allocator.shared(backend) else len(request.candidates) // request.count
-                )
+                allocator = session.allocator(settings, backend)
+                by_kind[allocator.request_for(backend).kind] = allocator.tests_at_once(backend)
             except InferError:
                 # The tests on this backend will say what is wrong.
                 continue

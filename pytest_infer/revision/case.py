@@ -136,7 +136,7 @@ class OtherCase:
         if not runner.has_model:
             return {"devices": None}
         place = runner.allocator.place(runner.spec.backend, runner.spec.options)
-        return {"devices": place.device.split(",")}
+        return {"devices": place.device_names}
 
     def _samples(self) -> Message:
         runner, data = self._runner, self._runner.samples()

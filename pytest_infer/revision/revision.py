@@ -130,7 +130,13 @@ class Revision:
         paths = dict.fromkeys(str(self._counterpart(path)) for path in self.invocation.paths)
         return {
             "arguments": [*self.invocation.arguments(self.home / "tree"), *paths],
-            "flags": frames.exact({**self.invocation.flags, "cache": self._session.cache_folder}),
+            "flags": frames.exact(
+                {
+                    **self.invocation.flags,
+                    "cache": self._session.cache_folder,
+                    "remotes": self._session.remotes,
+                }
+            ),
             "folder": str(folder),
             "home": str(self.home),
         }
@@ -150,6 +156,7 @@ class Revision:
         return (
             self._start_request,
             machine.fingerprint(),
+            self._session.board_machines(),
             self.python or sys.executable,
             sorted(installed),
             plugin,

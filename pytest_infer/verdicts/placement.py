@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.schema import Check, Result
 
 
 def newly_fallen(today: Result, saved: Result) -> str:
-    """The layers to blame, if more fall back than did. They are counted, since exporters rename them."""
-    if len(today.fallbacks) <= len(saved.fallbacks):
-        return ""
-    return listed_fallbacks(
-        {name: why for name, why in today.fallbacks.items() if name not in saved.fallbacks}
+    """The layers to blame, if more of some kind fall back than did. Exporters change names, and not kinds."""
+    more = Counter(map(_kind, today.fallbacks.values())) - Counter(map(_kind, saved.fallbacks.values()))
+    fallen = {name: why for name, why in today.fallbacks.items() if _kind(why) in more}
+    return (
+        listed_fallbacks({name: fallen[name] for name in fallen if name not in saved.fallbacks} or fallen)
+        if fallen
+        else ""
     )
+
+
+def _kind(reason: str) -> str:
+    """A reason starts with the operator's type, as in "ADD runs on the CPU"."""
+    return reason.partition(" runs on ")[0]
 
 
 def on_simulator(today: Result, saved: Result) -> list[Check]:

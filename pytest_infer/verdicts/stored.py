@@ -71,25 +71,32 @@ def checks(
     if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
         found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
     if today.source == "estimated":
-        found = [_of_an_estimate(check, today, saved) for check in found]
         sizes = (name for name in _ESTIMATED_SIZES if measured.metrics.get(name) and before.metrics.get(name))
         found += [sides(name, tolerance).check_lower(name) for name in sizes]
+        found = [_of_an_estimate(check, today, saved) for check in found]
     return found
 
 
 def _of_an_estimate(check: Check, today: Result, saved: Result) -> Check:
     """An estimate leaves out the layers on the CPU, so moving one there would look like a gain."""
     if (moved := placement.newly_fallen(today, saved)) and check.verdict != "regressed":
+        if today.kind_of(check.metric) == "resource":
+            return unjudged(
+                check.metric, "not compared: the estimate leaves out layers that the baseline's has"
+            )
         message = (
-            f"{check.metric} regressed by an unknown amount: more layers run on the CPU "
-            f"than in the baseline, and the estimate leaves them out: {moved}"
+            f"{check.metric} regressed by an unknown amount: layers have moved to the CPU since the "
+            f"baseline, and the estimate leaves them out: {moved}"
         )
         return replace(check, verdict="regressed", change=None, message=message)
-    if len(today.fallbacks) < len(saved.fallbacks) and check.verdict != "improved":
+    is_whole_gain = check.verdict == "improved" and not today.fallbacks
+    if not moved and len(today.fallbacks) < len(saved.fallbacks) and not is_whole_gain:
         return unjudged(
             check.metric, "not compared: the baseline's estimate left out more layers than this one"
         )
-    return replace(check, verdict="ok") if today.fallbacks and check.verdict == "improved" else check
+    if today.has_incomplete_estimate and check.verdict in ("ok", "improved"):
+        return replace(check, verdict="ok", change=None)
+    return check
 
 
 def overall(loads: Sequence[Check]) -> Check:

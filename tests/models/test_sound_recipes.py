@@ -129,12 +129,13 @@ def test_weights_are_found_wherever_they_are(derive, kind, precision):
         "c = Conv(x, large) y = BatchNormalization(c, one, one, one, variance)",
         "c = Conv(x, large) s = Sqrt(variance) u = Reshape(s, channels) y = Div(c, u)",
         "c = Conv(x, w) m = Mul(c, million) y = Div(m, million)",
-        "m = Mul(x, thousand) c = Conv(m, tiny) y = Add(c, c)",
+        "c = Conv(x, square) m = Mul(c, thousand) y = Conv(m, tiny)",
     ],
 )
 def test_weights_beyond_fp16_stay_in_fp32(derive, layers):
     w = samples(3, 1, 1)[:2]
     weights = {"w": w, "large": w * 2000, "tiny": w * 1e-8, "one": np.ones(2, "f"), "channels": [2, 1, 1]}
+    weights["square"] = samples(3, 1, 1)[:3]
     weights |= {"variance": np.float32([2e7, 3e7]), "million": np.float32(1e6), "thousand": np.float32(1e3)}
     text = f"g (float[N,3,4,4] x) => (float[N,2,4,4] y) {{ {layers} }}"
     ours, theirs, built = derive(parsed("m.onnx", text, **weights), samples(3, 4, 4), "fp16")

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.litert import model
 from pytest_infer.backends.litert.build import to_fp16, to_int8
 from pytest_infer.backends.litert.engine import LiteRtEngine, LiteRtOptions
@@ -80,6 +81,12 @@ def model_for(
             f"{precision} cannot be derived from a LiteRT model. Give a converted file with "
             f'Model(variants={{"{precision}": ...}}).'
         )
+    return _derived(job, signature, integer_io)
+
+
+@on_host
+def _derived(job: BuildJob, signature: str | None, integer_io: bool) -> Path:
+    precision, subgraph = job.case.precision, model.read(job.model, signature)
     key: dict[str, object] = {"litert": _version(), "revision": _REVISION}
     key |= {"model": job.model_sha256, "precision": precision}
     calibration = None

@@ -34,7 +34,7 @@ def _unpacked(content: bytes) -> Any:
     return model
 
 
-def _alone(content: bytes, subgraph: Subgraph) -> bytes:
+def with_one_signature(content: bytes, subgraph: Subgraph) -> bytes:
     """The model without its other signatures, whose tensors no calibration would reach."""
     if import_schema().Model.GetRootAs(content, 0).SignatureDefsLength() < 2:
         return content
@@ -102,7 +102,7 @@ def to_int8(
     try:
         tools = import_module("ai_edge_litert._pywrap_tensorflow_lite_calibration_wrapper")
         # The calibrator does not copy the model, so a variable must keep it alive.
-        content = tools.AddIntermediateTensors(_alone(content, subgraph))
+        content = tools.AddIntermediateTensors(with_one_signature(content, subgraph))
         calibrator = tools.CalibrationWrapper(content, [], [])
         for batch in batches:
             arrays = [batch[port.name] for port in subgraph.inputs]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.onnxruntime.engine import (
     CUSTOM_OPS,
     custom_ops_everywhere,
@@ -69,10 +73,15 @@ def model_for(job: BuildJob, *, int8: recipes.Recipe | None = None) -> Path:
     """The ONNX file to run. An accelerator names the `int8` recipe that its compiler needs."""
     if is_stored_as_asked(job):
         return job.model
+    return _derived(job, asdict(int8) if int8 else None)
+
+
+@on_host
+def _derived(job: BuildJob, int8: Mapping[str, Any] | None) -> Path:
     recipe = recipes.recipe_for(
         job.case.precision,
         outline_of(job.model),
-        int8=int8,
+        int8=recipes.Recipe(**int8) if int8 else None,
         keep_float=job.keep_float,
         # It is no member of the public protocol, since only this function has had another recipe.
         is_first=getattr(job, "first_recipe", False),
@@ -92,24 +101,29 @@ def model_for(job: BuildJob, *, int8: recipes.Recipe | None = None) -> Path:
 
 def calibration_for(job: BuildJob) -> Calibration:
     """Calibration data at a fixed batch size, so that one derived model serves every case."""
-    inputs = declared_inputs(job.model)
+    inputs = declared_inputs(job)
     axes = ((each.shape, job.batch_axes.get(each.name, 0)) for each in inputs)
     size = next((shape[axis] for shape, axis in axes if shape and axis is not None), None)
     return job.calibration(inputs, size if isinstance(size, int) and size > 0 else 1)
 
 
-def declared_inputs(path: Path) -> list[Tensor]:
+def declared_inputs(job: BuildJob) -> list[Tensor]:
+    return [Tensor(name, dtype, tuple(shape) or None) for name, dtype, shape in _input_rows(job)]
+
+
+@on_host
+def _input_rows(job: BuildJob) -> list[tuple[str, str, list[Any]]]:
     """Reads them with onnx alone, since ONNX Runtime does not start on every board."""
     import onnx
 
-    outline_of(path)
+    outline_of(path := job.model)
     graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     kinds = {value.name: value.type.tensor_type.elem_type for value in graph.input}
     inputs = []
     for name, shape in (read_signature(path) or Signature()).inputs.items():
         if not kinds[name]:
             raise InputError(f"The model's input {name!r} is no tensor. Export it with tensors for inputs.")
-        inputs.append(Tensor(name, onnx.helper.tensor_dtype_to_np_dtype(kinds[name]).name, shape or None))
+        inputs.append((name, onnx.helper.tensor_dtype_to_np_dtype(kinds[name]).name, list(shape or ())))
     return inputs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,7 +34,6 @@ from pytest_infer.results.layers import listed_fallbacks
 _PROVIDER_PREFIX = "provider."
 _KINDS = {"cuda": "gpu", "tensorrt": "gpu", "rocm": "dcu", "migraphx": "dcu", "qnn": "qnn"}
 _GPU_BUILDS = ("gpu", "rocm", "migraphx", "directml", "openvino")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _PARSERS: Parsers = {
     **SESSION_PARSERS,
     "provider": str,
@@ -210,6 +210,12 @@ def _session_settings(options: Mapping[str, Any]) -> SessionSettings:
     return SessionSettings.from_parsed(entries | parsed)
 
 
+def _is_conversion(node: Any) -> bool:
+    """Roundings, and the changes of layout that ONNX Runtime adds for QNN, would outnumber the layers."""
+    is_added = node.op_type == "Transpose" and re.fullmatch(r"Transpose(_token_\d+)?", node.name)
+    return bool(is_added) or node.op_type in ("QuantizeLinear", "DequantizeLinear")
+
+
 def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
     if not hasattr(session, "get_provider_graph_assignment_info"):
         unknown = (
@@ -220,8 +226,7 @@ def _placed(info: EngineInfo, session: Any, provider: str) -> EngineInfo:
         (part.ep_name, node)
         for part in session.get_provider_graph_assignment_info()
         for node in part.get_nodes()
-        # Qualcomm's compiler folds these into the layer that they surround, and they outnumber the layers.
-        if provider != plugins.QNN_PROVIDER or node.op_type not in _CONVERSIONS
+        if provider != plugins.QNN_PROVIDER or not _is_conversion(node)
     ]
     fallbacks = {
         node.name

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.onnxruntime import plugins
 from pytest_infer.backends.onnxruntime.build import is_stored_as_asked, model_for
 from pytest_infer.backends.onnxruntime.engine import import_runtime
@@ -33,24 +34,8 @@ class QnnBackend(ProviderBackend):
         return ["0"]
 
     def build(self, job: BuildJob) -> Path:
-        from pytest_infer.models.onnx.graph import make_static
-
         self._check(job.case)
-        is_stored_as_asked(job)
-        # The NPU itself rounds a float model to fp16.
-        source = model_for(job, int8=recipes.QNN_INT8) if job.case.precision == "int8" else job.model
-        key = {
-            "static for qnn": _REVISION,
-            "model": job.model_sha256 if source == job.model else str(source),
-            "batch": job.case.batch,
-            "shapes": dict(job.shapes),
-            "batch_axes": dict(job.batch_axes),
-        }
-
-        def make(folder: Path) -> None:
-            make_static(source, folder / _STATIC_FILE, job.case.batch, job.shapes, job.batch_axes)
-
-        return job.cached(key, make) / _STATIC_FILE
+        return _static_model(job)
 
     def _register(self) -> str:
         ort, package = import_runtime(), import_optional("onnxruntime_qnn", "Qualcomm's plugin", extra="qnn")
@@ -63,6 +48,12 @@ class QnnBackend(ProviderBackend):
         options = {"offload_graph_io_quantization": "0", "enable_htp_fp16_precision": "1"}
         if plugins.is_simulated(provider) and not case.options.keys() & set(_CHIP_OPTIONS):
             options["soc_model"] = _SIMULATED_SOC
+        elif plugins.is_simulated(provider) and "provider.soc_model" not in case.options:
+            if case.precision == "fp16":
+                raise InputError(
+                    "The simulator computes in fp16 only for a chip. Give provider.soc_model too."
+                )
+            options["enable_htp_fp16_precision"] = "0"
         return provider, options
 
     def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
@@ -75,3 +66,24 @@ class QnnBackend(ProviderBackend):
             precision="fp16" if info.precision == "fp32" else info.precision,
             device_name="Hexagon NPU" + f" ({chip})" * bool(chip),
         )
+
+
+@on_host
+def _static_model(job: BuildJob) -> Path:
+    from pytest_infer.models.onnx.graph import make_static
+
+    is_stored_as_asked(job)
+    # The NPU itself rounds a float model to fp16.
+    source = model_for(job, int8=recipes.QNN_INT8) if job.case.precision == "int8" else job.model
+    key = {
+        "static for qnn": _REVISION,
+        "model": job.model_sha256 if source == job.model else str(source),
+        "batch": job.case.batch,
+        "shapes": dict(job.shapes),
+        "batch_axes": dict(job.batch_axes),
+    }
+
+    def make(folder: Path) -> None:
+        make_static(source, folder / _STATIC_FILE, job.case.batch, job.shapes, job.batch_axes)
+
+    return job.cached(key, make) / _STATIC_FILE

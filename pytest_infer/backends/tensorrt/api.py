@@ -76,7 +76,7 @@ class DlaBackend(OnDla, _ApiBackend):
 
 def _calibration(job: BuildJob) -> Calibration:
     """TensorRT calibrates the static network, so the batches are of the case's size."""
-    return job.calibration(onnx_build.declared_inputs(job.model), job.case.batch)
+    return job.calibration(onnx_build.declared_inputs(job), job.case.batch)
 
 
 def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) -> Compiled:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from pytest_infer.backends import jetson
+from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import BuildJob, Calibration
 from pytest_infer.backends.tensorrt import dla_rules, placement
@@ -21,11 +23,9 @@ from pytest_infer.models import model_files
 from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
 from pytest_infer.storage import atomic
 
-if TYPE_CHECKING:
-    from pytest_infer.models.onnx.graph import Graph
-
 _FIRST_STRONGLY_TYPED = 11
-_TIMINGS_FILE = "timings.cache"
+_REVISION = 1  # Raise it when a static model or the facts of its graph change.
+_MODEL_FILE, _GRAPH_FILE, _TIMINGS_FILE = "model.onnx", "graph.json", "timings.cache"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class CompileRequest:
 
     model: Path
     """An ONNX file with fixed shapes, in a scratch folder."""
-    graph: Graph
     plan: Path
     precision: str
     typed: bool
@@ -65,8 +64,6 @@ def build_engine(
     dla: bool,
 ) -> Path:
     """Returns a folder with one static engine and its facts. Devices of the same model share it."""
-    from pytest_infer.models.onnx import graph as onnx_graph
-
     options, case = TrtOptions.parse(job.case.options), job.case
     device = " ".join(filter(None, [device, jetson.module()]))
     typed = int(version.partition(".")[0]) >= _FIRST_STRONGLY_TYPED
@@ -85,15 +82,17 @@ def build_engine(
         target = folder / "engine"
         target.mkdir()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            model = Path(scratch, "model.onnx")
-            graph = onnx_graph.make_static(source, model, case.batch, job.shapes, job.batch_axes)
+            shutil.copytree(_static_model(job, typed), scratch, dirs_exist_ok=True)
+            model, graph = Path(scratch, _MODEL_FILE), json.loads(Path(scratch, _GRAPH_FILE).read_bytes())
             plan = target / placement.PLAN_FILE
             timings = Path(scratch, _TIMINGS_FILE)
             kept = job.cached({"timings of": version, "device": device}, lambda folder: None) / _TIMINGS_FILE
             with suppress(OSError):
                 shutil.copyfile(kept, timings)
-            request = CompileRequest(model, graph, plan, case.precision, typed, calibration, options, timings)
-            replace(_facts(request, compile_engine(request), dla=dla), quantised_share=share).save(target)
+            request = CompileRequest(model, plan, case.precision, typed, calibration, options, timings)
+            replace(_facts(request, graph, compile_engine(request), dla=dla), quantised_share=share).save(
+                target
+            )
             with suppress(OSError):
                 atomic.write_bytes(kept, timings.read_bytes())
 
@@ -115,22 +114,43 @@ def build_engine(
     return folder
 
 
-def _facts(request: CompileRequest, compiled: Compiled, *, dla: bool) -> EngineFacts:
-    graph = request.graph
-    precision, notes = placement.precision_of(compiled.layers, request.precision)
-    tensors = {
-        role: [[value.name, value.dtype, value.shape] for value in values]
-        for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
+@on_host
+def _static_model(job: BuildJob, typed: bool) -> Path:
+    """A folder with the model at fixed shapes, and with what `_facts` needs to know of its graph."""
+    from pytest_infer.models.onnx import graph as onnx_graph
+
+    source, case = onnx_build.model_for(job, int8=SYMMETRIC_INT8) if typed else job.model, job.case
+
+    def make(folder: Path) -> None:
+        graph = onnx_graph.make_static(source, folder / _MODEL_FILE, case.batch, job.shapes, job.batch_axes)
+        tensors = {
+            role: [[value.name, value.dtype, value.shape] for value in values]
+            for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
+        }
+        # TensorRT gives no reasons. The oldest and Xavier's rules are the stricter, so they explain the most.
+        reasons = {
+            name: reason
+            for chip in reversed(dla_rules.CHIPS)
+            for name, reason in dla_rules.fallbacks(graph.operators, chip, case.precision, "5").items()
+        }
+        facts = {"tensors": tensors, "operators": [each.name for each in graph.operators], "reasons": reasons}
+        (folder / _GRAPH_FILE).write_text(json.dumps(facts))
+
+    key = {
+        "static for tensorrt": _REVISION,
+        "model": job.model_sha256 if source == job.model else str(source),
+        "case": [case.batch, case.precision, dict(job.shapes), dict(job.batch_axes)],
     }
+    return job.cached(key, make)
+
+
+def _facts(
+    request: CompileRequest, graph: Mapping[str, Any], compiled: Compiled, *, dla: bool
+) -> EngineFacts:
+    precision, notes = placement.precision_of(compiled.layers, request.precision)
     layer_types = {layer["Name"]: str(layer.get("LayerType", "")) for layer in compiled.layers}
-    facts = EngineFacts(precision, notes=notes, layer_types=layer_types, tensors=tensors)
+    facts = EngineFacts(precision, notes=notes, layer_types=layer_types, tensors=graph["tensors"])
     if not dla:
         return facts
-    # TensorRT gives no reasons. The oldest and Xavier's rules are the stricter, so they explain the most.
-    reasons = {
-        name: reason
-        for chip in reversed(dla_rules.CHIPS)
-        for name, reason in dla_rules.fallbacks(graph.operators, chip, request.precision, "5").items()
-    }
-    coverage, fallbacks = placement.placement([op.name for op in graph.operators], compiled.on_gpu, reasons)
+    coverage, fallbacks = placement.placement(graph["operators"], compiled.on_gpu, graph["reasons"])
     return replace(facts, on_device=bool(compiled.on_dla), coverage=coverage, fallbacks=fallbacks)

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer.backends import drivers, jetson
+from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, open_session
-from pytest_infer.backends.protocol import Arrays, BuildJob, Calibration, Case, EngineInfo, Tensor
+from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo, Tensor
 from pytest_infer.backends.tensorrt import trtexec_program
 from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
@@ -117,7 +118,7 @@ def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool
         )
     if request.calibration:
         # With no scales, trtexec makes some up: the timing would be right, and the accuracy wrong.
-        (folder / "scales.cache").write_text(_scales(job.model, request.calibration, folder, program.version))
+        (folder / "scales.cache").write_text(_scales(job, program.version))
         arguments += ["--calib=scales.cache"]
     # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
     log = program.run(arguments + ["--allowGPUFallback"] * dla, folder)
@@ -129,14 +130,16 @@ def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool
     return Compiled(layers, *(placement or ([], [])))
 
 
-def _scales(model: Path, calibration: Calibration, folder: Path, version: str) -> str:
+@on_host
+def _scales(job: BuildJob, version: str) -> str:
     """A calibration cache from each tensor's largest magnitude, measured on the CPU."""
     from pytest_infer.models.onnx import probes as onnx_probes
 
-    probes = onnx_probes.write_probed(model, folder / "probed.onnx", round_to_fp16=False)
-    session = open_session(folder / "probed.onnx", CPU_PROVIDER, 1, SessionSettings())
+    with tempfile.TemporaryDirectory() as folder:
+        probes = onnx_probes.write_probed(job.model, Path(folder, "probed.onnx"), round_to_fp16=False)
+        session = open_session(Path(folder, "probed.onnx"), CPU_PROVIDER, 1, SessionSettings())
     peaks = [0.0] * len(probes)
-    for batch in calibration.batches():
+    for batch in onnx_build.calibration_for(job).batches():
         peaks = [
             max(peak, float(now)) for peak, now in zip(peaks, session.run(list(probes), batch), strict=True)
         ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,11 +13,12 @@ from pytest_infer import settings
 from pytest_infer.backends.abilities import NOT_PASSED
 from pytest_infer.backends.litert import model as litert_model
 from pytest_infer.backends.litert.backend import LiteRtBackend, model_for
+from pytest_infer.backends.litert.build import with_one_signature
 from pytest_infer.backends.litert.engine import LiteRtEngine
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.backends.vela import compiler
-from pytest_infer.errors import EngineError, InputError
+from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.extras import import_optional
 from pytest_infer.results.layers import Layer, listed_fallbacks
 
@@ -48,6 +48,7 @@ _PARSERS: Parsers = {
     "optimise": lambda value: settings.choice("performance", "size")(value).title(),
     "arena_cache_size": settings.count,
     "ignore_ops": _operator_types,
+    "signature": str,
 }
 
 
@@ -60,7 +61,7 @@ class VelaBackend:
     reference: tuple[str, str, Mapping[str, Any]] = (
         "litert",
         "fp32",
-        dict.fromkeys(_PARSERS, NOT_PASSED) | _FOR_LITERT,
+        dict.fromkeys(_PARSERS.keys() - {"signature"}, NOT_PASSED) | _FOR_LITERT,
     )
 
     def devices(self) -> Sequence[str]:
@@ -69,31 +70,35 @@ class VelaBackend:
 
     def build(self, job: BuildJob) -> Path:
         options = _DEFAULTS | parse_options(job.case.options, _PARSERS, "Backend vela")
+        signature = options.pop("signature", None)
         arguments = [f"--{key.replace('_', '-')}={value}" for key, value in sorted(options.items())]
-        for port in litert_model.read(job.model, None).inputs:
+        for port in litert_model.read(job.model, signature).inputs:
             if None in (port.shape or ())[1:]:
                 raise InputError(
                     f"Input {port.name!r} has a dynamic axis after its first, which Vela would take as 1. "
                     "Convert the model with fixed sizes."
                 )
         # With float inputs and outputs, the CPU would have to convert them.
-        source = model_for(job, None, self.precisions, integer_io=True)
+        source = model_for(job, signature, self.precisions, integer_io=True)
         config = Path(options.get("config", ""))
         key = {
             "vela": [_version(), _REVISION],
             "model": job.model_sha256 if source == job.model else str(source),
+            "signature": signature,
             "arguments": [each for each in arguments if not each.startswith("--config=")],
             "config": config.read_bytes().hex() if config.is_file() else options.get("config"),
         }
 
         def make(folder: Path) -> None:
-            estimate = compiler.estimate(source, arguments)
+            # Vela would add up the times of all signatures.
+            content = with_one_signature(source.read_bytes(), litert_model.read(source, signature))
+            (folder / _MODEL_FILE).write_bytes(content)
+            estimate = compiler.estimate(folder / _MODEL_FILE, arguments)
             if len(estimate.fallbacks) == len(estimate.layers):
                 raise EngineError(
                     "The Ethos-U takes no layer of the model, so there is nothing to estimate: "
                     + listed_fallbacks(estimate.fallbacks)
                 )
-            shutil.copyfile(source, folder / _MODEL_FILE)
             (folder / _ESTIMATE_FILE).write_text(json.dumps(asdict(estimate)), encoding="utf-8")
 
         return job.cached(key, make)
@@ -137,6 +142,8 @@ class VelaEngine:
         return {"mean_ms": self._estimate.call_ms * self._calls, **self._estimate.sizes}
 
     def profile(self, inputs: Arrays, calls: int) -> list[Layer]:
+        if not self._estimate.has_layer_times:
+            raise Unsupported("Vela gives no layer's time for a model with loops, branches or variables.")
         return [
             replace(layer, ms=layer.ms * self._calls, macs=layer.macs and layer.macs * self._calls)
             for layer in self._estimate.layers

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import re
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import distributions, entry_points
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -66,12 +68,15 @@ class BackendStatus:
     text: str
 
 
-def each(backends: Sequence[str], options: Mapping[str, Any]) -> Iterator[BackendStatus]:
+def each(backends: Sequence[str], settings: Settings) -> Iterator[BackendStatus]:
     """In the order given, each as soon as it is known."""
+    # Converting the tiny model imports TensorFlow here, and its chatter would break up the list.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     stop = threading.Event()
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         try:
-            yield from threads.map(partial(_probe, stop, options), backends)
+            yield from threads.map(partial(_probe, stop, settings), backends)
         finally:
             stop.set()
 
@@ -97,17 +102,17 @@ class _Deadline(Progress):
         self.tick()
 
 
-def _probe(stop: threading.Event, options: Mapping[str, Any], name: str) -> BackendStatus:
+def _probe(stop: threading.Event, settings: Settings, name: str) -> BackendStatus:
     deadline = _Deadline(stop)
     # The cache is new, so that the build is really made.
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(cache=Path(folder, "cache"), options=options)
+        settings = replace(settings, cache=Path(folder, "cache"))
         with closing(Session(settings, uuid.uuid4().hex, deadline)) as session:
             try:
-                devices = list(session.inventory.devices(name))
+                devices = _devices(session, settings, name)
                 deadline.allow(_BUILD_TIMEOUT_S)
                 state, remark = _try_model(session, settings, name, Path(folder))
-                versions = _versions(name)
+                versions = "" if settings.remotes else _versions(name)
             except Unavailable as error:
                 return BackendStatus(
                     "absent", error.reason if isinstance(error, BackendUnavailable) else str(error)
@@ -119,6 +124,12 @@ def _probe(stop: threading.Event, options: Mapping[str, Any], name: str) -> Back
     return BackendStatus(
         state, "; ".join(filter(None, [versions, places, " ".join(backend.precisions), remark]))
     )
+
+
+def _devices(session: Session, settings: Settings, name: str) -> Sequence[str]:
+    if settings.remotes:
+        return session.allocator(settings, name).request_for(name).candidates
+    return list(session.inventory.devices(name))
 
 
 def _try_model(session: Session, settings: Settings, name: str, folder: Path) -> tuple[State, str]:
@@ -158,7 +169,9 @@ def _try_model(session: Session, settings: Settings, name: str, folder: Path) ->
         raise EngineError(
             f"A tiny model runs, and its answers are off by {error_share:.0%}. Install the runtime again."
         )
-    return "ok", "on its simulator, so timings are not the device's" * engine.info.simulated
+    remarks = [", ".join(map(" ".join, engine.info.runtime.items()))] * bool(settings.remotes)
+    remarks += ["on its simulator, so timings are not the device's"] * engine.info.simulated
+    return "ok", "; ".join(filter(None, remarks))
 
 
 def _versions(backend: str) -> str:

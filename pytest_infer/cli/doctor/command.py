@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import platform
 import sys
+import uuid
+from contextlib import closing
 from importlib.metadata import version
 
 from pytest_infer import settings
@@ -16,6 +18,8 @@ from pytest_infer.cli import terminal
 from pytest_infer.cli.doctor import backends
 from pytest_infer.cli.doctor import machine as disturbances
 from pytest_infer.devices import cores, machine
+from pytest_infer.engine.progress import Progress
+from pytest_infer.engine.session import Session
 from pytest_infer.wording import counted
 
 _DEFAULT = "cpu"
@@ -35,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="an option for the backends; repeatable",
     )
+    parser.add_argument("--remote", metavar="SPEC", help="check this board, as --infer-remote names it")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,14 +51,21 @@ def run(arguments: argparse.Namespace) -> int:
     for name in named:
         registry.address_of(name)
     options = settings.checked(settings.assignments, arguments.option, "--option")
-    _describe_machine()
-    # This runs before the backends are tried, since trying them would show up as load on the CPUs.
-    problems = disturbances.find()
+    chosen = settings.Settings(options=options, remotes=(arguments.remote,) if arguments.remote else ())
+    problems = []
+    if chosen.remotes:
+        if not (known := _describe_board(chosen)):
+            return 1
+    else:
+        known = registry.names()
+        _describe_machine()
+        # This runs before the backends are tried, since trying them would show up as load on the CPUs.
+        problems = disturbances.find()
     print("\nbackends", flush=True)
-    names = named or list(dict.fromkeys([_DEFAULT, *registry.names()]))
+    names = named or list(dict.fromkeys([_DEFAULT, *known]))
     room = max(map(len, names)) + 2
     lacking = []
-    for name, finding in zip(names, backends.each(names, options), strict=True):
+    for name, finding in zip(names, backends.each(names, chosen), strict=True):
         terminal.say(finding.text, f"  {name:<{room}}{finding.state:<8}")
         sys.stdout.flush()
         lacking += [name] if finding.state in ("absent", "broken") and name in (named or [_DEFAULT]) else []
@@ -61,13 +73,29 @@ def run(arguments: argparse.Namespace) -> int:
     all_clear = (
         "Nothing found that would disturb it." if sys.platform == "linux" else "Examined on Linux only."
     )
-    for problem in problems or [all_clear]:
+    for problem in ["Not examined on a board."] if chosen.remotes else problems or [all_clear]:
         terminal.say(problem, "  - ")
     print()
     terminal.say(
         f"Not ready: {', '.join(lacking)}." if lacking else f"Ready: {', '.join(named or [_DEFAULT])}."
     )
     return 1 if lacking else 0
+
+
+def _describe_board(chosen: settings.Settings) -> list[str]:
+    """The backends to try there, or none if it cannot be used."""
+    from pytest_infer.engine.boards.allocator import BACKENDS
+    from pytest_infer.engine.boards.link import LinkLost
+
+    with closing(Session(chosen, uuid.uuid4().hex, Progress())) as session:
+        try:
+            (board,) = session.boards.require_all()
+        except LinkLost as error:
+            terminal.say(str(error))
+            return []
+    terminal.say(f"{board.name}: Python {board.python}")
+    terminal.say(", ".join(value for key, value in board.machine.items() if key != "instruction_sets"))
+    return list(BACKENDS)
 
 
 def _describe_machine() -> None:

@@ -19,10 +19,12 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import CaseSpec
 from pytest_infer.errors import EngineError, InputError, Unsupported
-from pytest_infer.models import model_files
+from pytest_infer.models import batch_axes, model_files
 from pytest_infer.models.batch_axes import Axis, BatchAxes, Stated, require_known_names
+from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import Model, changed
 from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.settings import Settings
 
 _FAILURES = (EngineError, InputError, Unsupported)
@@ -110,9 +112,15 @@ def _declared_inputs(runner: Runner, spec: CaseSpec) -> tuple[Sequence[Tensor], 
     with closing(runner.load_unchecked(runner.build(spec))) as engine:
         if (tensors := engine.info.inputs) is None:
             return [Tensor(name, "float32", None) for name in spec.model.shapes], engine.axes
-    require_known_names(engine.axes.signature, spec.model.batch_axis)
-    binding.sized(tensors, spec.model.shapes, engine.axes)
-    return tensors, engine.axes
+    axes = engine.axes
+    # A backend that compiles for fixed shapes shows those of this one build, and not the model's.
+    declared = None if is_factory(spec.source) else read_signature(spec.model_file())
+    if declared and axes.signature != declared and declared.inputs.keys() == {each.name for each in tensors}:
+        tensors = [replace(each, shape=declared.inputs[each.name] or each.shape) for each in tensors]
+        axes = batch_axes.find(declared, spec.model.batch_axis, spec.batch)
+    require_known_names(axes.signature, spec.model.batch_axis)
+    binding.sized(tensors, spec.model.shapes, axes)
+    return tensors, axes
 
 
 def _choices(axes: BatchAxes, tensors: Sequence[Tensor]) -> Iterator[dict[str, Axis]]:

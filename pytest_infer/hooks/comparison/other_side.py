@@ -98,7 +98,9 @@ class OtherSide:
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         vars(config.option).update(_OPTIONS)
-        config.stash[FORCED_FLAGS] = self.start["flags"] | _OFF | {"lease_dir": Path(self.start["leases"])}
+        config.stash[FORCED_FLAGS] = (
+            self.start["flags"] | _OFF | {"lease_dir": Path(self.start["leases"]), "borrows_devices": True}
+        )
         config.stash[STAGING] = self._home / "models"
         return (yield)
 

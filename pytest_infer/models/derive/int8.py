@@ -117,6 +117,8 @@ class Quantiser:
             prepared, _Reader(self.batches()), activation_type=QuantType.QUInt8, weight_type=QuantType.QUInt8
         )
         config.nodes_to_exclude, config.use_external_data_format = excluded, self.is_large
+        # The tool merges a ReLU into a rounding, so a float layer that skips the rounding would lose it.
+        config.extra_options["QDQKeepRemovableActivations"] = bool(excluded)
         quantize(prepared, result, config)
         model = onnx.load(result)
         _skip_rounding(model, set(excluded), {name for node in kept for name in (*node.input, *node.output)})

@@ -3,6 +3,7 @@
 import shutil
 from importlib import import_module
 
+import onnx_models
 import pytest
 from command import command
 from locations import ROOT
@@ -75,7 +76,7 @@ def test_layers_that_are_kept_in_float_stay_on_the_npu(suite):
     suite.test(
         HEADER.replace('model="model.onnx", ', "")
         + """
-    @pytest.mark.infer(models=["model.onnx", Model("model.onnx", name="kept", keep_float=["conv0", "conv2"])])
+    @pytest.mark.infer(models=["model.onnx", Model("model.onnx", name="kept", keep_float=["conv2", "y"])])
     def test_it(infer):
         infer.agreement()
     """
@@ -114,6 +115,19 @@ def test_a_plugin_is_found_by_its_package_or_by_its_library(suite):
         assert (run.results[0]["source"], run.results[0]["metrics"]["coverage"]) == ("emulated", 1)
     assert "which is no file" in suite.run("--infer-option=provider_library=absent.so").text
     assert "as a plugin" in suite.run("--infer-option=provider_library=model.onnx").text
+
+
+def test_coverage_counts_the_models_own_layers_and_an_architecture_serves_for_int8(suite):
+    text = "g (float[N,3,16,16] x) => (float[N,2] y) { c = Conv(x, w)  y = Det(c) }"
+    onnx_models.parsed(suite.path / "model.onnx", text, w=(2, 3, 15, 15))
+    suite.test(AGREES)
+    run = suite.run("--infer-backend=qnn", "--infer-option=provider.htp_arch=75")
+    assert run.results[0]["metrics"]["coverage"] == 0.5
+
+
+def test_init_keeps_a_dynamic_batch(suite):
+    said = command("init", str(models.stack(suite.path / "net.onnx", width=8)), "--backend=qnn")
+    assert (said.status, "fixed at" in said.text) == (0, False)
 
 
 def test_doctor_says_that_it_is_the_simulator():

@@ -1,6 +1,7 @@
 """Backend `vela`, on Arm's own compiler."""
 
 import shutil
+from copy import deepcopy
 
 import pytest
 from command import command
@@ -86,6 +87,44 @@ def test_a_layer_on_the_cpu_is_named_and_is_never_a_gain(resnet):
     resnet(*main).assert_outcomes(passed=1)
     resnet(*main, "--infer-strict").assert_outcomes(passed=1)
     resnet(*main, fallen).assert_outcomes(failed=1)
+
+
+def test_other_layers_on_the_cpu_are_no_gain_even_if_they_are_fewer(resnet):
+    resnet("--infer-option=ignore_ops=ADD", "--infer-save-baseline=base").assert_outcomes(passed=1)
+    run = resnet("--infer-option=ignore_ops=FULLY_CONNECTED", "--infer-baseline=base")
+    run.assert_outcomes(failed=1)
+    assert (verdicts(run)["qps", "stored"], verdicts(run)["flash_kib", "stored"]) == ("regressed", "unjudged")
+
+
+def test_one_signature_is_estimated_and_control_flow_is_on_the_cpu(suite, shared):
+    from ai_edge_litert import schema_py_generated as schema
+
+    from pytest_infer.backends.litert.build import packed
+
+    content = (shared / "data/tflite/pretrainedResnet_quant.tflite").read_bytes()
+    signed, called = (schema.ModelT.InitFromPackedBuf(content, 0) for _ in range(2))
+    signed.subgraphs.append(deepcopy(signed.subgraphs[0]))
+    signed.signatureDefs = [
+        schema.SignatureDefT(inputs=[], outputs=[], signatureKey=key, subgraphIndex=index)
+        for index, key in enumerate(["other", "serving_default"])
+    ]
+    called.subgraphs.append(schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[], name="init"))
+    code = schema.BuiltinOperator.CALL_ONCE
+    called.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=127, builtinCode=code))
+    once = schema.OperatorT(opcodeIndex=len(called.operatorCodes) - 1, inputs=[], outputs=[])
+    once.builtinOptionsType, once.builtinOptions = (
+        schema.BuiltinOptions.CallOnceOptions,
+        schema.CallOnceOptionsT(1),
+    )
+    called.subgraphs[0].operators.insert(0, once)
+    suite.test(TEST.format(marker="", limits="min_qps=1", more=""))
+    for model, fallbacks in ((signed, {}), (called, {"CALL_ONCE_0": "CALL_ONCE runs on the CPU"})):
+        (suite.path / "net.tflite").write_bytes(packed(model))
+        (row,) = suite.run().results
+        assert (row["metrics"]["mean_ms"], row.get("fallbacks", {})) == (
+            pytest.approx(0.403, abs=5e-4),
+            fallbacks,
+        )
 
 
 def test_int8_is_derived_with_no_layer_left_to_the_cpu(resnet):

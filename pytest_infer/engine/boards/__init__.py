@@ -1,0 +1,1 @@
+"""Runs engines on other machines, which need only Python, numpy and their runtime."""

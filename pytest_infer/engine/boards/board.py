@@ -1,0 +1,153 @@
+"""One board, as the tests see it: its facts, its files, and its pool of engine processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.backends import registry
+from pytest_infer.child.server import Ask, Message
+from pytest_infer.engine.boards import needed_files
+from pytest_infer.engine.boards.link import Link
+from pytest_infer.engine.boards.spec import BoardSpec
+from pytest_infer.engine.boards.transfer import Transfer
+from pytest_infer.engine.environment import Environment
+from pytest_infer.engine.launchers import Connection
+from pytest_infer.engine.pool import ProcessKind
+from pytest_infer.engine.progress import Progress
+from pytest_infer.errors import InferError, InputError
+from pytest_infer.models.model import is_python_file
+from pytest_infer.settings import Settings
+from pytest_infer.storage.cache import Cache
+
+
+class Board:
+    """A connected board. After its link ends, a new one takes its place."""
+
+    def __init__(self, spec: BoardSpec, settings: Settings, cache: Cache, progress: Progress) -> None:
+        self.name = spec.name
+        progress.show(f"connecting to {spec.name}")
+        self.link = Link(spec, progress.tick)
+        self.transfer = Transfer(self.link, cache, progress.show)
+        try:
+            facts = self.link.call(
+                "start",
+                "connecting",
+                cache_size_bytes=settings.cache_size_bytes,
+                lease_dir=str(settings.lease_dir) if settings.lease_dir else None,
+                borrows_devices=settings.borrows_devices,
+            )
+        except BaseException:
+            self.link.close()
+            raise
+        self.machine: dict[str, str] = facts["machine"]
+        self.python: str = facts["python"]
+
+    def send(self, model: Path, environment: Environment) -> tuple[str, BoardPool]:
+        """The model's path on the board, and the pool of the processes that can load it."""
+        folder, paths = Path(environment.folder or Path.cwd()), environment.project_paths()
+        files = needed_files.of_model(model, folder, paths)
+        if not is_python_file(model):
+            return self.transfer.send(files, [model] * model.is_dir())(model), BoardPool(self, None)
+        paths = [path for path in paths if any(file.is_relative_to(path) for file in files)]
+        copy_of = self.transfer.send(files, [folder, *paths])
+        return copy_of(model), BoardPool(
+            self, {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
+        )
+
+    def send_data(self, file: Path) -> str:
+        return self.transfer.send([file], [])(file)
+
+    def close(self) -> None:
+        with suppress(InferError):
+            if self.link.is_open:
+                self.link.call("stop", "closing")
+        self.link.close()
+
+
+class BoardPool:
+    """Stands for the board's own pool. `project` is the working folder and import paths of a `.py` model."""
+
+    def __init__(self, board: Board, project: Message | None) -> None:
+        self._board, self._project = board, project
+
+    def take(self, kind: ProcessKind, timeout_s: float, *, new: bool = False) -> Connection:
+        # Only this machine knows the entry points of backends.
+        wanted = {
+            "backend": registry.address_of(kind.backend),
+            "threads": kind.threads,
+            "purpose": kind.purpose,
+        }
+        process = self._board.link.call(
+            "take", "starting an engine", kind=wanted, project=self._project, timeout_s=timeout_s, new=new
+        )
+        return _BoardConnection(self._board, process)
+
+    def give_back(self, connection: Connection, rss_mb: float | None = None) -> None:
+        assert isinstance(connection, _BoardConnection)
+        connection.end("give_back", rss_mb=rss_mb)
+
+    def discard(self, connection: Connection) -> None:
+        connection.close()
+
+
+class _BoardConnection:
+    """The board watches its engine for crashes and hangs, and sends the errors on."""
+
+    isolated = True
+    # The second request travels while the first is computed.
+    depth = 2
+
+    def __init__(self, board: Board, process: int) -> None:
+        self._board, self._link, self._process = board, board.link, process
+        self._failed = self._ended = False
+
+    @property
+    def usable(self) -> bool:
+        return self._link.is_open and not (self._failed or self._ended)
+
+    def post(self, request: Message, doing: str, timeout_s: float) -> Callable[[Ask | None], Any]:
+        try:
+            number = self._link.post(
+                "request", process=self._process, message=request, doing=doing, timeout_s=timeout_s
+            )
+        except TypeError as error:
+            raise InputError(f"The model's inputs cannot be sent to it: {error}.") from None
+        return partial(self._receive, number, request["op"], doing)
+
+    def _receive(self, number: int, op: str, doing: str, answer: Ask | None) -> Any:
+        try:
+            value = self._link.wait(number, doing, answer)
+        except BaseException:
+            self._failed = True
+            raise
+        return self._originals(value) if op == "module_files" else value
+
+    def _originals(self, files: Sequence[str]) -> list[str]:
+        return [str(path) for path in map(self._board.transfer.original, files) if path]
+
+    def run_for(self, seconds: float) -> bool:
+        """Calls are not sliced over a link."""
+        return True
+
+    def last_output(self) -> str:
+        with suppress(InferError):
+            return str(self._link.call("last_output", "reading an engine's output", process=self._process))
+        return ""
+
+    def forget_output(self) -> None:
+        """The board's own pool does that."""
+
+    def suspend(self) -> None:
+        self._link.tell("suspend", process=self._process)
+
+    def close(self) -> None:
+        self.end("discard")
+
+    def end(self, op: str, **arguments: Any) -> None:
+        if not self._ended:
+            self._ended = True
+            self._link.tell(op, process=self._process, **arguments)

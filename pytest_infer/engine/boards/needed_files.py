@@ -1,0 +1,74 @@
+"""Finds the files that a model needs, so that they can travel to a board with it."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_infer.models import model_files
+from pytest_infer.models.model import is_python_file
+
+_MAX_NAME_CHARS = 255
+
+
+def of_model(path: Path, folder: Path, import_paths: Sequence[Path]) -> list[Path]:
+    """`folder` is the working folder, and `import_paths` are the project's own."""
+    if not is_python_file(path):
+        return _with_weights(path)
+    roots = [path.parent, *import_paths]
+    files, waiting = {path}, [path]
+    while waiting:
+        source = waiting.pop()
+        found = set(_named_in(source, roots, folder)) - files
+        files |= found
+        waiting += filter(is_python_file, found)
+    return sorted(files)
+
+
+def _with_weights(path: Path) -> list[Path]:
+    openvino_weights = [path.with_suffix(".bin")] if path.suffix.lower() == ".xml" else []
+    return [*model_files.files_of(path), *filter(Path.is_file, openvino_weights)]
+
+
+def _named_in(source: Path, roots: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """The project's modules that a file imports, and the files and folders whose names it holds as text."""
+    try:
+        nodes = list(ast.walk(ast.parse(source.read_bytes())))
+    except (SyntaxError, ValueError):
+        # Loading the model explains this.
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (file for each in node.names for file in _module_files(each.name, roots))
+        elif isinstance(node, ast.ImportFrom):
+            homes = source.parents[node.level - 1 : node.level] if node.level else roots
+            yield from (
+                file
+                for each in node.names
+                for file in _module_files(f"{node.module or ''}.{each.name}", homes)
+            )
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from _data_files(node.value, source, folder)
+
+
+def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
+    parts = [part for part in name.split(".") if part]
+    for root in roots:
+        for depth in range(len(parts) + 1):
+            place = root.joinpath(*parts[:depth])
+            candidates = [place / "__init__.py", *([place.with_name(f"{place.name}.py")] if depth else [])]
+            yield from filter(Path.is_file, candidates if depth or name.startswith(".") else ())
+
+
+def _data_files(text: str, source: Path, folder: Path) -> Iterator[Path]:
+    """An absolute path is the board's own. A folder above the file would be the whole project."""
+    if not text.strip() or len(text) > _MAX_NAME_CHARS or Path(text).is_absolute():
+        return
+    for base in {source.parent, folder}:
+        with suppress(OSError, ValueError):
+            path = Path(os.path.normpath(base / text))
+            if path.exists() and path not in (*source.parents, folder, *folder.parents):
+                yield from _with_weights(path)

@@ -80,14 +80,17 @@ def in_turns(rounds, remote, local):
 
 
 def latency(folder, arguments):
-    def median_ms(*flags):
+    def metrics(*flags):
         run_pytest(folder, f"--infer-devices={CORES[0]}", "--infer-report=r.json", *flags)
-        return json.loads((folder / "r.json").read_text())["results"][0]["metrics"]["p50_ms"]
+        return json.loads((folder / "r.json").read_text())["results"][0]["metrics"]
 
     for title, model in (("the example", str(EXAMPLE)), ("the classifier", model_of(folder, arguments))):
         (folder / "test_it.py").write_text(TIMING.format(model=model, batches=[1], seconds=0.5))
-        sides = in_turns(3 * arguments.rounds, lambda: median_ms(board(folder, arguments)), median_ms)
-        yield row(f"median call of {title}, ms", *sides, "within 2%")
+        sides = in_turns(3 * arguments.rounds, lambda: metrics(board(folder, arguments)), metrics)
+        # A shared machine's speed wanders, which moves the median far more than the fastest call.
+        for kind, name in (("median", "p50_ms"), ("fastest", "min_ms")):
+            values = ([each[name] for each in side] for side in sides)
+            yield row(f"{kind} call of {title}, ms", *values, "within 2%")
 
 
 def accuracy(folder, arguments):
@@ -105,7 +108,7 @@ def accuracy(folder, arguments):
 
 def shelf(folder, arguments):
     (folder / "test_it.py").write_text(
-        TIMING.format(model=str(EXAMPLE), batches=list(range(1, 41)), seconds=1)
+        TIMING.format(model=str(EXAMPLE), batches=list(range(1, 61)), seconds=1)
     )
     boards = [board(folder, arguments, name) for name in "ab"]
     devices = [f"{name}/{core}" for name, core in zip("ab", CORES, strict=True)]
@@ -117,7 +120,7 @@ def shelf(folder, arguments):
     # This sends the code and the model to both.
     seconds(2, "-k", "b1] or b2]")
     sides = in_turns(max(1, arguments.rounds // 3), lambda: seconds(1), lambda: seconds(2))
-    yield row("40 cases on one board, and on two, s", *sides, "at least x1.8")
+    yield row("60 cases on one board, and on two, s", *sides, "at least x1.8")
 
 
 def main():

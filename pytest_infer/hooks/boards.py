@@ -7,13 +7,18 @@ import pytest
 from pytest_infer.errors import InferError
 from pytest_infer.fixtures.stash import session_of
 
+CHECKED = pytest.StashKey[bool]()
+"""True if counting the workers for `-n auto` has reached every board already."""
+
 
 class BoardCheck:
     """A run with no test of ours needs no board. xdist's controller sees no tests, so it always connects."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        if session.config.pluginmanager.has_plugin("dsession"):
+        if session.config.pluginmanager.has_plugin("dsession") and not session.config.stash.get(
+            CHECKED, False
+        ):
             _connect(session.config)
             session_of(session.config).boards.close()
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import uuid
+from contextlib import suppress
 
 import pytest
 
 from pytest_infer.errors import InferError
+from pytest_infer.hooks import boards
 from pytest_infer.hooks.options import read_sources
 
 
@@ -33,6 +35,9 @@ def worker_count(config: pytest.Config) -> int | None:
             except InferError:
                 # The tests on this backend will say what is wrong.
                 continue
+        if settings.remotes:
+            with suppress(InferError):
+                config.stash[boards.CHECKED] = bool(by_kind and session.boards.require_all())
     finally:
         session.close()
     return sum(by_kind.values()) or 1

@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pytest_infer.backends import registry
@@ -63,13 +63,10 @@ class Boards:
     def usable(self, chosen: tuple[str, ...] | None) -> list[Board]:
         names = self._wanted(chosen)
         anew = [name for name in names if name not in self._boards]
-        for name in anew or ([] if self._open(names) else names):
-            if isinstance(old := self._boards.get(name), Board):
-                old.close()
-            try:
-                self._boards[name] = Board(self._specs[name], self._settings, self._cache, self.progress)
-            except InferError as error:
-                self._boards[name] = LinkLost(str(error))
+        if wanted := anew or ([] if self._open(names) else names):
+            self.progress.show(f"connecting to {', '.join(wanted)}")
+            with ThreadPoolExecutor(len(wanted)) as threads:
+                self._boards.update(zip(wanted, threads.map(self._connect, wanted), strict=True))
         if not (boards := self._open(names)):
             raise LinkLost(
                 "\n".join(
@@ -78,6 +75,14 @@ class Boards:
                 or "Every board was lost."
             )
         return boards
+
+    def _connect(self, name: str) -> Board | LinkLost:
+        if isinstance(old := self._boards.get(name), Board):
+            old.close()
+        try:
+            return Board(self._specs[name], self._settings, self._cache, self.progress)
+        except InferError as error:
+            return LinkLost(str(error))
 
     def _open(self, names: list[str]) -> list[Board]:
         return [
@@ -128,9 +133,10 @@ class BoardAllocator:
             )
         if backend not in self._offers:
             offers, problems = {}, []
-            for board in [self.board] if self.board else self._boards.usable(self._settings.devices):
+            boards = [self.board] if self.board else self._boards.usable(self._settings.devices)
+            for board, number in [(each, self._post(each, "devices", backend, None)) for each in boards]:
                 try:
-                    offers[board] = self._call(board, "devices", "looking for devices", backend, None)
+                    offers[board] = board.link.wait(number, "looking for devices")
                 except (Unavailable, LinkLost) as error:
                     problems.append(error)
             if not offers:
@@ -148,13 +154,7 @@ class BoardAllocator:
         first = os.getpid() % len(boards)
         while key not in self._places:
             for board in boards[first:] + boards[:first]:
-                found = None
-                with suppress(
-                    *([LinkLost] if sum(each.link.is_open for each in boards) > board.link.is_open else [])
-                ):
-                    doing = f"waiting for a free {backend} device"
-                    found = self._call(board, "place", doing, backend, options, queues=len(boards) == 1)
-                if found:
+                if found := self._try_place(board, boards, backend, options):
                     self.board = board
                     self._places[key] = Place(found["device"], tuple(found["cpus"]), board.name)
                     break
@@ -163,9 +163,21 @@ class BoardAllocator:
                 time.sleep(_POLL_S)
         return self._places[key]
 
-    def _call(
-        self, board: Board, op: str, doing: str, backend: str, options: Mapping[str, Any] | None, **more: bool
+    def _try_place(
+        self, board: Board, boards: list[Board], backend: str, options: Mapping[str, Any] | None
     ) -> Any:
+        """The only board is waited for. One of several is skipped if it is busy or lost."""
+        number = self._post(board, "place", backend, options, queues=len(boards) == 1)
+        try:
+            return board.link.wait(number, f"waiting for a free {backend} device")
+        except LinkLost:
+            if not any(each.link.is_open for each in boards):
+                raise
+            return None
+
+    def _post(
+        self, board: Board, op: str, backend: str, options: Mapping[str, Any] | None, **more: bool
+    ) -> int:
         settings = self._settings
         self._asked += {board} - set(self._asked)
         test = {
@@ -175,9 +187,7 @@ class BoardAllocator:
             "devices": self._boards.devices_on(board.name, settings.devices),
         }
         options = dict(options_for(backend, settings.options) if options is None else options)
-        return board.link.call(
-            op, doing, test=test, backend=registry.address_of(backend), options=options, **more
-        )
+        return board.link.post(op, test=test, backend=registry.address_of(backend), options=options, **more)
 
     def release(self) -> None:
         while self._asked:

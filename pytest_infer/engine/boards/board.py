@@ -29,7 +29,6 @@ class Board:
 
     def __init__(self, spec: BoardSpec, settings: Settings, cache: Cache, progress: Progress) -> None:
         self.name = spec.name
-        progress.show(f"connecting to {spec.name}")
         self.link = Link(spec, progress.tick)
         self.transfer = Transfer(self.link, cache, progress.show)
         try:

@@ -120,7 +120,7 @@ class Link:
         encoded = Wire.encode({"id": number, "op": op, **arguments})
         self._answers[number] = queue.SimpleQueue()
         try:
-            self._wire.send(encoded)
+            self._wire.send(encoded if self.is_open else b"")
         except BaseException as error:
             # After half a message, nothing more could be understood.
             self._end("the link was closed")

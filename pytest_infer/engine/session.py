@@ -24,7 +24,7 @@ from pytest_infer.storage import frames
 from pytest_infer.storage.cache import Cache
 
 if TYPE_CHECKING:
-    from pytest_infer.engine.boards.allocator import Boards
+    from pytest_infer.engine.boards.roster import Boards
 
 
 class Session(EngineHost):
@@ -41,7 +41,7 @@ class Session(EngineHost):
 
     @cached_property
     def boards(self) -> Boards:
-        from pytest_infer.engine.boards.allocator import Boards
+        from pytest_infer.engine.boards.roster import Boards
 
         return Boards(self._settings, Cache(self.cache_folder, claim=self.claim), self.progress)
 

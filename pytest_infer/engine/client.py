@@ -57,8 +57,7 @@ class LoadedEngine:
         self.title = title
         self.batch = case.batch
         self.closed = False
-        self.board: tuple[str, Mapping[str, str]] | None = None
-        """The name and the machine of the board that it runs on."""
+        self.board_machine: Mapping[str, str] | None = None
         self._pool = pool
         self._timeout_s = timeout_s
         self._connection = pool.take(kind, timeout_s, new=new_process)

@@ -27,14 +27,14 @@ class EngineHost:
         self.pool = ProcessPool(InProcessLauncher(launcher) if settings.in_process else launcher)
         self.inventory = Inventory(self._probe, emulate=settings.missing == "emulate")
         self._settings = settings
-        self._run_id = run_id
+        self.run_id = run_id
         self._evictor = Evictor(self.cache_folder, settings.cache_size_bytes)
         self._claimed: set[str] = set()
         self.lease_folder = settings.lease_dir or locks.default_folder()
 
     @cached_property
     def _scratch(self) -> RunFolder:
-        return RunFolder(self.cache_folder, self._run_id)
+        return RunFolder(self.cache_folder, self.run_id)
 
     @property
     def scratch_folder(self) -> Path:

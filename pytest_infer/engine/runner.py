@@ -65,6 +65,7 @@ class Runner:
         """What a reader should know about how the datasets and the outputs were read."""
         self.given_inputs: object = None
         """The `inputs=` of the test's current call, which an export takes for examples."""
+        self.board_name: str | None = None
         self._exports: dict[Path | str, Build] = {}
         self._spec = spec
         self._calibration = calibration
@@ -246,6 +247,8 @@ class Runner:
     def _open_engine(self, build: Build, kind: ProcessKind, **how: Any) -> LoadedEngine:
         board = self._board(build.spec)
         path, pool = board.send(build.path, build.environment) if board else (build.path, self.session.pool)
+        if board and build.is_code and not build.owner:
+            self.notes.append(board.sent_with(build.path, build.environment))
         engine = LoadedEngine(
             pool,
             kind,
@@ -257,7 +260,7 @@ class Runner:
             **how,
         )
         self._engines.callback(engine.close)
-        engine.board = (board.name, board.machine) if board else None
+        engine.board_machine = board.machine if board else None
         self._frameworks.update(engine.info.runtime)
         engine.axes = _axes_of(build.spec, build.signature, engine.info.inputs, engine.info.outputs)
         engine.classes = lambda: build.classes
@@ -344,8 +347,9 @@ class Runner:
         return Place("0", ()) if spec.is_reference else self.allocator.place(spec.backend, spec.options)
 
     def _board(self, spec: CaseSpec) -> Board | None:
-        if not self._place(spec).board:
+        if not (name := self._place(spec).board):
             return None
+        self.board_name = name
         from pytest_infer.engine.boards.allocator import BoardAllocator
 
         assert isinstance(self.allocator, BoardAllocator)

@@ -63,10 +63,6 @@ class Session(EngineHost):
 
         return BoardAllocator(self.boards, self.inventory, settings, backend)
 
-    def board_machines(self) -> list[tuple[str, dict[str, str]]]:
-        boards = self.boards.usable(self._settings.devices) if self._settings.remotes else []
-        return [(board.name, board.machine) for board in boards]
-
     def share(self, dataset: Dataset, name: str) -> None:
         """Declares that every worker's dataset of this name is the same, so that one preprocesses it."""
         self._shared_names.setdefault(dataset, name)

@@ -89,12 +89,12 @@ class Build:
         return sum(file.stat().st_size for file in model_files.files_of(self.path)) / 1e6
 
     def runs_as(self, other: Build) -> bool:
-        """True if both are the same model, on the same backend, with the same precision and options."""
+        """True if both are the same model, with the same backend, precision, options and machine."""
         ours, theirs = (
             (each.source_sha256 or each.path, each.spec.backend, each.spec.precision, each.spec.options)
             for each in (self, other)
         )
-        return ours == theirs
+        return ours == theirs and self.spec.is_reference == other.spec.is_reference
 
     def onnx_file(self) -> Path | None:
         """The graph that runs or, where that is compiled, the one that it was compiled from."""

@@ -112,7 +112,11 @@ class Context:
         """Loads the case's own engine if need be, and records what really runs."""
         if self.recorder.ingested:
             raise InputError("This test's result is a log's, so it cannot also measure. Use another test.")
-        runner, engine = self.runner, self.runner.engine()
+        runner = self.runner
+        try:
+            engine = runner.engine()
+        finally:
+            self.recorder.result.host = runner.board_name or self.recorder.result.host
         backend = runner.session.inventory.backend(runner.allocator.stand_in(runner.spec.backend))
         self.recorder.describe(engine, runner.own_build, backend.device_kind)
         return engine

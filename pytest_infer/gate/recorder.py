@@ -90,8 +90,7 @@ class Recorder:
         result.source = "emulated" if info.simulated else result.source
         # An estimate is the same whichever host works it out, and so is a phone whichever host drives it.
         host = {} if result.source == "estimated" or device_kind == "android" else machine.fingerprint()
-        if engine.board:
-            result.host, host = engine.board[0], dict(engine.board[1])
+        host = dict(engine.board_machine or host)
         result.machine = host | {key: str(value) for key, value in device.items() if value}
         result.device, result.runtime, result.source_sha256 = (
             info.device,

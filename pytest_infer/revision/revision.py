@@ -156,7 +156,8 @@ class Revision:
         return (
             self._start_request,
             machine.fingerprint(),
-            self._session.board_machines(),
+            # What is installed on a board cannot be seen from here, so its results serve only this run.
+            self._session.remotes and self._session.run_id,
             self.python or sys.executable,
             sorted(installed),
             plugin,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,9 @@ from pytest_infer.errors import InferError, InputError
 from pytest_infer.models.model import is_python_file
 from pytest_infer.settings import Settings
 from pytest_infer.storage.cache import Cache
+from pytest_infer.wording import listed
+
+_NAMED_FILES = 6
 
 
 class Board:
@@ -55,6 +59,18 @@ class Board:
         copy_of = self.transfer.send(files, [folder, *paths])
         return copy_of(model), BoardPool(
             self, {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
+        )
+
+    def sent_with(self, code: Path, environment: Environment) -> str:
+        """A note, since a file that stayed behind need not cause an error."""
+        files = needed_files.of_model(
+            code, Path(environment.folder or Path.cwd()), environment.project_paths()
+        )
+        names = [os.path.relpath(file, code.parent) for file in files if file != code]
+        size_mb = sum(file.stat().st_size for file in files) / 1e6
+        others = f"with {listed(names, _NAMED_FILES)} ({size_mb:.1f} MB)" if names else "alone"
+        return (
+            f"{code.name} went to the board {others}; to send another file, write its path in it as a string"
         )
 
     def send_data(self, file: Path) -> str:

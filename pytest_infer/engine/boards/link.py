@@ -157,9 +157,7 @@ class Link:
                 return self._answers[number].get(timeout=_POLL_S if self.is_open else 0)
             if not self.is_open:
                 cause = " ".join(filter(None, [f"{self._end_cause}.", self._last_errors()]))
-                raise LinkLost(
-                    f"Board {self._name} was lost while {doing}: {cause} Check its power and network."
-                )
+                raise LinkLost(f"Board {self._name} was lost while {doing}: {cause}")
             self._tick()
 
     def _error(self, name: str, message: str) -> InferError:

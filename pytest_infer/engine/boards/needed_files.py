@@ -40,8 +40,20 @@ def _named_in(source: Path, roots: Sequence[Path], folder: Path) -> Iterator[Pat
     except (SyntaxError, ValueError):
         # Loading the model explains this.
         return
+    # An input is often named as a folder of data is, such as "images".
+    keys = {node.slice for node in nodes if isinstance(node, ast.Subscript)}
+    keys |= {key for node in nodes if isinstance(node, ast.Dict) for key in node.keys if key}
+    # A path may start from the file's folder or from one above it, up to the project's.
+    top = Path(os.path.commonpath([source.parent, folder]))
+    bases = {
+        folder,
+        source.parent,
+        *(each for each in source.parents if each.is_relative_to(top) and top != top.parent),
+    }
     for node in nodes:
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.Call):
+            yield from _found_by(node, source, roots, folder)
+        elif isinstance(node, ast.Import):
             yield from (file for each in node.names for file in _module_files(each.name, roots))
         elif isinstance(node, ast.ImportFrom):
             homes = source.parents[node.level - 1 : node.level] if node.level else roots
@@ -50,8 +62,22 @@ def _named_in(source: Path, roots: Sequence[Path], folder: Path) -> Iterator[Pat
                 for each in node.names
                 for file in _module_files(f"{node.module or ''}.{each.name}", homes)
             )
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield from _data_files(node.value, source, folder)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in keys:
+            yield from _data_files(node.value, bases)
+
+
+def _found_by(call: ast.Call, source: Path, roots: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """What a call imports by name, or matches with a pattern."""
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    text = getattr(call.args[0], "value", None) if call.args else None
+    if not isinstance(text, str) or not text or Path(text).is_absolute():
+        return
+    if name in ("import_module", "__import__"):
+        yield from _module_files(text, roots)
+    elif name in ("glob", "rglob", "iglob"):
+        for base in {source.parent, folder}:
+            with suppress(ValueError):
+                yield from filter(Path.is_file, (base.rglob if name == "rglob" else base.glob)(text))
 
 
 def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
@@ -63,12 +89,12 @@ def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
             yield from filter(Path.is_file, candidates if depth or name.startswith(".") else ())
 
 
-def _data_files(text: str, source: Path, folder: Path) -> Iterator[Path]:
+def _data_files(text: str, bases: set[Path]) -> Iterator[Path]:
     """An absolute path is the board's own. A folder above the file would be the whole project."""
     if not text.strip() or len(text) > _MAX_NAME_CHARS or Path(text).is_absolute():
         return
-    for base in {source.parent, folder}:
+    for base in bases:
         with suppress(OSError, ValueError):
             path = Path(os.path.normpath(base / text))
-            if path.exists() and path not in (*source.parents, folder, *folder.parents):
+            if path.exists() and not any(each.is_relative_to(path) for each in bases):
                 yield from _with_weights(path)

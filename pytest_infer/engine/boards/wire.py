@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -26,6 +28,7 @@ class Wire:
         self._pieces: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._piece = memoryview(b"")
         self._ended = threading.Event()
+        self._beat_s, self._longest_gap_s = time.monotonic(), 0.0
         channel.setcallback(self._pieces.put, endmarker=None)
         for work in (self._read, self._beat):
             threading.Thread(target=work, name="pytest-infer-link", daemon=True).start()
@@ -56,14 +59,21 @@ class Wire:
             while True:
                 self._deliver(frames.read(self))
         except queue.Empty:
-            cause = f"the link was silent for {self._silence_s:g} s"
+            cause = f"the link was silent for {self._silence_s:g} s. Check the power and the network"
         except EOFError:
             pass
         finally:
             self._ended.set()
+            gap_s = max(self._longest_gap_s, time.monotonic() - self._beat_s)
+            if gap_s > self._silence_s:
+                cause = f"pytest was stopped or stuck for {gap_s:.0f} s, so the board gave up on it"
             self._end(cause)
 
     def _beat(self) -> None:
         with suppress(OSError):
             while not self._ended.wait(self._silence_s / _BEATS_PER_SILENCE):
+                self._longest_gap_s = max(self._longest_gap_s, time.monotonic() - self._beat_s)
+                # A write that blocks is the link's fault, and no gap of ours.
+                self._beat_s = math.inf
                 self._channel.send(b"")
+                self._beat_s = time.monotonic()

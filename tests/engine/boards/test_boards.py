@@ -241,6 +241,17 @@ def test_a_python_model_takes_its_files_and_is_gated_against_a_revision(suite, b
     run = suite.run(board(), "--infer-against=main")
     run.assert_outcomes(failed=1)
     assert "top1 regressed" in run.text
+    assert "net.py went to the board with ../src/lib/__init__.py" in run.text
+
+
+def test_a_reference_runs_here_so_agreement_checks_the_board(suite, board):
+    models.stack(suite.path / "model.onnx", width=8)
+    suite.test(
+        TIMED.replace("infer.benchmark()", "infer.agreement()").replace(
+            "    def", "    @pytest.mark.infer_limits(min_cosine=0.99)\n    def"
+        )
+    )
+    suite.run(board(), "--infer-strict").assert_outcomes(passed=1)
 
 
 def test_each_device_of_each_board_gets_a_worker_and_can_be_named(suite, board):
@@ -327,6 +338,7 @@ def test_an_engine_that_crashes_or_lacks_its_runtime_names_the_board(suite, boar
     run = suite.run(board(), "--infer-missing=emulate")
     run.assert_outcomes(failed=1, errors=2)
     assert "On board one: The engine was killed by SIGABRT" in run.text
+    assert run.rows["test_crash[python-fp32-b1]"]["host"] == "one"
     assert "Backend dla is not available. On board one: TensorRT cannot be imported" in run.text
     assert "Backend tensorflow cannot run through --infer-remote" in run.text
 
@@ -390,3 +402,13 @@ def test_only_the_files_that_a_model_names_travel(tmp_path):
     found = needed_files.of_model(tmp_path / "m/net.py", tmp_path, [tmp_path])
     expected = "m/net.py m/pkg/__init__.py m/pkg/deep.py m/pkg/table.txt m/pkg/used.py m/w/a.npy top.txt"
     assert [str(path.relative_to(tmp_path)) for path in found] == expected.split()
+
+
+def test_patterns_and_imports_by_name_are_followed_and_keys_are_not(tmp_path):
+    for name in ("data/big.npy", "a/w/one.txt", "a/b/x.cfg", "a/b/helper.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("x")
+    code = "here.glob('*.cfg'), import_module('helper'), here.parent / 'w', inputs['data'], {'data': 1}"
+    (tmp_path / "a/b/net.py").write_text(code)
+    found = needed_files.of_model(tmp_path / "a/b/net.py", tmp_path, [])
+    assert [path.name for path in found] == ["helper.py", "net.py", "x.cfg", "one.txt"]

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from pytest_infer import Dataset
-from pytest_infer.backends.protocol import Tensor
 from pytest_infer.child.server import describe
 from pytest_infer.engine.session import Session
 from pytest_infer.errors import EngineError, InputError
@@ -75,6 +74,6 @@ def test_calibration_data_names_its_folder_and_leaves_nothing(tmp_path, monkeypa
     list(samples.batches(samples.subset(None), 1))
     monkeypatch.setattr(frames, "write", fail)
     with pytest.raises(InputError, match=named[full]):
-        session.calibration(samples, None, [Tensor("x", "float32", (1, 3))], 1)
+        session.calibration(samples, "key", [{"x": np.ones((1, 3), "f4")}])
     assert not list(session.scratch_folder.glob("*.calibration"))
     session.close()

@@ -202,12 +202,14 @@ class Runner:
             step = job | {"step": question, "cpus": []}
             made = self._request_build(self.session.pool, "python", "build", spec, step, answer)
             return (
-                made | {"path": board.send(Path(made["path"]), Environment())[0]} if "path" in made else made
+                made | {"path": board.send(Path(made["path"]), Environment()).path}
+                if "path" in made
+                else made
             )
 
-        model, pool = board.send(Path(job["model"]), Environment())
-        theirs = job | {"model": model, "on_board": True}
-        built = self._request_build(pool, backend, "build", spec, theirs, answer_board)
+        sent = board.send(Path(job["model"]), Environment())
+        theirs = job | {"model": sent.path, "on_board": True}
+        built = self._request_build(sent.pool, backend, "build", spec, theirs, answer_board)
         return built | {"path": board.transfer.fetch(built["path"])}
 
     def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
@@ -227,8 +229,7 @@ class Runner:
         environment, backend = build.environment, self.allocator.stand_in(build.spec.backend)
         # A GPU's driver does not survive a fork, and nor do the system libraries of macOS.
         on_cpu = self.session.inventory.backend(backend).device_kind == "cpu"
-        is_child = not (self.settings.in_process or self.settings.remotes)
-        if not (on_cpu and is_child and sys.platform == "linux" and environment.forkable):
+        if not (on_cpu and self.session.has_linux_children and environment.forkable):
             return self.load(build, new_process=True)
         # Both sides fork from the same processes in turn, so that neither keeps one process's bias.
         kind = ProcessKind(backend, self.settings.threads, "fork", Environment(environment.python))
@@ -246,13 +247,13 @@ class Runner:
 
     def _open_engine(self, build: Build, kind: ProcessKind, **how: Any) -> LoadedEngine:
         board = self._board(build.spec)
-        path, pool = board.send(build.path, build.environment) if board else (build.path, self.session.pool)
-        if board and build.is_code and not build.owner:
-            self.notes.append(board.sent_with(build.path, build.environment))
+        sent = board.send(build.path, build.environment) if board else None
+        if sent and not build.owner:
+            self.notes += sent.notes
         engine = LoadedEngine(
-            pool,
+            sent.pool if sent else self.session.pool,
             kind,
-            path,
+            sent.path if sent else build.path,
             self._case(build.spec),
             title=str(build),
             cpus=self._place(build.spec).cpus,
@@ -343,7 +344,7 @@ class Runner:
             ) from None
 
     def _place(self, spec: CaseSpec) -> Place:
-        # A reference is not timed, so it takes no lease, which with a board's in hand could deadlock.
+        # A reference takes no lease: it is not timed, and a test that holds a board could wait for ever.
         return Place("0", ()) if spec.is_reference else self.allocator.place(spec.backend, spec.options)
 
     def _board(self, spec: CaseSpec) -> Board | None:

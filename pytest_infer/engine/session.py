@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -38,6 +39,11 @@ class Session(EngineHost):
         self.remotes = settings.remotes
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
+
+    @property
+    def has_linux_children(self) -> bool:
+        """True if engines are child processes here, on Linux, so that they can be forked and suspended."""
+        return sys.platform == "linux" and not (self._settings.in_process or self.remotes)
 
     @cached_property
     def boards(self) -> Boards:

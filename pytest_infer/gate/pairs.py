@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
@@ -86,8 +85,7 @@ class PairedBuilds:
         backend = runner.allocator.stand_in(build.spec.backend)
         on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
         ours = registry.is_built_in(backend) and backend not in registry.PYTHON
-        is_child = not (runner.settings.in_process or runner.settings.remotes)
-        return on_cpu and ours and is_child and sys.platform == "linux"
+        return on_cpu and ours and runner.session.has_linux_children
 
     def _load(self, side: int) -> LoadedEngine:
         engine = self.runner.load_afresh(self.builds[side])

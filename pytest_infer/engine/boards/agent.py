@@ -30,7 +30,7 @@ from pytest_infer.settings import Settings
 
 
 class _Abandoned(Exception):
-    """pytest no longer waits for the request, or does not want to wait for a device."""
+    """pytest has cancelled the request, or does not want to wait for a device."""
 
 
 class _Agent(Progress):

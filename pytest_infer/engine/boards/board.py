@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,23 @@ from pytest_infer.wording import listed
 _NAMED_FILES = 6
 
 
+@dataclass(frozen=True)
+class SentModel:
+    """A model's path on a board, and the pool of the processes that can load it."""
+
+    path: str
+    pool: BoardPool
+    notes: Sequence[str] = ()
+
+
+def _what_went(code: Path, files: Sequence[Path]) -> str:
+    """The result lists the files, since one that stayed behind need not cause an error."""
+    names = [os.path.relpath(file, code.parent) for file in files if file != code]
+    size_mb = sum(file.stat().st_size for file in files) / 1e6
+    others = f"with {listed(names, _NAMED_FILES)} ({size_mb:.1f} MB)" if names else "alone"
+    return f"{code.name} went to the board {others}; to send another file, write its path in it as a string"
+
+
 class Board:
     """A connected board. After its link ends, a new one takes its place."""
 
@@ -49,29 +67,17 @@ class Board:
         self.machine: dict[str, str] = facts["machine"]
         self.python: str = facts["python"]
 
-    def send(self, model: Path, environment: Environment) -> tuple[str, BoardPool]:
-        """The model's path on the board, and the pool of the processes that can load it."""
+    def send(self, model: Path, environment: Environment) -> SentModel:
         folder, paths = Path(environment.folder or Path.cwd()), environment.project_paths()
         files = needed_files.of_model(model, folder, paths)
         if not is_python_file(model):
-            return self.transfer.send(files, [model] * model.is_dir())(model), BoardPool(self, None)
+            return SentModel(
+                self.transfer.send(files, [model] * model.is_dir())(model), BoardPool(self, None)
+            )
         paths = [path for path in paths if any(file.is_relative_to(path) for file in files)]
         copy_of = self.transfer.send(files, [folder, *paths])
-        return copy_of(model), BoardPool(
-            self, {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
-        )
-
-    def sent_with(self, code: Path, environment: Environment) -> str:
-        """A note, since a file that stayed behind need not cause an error."""
-        files = needed_files.of_model(
-            code, Path(environment.folder or Path.cwd()), environment.project_paths()
-        )
-        names = [os.path.relpath(file, code.parent) for file in files if file != code]
-        size_mb = sum(file.stat().st_size for file in files) / 1e6
-        others = f"with {listed(names, _NAMED_FILES)} ({size_mb:.1f} MB)" if names else "alone"
-        return (
-            f"{code.name} went to the board {others}; to send another file, write its path in it as a string"
-        )
+        project = {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
+        return SentModel(copy_of(model), BoardPool(self, project), [_what_went(model, files)])
 
     def send_data(self, file: Path) -> str:
         return self.transfer.send([file], [])(file)

@@ -31,7 +31,7 @@ _SHOWN_LINES = 3
 
 
 class LinkLost(EngineError):
-    """The board cannot be reached, or no longer can."""
+    """The board cannot be reached, or its link has ended."""
 
 
 class _Pipes(gateway_base.Popen2IO):

@@ -148,7 +148,7 @@ class TailTrial:
             ]
             ranked += sorted(turns, reverse=True)[: self._turns_a_pair]
         by_turn = _best_odds(ours for _, ours in sorted(ranked, reverse=True))
-        # Stalls that became more frequent and no longer are not the slowest turns, and whole pairs show them.
+        # Stalls that are more frequent, and equally long, do not stand out by turn. Whole pairs show them.
         return max(by_turn, _best_odds(ratio > scale for ratio in self._pair_ratios))
 
 

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         Unsupported,
     )
     from pytest_infer.gate.infer import Infer
-    from pytest_infer.gate.returns import Comparison, Metrics, Profile, ProfiledLayer
+    from pytest_infer.gate.returns import Comparison, Generation, Metrics, Profile, ProfiledLayer
     from pytest_infer.models.model import Model
     from pytest_infer.results.layer_changes import LayerChange
     from pytest_infer.results.layers import Layer
@@ -68,7 +68,7 @@ _HOMES = {
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
     "gate.infer": ["Infer"],
-    "gate.returns": ["Comparison", "Metrics", "Profile", "ProfiledLayer"],
+    "gate.returns": ["Comparison", "Generation", "Metrics", "Profile", "ProfiledLayer"],
     "results.layers": ["Layer"],
     "results.layer_changes": ["LayerChange"],
 }
@@ -83,6 +83,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineInfo",
+    "Generation",
     "HasEmulator",
     "HasReference",
     "HasSource",

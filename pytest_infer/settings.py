@@ -255,7 +255,13 @@ def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one backend: the plain keys, and those written `BACKEND:KEY`."""
     addressed = {key: key.rpartition(":") for key in options}
     own = {plain: options[key] for key, (owner, _, plain) in addressed.items() if name(owner) == backend}
-    return {key: value for key, value in options.items() if ":" not in key} | own
+    chosen = {key: value for key, value in options.items() if ":" not in key} | own
+    if backend == "openai" and any(re.search(r"(?i)(key|token|auth\w*|password)\Z", key) for key in chosen):
+        raise InputError(
+            "A server's key cannot be an option, since results and baselines store those. "
+            "Put it in the environment variable OPENAI_API_KEY."
+        )
+    return chosen
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ EXPORTED = {name: getattr(pytest_infer, name) for name in pytest_infer.__all__}
 PRIVATE_CONSTRUCTORS = (
     "Comparison",
     "Dataset",
+    "Generation",
     "Infer",
     "Metrics",
     "Profile",

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.backends.text_generator import TextGenerator
 from pytest_infer.results.layers import Layer
 
 _Ability = TypeVar("_Ability")
@@ -138,3 +139,11 @@ class SupportsDeviceMemory(Protocol):
     @abstractmethod
     def peak_device_mb(self) -> float | None:
         """The most that it has held since it began to load, or None if that is not known."""
+
+
+class HasTextGenerator(Protocol):
+    """A built-in engine whose model generates text. Users reach this through a `.py` model."""
+
+    @property
+    @abstractmethod
+    def text_generator(self) -> TextGenerator: ...

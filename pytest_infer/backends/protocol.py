@@ -65,6 +65,10 @@ class EngineInfo:
     """They help to find the batch axis of a model that is no ONNX file."""
     simulated: bool = False
     """True on a vendor's simulator, whose answers and placement count, and whose timings are the host's."""
+    takes_text: bool = False
+    """True for a model with a tokeniser of its own, which is given a sample's text where it has one."""
+    only_generates: bool = False
+    """True for a model that generates text, and has no call from arrays to arrays."""
 
 
 @dataclass(frozen=True)

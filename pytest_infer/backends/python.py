@@ -6,7 +6,7 @@ import ast
 import gc
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,16 @@ from typing import Any
 
 from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
+from pytest_infer.backends.text_generator import Request, TextGenerator
 from pytest_infer.errors import InputError
 from pytest_infer.models.model import PRECISIONS, is_python_file
 
 _FRAMEWORKS = ("torch", "jax", "tensorflow", "onnxruntime", "openvino", "numpy")
-_CONTRACT = "It needs `def load(case)`, returning a callable from a dict of inputs to a dict of outputs."
+_GENERATE = "`generate(prompt, max_tokens)`, which yields one token at a time"
+_CONTRACT = (
+    "It needs `def load(case)`, returning a callable from a dict of inputs to a dict of outputs, or an "
+    f"object with {_GENERATE}."
+)
 
 
 def uses_gpu(path: Path | str) -> bool:
@@ -63,7 +68,7 @@ class PythonBackend:
         if not callable(getattr(module, "load", None)):
             raise InputError(f"{built} has no function `load`. {_CONTRACT}")
         call = module.load(case)
-        if not callable(call):
+        if not (callable(call) or _generates(call)):
             raise InputError(f"load() in {built} returned {type(call).__name__}. {_CONTRACT}")
         return self._engine(module, call, case)
 
@@ -85,22 +90,50 @@ class PythonGpuBackend(PythonBackend):
         return PythonGpuEngine(module, call, case)
 
 
+class PythonGenerator(TextGenerator):
+    """The `generate` of what a `.py` model's `load` returned."""
+
+    def __init__(self, model: Any, file: str | None) -> None:
+        self._model, self._file = model, file
+        self.caches_prompts = getattr(model, "caches_prompts", True) is not False
+
+    def stream(self, request: Request) -> Iterator[Any]:
+        tokens = self._model.generate(request.prompt, request.max_tokens)
+        if isinstance(tokens, Sized) or not isinstance(tokens, Iterable):
+            raise InputError(
+                f"generate() in {self._file} returned {type(tokens).__name__}, so its tokens cannot be timed "
+                f"one by one. Write a plain generator function {_GENERATE}."
+            )
+        return iter(tokens)
+
+
+def _generates(model: object) -> bool:
+    return callable(getattr(model, "generate", None))
+
+
 class PythonEngine:
-    """The callable that a `.py` model's `load` returned."""
+    """What a `.py` model's `load` returned."""
 
     def __init__(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> None:
         self._module = module
         self._call = call
+        self.text_generator = PythonGenerator(call, module.__file__) if _generates(call) else None
         loaded = (sys.modules[name] for name in _FRAMEWORKS if name in sys.modules)
         self.info = EngineInfo(
             device=case.device,
             precision=case.precision,
             runtime={library.__name__: str(getattr(library, "__version__", "")) for library in loaded},
+            only_generates=not callable(call),
         )
 
     def run(self, inputs: Arrays) -> Arrays:
         import numpy as np
 
+        if self.info.only_generates:
+            raise InputError(
+                f"The model in {self._module.__file__} only generates, so time it with infer.generate(). To "
+                "call or score it too, give it `__call__(self, inputs)`, returning a dict of arrays."
+            )
         outputs = self._call(inputs)
         if not isinstance(outputs, Mapping):
             raise InputError(
@@ -114,7 +147,7 @@ class PythonEngine:
 
     def close(self) -> None:
         sys.modules.pop(self._module.__name__, None)
-        del self._call, self._module
+        del self._call, self._module, self.text_generator
 
 
 class PythonGpuEngine(PythonEngine):

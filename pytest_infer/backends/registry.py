@@ -11,7 +11,8 @@ from pytest_infer.backends.protocol import Backend
 from pytest_infer.backends.python import uses_gpu
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.factory import is_factory
-from pytest_infer.models.model import is_python_file, is_torch
+from pytest_infer.models.model import is_language_model, is_python_file, is_torch
+from pytest_infer.models.server_url import is_server
 
 _BUILT_IN = {
     "cpu": "pytest_infer.backends.onnxruntime.cpu:CpuBackend",
@@ -22,6 +23,7 @@ _BUILT_IN = {
     "litert": "pytest_infer.backends.litert.backend:LiteRtBackend",
     "mace": "pytest_infer.backends.mace.backend:MaceBackend",
     "onnxruntime": "pytest_infer.backends.onnxruntime.providers:ProviderBackend",
+    "openai": "pytest_infer.backends.openai.backend:OpenAiBackend",
     "openvino": "pytest_infer.backends.openvino:OpenVinoBackend",
     "qnn": "pytest_infer.backends.onnxruntime.qnn:QnnBackend",
     "vela": "pytest_infer.backends.vela.backend:VelaBackend",
@@ -39,7 +41,8 @@ _BUILT_IN = {
 DEFAULT_EMULATOR = "pytest_infer.backends.emulation:Emulator"
 ONNX_EXPORTER = "pytest_infer.backends.torch.backend:OnnxExporter"
 TORCH, PYTHON = ("torch", "torch-cuda"), ("python", "python-gpu")
-_WITHOUT_ONNX = (*TORCH, *PYTHON, "tensorflow", "tensorflow-gpu", "tftrt", "litert", "mace", "vela")
+SERVER = "openai"
+_WITHOUT_ONNX = (*TORCH, *PYTHON, SERVER, "tensorflow", "tensorflow-gpu", "tftrt", "litert", "mace", "vela")
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 
@@ -59,11 +62,21 @@ def default_for(model: Path | str) -> str:
     """The backend that runs a model when none is given."""
     if is_python_file(model):
         return "python-gpu" if uses_gpu(model) else "python"
-    return "torch" if is_torch(model) else "cpu"
+    if is_server(model):
+        return SERVER
+    return "torch" if is_torch(model) or is_language_model(model) else "cpu"
+
+
+def only_backends_for(model: Path | str) -> tuple[str, ...]:
+    """For a server or a language model, the built-in backends that can run it. For any other, none."""
+    return (SERVER,) if is_server(model) else TORCH if is_language_model(model) else ()
 
 
 def needs_export(name: str, model: Path | str) -> bool:
     """True if a model must be exported to ONNX for this backend."""
+    if (only := only_backends_for(model)) and name not in only and (name in _BUILT_IN or SERVER in only):
+        kind = "a server" if SERVER in only else "a language model in the format of transformers"
+        raise InputError(f"Backend {name} cannot run {model}, which is {kind}. Use {' or '.join(only)}.")
     if name in _WITHOUT_ONNX:
         if is_factory(model) and name not in TORCH:
             raise InputError(

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from pytest_infer.results.metrics import direction_of, split_label
+from pytest_infer.results.metrics import TOKEN_MEDIANS, direction_of, split_label
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import stored
 from pytest_infer.verdicts.differences import like
@@ -44,8 +44,8 @@ def accepted(result: Result) -> Result:
     entry.metrics |= {name: each["mean"] for name, each in result.rescored.items() if "mean" in each}
     entry.better = {name: better for name, better in entry.better.items() if name in entry.metrics}
     entry.history = {
-        prefix + "qps": [_rounded(stored.unhindered_qps(result.measurement(prefix).metrics))]
-        for prefix in result.timed_on
+        each.name(each.rate_metric): [_rounded(stored.unhindered_qps(each.metrics, each.rate_metric))]
+        for each in map(result.measurement, result.timed_on)
     }
     return entry
 
@@ -68,6 +68,8 @@ def restored(row: Result) -> Result:
             # These describe today's calls, and would excuse the slowdown that they show.
             for name in ("min_ms", "relative_time", "cpu_wait"):
                 entry.metrics.pop(prefix + name, None)
+        elif plain in TOKEN_MEDIANS:
+            entry.metrics.pop(check.metric.removesuffix("_ms") + "_min_ms", None)
     # Its models are those that failed, so they must not stand in for the baseline's.
     entry.scored_by = {name: {"model": None} for name in row.better}
     entry.rescored = {}
@@ -151,13 +153,17 @@ def _score_of(entry: Result, metric: str) -> object:
 
 
 def _timings_of(entry: Result) -> object:
-    speeds = [entry.metrics.get(prefix + "qps") for prefix in sorted(entry.timed_on)]
+    speeds = [entry.metrics.get(name) for name in _speeds(entry, sorted(entry.timed_on))]
     return entry.model_sha256, entry.options, entry.timed_on, speeds
+
+
+def _speeds(result: Result, prefixes: Iterable[str]) -> list[str]:
+    return [each.name(name) for each in map(result.measurement, prefixes) for name in each.speed_metrics]
 
 
 def _advance_timings(entry: Result, today: Result, result: Result, *, other_batch: bool) -> None:
     def verdicts(kind: str, prefix: str) -> set[str]:
-        return {c.verdict for c in result.checks if c.kind == kind and c.metric == prefix + "qps"}
+        return {c.verdict for c in result.checks if c.kind == kind and c.metric in _speeds(result, [prefix])}
 
     faster, first = _faster(result), not entry.timed_on
     entry.machine = like(today.machine, entry.machine)
@@ -180,15 +186,18 @@ def _advance_timings(entry: Result, today: Result, result: Result, *, other_batc
     gains = (check.metric for check in result.checks if check.verdict == "improved")
     improved = {metric for metric in gains if today.kind_of(metric) == "resource"}
     for prefix in today.timed_on:
+        name = prefix + today.measurement(prefix).rate_metric
+        if prefix in entry.timed_on and name not in entry.metrics:
+            # The label was a benchmark's and is a generation's, or the other way round.
+            _drop_benchmarks(entry, [prefix])
         renewed = elsewhere or prefix not in entry.timed_on or "unjudged" in verdicts("stored", prefix)
-        values = {name: today.metrics[name] for name in _benchmark_metrics(today, prefix)}
+        values = {n: today.metrics[n] for n in _benchmark_metrics(today, prefix)}
         if not renewed:
             # A resource stays until it improves by itself, even where the speed is replaced.
             kept = {n for n in values if n in entry.metrics and n not in improved}
             kept = {n for n in kept if not faster or today.kind_of(n) == "resource"}
-            values = {name: value for name, value in values.items() if name not in kept}
+            values = {n: value for n, value in values.items() if n not in kept}
         entry.metrics |= values
-        name = prefix + "qps"
         if renewed or faster:
             entry.timed_on[prefix], entry.history[name] = today.timed_on[prefix], today.history[name]
         elif entry.timed_on[prefix] == today.timed_on[prefix]:
@@ -205,10 +214,18 @@ def _history(on_record: list[float], today: list[float]) -> list[float]:
 
 
 def _faster(result: Result) -> bool:
-    speeds = [
-        check for check in result.checks if check.metric in {prefix + "qps" for prefix in result.timed_on}
-    ]
-    verdicts = {check.verdict for check in speeds if check.kind == "paired"} or {c.verdict for c in speeds}
+    speeds = [check for check in result.checks if check.metric in _speeds(result, result.timed_on)]
+    speeds = [check for check in speeds if check.kind == "paired"] or speeds
+    # One part of a request may get faster alone, if the other is not the least bit slower.
+    verdicts = {
+        check.verdict
+        for check in speeds
+        if not (
+            split_label(check.metric)[1] in TOKEN_MEDIANS
+            and check.verdict == "ok"
+            and (check.change or 0) <= 0
+        )
+    }
     # A faster model with a worse tail would lower the bar for the next one's tail.
     worse_tail = any(
         direction_of(check.metric) == "lower" and (check.low or 0) > 0 for check in result.checks
@@ -229,11 +246,11 @@ def _benchmark_metrics(result: Result, prefix: str) -> list[str]:
 
 def _drop_benchmarks(entry: Result, prefixes: Iterable[str]) -> None:
     for prefix in sorted(prefixes):
+        entry.history.pop(prefix + entry.measurement(prefix).rate_metric, None)
         for name in _benchmark_metrics(entry, prefix):
             del entry.metrics[name]
         del entry.timed_on[prefix]
         entry.timed_data.pop(prefix, None)
-        entry.history.pop(prefix + "qps", None)
 
 
 def _rounded(value: float) -> float:

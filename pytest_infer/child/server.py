@@ -3,7 +3,7 @@
 A request is `{"op": name, ...}`. Its answer is `{"value": ...}` or `{"error": kind, "message": ...}`.
 An error's `cause` is "memory" if memory ran out, or "exit" if the model asked to end the process.
 Before it answers a build, the server may send `{"ask": ...}` for calibration data, to claim a cache entry,
-or, on a board, for a step that only pytest's machine can do.
+or, on a board, for a step that only pytest's machine can do. While it generates, it reports its progress so.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.child import forking, linux, loadgen, trackers
 from pytest_infer.child.concurrent import Concurrent, Stream
+from pytest_infer.child.generation import Generations, TokenSeries, WarmUp
 from pytest_infer.child.scenario import Scenario, Series, bound_calls
 from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
@@ -103,6 +104,7 @@ class EngineServer:
         self._loop: Sequential | ToolLoop | ToolSummary = Sequential([])
         self._trackers: list[trackers.Tracker] = []
         self._streams: list[Stream] = []
+        self._generations: Generations | None = None
         self._once_ms: dict[str, float] = {}
         self._waits_ms: dict[str, float] = {}
 
@@ -160,6 +162,7 @@ class EngineServer:
             "summarises": has(self._engine, abilities.SupportsFigures),
             "times_itself": has(self._engine, abilities.SupportsTime),
             "profiles": has(self._engine, abilities.SupportsProfile),
+            "generates": has(self._engine, abilities.HasTextGenerator),
         }
 
     def op_run(self, inputs: Arrays) -> Arrays:
@@ -226,6 +229,25 @@ class EngineServer:
         # A server idles between queries, so a share of its wall clock says little.
         return trackers.run_tracked(scenario, seconds, [] if load.scenario == "server" else [self._cpu_wait])
 
+    def op_prepare_prompts(self, prompts: list[str], max_tokens: int, timeout_s: float) -> WarmUp:
+        """Also warms up, on the longest prompt."""
+        assert has(self._engine, abilities.HasTextGenerator)
+        generator = self._engine.text_generator
+        self._generations = Generations(
+            generator, prompts, max_tokens, timeout_s, lambda ended: self._ask({"ended": ended})
+        )
+        self._trackers = [trackers.CpuWait(), trackers.MemoryGrowth()]
+        return self._generations.untimed(prompts.index(max(prompts, key=len)), generator.warm_up_requests)
+
+    def op_generate_text(self, prompt: int) -> str:
+        assert self._generations
+        return self._generations.untimed(prompt)["text"]
+
+    def op_time_tokens(self, prompts: list[int], streams: int, net: bool) -> TokenSeries:
+        assert self._generations
+        run = partial(self._generations.run, prompts, streams, net=net)
+        return trackers.tracked(run, () if net else self._trackers)
+
     def op_close_streams(self) -> None:
         while self._streams:
             self._streams.pop().close()
@@ -255,7 +277,7 @@ class EngineServer:
         return linux.footprint()
 
     def op_unload(self) -> float | None:
-        self._loop, self._trackers, self._batches = Sequential([]), [], []
+        self._loop, self._trackers, self._batches, self._generations = Sequential([]), [], [], None
         self.op_close_streams()
         self._engine.close()
         del self._engine

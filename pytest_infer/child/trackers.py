@@ -6,15 +6,17 @@ import gc
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns, process_time_ns
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from pytest_infer.backends.abilities import SupportsTotals
 from pytest_infer.child import linux
 from pytest_infer.child.scenario import Scenario, Series
+
+_Series = TypeVar("_Series", bound=Series)
 
 _MAX_CPU_WAIT = 0.99
 _NOTABLE_GROWTH_MB = 0.5
@@ -34,10 +36,14 @@ class Tracker(Protocol):
 
 
 def run_tracked(scenario: Scenario, seconds: float, trackers: Sequence[Tracker]) -> Series:
+    return tracked(lambda: scenario.run(seconds), trackers)
+
+
+def tracked(run: Callable[[], _Series], trackers: Sequence[Tracker]) -> _Series:
     """The first tracker is started last and stopped first, so it sees none of the others' work."""
     for tracker in reversed(trackers):
         tracker.start()
-    series = scenario.run(seconds)
+    series = run()
     for tracker in trackers:
         tracker.stop(series)
     return series

@@ -26,9 +26,7 @@ class Traffic:
     @classmethod
     def parse(cls, concurrency: object, scenario: object, queries_per_s: object) -> Traffic | None:
         """Checks the arguments of `benchmark()`. Returns None for plain calls."""
-        streams = settings.checked(settings.count, concurrency, "benchmark(concurrency=)")
-        if streams > _MAX_STREAMS:
-            raise InputError(f"benchmark(concurrency=) cannot be {streams}: give at most {_MAX_STREAMS}.")
+        streams = checked_streams(concurrency, "benchmark")
         name = None if scenario is None else _scenario(str(scenario))
         if (name == "server") != (queries_per_s is not None):
             raise InputError(
@@ -46,6 +44,13 @@ class Traffic:
 
     def __str__(self) -> str:
         return describe_load(self.streams, self.scenario, self.queries_per_s)
+
+
+def checked_streams(concurrency: object, method: str) -> int:
+    streams: int = settings.checked(settings.count, concurrency, f"{method}(concurrency=)")
+    if streams > _MAX_STREAMS:
+        raise InputError(f"{method}(concurrency=) cannot be {streams}: give at most {_MAX_STREAMS}.")
+    return streams
 
 
 def _scenario(word: str) -> str:

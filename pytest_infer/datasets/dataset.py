@@ -10,10 +10,11 @@ import functools
 import io
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_infer import settings
 from pytest_infer.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ Collate = Callable[[list[Any]], Any]
 AnyPath = str | os.PathLike[str]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_SPEECH_RATE_HZ = 16_000
 
 
 class Dataset:
@@ -46,7 +48,8 @@ class Dataset:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InputError(
-            "Make a Dataset with Dataset.from_arrays, .from_npz, .from_images, .from_table or .from_samples."
+            "Make a Dataset with Dataset.from_arrays, .from_npz, .from_images, .from_audio, .from_table or "
+            ".from_samples."
         )
 
     @classmethod
@@ -99,6 +102,36 @@ class Dataset:
             path=_path(path, "path"),
             labels=None if labels is None else _path(labels, "labels"),
             classes=_path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes,
+            encoding=_encoding(encoding),
+        )
+
+    @classmethod
+    def from_audio(
+        cls,
+        path: AnyPath | Iterable[tuple[AnyPath, str]],
+        labels: AnyPath | None = None,
+        *,
+        sample_rate_hz: int | None = _SPEECH_RATE_HZ,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+        encoding: str | None = None,
+    ) -> Dataset:
+        """A folder of WAV files, a file that lists them with transcripts, or `(file, transcript)` pairs.
+
+        `preprocess` gets a mono float32 waveform at `sample_rate_hz`, or with None at the file's own rate.
+        """
+        if sample_rate_hz is not None:
+            sample_rate_hz = settings.checked(settings.count, sample_rate_hz, "sample_rate_hz=")
+        is_path = isinstance(path, str | os.PathLike) or not isinstance(path, Iterable)
+        return cls._make(
+            "audio",
+            preprocess,
+            collate,
+            0,
+            path=_path(path, "path") if is_path else Path(),
+            labels=None if labels is None else _path(labels, "labels"),
+            pairs=None if is_path else _audio_pairs(path),
+            sample_rate_hz=sample_rate_hz,
             encoding=_encoding(encoding),
         )
 
@@ -193,16 +226,20 @@ class Dataset:
         return self._by_folder[folder]
 
     def _open(self) -> Source:
-        from pytest_infer.datasets.sources import arrays, images, npz, sequence, table
+        from pytest_infer.datasets.sources import arrays, audio, by_content, images, npz, sequence, table
 
         readers: dict[str, Callable[..., Source]] = {
             "arrays": arrays.open_arrays,
             "npz": npz.open_npz,
             "images": images.ImageSource,
+            "audio": audio.AudioSource,
             "table": table.TableSource,
             "samples": sequence.SequenceSource,
         }
-        source = readers[self._kind](**self._arguments)
+        arguments = dict(self._arguments)
+        is_guess = arguments.pop("is_guess", False)
+        source = by_content.other_source(arguments["path"], _SPEECH_RATE_HZ) if is_guess else None
+        source = readers[self._kind](**arguments) if source is None else source
         if not len(source):
             source.close()
             raise InputError(f"{self!r} has no samples. Give it at least one.")
@@ -225,15 +262,31 @@ def as_dataset(value: object, folder: Path) -> Dataset:
 def _dataset_at(path: Path) -> Dataset:
     suffix = path.suffix.lower()
     if suffix in ("", ".txt") or path.is_dir():
-        return Dataset.from_images(path)
+        return _as_guess(Dataset.from_images(path))
     if suffix == ".npz":
         return Dataset.from_npz(path)
     if suffix in _TABLE_SUFFIXES:
-        return Dataset.from_table(path)
+        return _as_guess(Dataset.from_table(path))
     raise InputError(
-        f"Cannot tell what kind of dataset {path} is. Give a folder of images, a .txt list of images, "
-        f"or an .npz, {', '.join(_TABLE_SUFFIXES)} file, or load it into Dataset.from_arrays(...)."
+        f"Cannot tell what kind of dataset {path} is. Give a folder of images or WAV files, or a .txt, .npz, "
+        f"{', '.join(_TABLE_SUFFIXES)} file, or load it into Dataset.from_arrays(...)."
     )
+
+
+def _as_guess(dataset: Dataset) -> Dataset:
+    """Its content may show it to be speech or text. That waits, since a fixture may yet write the files."""
+    dataset._arguments["is_guess"] = True
+    return dataset
+
+
+def _audio_pairs(pairs: Any) -> list[tuple[str, str | None]]:
+    found = []
+    for number, pair in enumerate(pairs.items() if isinstance(pairs, Mapping) else pairs):
+        file, text = pair if isinstance(pair, list | tuple) and len(pair) == 2 else (pair, None)
+        if not (isinstance(file, str | os.PathLike) and isinstance(text, str | None)):
+            raise InputError(f"Item {number} of from_audio is {pair!r:.60}. Give (file, transcript) pairs.")
+        found.append((str(_path(file, "path")), text))
+    return found
 
 
 def _encoding(name: str | None) -> str | None:

@@ -78,10 +78,30 @@ class Samples:
     def ids(self, indices: Sequence[int]) -> list[str]:
         return [self._source.id(index) for index in indices]
 
-    def batches(self, indices: Sequence[int], size: int) -> Iterator[Batch]:
+    def texts(self, indices: Sequence[int]) -> list[str]:
+        """Each sample as a prompt, after any `preprocess`."""
+        texts = []
+        for index in indices:
+            source = self._source
+            if self._preprocess is None:
+                value = source.decode(source.read(index))[0]
+            else:
+                inputs = self._fetch([index])[0]["inputs"]
+                value = {k: v[()] for k, v in inputs.items()} if isinstance(inputs, dict) else inputs[()]
+            if (text := source.text(value)) is None:
+                raise InputError(
+                    f"Sample {source.id(index)} of {self.name} is not a prompt. Give texts, or rows with a "
+                    "column 'prompt' or 'text', or return the text from preprocess=."
+                )
+            texts.append(text)
+        return texts
+
+    def batches(self, indices: Sequence[int], size: int, *, as_text: bool = False) -> Iterator[Batch]:
+        """With `as_text`, a sample that has a text and no `preprocess` gives that, and not its numbers."""
         for start in range(0, len(indices), size):
             chosen = [int(index) for index in indices[start : start + size]]
-            inputs, labels, metas = self._slice(chosen, size) or self._gather(chosen, size)
+            texts = self._texts(chosen, size) if as_text and self._preprocess is None else None
+            inputs, labels, metas = texts or self._slice(chosen, size) or self._gather(chosen, size)
             if self._label_offset and self.labelled:
                 labels = [self._shift(label, index) for label, index in zip(labels, chosen, strict=True)]
             if mixed := self._source.labels_in_both_forms:
@@ -133,6 +153,18 @@ class Samples:
             v1, current, *files = record["digest"]
             self._digests[index] = SampleDigest(bytes.fromhex(v1), bytes.fromhex(current), files)
         return self._digests.get(index)
+
+    def _texts(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
+        source = self._source
+        raws = [source.read(index) for index in indices]
+        values, metas = zip(*map(source.decode, raws), strict=True)
+        if None in (texts := list(map(source.text, values))):
+            return None
+        return (
+            np.array(texts + texts[-1:] * (size - len(texts)), object),
+            [raw.label for raw in raws],
+            list(metas),
+        )
 
     def _slice(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
         source = self._source

@@ -12,15 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
+from pytest_infer.child.generation import TokenSeries, WarmUp
 from pytest_infer.child.scenario import Series
+from pytest_infer.child.server import Ask
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.launchers import Receive, request
 from pytest_infer.engine.pool import Pool, ProcessKind
-from pytest_infer.errors import EngineError, InferError, Unsupported
+from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
 from pytest_infer.models.batch_axes import BatchAxes
 from pytest_infer.results.layers import Layer
 
 _T = TypeVar("_T")
+# An engine that gives up on a stalled server says why, so it gets this long to do that before it is killed.
+_GRACE_S = 2
 
 
 class NonFiniteOutput(EngineError):
@@ -75,6 +79,8 @@ class LoadedEngine:
         self.allows_infinity: Callable[[str, NDArray[Any]], bool] = lambda name, values: False
         """Says whether the infinities in an output are no fault."""
         self._profiles: bool = loaded["profiles"]
+        self.generates: bool = loaded["generates"]
+        self.progress: Callable[[str], None] = lambda text: None
         self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
         self._traffic_runs = 0
@@ -154,6 +160,35 @@ class LoadedEngine:
         self.suspend()
         yield used_ns, switches
 
+    def prepare_prompts(self, prompts: Sequence[str], max_tokens: int) -> WarmUp:
+        """Hands over the prompts, and warms up on the longest."""
+        if not self.generates:
+            raise InputError(
+                f"{self.title} cannot generate. That takes a language model on backend torch without the "
+                "option compile, a server's URL, or a .py model with `generate(prompt, max_tokens)`."
+            )
+        arguments = {"prompts": list(prompts), "max_tokens": max_tokens, "timeout_s": self._timeout_s}
+        warm_up: WarmUp = self._generating("prepare_prompts", **arguments)
+        return warm_up
+
+    def generate_text(self, prompt: int) -> str:
+        """The text for one prepared prompt. It is not timed."""
+        return str(self._generating("generate_text", prompt=prompt))
+
+    def time_tokens(self, prompts: Sequence[int], streams: int, *, net: bool = False) -> TokenSeries:
+        """Makes a request for each of these prepared prompts. `net` leaves out waits for other processes."""
+        series: TokenSeries = self._generating("time_tokens", prompts=list(prompts), streams=streams, net=net)
+        return series
+
+    def _generating(self, op: str, **arguments: Any) -> Any:
+        """Each request that ends renews the time limit, so that it is one request's."""
+
+        def answer(question: Mapping[str, Any]) -> dict[str, Any]:
+            self.progress(f"{question['ended']} requests have ended")
+            return {}
+
+        return self._request(op, "generating with", self._timeout_s + _GRACE_S, answer, **arguments)
+
     def watched(self) -> tuple[list[int], list[int]]:
         """If the timed calls were long: their latencies less waits, and the batches seen to be finite."""
         net_latencies_ns, finite_batches = self._request("watched", "running")
@@ -220,11 +255,12 @@ class LoadedEngine:
         finally:
             self._pool.give_back(self._connection, rss_mb)
 
-    def _request(self, op: str, verb: str, wait_s: float | None = None, **arguments: Any) -> Any:
+    def _request(
+        self, op: str, verb: str, wait_s: float | None = None, answer: Ask | None = None, **arguments: Any
+    ) -> Any:
+        message, doing = {"op": op, **arguments}, f"{verb} {self.title}"
         try:
-            return request(
-                self._connection, {"op": op, **arguments}, f"{verb} {self.title}", wait_s or self._timeout_s
-            )
+            return request(self._connection, message, doing, wait_s or self._timeout_s, answer)
         except InferError:
             self.close()
             raise

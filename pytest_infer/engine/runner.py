@@ -31,7 +31,7 @@ from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import batch_axes, model_files
 from pytest_infer.models.batch_axes import Signature
 from pytest_infer.models.factory import Factory, is_factory
-from pytest_infer.models.model import changed
+from pytest_infer.models.model import changed, is_address
 from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.settings import Settings
 
@@ -142,7 +142,7 @@ class Runner:
     ) -> Build:
         self.progress(f"building {spec}")
         path = spec.model_file()
-        source_sha256 = None if is_factory(path) else model_files.sha256_of(path)
+        source_sha256 = None if is_address(path) else model_files.sha256_of(path)
         if isinstance(spec.source, Factory):
             _make_importable(spec.source)
         notes: list[str] = []
@@ -264,6 +264,7 @@ class Runner:
         engine.board_machine = board.machine if board else None
         self._frameworks.update(engine.info.runtime)
         engine.axes = _axes_of(build.spec, build.signature, engine.info.inputs, engine.info.outputs)
+        engine.progress = self.progress
         engine.classes = lambda: build.classes
         engine.allows_infinity = partial(self._allows_infinity, build)
         return engine

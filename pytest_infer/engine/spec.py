@@ -13,10 +13,10 @@ from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
 from pytest_infer.models.batch_axes import Signature
-from pytest_infer.models.factory import is_factory
-from pytest_infer.models.model import Model, is_python_file
+from pytest_infer.models.model import Model, is_address, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.onnx.signature import read_signature
+from pytest_infer.models.server_url import is_server
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class CaseSpec:
         return self.model.variants.get(self.precision) or self.model.path
 
     def model_file(self) -> Path:
-        """The file for this precision, downloaded if it is on the hub. For a callable, its address."""
-        return Path(self.source) if is_factory(self.source) else model_files.locate(self.source)
+        """The file for this precision, downloaded if it is on the hub. Without a file, its address."""
+        return Path(self.source) if is_address(self.source) else model_files.locate(self.source)
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,12 @@ class Build:
 
     @property
     def is_code(self) -> bool:
-        """True for a `.py` model, and for a callable that runs as it is. No digest tells if code changed."""
-        return is_python_file(self.path) or is_factory(self.path)
+        """True for a `.py` model, a callable that runs as it is, and a server. No digest shows a change."""
+        return is_python_file(self.path) or is_address(self.path)
+
+    @property
+    def is_server(self) -> bool:
+        return is_server(self.path)
 
     @cached_property
     def sha256(self) -> str | None:

@@ -13,9 +13,11 @@ from pytest_infer.backends.onnxruntime.engine import CUSTOM_OPS
 from pytest_infer.backends.python import uses_gpu
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import CaseSpec, is_onnx
+from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import is_factory
-from pytest_infer.models.model import Model, is_python_file, is_torch
+from pytest_infer.models.model import Model, is_language_model, is_python_file, is_torch
+from pytest_infer.models.server_url import is_server
 
 
 def variant(
@@ -30,12 +32,17 @@ def variant(
         # Options with no backend's name before them were written for the case's backend.
         given = {key: value for key, value in given.items() if ":" in key}
     inherited = settings.options_for(backend, given)
+    if precision is None and registry.SERVER in (backend, own.backend) and model != own.model:
+        # A server has the precision that it was started with, which says nothing about the other side's.
+        precision = runner.session.inventory.backend(backend).precisions[0]
     return CaseSpec(
         model, backend, settings.name(precision or own.precision), own.batch, {**inherited, **options}
     )
 
 
 def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
+    if (only := registry.only_backends_for(model.path)) or own.backend == registry.SERVER:
+        return own.backend in only or not (registry.is_built_in(own.backend) or registry.SERVER in only)
     if is_python_file(model.path) or is_python_file(own.model.path):
         both = is_python_file(model.path) and is_python_file(own.model.path)
         return both and (own.backend != "python" or not uses_gpu(model.path))
@@ -61,7 +68,10 @@ def _reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) 
         return CaseSpec(model, name, "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
     # A user's own backend may read PyTorch's files itself, and then names its own reference.
-    if is_factory(model.path) or (is_torch(model.path) and not has(backend, HasReference)):
+    if is_server(model.path):
+        raise InputError("agreement() compares logits, and a server gives none. Give it another reference.")
+    for_torch = is_torch(model.path) or is_language_model(model.path)
+    if is_factory(model.path) or (for_torch and not has(backend, HasReference)):
         return CaseSpec(model, "torch", "fp32", own.batch, options)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):
         name, precision, declared = backend.reference

@@ -11,13 +11,13 @@ from pytest_infer.gate.regression import data, resources, timings
 from pytest_infer.gate.regression.inputs import input_change
 from pytest_infer.gate.returns import EmulatedMetrics, Metrics
 from pytest_infer.gate.settling import BenchmarkPlan
-from pytest_infer.measure import timing
 from pytest_infer.measure.batches import timing_batches
 
 
 def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix: str) -> Metrics:
     runner, recorder = context.runner, context.recorder
-    recorder.require_new([prefix + "qps"])
+    # A label has one timing, since the engine's memory and load are recorded under it too.
+    recorder.require_new([prefix + recorder.result.measurement(prefix).rate_metric])
 
     engine = context.engine()
     source = recorder.result.source
@@ -51,4 +51,6 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, prefix:
 
     size = {name: value for name, value in recorder.result.metrics.items() if name == "model_mb"}
     returned = EmulatedMetrics if source == "emulated" else Metrics
-    return returned({**measured.metrics, **size}, timing.percentiles_of(measured.latencies_ns))
+    return returned(
+        {**measured.metrics, **size}, {} if measured.latencies_ns is None else {"": measured.latencies_ns}
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,9 +11,12 @@ from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.gate import profiling
 from pytest_infer.gate.context import Context
-from pytest_infer.gate.pairs import PairedBuilds
+from pytest_infer.gate.pairs import PairedBuilds, PairedGenerators, Sides
 from pytest_infer.gate.returns import Comparison, EmulatedComparison
 from pytest_infer.measure.batches import timing_batches
+from pytest_infer.measure.paired.pair import Pair
+from pytest_infer.measure.paired.tokens import WHOLE
+from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
 from pytest_infer.results import layer_changes
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.verdicts.limits import Limit
@@ -26,41 +29,95 @@ _PAIRS_FOR_PRECISION = 24
 _CALLS_A_PAIR = 20
 # Each look at a fixed interval risks a false verdict, so it decides only at these counts of pairs.
 _CHECKPOINTS = (6, 12, 24, 48, 96, 192, 384)
+# What comes before "speedup" in the name of each part's metric. A call has only the whole.
+_PARTS = {WHOLE: "", "ttft": "ttft_", "tpot": "tpot_"}
 
 
 def compare(
-    context: Context, variant: CaseSpec, inputs: object, prefix: str, *, by_layer: bool
+    context: Context,
+    variant: CaseSpec,
+    inputs: object,
+    prefix: str,
+    *,
+    by_layer: bool,
+    max_tokens: int | None = None,
 ) -> Comparison:
     runner, recorder = context.runner, context.recorder
-    speedup = prefix + "speedup"
-    recorder.require_new([speedup])
-    context.engine()
+    recorder.require_new([prefix + "speedup"])
+    prompts = _prompts(context, inputs, max_tokens)
+    if prompts and by_layer:
+        raise InputError("compare(layers=True) profiles calls, and this compares generations. Leave it out.")
     source = recorder.result.source
-    batches = timing_batches(runner, inputs)
+    batches = [] if prompts else timing_batches(runner, inputs)
     emulated = source == "emulated"
     if not emulated:
         _require_same_source(source, variant, runner.allocator.source(variant.backend))
     runner.unload()
-    names = [] if emulated else [speedup, f"{speedup}_low", f"{speedup}_high"]
-    limits = [limit for limit in recorder.limits if limit.metric in names]
+    limits = {} if emulated else _limits_by_part(recorder.limits, prefix)
     changes: list[layer_changes.LayerChange] = []
+    sides: Sides
     with comparable(variant):
         other = runner.build(variant)
         if not emulated:
             _require_whole_timings(context, other)
-        with closing(PairedBuilds(runner, other, batches, batches)) as sides:
-            seen = _estimate(sides, limits)
-            if by_layer and not emulated:
-                changes = profiling.changes(sides)
+        if prompts:
+            generators = PairedGenerators(
+                runner, other, (prompts.texts,) * 2, prompts.max_tokens, prompts.streams
+            )
+            with closing(sides := generators):
+                seen = _estimate(sides, generators.pair, limits)
+        else:
+            callers = PairedBuilds(runner, other, batches, batches)
+            with closing(sides := callers):
+                seen = _estimate(sides, lambda: {WHOLE: callers.pair(_CALLS_A_PAIR)}, limits)
+                changes = profiling.changes(callers) if by_layer and not emulated else []
     notes = sides.notes
     if lines := layer_changes.describe(changes):
         notes.append(f"against {variant}: {'; '.join(lines)}")
-    doubtful = [limit for limit in limits if limit.metric == speedup and paired.straddles(limit, seen)]
-    measured = recorder.add(
-        Measurement(prefix=prefix, metrics=paired.speedups(seen), notes=notes),
-        {limit: paired.unsettled_speedup(limit, seen) for limit in doubtful},
-    )
+    metrics = {
+        _PARTS[part] + name: value
+        for part in _PARTS
+        if part in seen
+        for name, value in paired.speedups(seen[part]).items()
+    }
+    doubtful = {
+        limit: paired.unsettled_speedup(limit, seen[part])
+        for limit, part in _straddled(limits, seen).items()
+        if limit.metric.endswith("speedup")
+    }
+    measured = recorder.add(Measurement(prefix=prefix, metrics=metrics, notes=notes), doubtful)
     return EmulatedComparison(measured.metrics) if emulated else Comparison(measured.metrics, changes)
+
+
+def _prompts(context: Context, inputs: object, max_tokens: int | None) -> Prompts | None:
+    """What to generate, or None if calls are to be timed."""
+    engine, last = context.engine(), next(reversed(context.generations), None)
+    are_texts = isinstance(inputs, str) or (
+        isinstance(inputs, list | tuple) and all(isinstance(each, str) for each in inputs)
+    )
+    # A released `.py` model may have a `generate` by chance, so it takes more than that.
+    is_meant = last is not None or engine.info.only_generates or engine.info.takes_text or are_texts
+    if max_tokens is None and not (engine.generates and is_meant and (inputs is None or are_texts)):
+        return None
+    max_tokens = max_tokens or (last.max_tokens if last else DEFAULT_TOKENS)
+    if last and inputs is None:
+        return replace(last, max_tokens=max_tokens)
+    return choose_prompts(context.runner, inputs, max_tokens, last.streams if last else 1)
+
+
+def _limits_by_part(limits: Sequence[Limit], prefix: str) -> dict[Limit, str]:
+    return {
+        limit: part
+        for limit in limits
+        for part, start in _PARTS.items()
+        if limit.metric in (f"{prefix}{start}speedup{end}" for end in ("", "_low", "_high"))
+    }
+
+
+def _straddled(limits: Mapping[Limit, str], seen: Mapping[str, Interval]) -> dict[Limit, str]:
+    return {
+        limit: part for limit, part in limits.items() if part in seen and paired.straddles(limit, seen[part])
+    }
 
 
 def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> None:
@@ -88,17 +145,20 @@ def _require_whole_timings(context: Context, other: Build) -> None:
         raise Unsupported("An estimate leaves out the layers on the CPU, and one side has some.")
 
 
-def _estimate(sides: PairedBuilds, limits: Sequence[Limit]) -> Interval:
-    """Times pairs until the ratio of typical calls is precise and clear of these limits, or time is up."""
-    log_ratios = []
+def _estimate(
+    sides: Sides, next_pair: Callable[[], Mapping[str, Pair]], limits: Mapping[Limit, str]
+) -> dict[str, Interval]:
+    """Times pairs until each part's ratio is precise and clear of its limits, or time is up."""
+    pairs: list[Mapping[str, Pair]] = []
     while True:
-        pair = sides.pair(_CALLS_A_PAIR)
-        log_ratios.append(pair.log_ratio)
-        if len(log_ratios) < MIN_PAIRS:
+        pairs.append(next_pair())
+        if len(pairs) < MIN_PAIRS:
             continue
-        seen = Sample.of(log_ratios).fixed()
-        sides.runner.progress(f"against {sides.builds[1]}: {paired.progress(seen)}")
-        precise = math.log(seen.high / seen.low) <= _PRECISE_WIDTH or seen.pairs >= _PAIRS_FOR_PRECISION
-        settled = precise and not any(paired.straddles(limit, seen) for limit in limits)
-        if pair.out_of_time or (settled and seen.pairs in _CHECKPOINTS):
+        seen = {part: Sample.of([each[part].log_ratio for each in pairs]).fixed() for part in pairs[0]}
+        sides.runner.progress(f"against {sides.builds[1]}: {paired.progress(seen[WHOLE])}")
+        widest = max(math.log(each.high / each.low) for each in seen.values())
+        settled = (widest <= _PRECISE_WIDTH or len(pairs) >= _PAIRS_FOR_PRECISION) and not _straddled(
+            limits, seen
+        )
+        if pairs[-1][WHOLE].out_of_time or (settled and len(pairs) in _CHECKPOINTS):
             return seen

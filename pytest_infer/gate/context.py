@@ -13,6 +13,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError
 from pytest_infer.gate.recorder import Recorder
+from pytest_infer.measure.prompts import Prompts
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Result
 from pytest_infer.revision.case import OtherCase
@@ -60,6 +61,8 @@ class Context:
     always_stores: bool = False
     """True if the results are stored even though nothing here is compared."""
     scorings: list[Scoring] = field(default_factory=list)
+    generations: list[Prompts] = field(default_factory=list)
+    """What each `generate()` of the test asked for."""
 
     @cached_property
     def other_case(self) -> OtherCase | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsFloat
 
 from pytest_infer import settings
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.child.traffic import Traffic
+from pytest_infer.child.traffic import Traffic, checked_streams
 from pytest_infer.engine import variants
 from pytest_infer.engine.binding import bind
 from pytest_infer.errors import InputError
@@ -21,7 +21,9 @@ from pytest_infer.gate.compare import compare
 from pytest_infer.gate.context import Context
 from pytest_infer.gate.ingest import ingest
 from pytest_infer.gate.regression.first_release import like_for_like
-from pytest_infer.gate.returns import Comparison, Metrics, Profile
+from pytest_infer.gate.returns import Comparison, Generation, Metrics, Profile
+from pytest_infer.gate.tokens.generate import generate
+from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
 from pytest_infer.results.schema import Result
@@ -97,6 +99,24 @@ class Infer:
         with self._measuring(inputs) as context:
             return like_for_like(context, lambda each: benchmark(each, inputs, traffic, prefix))
 
+    def generate(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        max_tokens: int = DEFAULT_TOKENS,
+        concurrency: int = 1,
+        label: str | None = None,
+    ) -> Generation:
+        """Warms up, then times streamed generations of exactly `max_tokens` tokens.
+
+        `prompts` is one text or a list, and by default the dataset's. `concurrency` is the number of
+        requests in flight. The result's `texts` has what each prompt gave.
+        """
+        prefix, streams = _prefix_of(label), checked_streams(concurrency, "generate")
+        length = settings.checked(settings.count, max_tokens, "generate(max_tokens=)")
+        with self._measuring() as context:
+            return generate(context, choose_prompts(context.runner, prompts, length, streams), prefix)
+
     def agreement(
         self,
         reference: ModelSource | None = None,
@@ -131,11 +151,15 @@ class Infer:
         inputs: object = None,
         layers: bool = False,
         label: str | None = None,
+        max_tokens: int | None = None,
     ) -> Comparison:
         """Times this case against a variant that differs in the arguments given, on fresh pairs of loads.
 
         `speedup` is above 1 if this case is the faster. `speedup_low` and `speedup_high` are its interval.
         With `layers`, both sides are also profiled, and the result's `layers` says how each layer differs.
+
+        Models that generate are timed on the prompts in `inputs`, for `max_tokens` tokens. Both default to
+        those of the test's last `generate()`. That also gives `ttft_speedup` and `tpot_speedup`.
         """
         prefix, other = _prefix_of(label), self._model(model)
         if all(argument is None for argument in (model, precision, backend, options)):
@@ -144,9 +168,11 @@ class Infer:
             if not isinstance(value, str | None):
                 raise InputError(f"compare({name}=) cannot be {value!r}: give one name, as text.")
         options = settings.checked(settings.backend_options, options or {}, "compare(options=)")
+        if max_tokens is not None:
+            max_tokens = settings.checked(settings.count, max_tokens, "compare(max_tokens=)")
         with self._measuring(inputs) as context:
             variant = variants.variant(context.runner, other, backend, precision, options)
-            return compare(context, variant, inputs, prefix, by_layer=layers)
+            return compare(context, variant, inputs, prefix, by_layer=layers, max_tokens=max_tokens)
 
     def profile(
         self,

@@ -16,13 +16,77 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.measure import timing
 from pytest_infer.measure.paired.pair import Pair
 from pytest_infer.measure.paired.pairing import Pairing
+from pytest_infer.measure.paired.tokens import TokenPairing
 
 
-class PairedBuilds:
-    """Today's build and another, timed against each other on fresh pairs of loads. Close it afterwards.
+class Sides:
+    """Today's build and another, timed against each other on fresh pairs of loads. Close it afterwards."""
+
+    _pairing: Pairing | TokenPairing
+
+    def __init__(self, runner: Runner, other: Build) -> None:
+        self.runner = runner
+        self.builds = (runner.own_build, other)
+        self.other_runtime: dict[str, str] = {}
+
+    def close(self) -> None:
+        self._pairing.close()
+
+    @property
+    def notes(self) -> list[str]:
+        alternated = (
+            "the two engines did not run side by side, so their loads alternated, which is less precise"
+        )
+        return [alternated] if self._pairing.alternating else []
+
+    def _load_afresh(self, side: int) -> LoadedEngine:
+        engine = self.runner.load_afresh(self.builds[side])
+        if side:
+            self.other_runtime = dict(engine.info.runtime)
+        return engine
+
+
+class PairedGenerators(Sides):
+    """Two builds that generate, each from its own list of as many prompts."""
+
+    _pairing: TokenPairing
+
+    def __init__(
+        self,
+        runner: Runner,
+        other: Build,
+        prompts: tuple[Sequence[str], Sequence[str]],
+        max_tokens: int,
+        streams: int,
+    ) -> None:
+        super().__init__(runner, other)
+        self._prompts, self._max_tokens = prompts, max_tokens
+        runner.unload()
+        self._pairing = TokenPairing(
+            (partial(self._load, 0), partial(self._load, 1)),
+            len(prompts[0]),
+            max_tokens,
+            streams,
+            runner.settings.max_duration_s,
+            keeps_loads=all(build.is_server for build in self.builds),
+        )
+
+    def pair(self) -> dict[str, Pair]:
+        return self._pairing.pair()
+
+    def _load(self, side: int) -> LoadedEngine:
+        engine = self._load_afresh(side)
+        engine.prepare_prompts(self._prompts[side], self._max_tokens)
+        return engine
+
+
+class PairedBuilds(Sides):
+    """Two builds that are called on batches.
 
     `warm_call_ns` is the typical call of the runner's own engine, if that has just been timed on `batches`.
     """
+
+    _pairing: Pairing
 
     def __init__(
         self,
@@ -32,10 +96,8 @@ class PairedBuilds:
         other_batches: Sequence[Arrays],
         warm_call_ns: float = 0,
     ) -> None:
-        self.runner = runner
-        self.builds = (runner.own_build, other)
+        super().__init__(runner, other)
         self.batches = (batches, other_batches)
-        self.other_runtime: dict[str, str] = {}
         self.elapsed_s = 0.0
         count = min(map(len, self.batches))
         shapes = sorted({index for side in self.batches for index in timing.distinct_shapes(side[:count])})
@@ -69,16 +131,6 @@ class PairedBuilds:
         )
         return (engine, call_ns) if engine and call_ns and not engine.closed else None
 
-    def close(self) -> None:
-        self._pairing.close()
-
-    @property
-    def notes(self) -> list[str]:
-        alternated = (
-            "the two engines did not run side by side, so their loads alternated, which is less precise"
-        )
-        return [alternated] if self._pairing.alternating else []
-
     def _computes_only(self, build: Build) -> bool:
         """A user's backend or `.py` model may poll a clock or a device, which looks like computing."""
         runner = self.runner
@@ -88,9 +140,7 @@ class PairedBuilds:
         return on_cpu and ours and runner.session.has_linux_children
 
     def _load(self, side: int) -> LoadedEngine:
-        engine = self.runner.load_afresh(self.builds[side])
-        if side:
-            self.other_runtime = dict(engine.info.runtime)
+        engine = self._load_afresh(side)
         batches = [bind_batch(inputs, engine.info.inputs) for inputs in self.batches[side]]
         # The first call on each shape is slow, and these calls also show a side that gives NaN.
         for index in timing.distinct_shapes(batches):

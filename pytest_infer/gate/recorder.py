@@ -21,7 +21,10 @@ from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
 # A test may have recorded one of these names before they were built in, and its own value wins.
-_OVERRIDABLE = ("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share", "worst_sample_cosine")
+_OVERRIDABLE = (
+    *("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share"),
+    *("worst_sample_cosine", "kl_divergence"),
+)
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
@@ -63,7 +66,8 @@ class Recorder:
 
     @property
     def limits(self) -> tuple[Limit, ...]:
-        return tuple(dict.fromkeys(limit for text in self.covering for limit in self._marked[text].limits))
+        marked = (limit for text in self.covering for limit in self._marked[text].limits)
+        return tuple(dict.fromkeys(limit.for_metrics(self.result.metrics) for limit in marked))
 
     def fails(self, metrics: Iterable[str]) -> bool:
         """True if one of these scores will fail the test."""
@@ -231,7 +235,7 @@ class Recorder:
         if metric in result.metrics:
             return result.is_emulator_timing(metric)
         info, labels = info_of(metric), tuple(each.prefix for each in result.benchmarks())
-        of_a_benchmark = info and (info.measured_by == "benchmark" or not built_in(metric))
+        of_a_benchmark = info and (info.is_timed or not built_in(metric))
         return bool(of_a_benchmark and metric.startswith(labels) and result.is_emulator_timing(metric))
 
     def _store(self, measured: Measurement) -> None:

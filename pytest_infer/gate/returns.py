@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_infer.errors import Unsupported, suggest
+from pytest_infer.measure.timing import Latencies, percentile
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layer_changes import LayerChange
 from pytest_infer.results.layers import Layer, by_type, merged
-from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.metrics import percentile_of, with_at_sign
 from pytest_infer.wording import figure
 
 
 class Metrics(Mapping[str, float]):
     """Metrics by name, as attributes or as keys. A benchmark also has any percentile, such as `p99_9_ms`."""
 
-    def __init__(
-        self, values: Mapping[str, float], percentile_ms: Callable[[float], float] | None = None
-    ) -> None:
+    def __init__(self, values: Mapping[str, float], series_ns: Mapping[str, Latencies] = {}) -> None:
+        """`series_ns` has the times behind the percentiles, by what comes before "p99_ms" in their names."""
         self._values = dict(values)
-        self._percentile_ms = percentile_ms
+        self._series_ns = series_ns
 
     def __getitem__(self, name: str) -> float:
-        if (
-            name not in self._values
-            and self._percentile_ms
-            and (parts := percentile_of(name))
-            and not parts[0]
-        ):
-            return self._percentile_ms(parts[1])
-        return self._values[name]
+        if name in self._values or not isinstance(name, str):
+            return self._values[name]
+        if (parts := percentile_of(name)) and (series := parts[0].removesuffix("_")) in self._series_ns:
+            return percentile(self._series_ns[series], parts[1]) / 1e6
+        return self._values[alias if (alias := with_at_sign(name)) in self._values else name]
 
     def __getattr__(self, name: str) -> float:
         __tracebackhide__ = True
@@ -59,6 +56,16 @@ class Comparison(Metrics):
         self.layers = list(layers)
 
 
+class Generation(Metrics):
+    """Token timings, with any percentile such as `ttft_p90_ms`, and in `texts` what each prompt gave."""
+
+    def __init__(
+        self, values: Mapping[str, float], series_ns: Mapping[str, Latencies], texts: Sequence[str]
+    ) -> None:
+        super().__init__(values, series_ns)
+        self.texts = list(texts)
+
+
 class EmulatedMetrics(Metrics):
     """An emulated case's timings. They are this CPU's, so a test that reads one skips."""
 
@@ -69,6 +76,10 @@ class EmulatedMetrics(Metrics):
 
 class EmulatedComparison(EmulatedMetrics, Comparison):
     """An emulated case's speed-up."""
+
+
+class EmulatedGeneration(EmulatedMetrics, Generation):
+    """An emulated case's token timings. Its texts can be read."""
 
 
 @dataclass(frozen=True, kw_only=True)

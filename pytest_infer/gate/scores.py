@@ -18,7 +18,7 @@ from pytest_infer.gate.regression import data, first_release, other_side, scores
 from pytest_infer.gate.regression.scores import Pass
 from pytest_infer.gate.returns import Metrics
 from pytest_infer.measure import scoring
-from pytest_infer.measure.agreement.outputs import SCORES, Agreement
+from pytest_infer.measure.agreement.outputs import Agreement
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.models.model import Model, is_python_file
@@ -45,8 +45,12 @@ def accuracy(
         raise InputError(
             "accuracy() needs samples. Give the infer marker dataset=, or override infer_dataset."
         )
-    if not samples.labelled:
-        raise InputError(f"{samples.name} has no labels. Add them, or use agreement(), which needs none.")
+    if not samples.labelled and new_scorer().needs_labels:
+        raise InputError(
+            f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
+            "language "
+            'model accuracy("perplexity").'
+        )
 
     def score(engine: LoadedEngine) -> Pass:
         scored, crc = scoring.score(runner, engine, samples, new_scorer, output)
@@ -106,7 +110,7 @@ def agreement(
         measured = Measurement(
             prefix=prefix,
             metrics=worst,
-            better={name: better for name, better in SCORES.items() if name in worst},
+            better={name: better for name, better in agreed.scores.items() if name in worst},
             differences=agreed.differences(),
             notes=notes + agreed.notes(),
         )

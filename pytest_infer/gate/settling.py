@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,16 +29,24 @@ _MIN_CALLS = 5
 LimitChecks = dict[Limit, Check]
 
 
-@dataclass(frozen=True)
-class BenchmarkPlan:
-    """How one `infer.benchmark()` times a load. `measure` may be called on any number of loads."""
+class TimingPlan(ABC):
+    """How to time a load. `measure` may be called on any number of loads."""
 
-    batches: Sequence[Arrays]
-    settings: Settings
-    progress: Callable[[str], None]
-    prefix: str = ""
-    traffic: Traffic | None = None
-    limits: Sequence[Limit] = field(default=())
+    prefix: str
+    limits: Sequence[Limit]
+
+    @abstractmethod
+    def measure(self, engine: LoadedEngine) -> tuple[Measurement, LimitChecks]:
+        """Warms up and times one load."""
+
+    @property
+    @abstractmethod
+    def inputs_mb(self) -> float: ...
+
+    @property
+    @abstractmethod
+    def is_paired_alike(self) -> bool:
+        """True if a paired check puts the same load on the model as this does."""
 
     def measure_until_settled(
         self, engine: LoadedEngine, reload: Callable[[], LoadedEngine]
@@ -64,8 +73,31 @@ class BenchmarkPlan:
             checks[limit] = replace(checks[limit], verdict="inconclusive", message=message)
         return replace(measured, notes=notes), checks
 
+    def _judge_values(self, measured: Measurement) -> LimitChecks:
+        named = {measured.name(name): value for name, value in measured.metrics.items()}
+        return {each: limits.judge(each, named[each.metric]) for each in self.limits if each.metric in named}
+
+
+@dataclass(frozen=True)
+class BenchmarkPlan(TimingPlan):
+    """How one `infer.benchmark()` times a load."""
+
+    batches: Sequence[Arrays]
+    settings: Settings
+    progress: Callable[[str], None]
+    prefix: str = ""
+    traffic: Traffic | None = None
+    limits: Sequence[Limit] = field(default=())
+
+    @property
+    def inputs_mb(self) -> float:
+        return sum(values.nbytes for inputs in self.batches for values in inputs.values()) / 1e6
+
+    @property
+    def is_paired_alike(self) -> bool:
+        return self.traffic is None
+
     def measure(self, engine: LoadedEngine) -> tuple[Measurement, LimitChecks]:
-        """Warms up and times one load."""
         described = timed_on.describe(timing.shapes_of(self.batches), str(self.traffic or ""))
         unchecked = self._check_outputs(engine)
         measured = Measurement(prefix=self.prefix, timed_on=described, notes=self._warm_up(engine))
@@ -137,7 +169,7 @@ class BenchmarkPlan:
                 if limit.bound == "max":
                     checks[limit] = _judge_percentile(limit, percent, metrics[name], timed)
                     if checks[limit].verdict == "inconclusive":
-                        more_calls = max(more_calls, _further_calls(percent, timed.calls))
+                        more_calls = max(more_calls, further_calls(percent, timed.calls))
             if (more_s := min(more_calls * timed.seconds / timed.calls, max_s - timed.seconds)) <= 0:
                 return replace(measured, quantiles_ms=timed.quantiles_ms()), checks
             timed.extend(more_s)
@@ -149,10 +181,6 @@ class BenchmarkPlan:
             for limit in self.limits
             if (parts := percentile_of(limit.metric)) and parts[0] == self.prefix
         }
-
-    def _judge_values(self, measured: Measurement) -> LimitChecks:
-        named = {measured.name(name): value for name, value in measured.metrics.items()}
-        return {each: limits.judge(each, named[each.metric]) for each in self.limits if each.metric in named}
 
 
 def _breached(checks: LimitChecks) -> LimitChecks:
@@ -169,7 +197,7 @@ def _judge_percentile(limit: Limit, percent: float, value_ms: float, timed: Timi
     return check
 
 
-def _further_calls(percent: float, calls: int) -> int:
+def further_calls(percent: float, calls: int) -> int:
     """Each check risks a false verdict, so there are few: once there are enough calls, they double."""
     lacking = percentiles.calls_needed(percent) - calls
     return min(lacking + 5, calls * 4) if lacking > 0 else calls

@@ -67,7 +67,12 @@ def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
         return [default if name == "python" and default in registry.PYTHON else name for name in listed]
     if is_python_file(model.path):
         return (default,) if {"python", default} & {*listed} or "backends" not in test.sources.flags else ()
-    unfit = (*registry.PYTHON, *(() if is_torch(model.path) else registry.TORCH))
+    if only := registry.only_backends_for(model.path):
+        # A user's own backend may read a language model's folder itself.
+        own = () if registry.SERVER in only else [name for name in listed if not registry.is_built_in(name)]
+        fit = [name for name in listed if name in only or name in own]
+        return fit or (() if "backends" in test.sources.flags else (default,))
+    unfit = (*registry.PYTHON, registry.SERVER, *(() if is_torch(model.path) else registry.TORCH))
     return tuple(name for name in listed if name not in unfit)
 
 

@@ -28,11 +28,22 @@ _QPS_LABELS = {
 }
 _SCHEDULED = "Scheduled samples per second"
 _WITH_OVERHEAD = "QPS w/ loadgen overhead"
-_LABELS = "|".join(["SUT name", "Scenario", "Result is", "samples_per_query", _WITH_OVERHEAD, _SCHEDULED])
+_TOKEN_RATES = ("Completed tokens per second", "Tokens per second", "TPS w/o loadgen overhead")
+_LABELS = "|".join(
+    ["SUT name", "Scenario", "Result is", "samples_per_query", _WITH_OVERHEAD, _SCHEDULED, *_TOKEN_RATES]
+)
 _LABELS += "".join(f"|{label}" for label in _QPS_LABELS.values() if label)
 _STATISTICS = r"Min|Max|Mean|\d\d\.\d\d percentile"
 _FIELD = re.compile(rf"({_LABELS}) ?: (.{{1,200}})")
-_LATENCY = re.compile(rf"({_STATISTICS}) latency \(ns\) ?: ([0-9]{{1,19}})(?!\S)")
+# What comes before a statistic's name in its metric.
+_SERIES = {
+    "latency": "",
+    "first token latency": "ttft_",
+    "time to output token": "tpot_",
+    "time per output token": "tpot_",
+}
+_ANY_SERIES = f"(?i:{'|'.join(_SERIES)})"
+_LATENCY = re.compile(rf"({_STATISTICS}) ({_ANY_SERIES}) \(ns\) ?: ([0-9]{{1,19}})(?!\S)")
 _QUERIES = re.compile(rf"Processed at least \d+ queries \(({COUNT})\)")
 _ERRORS = re.compile(r"(No|\d+) (?:errors|ERRORS?) encountered")
 _UNMET = re.compile(r"(?:Min \w+|Early stopping|Performance constraints) satisfied ?: NO")
@@ -43,7 +54,7 @@ class LoadgenReader(Reader):
 
     mark = re.compile(_TITLE)
     line_start = re.compile(
-        rf"={{5,}}|(?={_TITLE}|(?:{_LABELS}|Mode|target_qps|Tokens per second) ?:|(?:{_STATISTICS}) latency"
+        rf"={{5,}}|(?={_TITLE}|(?:{_LABELS}|Mode|target_qps) ?:|(?:{_STATISTICS}) {_ANY_SERIES}"
         r"|(?:Min \w+|Early stopping|Performance constraints) satisfied|Recommendations:"
         r"|Per-sample latency|Early Stopping Result|\* )"
     )
@@ -56,6 +67,7 @@ class LoadgenReader(Reader):
         self._started = started
         self._fields: dict[str, str] = {}
         self._metrics: dict[str, float] = {}
+        self._token_metrics: dict[str, float] = {}
         self._errors: str | None = None
         self._advising = self._stops_early = self._per_sample = False
         self._excerpt = LogExcerpt()
@@ -77,7 +89,11 @@ class LoadgenReader(Reader):
         elif (match := _LATENCY.match(line)) and not self._per_sample:
             statistic = match[1].removesuffix(" percentile")
             if name := f"{statistic.lower()}_ms" if statistic.isalpha() else percentile_name(statistic):
-                self._metrics.setdefault(name, scaled(int(match[2]), 1e-6))
+                series = _SERIES[match[2].lower()]
+                metrics = self._token_metrics if series else self._metrics
+                metrics.setdefault(
+                    series + name.replace("p50_", "" if series else "p50_"), scaled(int(match[3]), 1e-6)
+                )
         elif match := _QUERIES.search(line):
             self._metrics["calls"] = int(match[1])
         elif _UNMET.match(line) or (self._advising and line.startswith("* ")):
@@ -125,10 +141,12 @@ class LoadgenReader(Reader):
         if not (validity and scenario and (qps or scenario == "MultiStream") and has_latencies):
             return damaged(run, "LoadGen's summary is not whole")
         run.metrics = {"qps": float(qps)} if qps else {}
+        if rate := next(filter(None, (self._first_word(label, NUMBER) for label in _TOKEN_RATES)), None):
+            run.metrics["tokens_per_s"] = float(rate)
         if scenario == "Offline":
             run.note("no latencies: in the Offline scenario they are mostly time in the queue")
             return run
-        run.metrics |= self._metrics
+        run.metrics |= self._metrics | self._token_metrics
         if scenario == "Server":
             run.note("in the Server scenario, latencies include time in the queue")
         elif scenario == "MultiStream" and self._stops_early and "mean_ms" in run.metrics:

@@ -170,7 +170,7 @@ def _named(runs: list[Result]) -> list[Result]:
 
 def _checked(run: Result) -> Result:
     metrics = run.metrics
-    ranks = sorted((parts[1], name) for name in metrics if (parts := percentile_of(name)))
+    ranks = sorted((parts[1], name) for name in metrics if (parts := percentile_of(name)) and not parts[0])
     for order in (["min_ms", *(name for _, name in ranks), "max_ms"], ["min_ms", "mean_ms", "max_ms"]):
         for low, high in pairwise(name for name in order if name in metrics):
             if metrics[low] > metrics[high] * _ORDER_SLACK:

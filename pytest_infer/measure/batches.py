@@ -21,7 +21,7 @@ def timing_batches(runner: Runner, given: object = None) -> list[Arrays]:
         return batches
     if (samples := runner.samples()) is None:
         return [binding.random_inputs(tensors, runner.spec.model.shapes, axes, size)]
-    first = samples.batches(timed_indices(len(samples), size), size)
+    first = samples.batches(timed_indices(len(samples), size), size, as_text=engine.info.takes_text)
     return [binding.bind_samples(batch, tensors, axes) for batch in first]
 
 

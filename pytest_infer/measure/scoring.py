@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from pytest_infer.engine.binding import bind_samples, random_inputs
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
-from pytest_infer.measure import dataset_pass
+from pytest_infer.measure import dataset_pass, logits
 from pytest_infer.measure.agreement.outputs import Agreement, renamed
 from pytest_infer.measure.dataset_pass import place_of, row, select
+from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.base import Scores
 from pytest_infer.measure.scores.class_labels import UnknownClass
@@ -34,11 +36,16 @@ def score(
     dataset_pass.require_rows_by_sample(engine, samples, output)
 
     def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
-        scorer, crc = new_scorer(), 0
-        for batch, inputs, outputs in _outputs(runner, engine, samples):
-            crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
-            scorer.add(batch, _by_sample(runner, engine, select(outputs, output), batch), classes)
-        return scorer.finish(), crc
+        crc = 0
+        with closing(new_scorer()) as scorer:
+            for batch, inputs, outputs in _outputs(runner, engine, samples):
+                crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
+                tokens = _tokens(engine, inputs, outputs) if scorer.reads_tokens else None
+                # A decoder also returns its cache, and one that tokenises returns its tokens.
+                is_plain = (scorer.reads_tokens or engine.info.takes_text) and not scorer.postprocesses
+                name = output or (_logits_among(outputs) if is_plain else None)
+                scorer.add(batch, _by_sample(runner, engine, select(outputs, name), batch), classes, tokens)
+            return scorer.finish(), crc
 
     try:
         return scored(engine.classes())
@@ -70,6 +77,10 @@ def agree(
         engine.require_finite(own_inputs, _without_shared_infinities(outputs, expected), place)
         reference.require_finite(inputs, _without_shared_infinities(expected, outputs))
         crc = _checksum(expected, _checksum(outputs, crc))
+        tokens = _tokens(engine, own_inputs, outputs)
+        if engine.info.takes_text:
+            _require_same_tokens(tokens, _tokens(reference, inputs, expected), batch)
+            outputs, expected = (_without_tokens(each) for each in (outputs, expected))
         if output in expected:
             expected = select(expected, output)
         sides = ((engine, select(outputs, output)), (reference, expected))
@@ -80,9 +91,12 @@ def agree(
                 dataset_pass.unpadded(each, batch.count, engine.batch, engine.axes)
                 for each in (sides[0][1], matched)
             )
-            agreement.add(
-                ours, theirs, shapes, dict.fromkeys(split, tuple(meta["id"] for meta in batch.metas))
-            )
+            ids = [meta["id"] for meta in batch.metas]
+            real = tokens and Tokens(tokens.ids[: batch.count], tokens.mask[: batch.count])
+            if real and engine.info.takes_text:
+                agreement.add_texts(ours, theirs, real.mask, ids)
+            else:
+                agreement.add(ours, theirs, shapes, dict.fromkeys(split, ids), real)
             return
         ours, theirs = (_by_sample(runner, side, each, batch) for side, each in sides)
         for index, meta in enumerate(batch.metas):
@@ -99,6 +113,31 @@ def agree(
     for batch, inputs, outputs in _outputs(runner, engine, samples):
         add(batch, inputs, outputs)
     return agreement, crc
+
+
+def _tokens(engine: LoadedEngine, inputs: Arrays, outputs: Arrays) -> Tokens | None:
+    batch_first = {
+        name: values.T if values.ndim == 2 and engine.axes.of_input(name, 2)[0] == 1 else values
+        for name, values in inputs.items()
+    }
+    return Tokens.among(batch_first, outputs)
+
+
+def _logits_among(outputs: Arrays) -> str | None:
+    floats = [name for name, values in outputs.items() if values.dtype.kind == "f"]
+    return "logits" if "logits" in outputs else floats[0] if len(floats) == 1 else None
+
+
+def _without_tokens(outputs: Arrays) -> Arrays:
+    return {name: values for name, values in outputs.items() if name not in (logits.IDS, logits.MASK)}
+
+
+def _require_same_tokens(ours: Tokens | None, theirs: Tokens | None, batch: Batch) -> None:
+    if ours and theirs and not np.array_equal(ours.ids, theirs.ids):
+        raise InputError(
+            f"The model and the reference split the text into other tokens{place_of(batch)}, so their logits "
+            "cannot be compared. Give agreement() a reference with the same tokeniser."
+        )
 
 
 def _by_sample(runner: Runner, engine: LoadedEngine, outputs: Arrays, batch: Batch) -> Arrays:
@@ -137,7 +176,9 @@ def _outputs(
     runner: Runner, engine: LoadedEngine, samples: Samples
 ) -> Iterator[tuple[Batch, Arrays, Arrays]]:
     done, indices = 0, samples.subset(runner.settings.samples)
-    for batch, inputs, outputs in dataset_pass.run_batches(engine, samples.batches(indices, engine.batch)):
+    for batch, inputs, outputs in dataset_pass.run_batches(
+        engine, samples.batches(indices, engine.batch, as_text=engine.info.takes_text)
+    ):
         yield batch, inputs, outputs
         done += batch.count
         runner.progress(f"ran {done} of {len(indices)} samples")

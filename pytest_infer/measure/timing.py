@@ -102,9 +102,7 @@ class Timing:
         return percentile(self.latencies_ns, percent) / 1e6
 
     def quantiles_ms(self) -> list[float]:
-        """The fastest call, then percentiles 1 to 100."""
-        ranks = quantile_ranks(self.calls)
-        return [float(f"{each_ns / 1e6:.5g}") for each_ns in np.sort(self.latencies_ns)[ranks]]
+        return quantiles_ms(self.latencies_ns)
 
     def calls_slower_than(self, limit_ms: float) -> int:
         return int((self.latencies_ns > limit_ms * 1e6).sum())
@@ -163,9 +161,10 @@ def percentile(values: Latencies, percent: float) -> int:
     return int(np.partition(values, index)[index])
 
 
-def percentiles_of(latencies_ns: Latencies | None) -> Callable[[float], float] | None:
-    """A function from a percent to that percentile in ms, if there are latencies."""
-    return None if latencies_ns is None else lambda percent: percentile(latencies_ns, percent) / 1e6
+def quantiles_ms(latencies_ns: Latencies) -> list[float]:
+    """The fastest call, then percentiles 1 to 100."""
+    ranks = quantile_ranks(len(latencies_ns))
+    return [float(f"{each_ns / 1e6:.5g}") for each_ns in np.sort(latencies_ns)[ranks]]
 
 
 def shapes_of(batches: Sequence[Arrays]) -> list[list[tuple[int, ...]]]:

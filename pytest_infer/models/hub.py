@@ -1,10 +1,11 @@
-"""Files on the Hugging Face hub, named `hf://owner/repo[@revision]/file`."""
+"""Models on the Hugging Face hub: a file, `hf://owner/repo[@revision]/file`, or a whole repository."""
 
 from __future__ import annotations
 
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
@@ -15,8 +16,11 @@ from pytest_infer.storage.cache import Cache, copy_files
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(
-    r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?/(?P<file>.*[^/])"
+    r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
+    r"(?:/(?P<file>.*[^/])|/?)"
 )
+# What transformers needs of a repository. Its other formats, its pickles and its code are left on the hub.
+_NEEDED = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,28 @@ class HubFile:
     repo: str
     revision: str | None
     file: str
+    """It is empty for a whole repository."""
 
     @classmethod
     def parse(cls, address: str) -> HubFile:
         match = _ADDRESS.fullmatch(address)
         if not match or ".." in address.split("/"):
             raise InputError(
-                f"{address} does not name a file on the hub. Write {SCHEME}owner/repo[@revision]/file, "
-                f"such as {SCHEME}Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
+                f"{address} does not name a model on the hub. Write {SCHEME}owner/repo[@revision]/file, "
+                f"such as {SCHEME}Xenova/all-MiniLM-L6-v2/onnx/model.onnx. For a language model, leave "
+                "the file out."
             )
-        return cls(match["repo"], match["revision"] and unquote(match["revision"]), match["file"])
+        return cls(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or "")
 
     def __str__(self) -> str:
-        return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}"
+        return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}".rstrip("/")
 
 
 def download(address: str) -> Path:
-    """Downloads a file, with any ONNX external data beside it, and returns its local path."""
+    """Downloads a repository, or a file with any ONNX external data beside it. Returns its local path."""
     remote = HubFile.parse(address)
+    if not remote.file:
+        return _download_repository(remote)
     path = _fetch(remote)
     outline = read_outline(path)
     if outline is None or not outline.external_data:
@@ -56,12 +64,29 @@ def download(address: str) -> Path:
     for location in outline.external_data:
         files[location] = _fetch(replace(remote, revision=commit, file=str(file.parent / location)))
 
+    # The hub's cache is made of links, and onnx refuses linked external data, so the files are copied.
+    key = {"repo": remote.repo, "commit": commit, "file": remote.file}
+    return _assets().entry(key, lambda folder: copy_files(files, folder)).folder / path.name
+
+
+@cache
+def _download_repository(remote: HubFile) -> Path:
+    """A folder of links to the needed files alone, so that what others downloaded is not in its digest."""
+    snapshot = _fetch(remote)
+    files = sorted({file for pattern in _NEEDED for file in snapshot.glob(pattern)})
+
+    def link(folder: Path) -> None:
+        for file in files:
+            (folder / file.name).symlink_to(file.resolve())
+
+    key = {"repo": remote.repo, "commit": snapshot.name, "files": [file.name for file in files]}
+    return _assets().entry(key, link).folder
+
+
+def _assets() -> Cache:
     from huggingface_hub import cached_assets_path
 
-    # The hub's cache is made of links, and onnx refuses linked external data, so the files are copied.
-    copies = Cache(cached_assets_path("pytest-infer"), setting="HF_HOME")
-    key = {"repo": remote.repo, "commit": commit, "file": remote.file}
-    return copies.entry(key, lambda folder: copy_files(files, folder)).folder / path.name
+    return Cache(cached_assets_path("pytest-infer"), setting="HF_HOME")
 
 
 def _fetch(remote: HubFile) -> Path:
@@ -70,7 +95,10 @@ def _fetch(remote: HubFile) -> Path:
         "huggingface_hub", "huggingface_hub", extra="hub", needed_by=str(remote), error=InputError
     )
     try:
-        return Path(hub.hf_hub_download(remote.repo, remote.file, revision=remote.revision))
+        if remote.file:
+            return Path(hub.hf_hub_download(remote.repo, remote.file, revision=remote.revision))
+        top_level = {"allow_patterns": _NEEDED, "ignore_patterns": ["*/*"]}
+        return Path(hub.snapshot_download(remote.repo, revision=remote.revision, **top_level))
     except Exception as error:  # The errors' base class varies with huggingface_hub's release.
         raise InputError(f"Cannot download {remote}: {_explain(error)}") from error
 

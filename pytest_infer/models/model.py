@@ -1,4 +1,4 @@
-"""How a suite names a model. Nothing here opens a file, so making a Model at import costs nothing."""
+"""How a suite names a model. Making a Model opens no file, so it costs nothing at import."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_infer.errors import InputError, suggest
+from pytest_infer.models import server_url
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
@@ -24,11 +25,11 @@ Source = str | os.PathLike[str] | Callable[[], object]
 class Model:
     """A model, with the settings that apply to it alone.
 
-    It is a file, a folder, an `hf://` path, or a function or class that returns a PyTorch module.
+    It is a file, a folder, an `hf://` path, a server's URL, or a callable that returns a PyTorch module.
     """
 
     path: Path | str
-    """The path is a str for an `hf://` address or a callable's `module:qualname`, and a Path otherwise."""
+    """It is a str for an `hf://` address, a URL or a callable's `module:qualname`, and else a Path."""
     name: str
     dataset: object = field(hash=False)
     batches: tuple[int, ...] | None
@@ -115,6 +116,18 @@ def is_torch(path: Path | str) -> bool:
     return is_factory(path) or str(path).lower().endswith(_TORCH_SUFFIXES)
 
 
+def is_address(path: Path | str) -> bool:
+    """True for a model that has no file: a callable, or a server."""
+    return is_factory(path) or server_url.is_server(path)
+
+
+def is_language_model(path: Path | str) -> bool:
+    """True for a whole repository on the hub, and for a folder that transformers saved."""
+    if isinstance(path, str):
+        return path.startswith(SCHEME) and not HubFile.parse(path).file
+    return os.path.isfile(path / "config.json") and not os.path.exists(path / "saved_model.pb")  # noqa: PTH110, PTH113
+
+
 def _source(value: object, subject: str) -> Path | str:
     if isinstance(value, Factory):
         return value
@@ -128,6 +141,8 @@ def _source(value: object, subject: str) -> Path | str:
         return text
     if text.startswith("hf:/"):
         raise InputError(f"Give {text!r} as a string that starts with {SCHEME}: a Path drops a slash.")
+    if server_url.is_server(text.strip()):
+        return server_url.checked(text)
     if "://" in text:
         raise InputError(f"{text} is a URL. Download the file, or use {SCHEME}owner/repo[@revision]/file.")
     return Path(text)
@@ -138,8 +153,10 @@ def _default_name(source: Path | str) -> str:
         return source.stem or "model"
     if isinstance(source, Factory):
         return source.qualname
+    if server_url.is_server(source):
+        return server_url.name_of(source)
     remote = HubFile.parse(source)
-    stem = PurePosixPath(remote.file).stem
+    stem = PurePosixPath(remote.file).stem or "model"
     # Nearly every repository has a model.onnx, and often a model_quantized.onnx beside it.
     if stem == "model" or stem.startswith(("model_", "model-", "model.")):
         return remote.repo.partition("/")[2] + stem.removeprefix("model")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_infer.results.metrics import built_in, percentile_of
+from pytest_infer.results.metrics import built_in, count_behind, percentile_of
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts.percentiles import calls_needed
 from pytest_infer.wording import figure
@@ -48,6 +48,6 @@ def value_and_marks(result: Result, metric: str) -> tuple[str, str]:
     if result.is_emulator_timing(metric):
         mark = "*"
     elif parts := percentile_of(metric):
-        calls = result.metrics.get(parts[0] + "calls")
-        mark = "~" + mark if calls is not None and calls < calls_needed(parts[1]) else mark
+        count = count_behind(metric, result.metrics)
+        mark = "~" + mark if count and count[0] < calls_needed(parts[1]) else mark
     return figure(result.metrics[metric]), mark

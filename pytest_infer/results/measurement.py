@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer.results.layers import Layer
+from pytest_infer.results.metrics import TOKEN_MEDIANS
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,14 +36,20 @@ class Measurement:
     timed_on: str | None = None
     timed_data: str | None = None
     quantiles_ms: Sequence[float] = ()
+    token_quantiles_ms: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The same for each series of a generation, such as "ttft"."""
     model_sha256: str | None = None
     layers: Sequence[Layer] = ()
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     latencies_ns: NDArray[np.int64] | None = field(default=None, compare=False, repr=False)
     """The time of each call. A result does not store these."""
+    token_series_ns: Mapping[str, NDArray[np.int64]] = field(default_factory=dict, compare=False, repr=False)
+    """The same for each series of a generation."""
+    texts: Sequence[str] = field(default=(), compare=False, repr=False)
+    """What was generated from each prompt. A result does not store these either."""
     net_latencies_ns: Sequence[int] = field(default=(), compare=False, repr=False)
-    """The same less waits for other processes, where the calls are long enough to watch one by one."""
+    """Each call's time less waits for other processes, where calls are long enough to watch one by one."""
     cpu_waits_ms: Mapping[str, float] = field(default_factory=dict, compare=False)
     """How much of `load_ms` and `first_ms` was spent waiting for other processes. It is not stored either."""
 
@@ -51,10 +58,20 @@ class Measurement:
         return self.prefix + metric
 
     @property
+    def speed_metrics(self) -> list[str]:
+        """The metrics that stand for its speed. Some tools' logs give a mean time and no throughput."""
+        timed = self.metrics.keys() - self.better.keys()
+        of_calls = [name for name in ("qps", "mean_ms") if name in timed]
+        return of_calls[:1] + [name for name in TOKEN_MEDIANS if name in timed]
+
+    @property
     def speed_metric(self) -> str | None:
-        """The metric that stands for its speed. Some tools' logs give a mean time and no throughput."""
-        timings = (name for name in ("qps", "mean_ms") if name in self.metrics and name not in self.better)
-        return next(timings, None)
+        return next(iter(self.speed_metrics), None)
+
+    @property
+    def rate_metric(self) -> str:
+        """The throughput that a baseline keeps a history of."""
+        return "tokens_per_s" if self.speed_metric in TOKEN_MEDIANS else "qps"
 
     def calls_slower_than(self, limit_ms: float) -> int | None:
         """The exact count where each call's time is at hand, else the fewest that the quantiles allow."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -29,7 +30,12 @@ class MetricInfo:
     @property
     def depends_on_device(self) -> bool:
         """True if a value from an emulator says nothing about the device."""
-        return self.kind in ("timing", "resource") or (self.kind, self.measured_by) == ("count", "benchmark")
+        return self.kind in ("timing", "resource") or (self.kind == "count" and self.is_timed)
+
+    @property
+    def is_timed(self) -> bool:
+        """True if it comes from a timing loop."""
+        return self.measured_by in ("benchmark", "generate")
 
 
 _PERCENTILE = r"p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms"
@@ -37,11 +43,12 @@ _AVERAGED = r"(f1|precision|recall)(_(macro|micro|weighted))?"
 
 # The first pattern that matches wins.
 _BUILT_IN = {
-    r"top[1-9][0-9]*|exact_match|squad_f1|" + _AVERAGED: MetricInfo(
+    r"top[1-9][0-9]*|exact_match|squad_f1|recall@[1-9][0-9]*|" + _AVERAGED: MetricInfo(
         "score", "share", "higher", "accuracy", counted=True
     ),
-    r"auc|miou|ma[pr]([0-9]+|_small|_medium|_large)?": MetricInfo("score", "share", "higher", "accuracy"),
-    "mae|rmse": MetricInfo("score", "error", "lower", "accuracy"),
+    r"auc|miou|mrr|ma[pr]([0-9]+|_small|_medium|_large)?": MetricInfo("score", "share", "higher", "accuracy"),
+    "mae|rmse|wer|cer": MetricInfo("score", "error", "lower", "accuracy"),
+    "perplexity": MetricInfo("score", "perplexity", "lower", "accuracy"),
     "samples": MetricInfo("count", "samples", "neither", "accuracy"),
     "top1_agreement|box_(f1|precision|recall)": MetricInfo(
         "score", "share", "higher", "agreement", counted=True
@@ -50,6 +57,7 @@ _BUILT_IN = {
     "sqnr_db": MetricInfo("score", "dB", "higher", "agreement", tracked=True),
     "(max|mean)_abs_diff": MetricInfo("score", "difference", "lower", "agreement", tracked=True),
     "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),
+    "kl_divergence": MetricInfo("score", "nats", "lower", "agreement"),
     "qps": MetricInfo("timing", "samples/s", "higher", "benchmark", in_table=True, tracked=True),
     "(mean|p99|compute)_ms": MetricInfo("timing", "ms", "lower", "benchmark", in_table=True, tracked=True),
     _PERCENTILE: MetricInfo("timing", "ms", "lower", "benchmark", tracked=True),
@@ -57,6 +65,9 @@ _BUILT_IN = {
     "relative_time": MetricInfo("timing", "x", "lower", "benchmark"),
     "cpu_wait": MetricInfo("timing", "share", "neither", "benchmark"),
     "calls": MetricInfo("count", "calls", "neither", "benchmark"),
+    "(ttft|tpot)_ms": MetricInfo("timing", "ms", "lower", "generate", in_table=True, tracked=True),
+    "tokens_per_s": MetricInfo("timing", "tokens/s", "higher", "generate", in_table=True, tracked=True),
+    "requests|token_gaps": MetricInfo("count", "count", "neither", "generate"),
     "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
     "peak_(rss|device)_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
     "rss_growth_mb": MetricInfo("resource", "MB", "lower", "benchmark"),
@@ -67,6 +78,9 @@ _BUILT_IN = {
     "build_ms": MetricInfo("resource", "ms", "lower"),
     "coverage|quantised_share": MetricInfo("count", "share", "higher", tracked=True),
 }
+
+# The medians that stand for a generation's speed: the first token, and each later one.
+TOKEN_MEDIANS = ("ttft_ms", "tpot_ms")
 
 # The metrics that `agreement()` also keeps for each output, in the order that reports show them.
 PER_OUTPUT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")
@@ -118,3 +132,26 @@ def percentile_of(name: str) -> tuple[str, float] | None:
     match = re.fullmatch(_PERCENTILE, rest)
     percent = float(f"{match[1]}.{match[2] or 0}") if match else 0
     return (prefix, percent) if percent else None
+
+
+def token_series_of(name: str) -> tuple[str, str] | None:
+    """The label prefix and the series of a name such as `cold_ttft_p99_ms`, which gives `cold_` and `ttft`.
+
+    To `split_label` the series is part of the label, since a benchmark may be labelled "ttft" too.
+    """
+    match = re.fullmatch("(.+_|)(ttft|tpot|itl)_", split_label(name)[0])
+    return (match[1], match[2]) if match else None
+
+
+def count_behind(name: str, metrics: Mapping[str, float]) -> tuple[float, str] | None:
+    """How many values a percentile was taken from, and what they are, such as "calls"."""
+    counts = [(split_label(name)[0], "calls")]
+    if series := token_series_of(name):
+        counts += [(series[0], "token_gaps" if series[1] == "itl" else "requests"), (series[0], "calls")]
+    found = ((metrics[at + count], count.replace("_", " ")) for at, count in counts if at + count in metrics)
+    return next(found, None)
+
+
+def with_at_sign(name: str) -> str:
+    """Turns `recall_at_5`, which Python allows as a keyword or an attribute, into `recall@5`."""
+    return re.sub(r"(?<![^_])recall_at_(?=[0-9])", "recall@", name)

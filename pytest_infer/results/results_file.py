@@ -194,8 +194,8 @@ def _int(text: str) -> int:
 
 
 def _has_usable_metrics(result: Result) -> bool:
-    timings = [result.measurement(prefix).metrics for prefix in result.timed_on]
+    timings = ((each.metrics, each.rate_metric) for each in map(result.measurement, result.timed_on))
     return result.better.keys() <= result.metrics.keys() and all(
-        each.get("qps", 0) > 0 and each.get("p99_ms", 1) > 0 and 0 <= each.get("cpu_wait", 0) < 1
-        for each in timings
+        each.get(rate, 0) > 0 and each.get("p99_ms", 1) > 0 and 0 <= each.get("cpu_wait", 0) < 1
+        for each, rate in timings
     )

@@ -180,6 +180,8 @@ class Result:
             self.timed_data[prefix] = measured.timed_data
         if measured.quantiles_ms:
             self.quantiles_ms[prefix] = list(measured.quantiles_ms)
+        for series, quantiles_ms in measured.token_quantiles_ms.items():
+            self.quantiles_ms[f"{prefix}{series}_"] = list(quantiles_ms)
         self.model_sha256 = measured.model_sha256 or self.model_sha256
         self.layers = list(measured.layers) or self.layers
         self.fallbacks |= measured.fallbacks
@@ -205,7 +207,12 @@ class Result:
     def benchmarks(self) -> list[Measurement]:
         """A measurement for each label that has a speed."""
         names = (split_label(name) for name in self.metrics if name not in self.better)
-        prefixes = dict.fromkeys(prefix for prefix, metric in names if metric in ("qps", "mean_ms"))
+        # Beside `ttft_ms`, a log's `ttft_mean_ms` is no benchmark with the label "ttft".
+        prefixes = dict.fromkeys(
+            prefix
+            for prefix, metric in names
+            if metric in ("qps", "ttft_ms") or (metric == "mean_ms" and prefix + "ms" not in self.metrics)
+        )
         return [self.measurement(prefix) for prefix in prefixes]
 
     def note(self, *notes: str) -> None:

@@ -5,6 +5,8 @@ Baselines store this text and compare it, so its form is fixed. Only this module
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 
@@ -22,6 +24,13 @@ def describe_load(streams: int, scenario: str | None, queries_per_s: float | Non
     parts = [f"scenario {scenario}"] if scenario else []
     parts += [f"{queries_per_s:g} queries a second"] if queries_per_s else []
     return ", ".join(parts + [f"{streams} streams"] * (streams > 1))
+
+
+def describe_prompts(prompts: Sequence[str], max_tokens: int, streams: int) -> str:
+    """The digest tells other prompts apart, and keeps their text out of results."""
+    digest = hashlib.sha256(json.dumps(list(prompts)).encode()).hexdigest()[:8]
+    parts = [f"{len(prompts)} prompts {digest}", f"{max_tokens} tokens", describe_load(streams, None, None)]
+    return ", ".join(filter(None, parts))
 
 
 def scenario_of(text: str) -> str | None:

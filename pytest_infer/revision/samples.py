@@ -12,7 +12,7 @@ from pytest_infer.measure.batches import timed_indices
 from pytest_infer.storage import frames
 
 # The other arguments, such as the order of the classes, describe the model, and so stay the other side's own.
-_DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "encoding")
+_DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "pairs", "encoding", "is_guess")
 
 
 def identity(samples: Samples, count: int | None, batch: int) -> str:

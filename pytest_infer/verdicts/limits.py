@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.model import Model, is_selected
-from pytest_infer.results.metrics import built_in, percentile_of
+from pytest_infer.results.metrics import built_in, count_behind, percentile_of, token_series_of, with_at_sign
 from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.verdicts import percentiles
 from pytest_infer.wording import figure
@@ -34,6 +34,12 @@ class Limit:
 
     def __str__(self) -> str:
         return f"{self.bound}_{self.metric}={self.value:.12g}"
+
+    def for_metrics(self, measured: Container[str]) -> Limit:
+        """Takes `recall_at_5` for `recall@5`, unless the test has a metric of that very name."""
+        plain = self.metric.removesuffix(DROP)
+        is_alias = plain not in measured and with_at_sign(plain) in measured
+        return replace(self, metric=with_at_sign(self.metric)) if is_alias else self
 
     def check(self, verdict: Verdict, value: float | None, message: str | None = None) -> Check:
         return Check(
@@ -120,22 +126,25 @@ def judge_reported(limit: Limit, metrics: Mapping[str, float]) -> Check:
     check = judge(limit, metrics[limit.metric])
     if (parts := percentile_of(limit.metric)) and limit.bound == "max" and check.verdict == "ok":
         needed = percentiles.calls_needed(parts[1])
-        if (calls := metrics.get(parts[0] + "calls", needed)) < needed:
-            doubt = f"it takes at least {needed} calls, and the log has {calls:g}; run its tool for longer"
+        count, unit = count_behind(limit.metric, metrics) or (needed, "")
+        if count < needed:
+            doubt = f"it takes at least {needed} {unit}, and the log has {count:g}; run its tool for longer"
             return limit.check("inconclusive", check.value, f"{limit} is not settled: {doubt}")
     return check
 
 
-def judge_percentile(limit: Limit, percent: float, value: float, calls: int, slow_calls: int) -> Check:
+def judge_percentile(
+    limit: Limit, percent: float, value: float, calls: int, slow_calls: int, unit: str = "calls"
+) -> Check:
     verdict = percentiles.judge(calls, slow_calls, percent)
-    count = f"{slow_calls} of {calls} calls were slower"
+    count = f"{slow_calls} of {calls} {unit} were slower"
     if verdict == "breached":
         return limit.check(verdict, value, f"{_breach(limit, value)}: {count}")
     if verdict == "ok":
         return limit.check(verdict, value)
     advice = "the limit is too near the true value, or --infer-max-duration is too short"
     if calls < (needed := percentiles.calls_needed(percent)):
-        advice = f"it takes at least {needed} calls; raise --infer-max-duration, or limit a lower percentile"
+        advice = f"it takes at least {needed} {unit}; raise --infer-max-duration, or limit a lower percentile"
     return limit.check(verdict, value, f"{limit} is not settled: {count}, and {advice}")
 
 
@@ -156,7 +165,7 @@ def _with_drops(limit: Limit, measured: Iterable[str]) -> list[str]:
 
 def _method_behind(metric: str) -> str | None:
     info = built_in(metric.removesuffix(DROP))
-    return info.measured_by if info else None
+    return "generate" if token_series_of(metric) else info.measured_by if info else None
 
 
 def _breach(limit: Limit, value: float) -> str:

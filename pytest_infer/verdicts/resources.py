@@ -95,14 +95,19 @@ def moved(check: Check) -> bool:
     return difference > max(_MOVED_SHARE * (check.baseline or 0), allowance.floor / 2 if allowance else 0)
 
 
+def calls_in(metrics: Mapping[str, float]) -> float:
+    """In a generation, each token takes a call of the model."""
+    return max(1, metrics.get("calls") or metrics.get("requests", 0) + metrics.get("token_gaps", 0))
+
+
 def _like_for_like(metric: str, load: Measurement, saved: Mapping[str, float]) -> tuple[float, float, float]:
     """Today's value, the baseline's and the floor, without what depends on the length or luck of a run."""
     value, baseline, floor = load.metrics[metric], saved[metric], _ALLOWANCES[metric].floor
     if metric == PEAK:
         return value - load.metrics.get(GROWTH, 0), baseline - saved.get(GROWTH, 0), floor
     if metric == GROWTH:
-        calls = load.metrics.get("calls", 1)
-        return value, baseline * calls / max(1, saved.get("calls", 1)), floor + _HARMLESS_MB_PER_CALL * calls
+        calls = calls_in(load.metrics)
+        return value, baseline * calls / calls_in(saved), floor + _HARMLESS_MB_PER_CALL * calls
     return value - load.cpu_waits_ms.get(metric, 0), baseline, floor
 
 

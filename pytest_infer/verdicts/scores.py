@@ -209,6 +209,10 @@ class _Rule:
         prefix, plain = split_label(self.metric)
         return plain == "sqnr_db" and prefix + "cosine" in self.result.better
 
+    @property
+    def _is_perplexity(self) -> bool:
+        return split_label(self.metric)[1] == "perplexity"
+
     def loss(self, before: float, value: float) -> float:
         return before - value if self._higher else value - before
 
@@ -227,6 +231,9 @@ class _Rule:
             # Half the squared relative error equals 1 - cosine at an equal scale, so one tolerance suits
             # both.
             return before + 10 * math.log10(10 ** (-max(before, -_MAX_DB) / 10) + 2 * tolerance or _TINY)
+        if self._is_perplexity:
+            # The tolerance is that of the loss, whose exponential this is.
+            return max(tolerance, abs(before) * math.expm1(min(tolerance, 1)))
         info = built_in(self.metric)
         if self.tolerances.accuracy is None and self.samples and self.samples > 1 and info and info.counted:
             return max(tolerance, 1 / self.samples)
@@ -253,7 +260,7 @@ class _Rule:
         flags, passing = self.tolerances.flag_prefix, _rounded_up(loss)
         if self._higher and 0 < before <= 1 and passing >= max(before, _LARGE_TOLERANCE):
             return "If that is intended, save the baseline again, or with --infer-against, merge the change."
-        if self._is_relative and before:
+        if (self._is_relative or self._is_perplexity) and before:
             return marker_advice(self.metric, f'"{math.ceil(loss / abs(before) * 100)}%"')
         if (
             self._is_relative

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from pytest_infer.results import timed_on
 from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.metrics import TOKEN_MEDIANS
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts import percentiles, placement
 from pytest_infer.verdicts.differences import differences, like
@@ -26,6 +27,8 @@ _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
 _BUSY_CPU_WAIT = 0.01
+# Less than this in a token's time is the cost of the clock and of Python.
+_SHORTEST_CHANGE_MS = 0.02
 _ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
 _STEADY = {"relative_time": "relative to the core's speed, a call", "min_ms": "the fastest call"}
 
@@ -43,8 +46,13 @@ def checks(
     name = measured.name(metric)
     if today.is_emulator_timing(name):
         return [unjudged(name, "checks on timings need the real device")]
-    if metric not in before.metrics:
-        return [Check(metric=name, kind="stored", verdict="new")]
+    new = [
+        Check(metric=measured.name(each), kind="stored", verdict="new")
+        for each in measured.speed_metrics
+        if each not in before.metrics or each in before.better
+    ]
+    if new and new[0].metric == name:
+        return new
     if resized:
         before = replace(before, timed_on=measured.timed_on)
     if changed := _changed_conditions(measured, today, before, saved):
@@ -64,10 +72,16 @@ def checks(
             measured, before.metrics, max(default, own), f"{tolerances.flag_prefix}stored-tolerance"
         )
 
+    medians = (
+        each for each in TOKEN_MEDIANS if each in measured.speed_metrics and each in before.speed_metrics
+    )
+    found = [sides(each, tolerance).check_tokens(each) for each in medians if before.metrics[each] > 0] + new
+    if metric in TOKEN_MEDIANS:
+        return found
     if (server := sides("p50_ms", tolerance)).is_server:
         return [server.check_server()]
     speed = sides(metric, tolerance)
-    found = [speed.check_qps() if metric == "qps" else speed.check_lower(metric)]
+    found.insert(0, speed.check_qps() if metric == "qps" else speed.check_lower(metric))
     if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
         found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
     if today.source == "estimated":
@@ -118,9 +132,9 @@ def default_tolerance(qps_on_record: Sequence[float]) -> float:
     return round(min(_MAX_TOLERANCE, max(_MIN_TOLERANCE, math.expm1(_DEVIATIONS * spread))), 2)
 
 
-def unhindered_qps(metrics: Mapping[str, float]) -> float:
-    """QPS without the time that the engine spent ready to run while other work had its cores."""
-    return metrics["qps"] / (1 - metrics.get("cpu_wait", 0))
+def unhindered_qps(metrics: Mapping[str, float], rate: str = "qps") -> float:
+    """A rate without the time that the engine spent ready to run while other work had its cores."""
+    return metrics[rate] / (1 - metrics.get("cpu_wait", 0))
 
 
 def _changed_conditions(measured: Measurement, today: Result, before: Measurement, saved: Result) -> str:
@@ -197,6 +211,23 @@ class _Sides:
         if median > self.tolerance:
             return self._unsettled("p50_ms", f", but the fastest query takes only {fastest:+.0%}")
         return self._passed("p50_ms", max(median, fastest))
+
+    def check_tokens(self, metric: str) -> Check:
+        """As `check_qps`, with the median for the mean, and the fastest request for an undisturbed call."""
+        fastest_metric = metric.replace("_ms", "_min_ms")
+        raw = self._change(metric)
+        if abs(self.today[metric] - self.saved[metric]) < _SHORTEST_CHANGE_MS:
+            return self._check(metric, "ok")
+        # Waits for the CPU stretch a whole request, and so the fastest one too.
+        unhindered = (1 - self.today.get("cpu_wait", 0)) / (1 - self.saved.get("cpu_wait", 0))
+        fastest = self._change(fastest_metric) if self._both(fastest_metric) else raw
+        median, fastest = ((1 + change) * min(1, unhindered) - 1 for change in (raw, fastest))
+        if (passing := max(min(fastest, median), math.sqrt(1 + median) - 1)) > self.tolerance:
+            return self._regressed(metric, ", and", passing)
+        if raw > self.tolerance:
+            doubt = self._busy() if median <= self.tolerance else "the fastest request hardly slowed"
+            return self._unsettled(metric, f", but {doubt}")
+        return self._passed(metric, max(raw, fastest))
 
     def check_tail(self) -> Check:
         limit_ms = self.saved["p99_ms"] * (1 + self.tolerance)

@@ -49,7 +49,7 @@ def test_model_is_a_frozen_value():
     [
         ({"path": None}, "needs a path"),
         ({"path": "https://example.invalid/a.onnx"}, "is a URL"),
-        ({"path": "hf://owner/repo"}, "does not name a file"),
+        ({"path": "hf://owner"}, "does not name a model"),
         ({"path": Path("hf://owner/repo/a.onnx")}, "as a string"),
         ({"name": ""}, "name must be"),
         ({"batches": []}, "nothing would run"),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_infer import settings
 from pytest_infer.backends.options import Parsers, parse_options, with_prefix
 from pytest_infer.backends.protocol import BuildJob, Case
-from pytest_infer.backends.torch.files import format_of
+from pytest_infer.backends.torch.files import format_of, require_safetensors
 from pytest_infer.errors import InputError, Unavailable
 from pytest_infer.extras import import_optional
 from pytest_infer.models.factory import is_factory
@@ -27,7 +27,7 @@ _PARSERS: Parsers = {
 
 
 class TorchBackend:
-    """Runs a callable's module, a `.pt2` file or a TorchScript file on the CPU."""
+    """Runs a callable's module, a `.pt2` or TorchScript file, or a language model's folder on the CPU."""
 
     precisions: Sequence[str] = ("fp32", "bf16", "fp16")
     device_kind = "cpu"
@@ -41,7 +41,9 @@ class TorchBackend:
 
     def build(self, job: BuildJob) -> Path:
         compiled = _compile_arguments(job.case.options) is not None
-        if not is_factory(job.model) and format_of(job.model) == "torchscript" and compiled:
+        if job.model.is_dir():
+            require_safetensors(job.model)
+        elif not is_factory(job.model) and format_of(job.model) == "torchscript" and compiled:
             raise InputError(
                 f"torch.compile cannot compile TorchScript, such as {job.model.name}. Drop the option "
                 "compile, or give a callable or a .pt2 file."

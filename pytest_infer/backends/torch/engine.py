@@ -11,6 +11,7 @@ import torch
 
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
 from pytest_infer.backends.torch.compiled import CompiledModule
+from pytest_infer.backends.torch.language_model import LanguageModel
 from pytest_infer.backends.torch.network import Tensors, named_outputs, open_network
 from pytest_infer.backends.torch.profile import profile_modules
 from pytest_infer.errors import EngineError, InputError
@@ -29,7 +30,10 @@ class TorchEngine:
     ) -> None:
         self._device, self._dtype = torch.device(device), _DTYPES[case.precision]
         torch.set_num_threads(case.threads)
-        self._network = open_network(built, self._device, self._dtype)
+        self._language = LanguageModel(built, self._device, self._dtype) if built.is_dir() else None
+        self._network = self._language or open_network(built, self._device, self._dtype)
+        # Generating calls the module itself, and so must not pass for the compiled one.
+        self.text_generator = self._language if compiler is None else None
         # The user's code has run by now, and may have chosen otherwise.
         torch.set_num_threads(case.threads)
         _forbid_tf32()
@@ -40,25 +44,30 @@ class TorchEngine:
             device=case.device,
             precision=_precision_of(module) or case.precision,
             inputs=self._network.inputs,
-            runtime={"torch": str(torch.__version__)},
+            runtime={"torch": str(torch.__version__)}
+            | ({"transformers": self._language.version} if self._language else {}),
+            takes_text=self._language is not None,
             notes=[_PARTLY_EAGER] if compiler and not compiler["fullgraph"] else [],
         )
 
     def run(self, inputs: Arrays) -> Arrays:
-        outputs = named_outputs(self._call_on(as_tensors(inputs, self._dtype))())
+        tokens = self._tokens_of(inputs)
+        outputs = named_outputs(self._call_on(as_tensors(tokens or inputs, self._dtype))())
         for name, tensor in outputs.items():
             if _PRECISIONS.get(tensor.dtype, "fp32") not in ("fp32", self.info.precision):
                 raise EngineError(
                     f"The case is {self.info.precision}, and the model computed its output {name!r} in "
                     f"{_PRECISIONS[tensor.dtype]}. Take the cast or autocast out of it, and set precisions=."
                 )
-        return {
+        arrays = {
             name: (tensor.float() if tensor.dtype in _PRECISIONS else tensor).numpy(force=True)
             for name, tensor in outputs.items()
         }
+        # Scores need to know the tokens, and which of them are padding.
+        return arrays | (tokens or {})
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
-        call = self._call_on(as_tensors(inputs, self._dtype))
+        call = self._call_on(as_tensors(self._tokens_of(inputs) or inputs, self._dtype))
         if self._compiled:
             # Each new shape is compiled on its first call, which must not be a timed one.
             call()
@@ -66,12 +75,16 @@ class TorchEngine:
 
     def profile(self, inputs: Arrays, calls: int) -> Sequence[Layer]:
         """Compiling fuses the modules, so this is always a profile of eager mode."""
+        inputs = self._tokens_of(inputs) or inputs
         tensors = {name: each.to(self._device) for name, each in as_tensors(inputs, self._dtype).items()}
         with torch.inference_mode():
             return profile_modules(self._network, tensors, calls, self._device)
 
     def close(self) -> None:
-        del self._forward, self._network
+        del self._forward, self._network, self._language, self.text_generator
+
+    def _tokens_of(self, inputs: Arrays) -> Arrays | None:
+        return self._language.tokenised(inputs) if self._language else None
 
     def _call_on(self, tensors: Tensors) -> Callable[[], object]:
         (args, kwargs), forward = self._network.arguments(tensors), self._forward

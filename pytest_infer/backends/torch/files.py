@@ -28,3 +28,11 @@ def format_of(path: Path) -> Literal["pt2", "torchscript"]:
         f"{path} is neither a .pt2 nor a TorchScript file, or it is cut short. PyTorch runs those, or a "
         "function or class that returns an nn.Module."
     )
+
+
+def require_safetensors(folder: Path) -> None:
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise InputError(
+            "This model's folder has no config.json, or no .safetensors file, and pickled weights are never "
+            "loaded. Save it with save_pretrained(), or name its ONNX file."
+        )

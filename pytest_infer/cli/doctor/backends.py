@@ -37,6 +37,7 @@ from pytest_infer.errors import (
     Unavailable,
     Unsupported,
 )
+from pytest_infer.extras import import_optional
 from pytest_infer.settings import Settings, options_for
 from pytest_infer.wording import listed
 
@@ -55,6 +56,7 @@ _PACKAGES = {
     ("torch", "torch-cuda"): r"torch",
     ("qnn",): r"onnxruntime(-qnn)?",
     ("vela",): r"ethos-u-vela|ai-edge-litert",
+    ("openai",): r"httpx",
     ("openvino",): r"openvino",
     ("tensorflow", "tensorflow-gpu", "tftrt"): r"tensorflow(-(cpu|gpu|rocm|macos|aarch64))?|tf-nightly",
 }
@@ -134,6 +136,10 @@ def _devices(session: Session, settings: Settings, name: str) -> Sequence[str]:
 
 def _try_model(session: Session, settings: Settings, name: str, folder: Path) -> tuple[State, str]:
     """An import can succeed where the compiler fails, or the first kernel crashes or gives nonsense."""
+    if name == registry.SERVER:
+        for module in ("httpx", "httpx_sse"):
+            import_optional(module, module, extra="openai")
+        return "found", "no model was run, since that needs a server"
     import onnx
     from onnx.reference import ReferenceEvaluator
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence, Set
+from collections.abc import Callable, Generator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pytest_infer.datasets.fingerprint import key_orders
 from pytest_infer.errors import InputError
-from pytest_infer.storage.text import TextFile
+from pytest_infer.storage.text import TextFile, fold
 
 _Item = TypeVar("_Item")
 _MAX_CURSORS = 4
+_TEXT_COLUMNS = ("prompt", "text", "question", "sentence")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Source(ABC):
     def default_input(self, sample: Any, index: int) -> Any:
         """What the model gets when there is no `preprocess`."""
         return sample
+
+    def text(self, sample: Any) -> str | None:
+        """A decoded sample's text, for a language model: the sample itself, or one of its columns."""
+        if not isinstance(sample, Mapping):
+            return str(sample) if isinstance(sample, str) else None
+        texts = {fold(str(key)): str(value) for key, value in sample.items() if isinstance(value, str)}
+        named = (texts[name] for name in _TEXT_COLUMNS if name in texts)
+        return next(named, next(iter(texts.values())) if len(texts) == len(sample) == 1 else None)
 
     def identity(self, raw: RawSample) -> object:
         """The part of a sample that its fingerprint covers, besides the label."""

@@ -54,6 +54,10 @@ class SequenceSource(Source):
             )
         return RawSample(item)
 
+    def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
+        role = raw.content.get("role") if isinstance(raw.content, Mapping) else None
+        return raw.content, {"role": role} if isinstance(role, str) else raw.meta
+
     def default_input(self, sample: Any, index: int) -> Any:
         if not isinstance(sample, Mapping):
             return sample

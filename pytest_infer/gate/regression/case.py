@@ -11,7 +11,7 @@ from pytest_infer.gate.context import Context
 from pytest_infer.gate.recorder import Judgement
 from pytest_infer.gate.regression import data
 from pytest_infer.models import model_files
-from pytest_infer.models.factory import is_factory
+from pytest_infer.models.model import is_address
 from pytest_infer.results.schema import UNSETTLED, Check, Result
 from pytest_infer.verdicts import match, placement, resources
 from pytest_infer.verdicts.differences import differences
@@ -97,7 +97,7 @@ def _is_same_model(runner: Runner, entry: Result) -> bool:
         *(each.get("source") for each in entry.scored_by.values()),
     }
     path = runner.exported(runner.spec)[0].model_file()
-    return not is_factory(path) and model_files.sha256_of(path) in known
+    return not is_address(path) and model_files.sha256_of(path) in known
 
 
 def _still_regressed(result: Result, entry: Result) -> list[Check]:

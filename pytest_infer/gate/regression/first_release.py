@@ -53,11 +53,18 @@ def for_recorded(context: Context, judgement: Judgement) -> Judgement:
 
 
 def on_whole_outputs(context: Context, judgement: Judgement, prefix: str, agreement: Agreement) -> Judgement:
-    """The first release did not look for lost small values, so its scores are those of whole outputs."""
+    """The first release did not look for lost small values, so its scores are those of whole outputs.
+
+    An entry with no `kl_divergence` of ours also counted a language model's padding.
+    """
     entry, result = context.entry, context.recorder.result
-    if entry is None or prefix + "worst_sample_cosine" in entry.metrics or entry.scored_by:
+    if entry is None:
         return judgement
-    whole = {prefix + name: value for name, value in agreement.worst(whole=True)[0].items()}
+    is_first = prefix + "worst_sample_cosine" not in entry.metrics and not entry.scored_by
+    padded = "kl_divergence" in agreement.scores and prefix + "kl_divergence" not in entry.metrics
+    if not (is_first or padded):
+        return judgement
+    whole = {prefix + n: value for n, value in agreement.worst(whole=is_first, padded=padded)[0].items()}
 
     def judged(check: Check) -> Check:
         if check.verdict != "regressed" or whole.get(check.metric, check.value) == check.value:

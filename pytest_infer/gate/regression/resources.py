@@ -9,7 +9,7 @@ from functools import partial
 from pytest_infer.gate.context import Context
 from pytest_infer.gate.recorder import Judgement
 from pytest_infer.gate.regression.inputs import InputChange
-from pytest_infer.gate.settling import BenchmarkPlan
+from pytest_infer.gate.settling import TimingPlan
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.verdicts import resources
 from pytest_infer.verdicts.resources import GROWTH, PEAK
@@ -19,16 +19,13 @@ from pytest_infer.verdicts.resources import GROWTH, PEAK
 _NEW_PROCESS = (False, True, False)
 
 
-def judge(
-    context: Context, measured: Measurement, plan: BenchmarkPlan, change: InputChange | None
-) -> Judgement:
+def judge(context: Context, measured: Measurement, plan: TimingPlan, change: InputChange | None) -> Judgement:
     runner, entry = context.runner, context.entry
     if entry is None:
         return Judgement()
     saved = entry.measurement(measured.prefix)
     same_inputs = change.same_samples if change else saved.timed_data in (measured.timed_data, None)
     same_inputs |= bool(context.other_case and context.other_case.same_samples)
-    inputs_mb = sum(values.nbytes for inputs in plan.batches for values in inputs.values()) / 1e6
     if change and not same_inputs:
         # Other data in other shapes needs other memory, by an amount that nothing here can tell.
         return Judgement()
@@ -37,7 +34,7 @@ def judge(
         today=context.recorder.result,
         saved=entry,
         tolerances=context.tolerances,
-        other_inputs_mb=None if same_inputs else inputs_mb,
+        other_inputs_mb=None if same_inputs else plan.inputs_mb,
     )
     loads = [measured]
     for new_process in _NEW_PROCESS:
@@ -55,9 +52,8 @@ def judge(
 
 
 def _with_later_growth(first: Measurement, later: Measurement) -> Measurement:
-    growth_mb = min(
-        first.metrics[GROWTH], later.metrics[GROWTH] * first.metrics["calls"] / later.metrics["calls"]
-    )
+    scale = resources.calls_in(first.metrics) / resources.calls_in(later.metrics)
+    growth_mb = min(first.metrics[GROWTH], later.metrics[GROWTH] * scale)
     # The peak is judged less the growth, and that difference must stay as it was.
     peak_mb = first.metrics[PEAK] - first.metrics[GROWTH] + growth_mb
     return replace(first, metrics={**first.metrics, GROWTH: growth_mb, PEAK: peak_mb})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -16,11 +17,11 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InferError, InputError, Unsupported
 from pytest_infer.gate import profiling
 from pytest_infer.gate.context import Context
-from pytest_infer.gate.pairs import PairedBuilds
+from pytest_infer.gate.pairs import PairedBuilds, Sides
 from pytest_infer.gate.recorder import Judgement
 from pytest_infer.gate.regression.inputs import InputChange
 from pytest_infer.gate.regression.other_side import baseline_build
-from pytest_infer.gate.settling import BenchmarkPlan
+from pytest_infer.gate.settling import TimingPlan
 from pytest_infer.measure.paired.stalls import Tail, tails_of
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layers import listed_fallbacks
@@ -42,7 +43,7 @@ _CODE_IS_NOT_PAIRED = (
 def stored(
     context: Context,
     measured: Measurement,
-    plan: BenchmarkPlan | None = None,
+    plan: TimingPlan | None = None,
     change: InputChange | None = None,
 ) -> Judgement:
     """With a `plan`, a regression must show on fresh loads too. A log or an estimate is judged once."""
@@ -55,7 +56,7 @@ def stored(
     if match.entry and result.renamed_from and match.entry.batch != result.batch:
         return Judgement([Check(metric=name, kind="stored", verdict="new")])
     pairs = [check for check in result.checks if (check.metric, check.kind) == (name, "paired")]
-    if context.other_case and pairs and pairs[0].verdict != "unjudged" and not (plan and plan.traffic):
+    if context.other_case and pairs and pairs[0].verdict != "unjudged" and (not plan or plan.is_paired_alike):
         # The pairs have seen all that the change can do. What slows both sides is not its fault.
         return Judgement()
     judge = partial(
@@ -84,20 +85,11 @@ def stored(
 def paired(
     context: Context, measured: Measurement, batches: Sequence[Arrays], change: InputChange | None
 ) -> Judgement:
-    runner, entry = context.runner, context.entry
-    if entry is None or measured.prefix not in entry.timed_on:
-        return Judgement()
-    revision, own_batches = context.other_case, batches
-    other: Build | Judgement
-    if revision and (side := revision.timed(measured.prefix)):
-        if revision.is_unchanged(side, batches):
-            note = f"not paired: the model, its code, options and inputs are those of {revision.title}"
-            return Judgement([Check(metric=measured.name("qps"), kind="paired", verdict="ok")], [note])
-        other, own_batches = revision.build(side), side.batches if revision.same_samples else batches
-    else:
-        other = _other_side(context, measured, entry, resized=bool(change and change.same_samples))
-    if isinstance(other, Judgement):
-        return other
+    found = other_side_of(context, measured, batches, resized=bool(change and change.same_samples))
+    if isinstance(found, Judgement):
+        return found
+    runner, entry, (other, own_batches) = context.runner, context.entry, found
+    assert entry
     tolerances = paired_rules.tolerance_by_metric(context.tolerances, entry.measurement(measured.prefix))
     trial = Trial(tolerances, _own_tails(runner.engine(), measured, len(batches)))
     if change:
@@ -115,10 +107,7 @@ def paired(
                 runner.progress(paired_rules.progress(trial.typical.interval))
             layers = _slower_layers(context, sides, entry) if trial.typical.verdict == "regressed" else []
     except (InputError, Unsupported) as error:
-        return _unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
-    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code and not revision else [])
-    if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
-        notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
+        return unpaired(context, measured, f"the baseline's model cannot run this case. {error}")
     checks = paired_rules.checks(measured, trial, tolerances, context.tolerances)
     # Pairing stops at the first regression, so the other metrics are left open for lack of pairs.
     if red := next((check for check in checks if check.verdict == "regressed"), None):
@@ -128,8 +117,37 @@ def paired(
             for each in checks
             if each.verdict != "inconclusive"
         ]
+    return of_pairs(context, measured, checks, sides)
+
+
+def of_pairs(context: Context, measured: Measurement, checks: Sequence[Check], sides: Sides) -> Judgement:
+    """These paired checks, with what a reader should know about their pairs."""
+    assert context.entry
+    other = sides.builds[1]
+    notes = sides.notes + ([_CODE_IS_NOT_PAIRED] if other.is_code and not context.other_case else [])
+    if other.environment.python and (changed := differences(sides.other_runtime, context.entry.runtime)):
+        notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
     notes += _stale_notes(context, measured, checks)
     return Judgement(checks, notes, covers_runtime=sides.other_runtime != context.recorder.result.runtime)
+
+
+def other_side_of(
+    context: Context, measured: Measurement, batches: Sequence[Arrays], *, resized: bool = False
+) -> tuple[Build, Sequence[Arrays]] | Judgement:
+    """The build to pair today's with and its own inputs, or why there is none."""
+    entry, revision = context.entry, context.other_case
+    if entry is None or entry.measurement(measured.prefix).rate_metric != measured.rate_metric:
+        return Judgement()
+    if measured.prefix not in entry.timed_on:
+        return Judgement()
+    if revision and (side := revision.timed(measured.prefix)):
+        if revision.is_unchanged(side, batches):
+            note = f"not paired: the model, its code, options and inputs are those of {revision.title}"
+            names = map(measured.name, measured.speed_metrics)
+            return Judgement([Check(metric=name, kind="paired", verdict="ok") for name in names], [note])
+        return revision.build(side), side.batches if revision.same_samples else batches
+    other = _kept_side(context, measured, entry, resized=resized)
+    return other if isinstance(other, Judgement) else (other, batches)
 
 
 def _own_tails(engine: LoadedEngine, measured: Measurement, batches: int) -> dict[str, Tail]:
@@ -139,10 +157,7 @@ def _own_tails(engine: LoadedEngine, measured: Measurement, batches: int) -> dic
     return tails_of(measured, 1 if engine.self_timed else batches, partial(engine.time_net, batch=0))
 
 
-def _other_side(
-    context: Context, measured: Measurement, entry: Result, *, resized: bool
-) -> Build | Judgement:
-    """The build to pair today's with, or why there is none."""
+def _kept_side(context: Context, measured: Measurement, entry: Result, *, resized: bool) -> Build | Judgement:
     assert context.baseline
     today, python = context.runner.own_build, context.runner.settings.baseline_python
     path: Path | None = today.path
@@ -155,7 +170,7 @@ def _other_side(
         kept = context.baseline.model(entry.model_sha256, required=not same)
         path = today.path if same else kept
     if path is None:
-        return _unpaired(context, measured, f"the baseline's model is not in {context.baseline.models}")
+        return unpaired(context, measured, f"the baseline's model is not in {context.baseline.models}")
     if path == today.path and entry.options == today.spec.options and python is None and not resized:
         return Judgement(notes=["not paired: the model, options and interpreter are the baseline's"])
     return baseline_build(context, today.spec, path, entry.options)
@@ -172,12 +187,13 @@ def _accepts(context: Context, build: Build, batches: Sequence[Arrays]) -> bool:
     return True
 
 
-def _unpaired(context: Context, measured: Measurement, reason: str) -> Judgement:
+def unpaired(context: Context, measured: Measurement, reason: str) -> Judgement:
     message = f"not paired: {reason}"
     if context.entry and context.entry.batch != context.recorder.result.batch:
         # A new batch size is new, and no worse for an entry that could not stand in for it.
         return Judgement(notes=[message])
-    return Judgement([Check(metric=measured.name("qps"), kind="paired", verdict="unjudged", message=message)])
+    name = measured.name(str(measured.speed_metric))
+    return Judgement([Check(metric=name, kind="paired", verdict="unjudged", message=message)])
 
 
 def _explained(check: Check, lines: Sequence[str]) -> Check:
@@ -202,6 +218,7 @@ def _stale_notes(context: Context, measured: Measurement, checks: Sequence[Check
         "the baseline is stale: this is far faster, so a large slowdown would now pass. "
         "Renew it with --infer-save-baseline"
         for check in (() if context.counterpart else checks)
-        if (check.metric, check.verdict) == (measured.name("qps"), "improved")
-        and (check.change or 0) > _STALE_GAIN
+        if check.metric in map(measured.name, measured.speed_metrics)
+        and check.verdict == "improved"
+        and abs(math.log1p(check.change or 0)) > math.log1p(_STALE_GAIN)
     ]

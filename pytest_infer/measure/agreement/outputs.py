@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.measure import logits
 from pytest_infer.measure.agreement.boxes import BoxAgreement
 from pytest_infer.measure.agreement.class_axis import Shape, class_axis
+from pytest_infer.measure.agreement.distributions import Distributions
 from pytest_infer.measure.agreement.similarity import similarity, sqnr_db
 from pytest_infer.measure.agreement.small_values import SmallValues
+from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess
 from pytest_infer.measure.scores.detections import FORMS, Detections, are_detections, read_detections
 from pytest_infer.measure.scores.predictions import as_numbers
@@ -28,7 +31,7 @@ _LOG_ROUNDING = 1e-12
 _NUMBERS = "fiub"
 
 # A baseline compares these. A cosine is blind to a change of scale, which `sqnr_db` sees.
-SCORES = dict.fromkeys(
+_SCORES = dict.fromkeys(
     (
         "cosine",
         "sqnr_db",
@@ -62,9 +65,25 @@ class _Totals:
     """The lowest cosine of one sample, and that sample's id."""
     decades: Counter[int] = field(default_factory=Counter)
     """How many values differ by at most 10 to this power, and by more than a tenth of that."""
+    distributions: Distributions = field(default_factory=Distributions)
+    of_tokens: bool = False
+    """True for a language model's logits, in which padding does not count."""
+
+    def add_text(self, actual: NDArray[Any], reference: NDArray[Any], sample: str) -> None:
+        """Takes the logits of one text's own tokens, a part at a time, since they can take gigabytes."""
+        self.of_tokens, before = True, self.sums.copy()
+        self.distributions.add(actual, reference)
+        for block in logits.blocks(actual):
+            self._add_numbers(actual[block], reference[block], ())
+        self._note_worst([similarity(*self.sums - before)["cosine"]], [sample])
 
     def add(
-        self, actual: NDArray[Any], reference: NDArray[Any], inputs: Sequence[Shape], ids: Sequence[str]
+        self,
+        actual: NDArray[Any],
+        reference: NDArray[Any],
+        inputs: Sequence[Shape],
+        ids: Sequence[str],
+        tokens: Tokens | None,
     ) -> None:
         """`ids` are those of the samples, if the values can be split among them."""
         if actual.dtype.kind != "f" and reference.dtype.kind != "f":
@@ -75,10 +94,23 @@ class _Totals:
             self._add_numbers(actual, reference, ids)
             axis = class_axis(actual.shape, inputs)
             same = np.empty(0) if axis is None else actual.argmax(axis) == reference.argmax(axis)
+            if axis == actual.ndim - 1 and actual.dtype.kind == "f":
+                self._add_distributions(actual, reference, tokens)
         elif ids:
             self._note_worst(same.reshape(len(ids), -1).mean(axis=1), ids)
         self.rows += same.size
         self.same_rows += int(same.sum())
+
+    def _add_distributions(
+        self, actual: NDArray[Any], reference: NDArray[Any], tokens: Tokens | None
+    ) -> None:
+        """An output holds logits of tokens if it has a row for each position, and a column for each id."""
+        if tokens is None or actual.shape[:-1] != tokens.mask.shape:
+            self.of_tokens, rows = False, np.ones(actual.shape[:-1], bool)
+        else:
+            so_far = self.of_tokens or not self.distributions.rows
+            self.of_tokens, rows = so_far and bool(tokens.ids.max() < actual.shape[-1]), tokens.mask
+        self.distributions.add(actual[rows], reference[rows])
 
     def _add_numbers(self, actual: NDArray[Any], reference: NDArray[Any], ids: Sequence[str]) -> None:
         ours, theirs = (
@@ -105,15 +137,20 @@ class _Totals:
         if self.worst_sample is None or cosines[at] < self.worst_sample[0]:
             self.worst_sample = float(cosines[at]), ids[at]
 
-    def metrics(self, *, whole: bool = False) -> dict[str, float]:
-        """Unless `whole`, a part that is lost gives the cosine and the signal to noise."""
+    def metrics(self, *, whole: bool = False, padded: bool = False) -> dict[str, float]:
+        """Unless `whole`, a part that is lost gives the cosine and the signal to noise.
+
+        With `padded`, a language model's padding counts in `top1_agreement`, as it did in earlier releases.
+        """
         metrics = {}
         if self.values:
             metrics = similarity(*self.sums)
             if not whole and (lost := self.small.lost()):
                 metrics = {name: min(value, lost.metrics[name]) for name, value in metrics.items()}
             metrics |= {"max_abs_diff": self.error_max, "mean_abs_diff": self.error_sum / self.values}
-        if self.rows:
+        if self.distributions.rows:
+            metrics |= self.distributions.metrics()
+        if self.rows and (padded or not self.of_tokens):
             metrics["top1_agreement"] = self.same_rows / self.rows
         if self.labels:
             metrics["equal_share"] = self.same_labels / self.labels
@@ -140,11 +177,36 @@ class Agreement:
         reference: Arrays,
         inputs: Sequence[Shape] = (),
         ids: Mapping[str, Sequence[str]] = {},
+        tokens: Tokens | None = None,
     ) -> None:
         """The shapes of the `inputs` show which outputs are maps of an image.
 
         `ids` has the samples' ids for each output that can be split among them along its first axis.
+        `tokens` are those of a language model's inputs.
         """
+        for name, actual, expected in self._matched(outputs, reference):
+            self._totals[name].add(actual, expected, inputs, ids.get(name, ()), tokens)
+
+    def add_texts(
+        self, outputs: Arrays, reference: Arrays, mask: NDArray[np.bool_], ids: Sequence[str]
+    ) -> None:
+        """For a language model that padded the texts itself, so that no metric counts the padding."""
+        for name, actual, expected in self._matched(outputs, reference):
+            for row, sample in enumerate(ids):
+                self._totals[name].add_text(actual[row, mask[row]], expected[row, mask[row]], sample)
+
+    @property
+    def scores(self) -> dict[str, str]:
+        """The direction of each metric that a baseline compares. The divergence counts only for tokens."""
+        return _SCORES | ({"kl_divergence": "lower"} if self._of_tokens else {})
+
+    @property
+    def _of_tokens(self) -> list[str]:
+        return [name for name, totals in self._totals.items() if totals.of_tokens]
+
+    def _matched(
+        self, outputs: Arrays, reference: Arrays
+    ) -> Iterator[tuple[str, NDArray[Any], NDArray[Any]]]:
         if (matched := renamed(outputs, reference)) is None:
             raise InputError(
                 f"The model gives {list(outputs)} and the reference gives {list(reference)}. "
@@ -170,7 +232,7 @@ class Agreement:
             else:
                 actual, expected = (_as_text(each) for each in (actual, expected))
             if actual.size:
-                self._totals[name].add(actual, expected, inputs, ids.get(name, ()))
+                yield name, actual, expected
 
     def add_sample(
         self,
@@ -226,13 +288,16 @@ class Agreement:
         """The lowest cosine of one sample in one output, or share of equal texts, and that sample's id."""
         return min(filter(None, (totals.worst_sample for totals in self._totals.values())), default=None)
 
-    def worst(self, *, whole: bool = False) -> tuple[dict[str, float], str | None]:
+    def worst(self, *, whole: bool = False, padded: bool = False) -> tuple[dict[str, float], str | None]:
         """Each metric at its worst over the outputs, and the least similar output if there are several."""
         if self._boxes:
             return self._boxes.metrics(), None
         if not self._totals:
             raise InputError("The model gave no numbers to compare. Score it with accuracy() instead.")
-        each = {name: totals.metrics(whole=whole) for name, totals in self._totals.items()}
+        each = {name: totals.metrics(whole=whole, padded=padded) for name, totals in self._totals.items()}
+        # Beside its logits, a decoder returns its cache, in which no position stands for a token.
+        for name in each.keys() - self._of_tokens if self._of_tokens and not padded else ():
+            each[name] = {n: v for n, v in each[name].items() if n not in ("top1_agreement", "kl_divergence")}
         worst = {}
         for metric in dict.fromkeys(metric for metrics in each.values() for metric in metrics):
             values = [metrics[metric] for metrics in each.values() if metric in metrics]

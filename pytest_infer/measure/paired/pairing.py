@@ -19,7 +19,7 @@ from pytest_infer.measure.paired.pair import Pair, deviation, middle_mean
 from pytest_infer.measure.paired.turns import Round, Side, Turns
 
 # No pair spends more than this share of the time allowed on further calls.
-_PAIR_SHARE = 1 / 24
+PAIR_SHARE = 1 / 24
 _WARM_UP_FACTOR = 1.5
 # A long second call is slow by up to this much for touching fresh memory. More means that it is compiling.
 _SECOND_CALL_FACTOR = 1.75
@@ -103,10 +103,7 @@ class Pairing:
             try:
                 return self._interleaved(min_calls)
             except EngineError as error:
-                # Two may not fit in memory, and a device that holds one engine at a time refuses the second.
-                # Any other fault is the model's, even if it would not recur.
-                refused = self._loading_second and not isinstance(error, EngineCrashed | NonFiniteOutput)
-                if not (refused or isinstance(error, OutOfMemory)):
+                if not is_lack_of_room(error, loading_second=self._loading_second):
                     raise
                 self.alternating, self._turns = True, None
         return *self._alternated(max(min_calls, _ALTERNATED_CALLS)), False
@@ -201,7 +198,7 @@ class Pairing:
         """True once one side's turns are as many as a pair needs at least."""
         if len(side_ns) < max(turns.min_rounds, len(self.shapes)):
             return False
-        return len(side_ns) * turns.calls >= min_calls or 2 * _seconds(side_ns) >= self.max_s * _PAIR_SHARE
+        return len(side_ns) * turns.calls >= min_calls or 2 * _seconds(side_ns) >= self.max_s * PAIR_SHARE
 
     def _enough(self, rounds: Sequence[Round], min_calls: int, load_s: float) -> bool:
         """True once a fresh pair of loads would tell more for its time than further calls on these."""
@@ -211,7 +208,7 @@ class Pairing:
         timed_s = _seconds([side_ns for each in rounds for side_ns in each])
         noise = deviation(self._log_ratios(rounds)) ** 2 / len(rounds)
         return noise * load_s <= self._bias() ** 2 * timed_s or timed_s >= min(
-            2 * load_s, self.max_s * _PAIR_SHARE
+            2 * load_s, self.max_s * PAIR_SHARE
         )
 
     def _bias(self) -> float:
@@ -256,6 +253,15 @@ class Pairing:
             ]
         )
         return middle_mean(np.log(fastest_ns[:, 0] / fastest_ns[:, 1]))
+
+
+def is_lack_of_room(error: EngineError, *, loading_second: bool) -> bool:
+    """Two engines may not fit in memory, and a device that holds one at a time refuses the second.
+
+    Any other fault is the model's, even if it would not recur.
+    """
+    refused = loading_second and not isinstance(error, EngineCrashed | NonFiniteOutput)
+    return refused or isinstance(error, OutOfMemory)
 
 
 def _seconds(turns_ns: Sequence[np.ndarray]) -> float:

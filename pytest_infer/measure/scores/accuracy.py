@@ -12,22 +12,29 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.samples import Batch
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.measure import dataset_pass
+from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.class_labels import VERY_LOW_SCORE, ClassAudit, class_of, column_of
 from pytest_infer.measure.scores.classification import ClassCounts, RocArea
 from pytest_infer.measure.scores.coco import CocoBoxes
 from pytest_infer.measure.scores.mae_rmse import Residuals
+from pytest_infer.measure.scores.perplexity import TOKENS, Perplexity
 from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
+from pytest_infer.measure.scores.retrieval import Retrieval
 from pytest_infer.measure.scores.segmentation import MeanIou
 from pytest_infer.measure.scores.squad import Answers
-from pytest_infer.results.metrics import direction_of
+from pytest_infer.measure.scores.transcripts import ErrorRates
+from pytest_infer.results.metrics import direction_of, with_at_sign
 from pytest_infer.storage.text import composed
 
 Metric = str | Callable[[list[Any], list[Any]], Any]
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
 
 _TOP_K = re.compile(r"top([1-9][0-9]*)")
-_TALLIES: tuple[type[Tally], ...] = (ClassCounts, RocArea, CocoBoxes, Answers, MeanIou, Residuals)
+_TALLIES: tuple[type[Tally], ...] = (
+    *(ClassCounts, RocArea, CocoBoxes, Answers, MeanIou, Residuals),
+    *(Perplexity, ErrorRates, Retrieval),
+)
 _NAMES = [name for kind in _TALLIES for name in kind.offers]
 
 
@@ -35,14 +42,17 @@ class Scorer:
     """Takes outputs batch by batch. Of raw outputs it keeps only the best classes and running totals."""
 
     def __init__(self, metrics: Sequence[Metric], postprocess: Postprocess | None) -> None:
-        names = [str(metric) for metric in metrics if not callable(metric)]
-        self._depths = [_depth_of(name) for name in names if name not in _NAMES]
-        kinds = dict.fromkeys(kind for name in names for kind in _TALLIES if name in kind.offers)
-        self._tallies = [kind([name for name in names if name in kind.offers]) for kind in kinds]
+        names = [with_at_sign(str(metric)) for metric in metrics if not callable(metric)]
+        self._depths = [_depth_of(name) for name in names if not any(kind.gives(name) for kind in _TALLIES)]
+        kinds = dict.fromkeys(kind for name in names for kind in _TALLIES if kind.gives(name))
+        self._tallies = [kind(list(dict.fromkeys(filter(kind.gives, names)))) for kind in kinds]
+        self.reads_tokens = Perplexity in kinds
+        self.needs_labels = not metrics or any(metric != "perplexity" for metric in metrics)
         self._callables = [metric for metric in metrics if callable(metric)]
         self._by_default = not metrics
         self._depth = max(self._depths, default=5 if self._by_default else 1)
         self._postprocess = postprocess
+        self.postprocesses = postprocess is not None
         self._classes = 0
         self._labels: list[Any] = []
         self._predictions: list[Any] = []
@@ -53,14 +63,20 @@ class Scorer:
         """The labels as top-k compares them, where `_labels` has them as the dataset gave them."""
         self._audit = ClassAudit()
 
-    def add(self, batch: Batch, outputs: Arrays, classes: Mapping[str, Sequence[Any]] = {}) -> None:
+    def add(
+        self,
+        batch: Batch,
+        outputs: Arrays,
+        classes: Mapping[str, Sequence[Any]] = {},
+        tokens: Tokens | None = None,
+    ) -> None:
         """`outputs` have one row for each of the batch's samples. `classes` names the columns of some."""
         if self._postprocess is None and len(outputs) != 1:
             raise InputError(
                 f"The model has the outputs {list(outputs)}. Say which one to score with output=, "
                 "or combine them with postprocess=."
             )
-        postprocessed = self._postprocess is not None
+        postprocessed = self.postprocesses
         columns = None if postprocessed else classes.get(next(iter(outputs)))
         takes_classes = self._ranks or any(tally.takes_classes for tally in self._tallies)
         for row, (label, meta) in enumerate(zip(batch.labels, batch.metas, strict=True)):
@@ -69,9 +85,10 @@ class Scorer:
             truth = class_of(label, prediction, postprocessed=postprocessed) if takes_classes else label
             if columns and truth is label and (takes_classes or is_class(label)):
                 truth = column_of(label, columns)
+            read = {TOKENS: (tokens.ids[row], tokens.mask[row])} if tokens else {}
             for tally in self._tallies:
                 try:
-                    tally.add(prediction, truth if tally.takes_classes else label)
+                    tally.add_sample(prediction, truth if tally.takes_classes else label, {**meta, **read})
                 except InputError as error:
                     raise InputError(f"{tally.names[0]} cannot score sample {meta['id']}. {error}") from None
             if self._counts_classes:
@@ -128,6 +145,10 @@ class Scorer:
         if self._ranked and all(map(is_class, self._truths)):
             scores.notes += self._label_hints()
         return scores
+
+    def close(self) -> None:
+        for tally in self._tallies:
+            tally.close()
 
     def _require_same_sizes(self) -> None:
         pairs = [(ranked[0], truth) for ranked, truth in zip(self._ranked, self._truths, strict=True)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -32,6 +32,17 @@ class Tally(ABC):
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
+
+    @classmethod
+    def gives(cls, name: str) -> bool:
+        return name in cls.offers
+
+    def add_sample(self, prediction: Any, label: Any, meta: Mapping[str, Any]) -> None:
+        """As `add`, for a family that also needs the sample's meta."""
+        self.add(prediction, label)
+
+    def close(self) -> None:  # noqa: B027 - Most hold nothing open.
+        """Releases any file."""
 
     @abstractmethod
     def add(self, prediction: Any, label: Any) -> None:

@@ -25,7 +25,7 @@ from pytest_infer.reports.rows import (
     shortened,
     with_source,
 )
-from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.metrics import percentile_of, token_series_of
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted
 
@@ -217,16 +217,17 @@ def _latency_chart(subject: str, variants: _Variants, note: str) -> Chart | None
         for colour, (name, benchmarks) in enumerate(variants.items())
         for benchmark in benchmarks
         if len(values := benchmark.latencies_ms()) > 1
-        for marks in [(benchmark.timing("p50_ms"), benchmark.timing("p99_ms"))]
+        for marks in [(benchmark.timing("p50_ms", "ms"), benchmark.timing("p99_ms"))]
     ]
     if not found:
         return None
     kept = sorted(sorted(range(len(found)), key=lambda i: not found[i][0].case.failed)[:_MAX_ROWS])
     more = f"Left out: {counted(len(found) - len(kept), 'more case')}." if len(kept) < len(found) else ""
+    of_tokens = any(token_series_of(benchmark.prefix + "p50_ms") for benchmark, _ in found)
     return LatencyChart(
         title="Latency distribution",
         subject=subject,
-        x_label=with_source("ms per batch", found[0][0].case.result),
+        x_label=with_source("ms" if of_tokens else "ms per batch", found[0][0].case.result),
         rows=[found[i][1] for i in kept],
         note=" ".join(filter(None, ["Each tick is a percentile.", more, note])),
     )

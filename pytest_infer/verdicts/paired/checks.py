@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts.limits import Limit
 from pytest_infer.verdicts.paired.intervals import CONFIDENCE, Interval
 from pytest_infer.verdicts.paired.tail import TailFinding
-from pytest_infer.verdicts.paired.trial import Trial
+from pytest_infer.verdicts.paired.trial import TokenTrial, Trial
 from pytest_infer.verdicts.paired.typical import Finding
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 
 # A tail differs from run to run, so the tolerance that is advised leaves room.
 _TAIL_MARGIN = 1.25
 _SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
+_TOKEN_SUBJECTS = {"ttft": "the first token", "tpot": "each later token"}
 
 
 def tolerance_by_metric(tolerances: Tolerances, saved: Measurement) -> dict[str, float]:
@@ -35,7 +37,7 @@ def checks(
 ) -> list[Check]:
     """The typical call's check comes first."""
     return [
-        _typical_check(measured.name("qps"), trial.typical, by_metric["qps"], tolerances),
+        _typical_check(measured, "qps", _SUBJECTS["qps"], trial.typical, by_metric["qps"], tolerances),
         *(
             _tail_check(
                 measured.name(metric), _SUBJECTS[metric], each.finding(), by_metric[metric], tolerances
@@ -45,14 +47,61 @@ def checks(
     ]
 
 
+def tolerance_by_series(
+    tolerances: Tolerances, measured: Measurement, saved: Measurement
+) -> dict[str, float]:
+    """For `ttft` and `tpot`, as far as today's generation has them."""
+    names = {series: f"{series}_ms" for series in _TOKEN_SUBJECTS if f"{series}_ms" in measured.metrics}
+    own = {
+        series: tolerances.share_for(saved.name(name), saved.metrics.get(name) or measured.metrics[name])
+        for series, name in names.items()
+    }
+    return {series: tolerances.paired if share is None else share for series, share in own.items()}
+
+
+def token_checks(
+    measured: Measurement, trial: TokenTrial, by_series: Mapping[str, float], tolerances: Tolerances
+) -> list[Check]:
+    """A regression also says how the other part of a request did."""
+    found = trial.findings
+    checks = {
+        series: _typical_check(
+            measured, f"{series}_ms", _TOKEN_SUBJECTS[series], each, by_series[series], tolerances
+        )
+        for series, each in found.items()
+    }
+    red = [series for series, check in checks.items() if check.verdict == "regressed"]
+    if len(red) != 1 or len(checks) == 1:
+        return list(checks.values())
+    (other,) = checks.keys() - {red[0]}
+    state = "is not settled" if checks[other].verdict == "inconclusive" else "did not get slower"
+    remark = f"{_TOKEN_SUBJECTS[other].capitalize()} {state} ({found[other].interval.ratio - 1:+.1%})."
+    checks[red[0]] = replace(checks[red[0]], message=f"{checks[red[0]].message}\n  {remark}")
+    # Pairing stops at a regression, so the other part is left open only for lack of pairs.
+    return [check for check in checks.values() if check.verdict != "inconclusive"]
+
+
 def progress(seen: Interval) -> str:
     return f"{seen.ratio - 1:+.1%} ({seen.low - 1:+.1%} to {seen.high - 1:+.1%}) after {_pairs(seen.pairs)}"
 
 
-def _typical_check(name: str, finding: Finding, tolerance: float, tolerances: Tolerances) -> Check:
-    seen, message = finding.interval, None
+def _typical_check(
+    measured: Measurement,
+    metric: str,
+    subject: str,
+    finding: Finding,
+    tolerance: float,
+    tolerances: Tolerances,
+) -> Check:
+    name, seen, message = measured.name(metric), finding.interval, None
+    ratios = (
+        (1 / seen.ratio, 1 / seen.high, 1 / seen.low)
+        if metric == "qps"
+        else (seen.ratio, seen.low, seen.high)
+    )
+    change, low, high = (ratio - 1 for ratio in ratios)
     slowdown = (
-        f"{_SUBJECTS['qps']} takes {seen.ratio - 1:+.1%} against the baseline's model ({CONFIDENCE:.0%} "
+        f"{subject} takes {seen.ratio - 1:+.1%} against the baseline's model ({CONFIDENCE:.0%} "
         f"interval {seen.low - 1:+.1%} to {seen.high - 1:+.1%}, {_pairs(seen.pairs)} of loads)"
     )
     if finding.verdict == "regressed":
@@ -67,9 +116,9 @@ def _typical_check(name: str, finding: Finding, tolerance: float, tolerances: To
         metric=name,
         kind="paired",
         verdict=finding.verdict,
-        change=1 / seen.ratio - 1,
-        low=1 / seen.high - 1,
-        high=1 / seen.low - 1,
+        change=change,
+        low=low,
+        high=high,
         tolerance=tolerance,
         pairs=seen.pairs,
         message=message,

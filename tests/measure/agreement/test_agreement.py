@@ -22,8 +22,10 @@ def test_metrics_come_from_totals_whatever_the_batch_size(batch):
     for start in range(0, 10, batch):
         agreement.add({"y": ours[start : start + batch]}, {"y": theirs[start : start + batch]})
     norm = np.linalg.norm
+    p, q = (np.exp(side) / np.exp(side).sum(1, keepdims=True) for side in (theirs, ours))
     assert agreement.worst()[0] == pytest.approx(
         {
+            "kl_divergence": (p * np.log(p / q)).sum(1).mean(),
             "cosine": np.vdot(ours, theirs) / norm(ours) / norm(theirs),
             "sqnr_db": 20 * np.log10(norm(theirs) / norm(ours - theirs)),
             "max_abs_diff": np.abs(ours - theirs).max(),

@@ -1,0 +1,131 @@
+"""A causal language model in the format of transformers, with its tokeniser."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.backends.text_generator import Request, TextGenerator
+from pytest_infer.backends.torch.network import Network
+from pytest_infer.errors import EngineError, InputError
+from pytest_infer.extras import import_optional
+from pytest_infer.wording import listed
+
+_TOKENISER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_MAX_LOGITS_BYTES = 2 * 10**9
+
+
+def _require_causal(transformers: Any, folder: Path) -> None:
+    """transformers would load an encoder or a speech model as a causal one, with a head of random weights."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"transformers cannot read this model's config.json: {str(error).splitlines()[0]} A model that "
+            "brings its own code has to be wrapped in a .py model."
+        ) from None
+    kinds = config.architectures or [causal.get(config.model_type, config.model_type)]
+    if set(kinds).isdisjoint(causal.values()):
+        raise InputError(
+            f"This model is a {kinds[0]}, which is not a causal language model. Give model= a function that "
+            "returns the module, or wrap it in a .py model."
+        )
+
+
+class LanguageModel(Network, TextGenerator):
+    """It takes texts or token ids, and it generates greedily, past any end-of-text token."""
+
+    caches_prompts = False
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        transformers = import_optional(
+            "transformers",
+            "transformers",
+            extra="transformers",
+            needed_by="A language model",
+            error=InputError,
+        )
+        transformers.logging.disable_progress_bar()
+        _require_causal(transformers, folder)
+        module, found = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise InputError(
+                f"This model's files lack the weights {listed(missing, 3)}, which would be random. "
+                "Save the whole model again with save_pretrained()."
+            )
+        parameters = inspect.signature(module.forward).parameters
+        super().__init__(module.to(device).eval(), list(parameters.values()))
+        self.version = str(transformers.__version__)
+        self._device = device
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self._context_tokens = getattr(module.config, "max_position_embeddings", None)
+        self._tokeniser = None
+        if any((folder / name).is_file() for name in _TOKENISER_FILES):
+            self._tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def tokenised(self, inputs: Arrays) -> Arrays | None:
+        """`input_ids` and `attention_mask`, padded on the right. None if the inputs are no text."""
+        first = next(iter(inputs.values()), np.empty(0))
+        if len(inputs) != 1 or first.dtype.kind not in "OU":
+            if not any(values.dtype.kind in "iu" for values in inputs.values()):
+                raise InputError(
+                    "A language model takes texts or token ids. Give the test a dataset= of texts, such as a "
+                    ".txt file with one on each line, or pass inputs=."
+                )
+            return None
+        rows = [self._ids_of(str(text), 0) for text in first.ravel()]
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        if (size := mask.size * self.module.get_input_embeddings().num_embeddings * 4) > _MAX_LOGITS_BYTES:
+            raise InputError(
+                f"The logits of {len(rows)} texts of up to {lengths.max()} tokens would take "
+                f"{size / 1e9:.1f} GB, and the limit is {_MAX_LOGITS_BYTES // 10**9} GB. Split the texts, "
+                "or lower the batch."
+            )
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = np.concatenate(rows)
+        return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+    def stream(self, request: Request) -> Iterator[int]:
+        ids = torch.tensor([self._ids_of(request.prompt, request.max_tokens)], device=self._device)
+        cache = None
+        for _ in range(request.max_tokens):
+            with torch.inference_mode():
+                outputs = self.module(input_ids=ids, past_key_values=cache, use_cache=True, **self._last_only)
+                best, ids = outputs.logits[:, -1].max(dim=-1, keepdim=True)
+            if (cache := getattr(outputs, "past_key_values", None)) is None:
+                raise InputError("This model keeps no past_key_values. Generate with it in a .py model.")
+            # Reading the value also waits for a GPU.
+            if not best.isfinite().item():
+                raise EngineError(
+                    "The model's logits are not finite. Check whether this precision overflows."
+                )
+            yield int(ids)
+
+    def text_of(self, tokens: Sequence[Any]) -> str:
+        assert self._tokeniser is not None
+        return str(self._tokeniser.decode(list(tokens)))
+
+    def _ids_of(self, text: str, further_tokens: int) -> list[int]:
+        if self._tokeniser is None:
+            raise InputError("This model's folder has no tokeniser. Add it with its save_pretrained().")
+        ids: list[int] = self._tokeniser(text, verbose=False)["input_ids"]
+        if not ids:
+            raise InputError(f"The text {text!r:.60} has no tokens. Take it out of the dataset.")
+        if self._context_tokens and len(ids) + further_tokens > self._context_tokens:
+            further = f", {further_tokens} more are to be generated" if further_tokens else ""
+            raise InputError(
+                f"The text {text[:40]!r}... has {len(ids)} tokens{further}, and the model takes "
+                f"{self._context_tokens}. Shorten it, or split it into several samples."
+            )
+        return ids

@@ -1,0 +1,153 @@
+"""Datasets of WAV files, with their transcripts."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_infer.datasets.sources.base import RawSample, Source, text_file
+from pytest_infer.datasets.sources.transcript_list import WAV_NAME, locate, no_entries, read_transcript_list
+from pytest_infer.errors import InputError
+from pytest_infer.extras import import_optional
+from pytest_infer.storage.text import LFS_POINTER, TextFile, composed, lfs_pointer, unreadable
+
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
+_TRANSCRIPT_SUFFIXES = (".txt", ".lab")
+
+_Entries = list[tuple[str, str | None]]
+
+
+class AudioSource(Source):
+    """The samples of `from_audio`. It lists the files once, and reads each when it is needed."""
+
+    slow = True
+
+    def __init__(
+        self,
+        path: Path,
+        labels: Path | None,
+        pairs: _Entries | None,
+        sample_rate_hz: int | None,
+        encoding: str | None,
+    ) -> None:
+        self.name = "the list of WAV files" if pairs is not None else path.name
+        if labels is None and path.is_file():
+            path, labels = path.parent, path
+        self._folder, self._rate_hz, self._encoding = path, sample_rate_hz, encoding
+        self._files: list[TextFile] = []
+        self.text_files = self._files
+        try:
+            self._entries = (
+                pairs if pairs is not None else self._listed(labels) if labels else self._in_folder()
+            )
+        except OSError as error:
+            raise unreadable(Path(error.filename or path), error) from None
+        lacking = [name for name, transcript in self._entries if transcript is None]
+        self.labelled = len(lacking) < len(self._entries)
+        if self.labelled and lacking:
+            raise InputError(
+                f"{path / lacking[0]} has no transcript, and others do. Add it, or take the file out."
+            )
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def id(self, index: int) -> str:
+        return self._entries[index][0]
+
+    def read(self, index: int) -> RawSample:
+        name, transcript = self._entries[index]
+        path = self._folder / name
+        try:
+            return RawSample(path.read_bytes(), transcript, {"path": path})
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
+        soundfile, soxr = (
+            import_optional(name, name, extra="speech", needed_by="A dataset of WAV files", error=InputError)
+            for name in ("soundfile", "soxr")
+        )
+        path = raw.meta["path"]
+        if raw.content.startswith(LFS_POINTER):
+            raise lfs_pointer(path)
+        try:
+            channels, rate_hz = soundfile.read(io.BytesIO(raw.content), dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise InputError(
+                f"{path} is not a readable WAV file: {error.error_string} Export it again."
+            ) from None
+        if not channels.size:
+            raise InputError(f"{path} holds no sound. Export it again, or take it out.")
+        waveform = channels.mean(axis=1, dtype=np.float32)
+        if self._rate_hz not in (None, rate_hz):
+            waveform, rate_hz = soxr.resample(waveform, rate_hz, self._rate_hz), self._rate_hz
+        return waveform, {**raw.meta, "sample_rate_hz": rate_hz, "duration_s": len(waveform) / rate_hz}
+
+    def _listed(self, path: Path) -> _Entries:
+        file, entries = self._opened(path), {}
+        for line, written, transcript in read_transcript_list(file, self._folder):
+            if (name := locate(self._folder, written)) is None:
+                raise InputError(
+                    f"{file}, line {line}: there is no WAV file {self._folder / written}. Fix the line, or "
+                    "remove it."
+                )
+            if name in entries:
+                raise InputError(f"{file}, line {line}: {written} is listed a second time. Keep one line.")
+            entries[name] = transcript
+        if not entries:
+            raise no_entries(file)
+        # A list of bare names has no transcripts.
+        return [(name, text if any(entries.values()) else None) for name, text in entries.items()]
+
+    def _in_folder(self) -> _Entries:
+        """A transcript is in a file named as its WAV file is, or in the folder's one list."""
+        names = sorted(files_under(self._folder), key=composed)
+        sounds = {name[: -len(".wav")]: name for name in names if WAV_NAME.search(name)}
+        if not sounds:
+            raise InputError(f"{self._folder} holds no WAV files. Convert other audio to WAV.")
+        parts = ((name, *os.path.splitext(name)) for name in names)  # noqa: PTH122 - These are not Paths.
+        beside = {
+            stem: name for name, stem, end in parts if stem in sounds and end.lower() in _TRANSCRIPT_SUFFIXES
+        }
+        if beside:
+            return [
+                (name, self._whole_text(beside[s]) if s in beside else None) for s, name in sounds.items()
+            ]
+        others = (
+            self._folder / name for name in names if "/" not in name and name.lower().endswith(_LIST_SUFFIXES)
+        )
+        lists = [
+            each
+            for each in others
+            if any(read_transcript_list(text_file(each, self._encoding), self._folder))
+        ]
+        if len(lists) > 1:
+            raise InputError(
+                f"{lists[0]} and {lists[1].name} both list WAV files. Give one of them as the dataset."
+            )
+        return self._listed(lists[0]) if lists else [(name, None) for name in sounds.values()]
+
+    def _whole_text(self, name: str) -> str:
+        return " ".join(line.strip() for _, line in self._opened(self._folder / name).lines() if line.strip())
+
+    def _opened(self, path: Path) -> TextFile:
+        self._files.append(file := text_file(path, self._encoding))
+        return file
+
+
+def files_under(folder: Path) -> Iterator[str]:
+    """Each file's path from the folder, without hidden files and what macOS adds to an archive."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        place = Path(parent).relative_to(folder)
+        yield from ((place / name).as_posix() for name in sorted(files) if not name.startswith("."))

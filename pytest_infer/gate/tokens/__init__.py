@@ -1,0 +1,1 @@
+"""`infer.generate()`: timing a stream of tokens, and the checks on that."""

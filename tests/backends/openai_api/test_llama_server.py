@@ -1,0 +1,74 @@
+"""Backend openai against llama.cpp's own server, with SmolLM2."""
+
+import shutil
+import statistics
+
+import llama
+import pytest
+from locations import ROOT
+from prerequisites import absent, require_downloads, require_module
+
+KEY = "sk-test-0123456789abcdef"
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    require_downloads()
+    require_module("gguf")
+    if not shutil.which("llama-server"):
+        absent("needs llama-server, from conda-forge's llama.cpp")
+    whole = llama.convert(tmp_path_factory.mktemp("llama") / "F16.gguf")
+    with llama.serving(whole) as slow, llama.serving(llama.quantise(whole, "Q4_0"), "--api-key", KEY) as fast:
+        yield slow, fast
+    for model in whole.parent.glob("*.gguf"):
+        model.unlink()
+
+
+def test_a_real_server_is_timed_compared_and_refused(suite, servers, monkeypatch):
+    """It is one test, so that only one worker converts the model."""
+    slow, fast = servers
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    suite.test(f"""
+        PROMPT = "What is the capital of France?"
+
+        @pytest.mark.infer(model="{slow.url}")
+        def test_timed(infer):
+            assert "Paris" in infer.generate(PROMPT, max_tokens=10).texts[0]
+
+        @pytest.mark.infer(model="{fast.url}", max_duration=10)
+        def test_compared(infer):
+            infer.compare(model="{slow.url}", inputs=[PROMPT], max_tokens=10)
+
+        @pytest.mark.infer(model="{fast.url}", options={{"endpoint": "completions"}})
+        def test_under_load(infer):
+            assert infer.generate(PROMPT, max_tokens=4, concurrency=2).requests >= 8
+
+        @pytest.mark.infer(model="{fast.url}", options={{"model": "llama-70b"}})
+        def test_wrong_name(infer):
+            infer.generate(PROMPT)
+
+        @pytest.mark.infer(model="{fast.url}")
+        def test_long_prompt(infer):
+            infer.generate("word " * 600)
+
+        @pytest.mark.infer(model="{fast.url}")
+        def test_wrong_key(infer, monkeypatch):
+            monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong-key")
+            infer.generate(PROMPT)
+    """)
+    run = suite.run()
+    run.assert_outcomes(passed=3, failed=3)
+    rows = {name.partition("[")[0]: row for name, row in run.rows.items()}
+    timed, compared = (rows[name]["metrics"] for name in ("test_timed", "test_compared"))
+    # The server's clock runs inside ours. benchmarks/tokens.py shows how close the two are.
+    own_ms = [first_ms for first_ms, _ in slow.timings_ms()[2 : 2 + timed["requests"]]]
+    assert timed["ttft_ms"] >= statistics.median_low(own_ms)
+    assert compared["tpot_speedup"] > 1
+    assert "does not serve 'llama-70b'" in rows["test_wrong_name"]["message"]
+    assert "status 400" in rows["test_long_prompt"]["message"]
+    assert "Check the key in OPENAI_API_KEY" in rows["test_wrong_key"]["message"]
+    assert KEY not in run.text
+
+    monkeypatch.setenv("SERVER_URL", fast.url)
+    shutil.copytree(ROOT / "examples/language", suite.path / "example")
+    suite.run("example/test_server.py").assert_outcomes(passed=1)

@@ -108,7 +108,7 @@ def server(folder, arguments):
         for name, each in (("F16", slow), ("Q4_0", fast)):
             ours, theirs = [], []
             for _ in range(3):
-                ours.append(metrics := measure(folder, each.url, 32)[0]["metrics"])
+                ours.append(metrics := measure(folder, each.url, 16)[0]["metrics"])
                 timed = each.timings_ms()[-metrics["requests"] :]
                 theirs.append([statistics.median_low(part) for part in zip(*timed, strict=True)])
             for at, metric in enumerate(("ttft_ms", "tpot_ms")):

@@ -60,7 +60,7 @@ def measure(folder, model, tokens, *arguments, more=""):
     """The case's result, and the seconds that its run took."""
     (folder / "test_it.py").write_text(TEST.format(model=model, tokens=tokens, more=more))
     seconds = harness.run_pytest(
-        folder, "--infer-report=last.json", *arguments, plugins=["infer"], statuses=(0, 1)
+        folder, "test_it.py", "--infer-report=last.json", *arguments, plugins=["infer"], statuses=(0, 1)
     )
     (result,) = json.loads((folder / "last.json").read_text())["results"]
     return result, seconds

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -45,6 +45,10 @@ class Settings:
     target: str | None = None
     missing: str = "error"
     threads: int = 1
+    """A case's own count. Until the cases are laid out, it is the least of `thread_counts`."""
+    thread_counts: tuple[int, ...] = (1,)
+    option_sets: tuple[Mapping[str, Any], ...] = ()
+    """Each whole set of options, where the marker lists several."""
     duration_s: float = 1.0
     max_duration_s: float = 60.0
     timeout_s: float = 600.0
@@ -133,6 +137,13 @@ def _number(text: str, example: str) -> float:
     return number
 
 
+def signed_number(value: object) -> float:
+    text = str(value).strip()
+    return (-1 if text.startswith("-") else 1) * _number(
+        text.removeprefix("-"), "a number, such as 25 or 0.75"
+    )
+
+
 def _seconds(value: object) -> float:
     return _number(str(value).strip().removesuffix("s"), "a number of seconds, such as 2.5")
 
@@ -162,10 +173,17 @@ def tolerances(value: object) -> dict[str, Tolerance]:
     """The marker's `tolerances=`. A number is in the metric's unit, and a percentage is relative."""
     if not isinstance(value, Mapping) or not all(isinstance(metric, str) for metric in value):
         raise ValueError('give a dict by metric, such as {"wer": 0.01, "peak_rss_mb": "20%"}')
-    return {
-        metric: Tolerance(_absolute(amount), relative=str(amount).strip().endswith("%"))
-        for metric, amount in value.items()
-    }
+    return {metric: _tolerance(metric, str(amount).strip()) for metric, amount in value.items()}
+
+
+def _tolerance(metric: str, text: str) -> Tolerance:
+    """A percentage with a minus sign is a fall of that much, as a report writes it."""
+    if not (text.startswith("-") and text.endswith("%")):
+        return Tolerance(_absolute(text), relative=text.endswith("%"))
+    if (fall := _share(text[1:])) >= 1:
+        raise ValueError("a fall of 100% or more could never fail")
+    # The tolerance of a benchmark's rate is kept as one on its time.
+    return Tolerance(fall / (1 - fall) if re.fullmatch("(.+_)?qps", metric) else fall, relative=True)
 
 
 def _size_bytes(value: object) -> int:
@@ -251,6 +269,12 @@ def backend_options(value: object) -> dict[str, Any]:
     return dict(json.loads(json.dumps({str(k): v for k, v in value.items()}, default=plain, allow_nan=False)))
 
 
+def option_sets(value: Sequence[object]) -> list[dict[str, Any]]:
+    if not value or not all(isinstance(each, Mapping) for each in value):
+        raise ValueError("give a dict, or a list of at least one dict")
+    return list(map(backend_options, value))
+
+
 def options_for(backend: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one backend: the plain keys, and those written `BACKEND:KEY`."""
     addressed = {key: key.rpartition(":") for key in options}
@@ -319,7 +343,8 @@ SETTINGS = (
     Setting("target", "LABEL", _text, "a name for this kind of machine"),
     Setting("missing", "error|skip|emulate", choice("error", "skip", "emulate"),
             "what to do when a backend's device or SDK is absent (default: error)"),
-    Setting("threads", "N", count, "CPU threads for an engine (default: 1)", marker=True),
+    Setting("threads", "COUNTS", counts, "CPU threads for an engine, such as 1,2 (default: 1)",
+            "thread_counts", marker=True),
     Setting("duration", "SECONDS", _seconds, "least time to measure for (default: 1)", "duration_s",
             marker=True),
     Setting("max_duration", "SECONDS", _positive_seconds, "most time to spend on one check (default: 60)",
@@ -372,6 +397,11 @@ class Sources:
             for source in (self.ini, marker, self.flags)
             for key, value in source.get("options", {}).items()
         }
+        flagged = self.flags.get("options", {})
+        values["option_sets"] = tuple(
+            values["options"] | each | flagged for each in marker.get("option_sets", ())
+        )
+        values["threads"] = min(values.get("thread_counts", Settings.thread_counts))
         # A run has one other side, so a flag for one kind overrides the ini file's other kind.
         for chosen, other in (("against", "baseline"), ("baseline", "against")):
             if self.flags.get(chosen) and other not in self.flags:

@@ -28,3 +28,13 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def percent(share: float) -> str:
+    """A relative change, as every message and report writes it."""
+    return f"{round(share * 100, 1 if abs(share) < 0.1 else 0) + 0.0:+.{1 if abs(share) < 0.1 else 0}f}%"
+
+
+def signed(change: float) -> str:
+    """An absolute change, as every message and report writes it."""
+    return f"{change:+.4g}"

@@ -1,11 +1,14 @@
 """The manual's examples run, on small stand-ins for the files that they name, and its links hold."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx_models
 import pytest
+import quickstart
 from onnx.helper import make_node
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from PIL import Image
@@ -46,6 +49,7 @@ def colours(path):
         ("docs/precisions.md", 2),
         ("docs/layers.md", 1),
         ("docs/load.md", 1),
+        ("docs/sweeps.md", 8),
     ],
 )
 def test_the_first_example_of_a_page(suite, page, passed):
@@ -106,3 +110,17 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_reference_has_every_setting():
     reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     assert [each.flag for each in settings.SETTINGS if not re.search(rf"`{each.flag}[=`]", reference)] == []
+
+
+def test_the_quickstart(suite, monkeypatch):
+    """.ci/install follows it with its first step, which installs."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv(
+        "PYTEST_ADDOPTS", f"-p infer -o infer_lease_dir={suite.path.parent / 'quickstart-leases'}"
+    )
+    quickstart.follow(suite.path, install=False)
+
+
+def test_the_index_has_every_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index] == ["README.md"]

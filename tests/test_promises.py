@@ -125,9 +125,11 @@ def command_names():
         section = listing.partition("positional arguments:\n")[2].partition("\n\n")[0]
         for place, entry in enumerate(re.findall(r"^  (\S+)", section, re.M), 1):
             needed = entry in re.sub(r"\[.*?]|--?[\w-]+ \S+", "", usage).split()
-            kind = ("required" if needed else "optional") + ", repeatable" * (f"[{entry} ...]" in usage)
+            kind = "required" if needed else "optional"
+            # An argument that may be repeated may also be given once.
+            kinds = [kind] + [f"{kind}, repeatable"] * (f"[{entry} ...]" in usage)
             for each in entry.strip("{}").split(","):
-                yield f"{name} argument {place}: {each} ({kind})"
+                yield from (f"{name} argument {place}: {each} ({kind})" for kind in kinds)
 
 
 def test_the_command_keeps_its_released_arguments(monkeypatch):

@@ -24,6 +24,7 @@ def accepted(result: Result) -> Result:
         id=result.test or result.id,
         renamed_from=None,
         supersedes=None,
+        accepted={},
         device=None,
         host=None,
         worker=None,
@@ -86,7 +87,7 @@ def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
     if result.supersedes and saved == judged:
         return today
     entry = deepcopy(saved)
-    for name in ("id", "test", "outcome", "model", "backend", "precision", "batch", "recipe"):
+    for name in ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe"):
         setattr(entry, name, getattr(today, name))
     for metric in today.better:
         _advance_score(entry, today, result, metric, saved, judged)

@@ -14,7 +14,9 @@ from pathlib import Path
 from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.importers import logs
-from pytest_infer.results.run import Run
+from pytest_infer.reports.files import shows_history
+from pytest_infer.reports.history import with_history
+from pytest_infer.results.run import Origin, Run
 from pytest_infer.results.schema import Key, Result
 from pytest_infer.wording import counted
 
@@ -39,18 +41,25 @@ class Show:
 
 
 class Report:
-    """Writes saved results in any format of --infer-report."""
+    """Writes saved results in any format of --infer-report. With many runs, it draws each case's history."""
 
     @staticmethod
     def configure(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("results", type=files.results_path, metavar="RESULTS", help=files.KINDS)
+        several = "; several, or a folder of results files, make a history"
+        parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help=files.KINDS + several)
         files.add_output_option(parser, default=_DEFAULT_REPORT)
 
     @staticmethod
     def run(arguments: argparse.Namespace) -> int:
-        run = files.read(arguments.results)
+        sources = list(dict.fromkeys(file for path in arguments.results for file in files.results_in(path)))
+        run = with_history(list(map(files.read, sources)))
         paths = arguments.output or [Path(_DEFAULT_REPORT)]
-        files.require_writable(paths, keep=[arguments.results])
+        if run.earlier and (single := next((path for path in paths if not shows_history(path)), None)):
+            raise InputError(
+                f"{single} can hold only one run. For a history, write .html, .md, .pdf or .csv. To join the "
+                "jobs of one run, use `pytest-infer merge`."
+            )
+        files.require_writable(paths, keep=sources)
         files.write(paths, run)
         terminal.show_incomplete(run)
         files.announce(paths)
@@ -125,6 +134,7 @@ def _merged(paths: Iterable[Path]) -> Run:
     results = _merged_results(runs)
     ran = {key for key, rows in _by_case(results).items() if _ran(rows)}
     missing = {entry.key: entry for run in runs.values() for entry in run.missing if entry.key not in ran}
+    ids = {result.id for result in results}
     used = {limit for run in runs.values() for limit in run.used_limits}
     reasons = [f"In {path}: {run.incomplete}" for path, run in runs.items() if run.incomplete]
     return Run(
@@ -133,7 +143,20 @@ def _merged(paths: Iterable[Path]) -> Run:
         unused_limits=sorted({limit for run in runs.values() for limit in run.unused_limits} - used),
         used_limits=sorted(used),
         incomplete=" ".join(reasons) or None,
+        skipped=list(
+            {each.id: each for run in runs.values() for each in run.skipped if each.id not in ids}.values()
+        ),
+        origin=_shared_origin([run.origin for run in runs.values()]),
     )
+
+
+def _shared_origin(origins: Iterable[Origin]) -> Origin:
+    """The first job's. It has no commit unless all the jobs that know theirs agree."""
+    known = sorted((each for each in origins if each.time), key=lambda each: str(each.time))
+    commits = [each for each in known if each.commit]
+    if len({each.commit for each in commits}) != 1:
+        return Origin(time=known[0].time if known else None)
+    return replace(commits[0], time=known[0].time, edited=any(each.edited for each in commits))
 
 
 def _merged_results(runs: Mapping[Path, Run]) -> list[Result]:

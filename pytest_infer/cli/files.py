@@ -28,6 +28,14 @@ def results_path(text: str) -> Path:
     return path / "results.json" if path.is_dir() else path
 
 
+def results_in(path: Path) -> list[Path]:
+    """The file itself, a baseline's file, or else every results file in a folder and the folders below it."""
+    if not path.is_dir() or (path / "models").is_dir():
+        return [results_path(str(path))]
+    found = [file for file in sorted(path.rglob("*.json")) if file.is_file() and holds_results(file)]
+    return found or [results_path(str(path))]
+
+
 def add_log_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", type=str.lower, choices=logs.FORMATS, help="the tool that wrote a log (default: detected)"

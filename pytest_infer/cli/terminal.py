@@ -13,6 +13,7 @@ from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
 _MIN_WIDTH = 40
+_COMMANDS = ("  pytest ", "  git ")
 
 
 def width() -> int:
@@ -31,14 +32,16 @@ def say(text: str, lead: str = "") -> None:
 def show_results(run: Run, *, with_layers: bool = True) -> None:
     """Prints the same tables as pytest does, then each failure's message, and last an early end."""
     room = width()
-    for line in table.render(run, room) + changes.render(run, room):
+    for line in footnotes.notes(run, room) + table.render(run, room) + changes.render(run, room):
         print(line)
     for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, room):
         print(line)
     for name, result in zip(case_names(run.results), run.results, strict=True):
         if result.outcome == "failed":
             print(f"\nFAILED {name}")
-            say(result.failure_text, "  ")
+            for line in result.failure_text.split("\n"):
+                # A command that is wrapped could not be pasted.
+                print(f"  {printable(line)}") if line.startswith(_COMMANDS) else say(line, "  ")
     show_incomplete(run)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -17,7 +17,7 @@ from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Measurement
 from pytest_infer.results.metrics import Direction, built_in, info_of, split_label
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
-from pytest_infer.verdicts import limits
+from pytest_infer.verdicts import acceptance, limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
 # A test may have recorded one of these names before they were built in, and its own value wins.
@@ -25,6 +25,7 @@ _OVERRIDABLE = (
     *("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share"),
     *("worst_sample_cosine", "kl_divergence"),
 )
+_FALLBACKS = "layers that fall back from the device"
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
@@ -48,7 +49,14 @@ class Recorder:
     Others may read `result`, and only this class changes it.
     """
 
-    def __init__(self, result: Result, marked: Mapping[str, LimitSet], *, strict: bool) -> None:
+    def __init__(
+        self,
+        result: Result,
+        marked: Mapping[str, LimitSet],
+        *,
+        strict: bool,
+        how_to_accept: Callable[[Sequence[Check]], str] | None = None,
+    ) -> None:
         self.result = result
         self.ingested = False
         """True once the row describes a log, and not a model that runs here."""
@@ -57,7 +65,9 @@ class Recorder:
         self.runtime_judged = False
         self._marked = marked
         self._strict = strict
+        self._how_to_accept = how_to_accept
         self._settled: dict[Limit, Check] = {}
+        self._routine_notes: set[str] = set()
 
     @property
     def covering(self) -> list[str]:
@@ -86,7 +96,7 @@ class Recorder:
 
     def describe(self, engine: LoadedEngine, build: Build, device_kind: str) -> None:
         """Records where and how the case's engine runs, as the runtime reports it."""
-        result, info = self.result, engine.info
+        result, info, known = self.result, engine.info, len(self.result.notes)
         device = {
             "device": info.device_name or (device_kind != "cpu" and device_kind),
             "power_mode": info.power_mode,
@@ -125,6 +135,8 @@ class Recorder:
             )
         if not engine.isolated:
             result.note("ran inside pytest's process, with no guard against a crash or hang")
+        # These come on every run, so they explain no failure. Only a limit on the fallbacks needs those.
+        self._routine_notes |= {note for note in result.notes[known:] if not note.startswith(_FALLBACKS)}
 
     def describe_log(self, run: Result, method: str) -> None:
         """Makes the row describe a run that was read from elsewhere. `method` is for the error."""
@@ -160,6 +172,9 @@ class Recorder:
         self.result.checks += judgement.checks
         self.result.rescored |= judgement.rescored
         self.result.note(*judgement.notes)
+        self._routine_notes |= {
+            note for note in judgement.notes if note.startswith(("not paired", "no paired"))
+        }
         self.result.supersedes = self.result.supersedes or judgement.supersedes or None
         self.runtime_judged |= judgement.covers_runtime
 
@@ -204,11 +219,27 @@ class Recorder:
             f"{check.message}" + ("" if check.verdict in FAILING else " (--infer-strict fails this)")
             for check in failed
         ]
-        message = "\n".join([*lines, *(f"Note: {note}" for note in self.result.notes)])
+        lines += [f"Note: {note}" for note in self.result.notes if note not in self._routine_notes]
+        message = "\n".join([*lines, *self._advice(failed)])
         are_limits = {check.kind == "limit" for check in failed}
         if len(are_limits) > 1:
             raise BreachedAndRegressed(message)
         raise LimitBreached(message) if True in are_limits else Regressed(message)
+
+    def _advice(self, failed: Sequence[Check]) -> Iterator[str]:
+        breached = {
+            check.metric for check in failed if check.verdict == "breached" and check.value is not None
+        }
+        covering = ((text, self._marked[text].limits) for text in self.covering)
+        metrics = self.result.metrics
+        if markers := [
+            text for text, own in covering if any(e.for_metrics(metrics).metric in breached for e in own)
+        ]:
+            yield acceptance.by_limit(self.result, markers)
+        # A check on the case as a whole has advice of its own.
+        regressed = [check for check in failed if check.verdict == "regressed" and check.metric in metrics]
+        if regressed and self._how_to_accept:
+            yield self._how_to_accept(regressed)
 
     def set_counterpart(self, test: str) -> None:
         """Records which of the other revision's tests this case is compared with."""
@@ -241,7 +272,7 @@ class Recorder:
     def _store(self, measured: Measurement) -> None:
         self.result.add(self._without_overridden(measured))
         if measured.fallbacks:
-            self.result.note(f"layers that fall back from the device: {listed_fallbacks(measured.fallbacks)}")
+            self.result.note(f"{_FALLBACKS}: {listed_fallbacks(measured.fallbacks)}")
 
 
 def _number(name: object, value: Any) -> float:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +35,14 @@ class Collection:
         self._problems: dict[str, str] = {}
         self._own_backends = self._deselected = False
 
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        """A cache inside the project holds the checkout of another revision, with copies of the tests."""
+        if collection_path.parts[-2:] != ("files", "tree"):
+            return None
+        from pytest_infer.storage.cache import RECORD
+
+        return (collection_path.parents[1] / RECORD).exists() or None
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         test = metafunc.definition
@@ -42,7 +52,7 @@ class Collection:
 
         try:
             marker = markers.read_infer(test)
-            taken = _parametrized(test) & {axis.fixture for axis in sweep.AXES}
+            taken = _parametrized(test) & {axis.fixture for axis in sweep.AXES if axis.fixture}
             overridden = (
                 "infer_model" in metafunc.fixturenames and NOT_OVERRIDDEN_FIXTURE not in metafunc.fixturenames
             )
@@ -60,14 +70,17 @@ class Collection:
         if (
             has_model
             or "infer" not in metafunc.fixturenames
-            or marker.keys() & {"batches", "precisions", "backends"}
+            or marker.keys() & {"batches", "precisions", "backends", "option_sets"}
+            or len(marker.get("thread_counts", ())) > 1
         ):
             # pytest would show a test with no cases as skipped, so it gets one that is then deselected.
             metafunc.parametrize(
                 PLAN_FIXTURE, list(cases.values()) or [None], ids=list(cases) or ["none"], indirect=True
             )
         elif cases and test.parent:
-            test.parent.stash.setdefault(UNSWEPT, {})[test.name] = next(iter(cases.values()))
+            test.parent.stash.setdefault(UNSWEPT, {})[test.name] = replace(
+                next(iter(cases.values())), swept=()
+            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(

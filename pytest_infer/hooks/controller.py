@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +15,12 @@ import pytest
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.stash import SOURCES
 from pytest_infer.hooks.ending import Ending
-from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
+from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE, SKIP_ATTRIBUTE
 
 if TYPE_CHECKING:
     from pytest_infer.hooks.rows import Rows
     from pytest_infer.reports.pending import PendingReports
-    from pytest_infer.results.run import Run
+    from pytest_infer.results.run import Origin, Run
 
 # With any of these options pytest runs no test, so the run has nothing to report.
 _LISTING_OPTIONS = (
@@ -38,6 +40,8 @@ class Controller:
         self._config = config
         self._settings = config.stash[SOURCES].resolve()
         self._rows: Rows | None = None
+        self._start_s = time.time()
+        self._skip_reasons: dict[str, str] = {}
         self._usage_error: str | None = None
         self._written: list[str] = []
         self._errors: list[str] = []
@@ -59,6 +63,12 @@ class Controller:
             for path in self._settings.reports:
                 files.require_writable(path)
 
+    @cached_property
+    def _origin(self) -> Origin:
+        from pytest_infer.revision.origin import origin_of
+
+        return origin_of(self._config.rootpath, self._start_s)
+
     def pytest_sessionstart(self) -> None:
         if self._only_lists:
             return
@@ -70,7 +80,7 @@ class Controller:
 
             # This does not wait for collection, during which a run can be killed too.
             self._pending = PendingReports(self._settings.reports)
-            self._pending.start(fingerprint())
+            self._pending.start(fingerprint(), self._origin)
 
     def pytest_unconfigure(self) -> None:
         # A run that was refused must not replace a good report.
@@ -90,6 +100,8 @@ class Controller:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         payload = getattr(report, REPORT_ATTRIBUTE, None)
+        if skip := getattr(report, SKIP_ATTRIBUTE, None):
+            self._skip_reasons[skip[0]] = skip[1]
         if payload and not self._rows:
             from pytest_infer.hooks.rows import Rows
 
@@ -112,14 +124,24 @@ class Controller:
 
     def _gathered(self, incomplete: str | None) -> Run:
         from pytest_infer.devices.machine import fingerprint
-        from pytest_infer.results.run import Run
+        from pytest_infer.results.run import Origin, Run
+        from pytest_infer.results.schema import Result
 
         rows = self._rows
         results = rows.results() if rows else []
+        missing = self._baselines.missing(results) if self._baselines and not incomplete else ()
+        # A missing entry gives the reason for its skip itself.
+        named = {entry.id.partition("::")[2] for entry in missing}
+        skips = (
+            each for each in sorted(self._skip_reasons.items()) if each[0].partition("::")[2] not in named
+        )
+        is_stored = self._pending or os.environ.get("GITHUB_STEP_SUMMARY")
         return Run(
             results,
             fingerprint(),
-            missing=self._baselines.missing(results) if self._baselines and not incomplete else (),
+            missing=missing,
+            skipped=[Result(id=case, outcome="skipped", message=reason) for case, reason in skips],
+            origin=self._origin if is_stored else Origin(),
             unused_limits=rows.limits(used=False) if rows else (),
             used_limits=rows.limits(used=True) if rows else (),
             incomplete=incomplete,

@@ -27,6 +27,8 @@ def read_infer(node: pytest.Item) -> dict[str, Any]:
         # Decorators are listed from the `def` upwards, so there the first is the closest.
         for mark in reversed(marks) if owner is node else marks:
             values = _read(mark, node.path.parent)
+            if "options" in values and "option_sets" in merged:
+                merged["option_sets"] = [each | values["options"] for each in merged["option_sets"]]
             for key in values.keys() & {"options", "tolerances"}:
                 values[key] = merged.get(key, {}) | values[key]
             if values.keys() & {"model", "models"}:
@@ -48,6 +50,8 @@ def _read(mark: pytest.Mark, folder: Path) -> dict[str, Any]:
             raise InputError(f"infer has no argument {key!r}. {limit or suggest(key, _KEYS)}")
         if key in _SETTINGS:
             values[_SETTINGS[key].key] = None if value is None else _SETTINGS[key].read(value, where, folder)
+        elif key == "options" and isinstance(value, list | tuple) and value:
+            values["option_sets"] = settings.checked(settings.option_sets, value, where)
         elif key == "options":
             values[key] = settings.checked(settings.backend_options, value or {}, where)
         elif key == "tolerances":

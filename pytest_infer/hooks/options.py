@@ -15,8 +15,8 @@ from pytest_infer.settings import SETTINGS, Setting, Sources, name
 _MARKERS = (
     "infer(model=, models=, dataset=, calibration=, backends=, batches=, precisions=, options=, ...): "
     "what the infer fixtures measure, and the axes to sweep.",
-    "infer_limits(min_<metric>=, max_<metric>=, backend=, precision=, batch=, model=, target=): "
-    "fail the cases that the selectors cover if a metric is out of bounds.",
+    "infer_limits(min_<metric>=, max_<metric>=, backend=, precision=, batch=, threads=, options=, model=, "
+    "target=): fail the cases that the selectors cover if a metric is out of bounds.",
 )
 
 # The first branch passes over quoted text. The "#" in a label such as "board #2" starts no comment.
@@ -111,7 +111,9 @@ def _goes_on(rest: str, setting: Setting) -> bool:
         from pytest_infer.models.model import PRECISIONS
 
         return bool(words) and all(name(w) in (*names(), *PRECISIONS) or ":" in w.strip(":") for w in words)
-    return setting.name in ("batches", "devices") and bool(words) and all(map(str.isdecimal, words))
+    return (
+        setting.name in ("batches", "threads", "devices") and bool(words) and all(map(str.isdecimal, words))
+    )
 
 
 def _unquoted(text: str) -> str:

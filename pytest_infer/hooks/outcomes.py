@@ -13,10 +13,12 @@ import pytest
 
 from pytest_infer.errors import InferError, Unavailable, Unsupported, public_name
 from pytest_infer.fixtures.baselines import parcel_for_controller
+from pytest_infer.fixtures.names import plain_id
 from pytest_infer.fixtures.stash import CONTEXT, LIMITS, SESSION, SOURCES
 
 REPORT_ATTRIBUTE = "infer"
 MODEL_ATTRIBUTE = "infer_model_files"
+SKIP_ATTRIBUTE = "infer_skip_reason"
 _PROPERTY_PREFIX = "infer."
 _PACKAGE = Path(__file__).parents[1]
 
@@ -94,6 +96,13 @@ class Outcomes:
         # The setup's report says which case is running, should its worker die.
         if CONTEXT in item.stash and (call.when != "teardown" or not report.passed):
             _attach(item, report, error)
+        elif (
+            report.skipped
+            and isinstance(report.longrepr, tuple)
+            and "infer" in getattr(item, "fixturenames", ())
+        ):
+            # pytest shows the reason for a skip only when it is asked to.
+            setattr(report, SKIP_ATTRIBUTE, [plain_id(item), report.longrepr[2].removeprefix("Skipped: ")])
         return report
 
 

@@ -1,15 +1,17 @@
-"""Lays out a test's cases: model by backend by precision by batch size."""
+"""Lays out a test's cases: model by backend by precision by batch size by threads by options."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from pytest_infer.backends import registry
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.fixtures.stash import Plan
+from pytest_infer.hooks.option_axis import OptionSet, option_sets
 from pytest_infer.models.model import PRECISIONS, Model, is_python_file, is_torch
 from pytest_infer.settings import Settings, Sources
 from pytest_infer.settings import name as backend_name
@@ -27,6 +29,13 @@ class _Test:
     """The axes' fixtures that the test parametrizes itself."""
 
     def settings(self, model: Model | None) -> Settings:
+        return self._resolve(model) if model and model.batches else self._usual
+
+    @cached_property
+    def _usual(self) -> Settings:
+        return self._resolve(None)
+
+    def _resolve(self, model: Model | None) -> Settings:
         given = {key: value for key, value in self.marker.items() if key not in _NOT_SETTINGS}
         return self.sources.resolve(given | ({"batches": model.batches} if model and model.batches else {}))
 
@@ -39,15 +48,17 @@ class Axis:
     """Something that a test can sweep. A new axis is a row of `AXES` and a field of `Plan`."""
 
     name: str
-    """Its field in `Plan`."""
+    """Its field in `Plan`, or in `Settings`."""
     values: Callable[[_Test, _Chosen], Sequence[Any]]
     """Its values, given those chosen on the earlier axes."""
-    label: Callable[[_Test, Any], str | None] = lambda test, value: value
-    """A value's part of the case's id."""
+    labels: Callable[[_Test, Any], Sequence[str | None]] = lambda test, value: [value]
+    """A value's parts of the case's id."""
+    is_setting: bool = False
+    """True for one that ends up in the case's `Settings`. It has no fixture, and one value has no label."""
 
     @property
-    def fixture(self) -> str:
-        return f"infer_{self.name}"
+    def fixture(self) -> str | None:
+        return None if self.is_setting else f"infer_{self.name}"
 
 
 def _models(test: _Test, chosen: _Chosen) -> Sequence[Model | None]:
@@ -82,11 +93,28 @@ def _precisions(test: _Test, chosen: _Chosen) -> Sequence[str | None]:
     return [None if "infer_backend" in test.taken else precisions_of(chosen["backend"])[0]]
 
 
+def _threads(test: _Test, chosen: _Chosen) -> Sequence[int]:
+    return test.settings(None).thread_counts
+
+
+def _options(test: _Test, chosen: _Chosen) -> Sequence[OptionSet]:
+    return option_sets(test.settings(None), chosen["backend"])
+
+
 AXES = (
-    Axis("model", _models, lambda test, model: model.name if "models" in test.marker else None),
+    Axis("model", _models, lambda test, model: [model.name] if "models" in test.marker else []),
     Axis("backend", _backends),
     Axis("precision", _precisions),
-    Axis("batch", lambda test, chosen: test.settings(chosen["model"]).batches, lambda test, size: f"b{size}"),
+    Axis(
+        "batch", lambda test, chosen: test.settings(chosen["model"]).batches, lambda test, size: [f"b{size}"]
+    ),
+    Axis(
+        "threads",
+        _threads,
+        lambda test, count: [f"t{count}"] * (len(_threads(test, {})) > 1),
+        is_setting=True,
+    ),
+    Axis("options", _options, lambda test, chosen: chosen.labels, is_setting=True),
 )
 
 
@@ -103,9 +131,11 @@ def plans(sources: Sources, marker: Mapping[str, Any], taken: Set[str]) -> Itera
     for case in cases:
         model = case["model"]
         dataset = model.dataset if model and model.dataset is not None else marker.get("dataset")
-        labels = (axis.label(test, case[axis.name]) for axis in AXES if axis.fixture not in taken)
-        plan = Plan(test.settings(model), dataset=dataset, calibration=marker.get("calibration"), **case)
-        yield "-".join(filter(None, labels)) or "infer", plan
+        labels = {axis: axis.labels(test, case[axis.name]) for axis in AXES if axis.fixture not in taken}
+        own = replace(test.settings(model), threads=case.pop("threads"), options=case.pop("options").options)
+        swept = tuple(str(label) for axis, parts in labels.items() if axis.is_setting for label in parts)
+        plan = Plan(own, dataset=dataset, calibration=marker.get("calibration"), swept=swept, **case)
+        yield "-".join(label for parts in labels.values() for label in parts if label) or "infer", plan
 
 
 @cache
@@ -116,7 +146,7 @@ def precisions_of(backend: str) -> tuple[str, ...]:
 def _require_known(source: Mapping[str, Any], sources: Sources, marker: Mapping[str, Any]) -> None:
     for backend in source.get("backends", ()):
         registry.address_of(backend)
-    for key in source.get("options", ()):
+    for key in itertools.chain(source.get("options", ()), *source.get("option_sets", ())):
         if owner := key.rpartition(":")[0]:
             registry.address_of(backend_name(owner))
     for precision in source.get("precisions", ()):

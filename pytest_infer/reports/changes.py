@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from pytest_infer.reports.rows import CaseRow
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import FAILING, Check, Result
-from pytest_infer.verdicts import resources
-from pytest_infer.wording import figure
+from pytest_infer.verdicts import resources, strength, tolerances
+from pytest_infer.wording import figure, percent, signed
 
-RESOLVED_LEGEND = "resolved: the smallest change, or the rarest stall, that would have shown"
+_LEGEND = {
+    "paired": "paired: both sides were timed in turns, which shows small changes",
+    "stored": "stored: a timing against the saved one, so only a large change counts",
+    strength.LOOSE: "loose: no paired check stands beside it",
+    strength.UNCHANGED: "unchanged: the model and its runtime are the baseline's, so any change is noise",
+    strength.ACCEPTED: "accepted: a commit of this change allows it",
+    "resolved": "resolved: the smallest change, or the rarest stall, that would have shown",
+}
 # A stall that is expected three times is met in 19 runs of 20.
 _CALLS_FOR_ONE_STALL = 3
 _URGENCY = {"regressed": 0, "inconclusive": 1, "improved": 2}
@@ -45,6 +52,10 @@ class Change:
     def amount(self) -> str:
         return amount(self.check, self.case.result)
 
+    @property
+    def verdict(self) -> str:
+        return verdict(self.check, self.case.result)
+
 
 def changes_of(cases: Iterable[CaseRow]) -> list[Change]:
     found = [Change(case, check) for case in cases for check in shown_checks(case.result)]
@@ -57,6 +68,8 @@ def changes_of(cases: Iterable[CaseRow]) -> list[Change]:
 def _rank(change: Change) -> tuple[int, float]:
     """Regressions come first. Among passing checks, paired ones lead, since stored timings are noisy."""
     check, amount = change.check, change.check.change or 0
+    if check.unchanged:
+        return len(_URGENCY) + 2, -abs(amount)
     if check.verdict in _URGENCY:
         return _URGENCY[check.verdict], -abs(amount)
     return len(_URGENCY) + (check.kind != "paired"), amount if change.higher_is_better else -amount
@@ -87,45 +100,87 @@ def is_shown(check: Check, result: Result) -> bool:
     """True if the check's change is worth showing.
 
     A passing check is hidden if its score prints the same as the baseline's, if it is of the mean latency,
-    if it is of a resource that hardly moved, or if it is a stored check of a metric with a paired one.
+    if it is of a resource that hardly moved, or if another check of the case has the same change's number.
     """
-    if check.change is None or check.verdict != "ok":
-        return check.change is not None
+    if check.change is None or is_echo(check, result):
+        return False
+    if check.verdict != "ok":
+        return True
     if result.kind_of(check.metric) == "resource" and check.metric not in result.better:
         return resources.moved(check)
     if check.metric in result.better:
         if check.value is None or check.baseline is None:
             return check.change != 0
         return figure(check.value) != figure(check.baseline)
-    paired = any(other.pairs and other.metric == check.metric for other in result.checks)
-    return split_label(check.metric)[1] != "mean_ms" and (check.kind == "paired" or not paired)
+    plain = split_label(check.metric)[1]
+    return plain != "mean_ms" and not (check.unchanged and plain == "p99_ms")
+
+
+def is_echo(check: Check, result: Result) -> bool:
+    """True for a timing's check that only repeats, with another number, what a better check has found."""
+    if check.kind == "limit" or check.verdict in FAILING or result.kind_of(check.metric) != "timing":
+        return False
+    prefix, plain = split_label(check.metric)
+    for other in result.checks:
+        if other is check or other.kind == "limit":
+            continue
+        is_paired_twin = check.kind == "stored" and other.pairs and other.metric == check.metric
+        if is_paired_twin and (check.verdict != "inconclusive" or other.verdict in FAILING):
+            return True
+        # A slower typical call slows the tail too.
+        is_slower = other.verdict in FAILING or other.metric in result.accepted
+        if is_slower and plain in ("p99_ms", "mean_ms") and other.metric == prefix + "qps":
+            return True
+    return False
 
 
 def amount(check: Check, result: Result) -> str:
-    change = check.change or 0
-    if split_label(check.metric)[1] == resources.GROWTH:
-        return f"{change:+.4g} MB"
-    return f"{change:+.4g}" if check.metric in result.better else _percent(change) + "%"
+    return _in_its_unit(check.change or 0, check, result)
+
+
+def allowed_change(check: Check, result: Result) -> float | None:
+    """The worst change that passes, with the sign and in the unit of the check's own change."""
+    if check.tolerance is None or check.tolerance < 0:
+        return None
+    if check.metric in result.better:
+        return -check.tolerance if result.better[check.metric] == "higher" else check.tolerance
+    return tolerances.allowed_change(check.metric, check.tolerance)
+
+
+def allowed(check: Check, result: Result) -> str:
+    most = allowed_change(check, result)
+    return "" if most is None else _in_its_unit(most, check, result)
+
+
+def _in_its_unit(change: float, check: Check, result: Result) -> str:
+    if check.metric in result.better:
+        return signed(change)
+    return f"{signed(change)} MB" if split_label(check.metric)[1] == resources.GROWTH else percent(change)
 
 
 def interval(check: Check, between: str = "..") -> str:
     if check.low is None or check.high is None:
         return ""
-    return f"{_percent(check.low)}{between}{_percent(check.high)}%"
+    return percent(check.low).removesuffix("%") + between + percent(check.high)
 
 
 def resolved(check: Check) -> str:
     """How finely a paired check saw: half its interval, or the rarest stall that it would have met."""
     if check.low is not None and check.high is not None:
-        return f"±{_percent((check.high - check.low) / 2).lstrip('+')}%"
+        return "±" + percent((check.high - check.low) / 2).lstrip("+")
     if check.calls and check.verdict not in FAILING:
         return f"1 in {max(1, check.calls // _CALLS_FOR_ONE_STALL)}"
     return ""
 
 
-def verdict(check: Check) -> str:
-    return check.verdict.upper() if check.verdict in FAILING else check.verdict
+def verdict(check: Check, result: Result) -> str:
+    return check.verdict.upper() if check.verdict in FAILING else strength.of_check(check, result)
 
 
-def _percent(share: float) -> str:
-    return f"{share * 100:+.{1 if abs(share) < 0.1 else 0}f}"
+def legend(shown: Iterable[tuple[Check, Result]]) -> list[str]:
+    """The meaning of each word that these checks put in a table."""
+    words = set()
+    for check, result in shown:
+        words |= {verdict(check, result), "resolved" if resolved(check) else ""}
+        words |= {check.kind} if result.kind_of(check.metric) == "timing" and not check.unchanged else set()
+    return [text for word, text in _LEGEND.items() if word in words]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pytest_infer.reports import changes
@@ -13,7 +14,8 @@ from pytest_infer.reports.rows import (
     verdict_of,
 )
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Result
+from pytest_infer.results.schema import UNSETTLED, Result
+from pytest_infer.verdicts import strength
 from pytest_infer.wording import printable
 
 _FACTS = (
@@ -29,37 +31,59 @@ _FACTS = (
     "attempt",
 )
 _FIRST = ("id", "outcome", "verdict", "source", *_FACTS)
-_LAST = ("notes", "message")
+_LAST = ("notes", "message", "run.commit", "run.time", "checks.strength")
+_FIXED = _FIRST + _LAST
+_CHANGE_PARTS = ("change", "change_low", "change_high")
 # In locales with a decimal comma, a spreadsheet also starts a new cell at each semicolon.
 _FORMULA = re.compile(r'(^|;)(?=[ "]*[-=+@])')
 
 
 def render(run: Run) -> str:
-    advised = [replace(entry, notes=[HOW_TO_DROP]) for entry in run.missing[:1]]
-    results = [*run.results, *advised, *run.missing[1:]]
-    values, differences = [_values(result) for result in results], [_changes(result) for result in results]
-    names = list(dict.fromkeys(name for each in values + differences for name in each))
+    """With earlier runs, their rows come first."""
+    rows = [row for each in (*run.earlier, run) for row in _rows(each)]
+    numbers = dict.fromkeys(name for row in rows for name in row if name not in _FIXED)
+    columns = [*_FIRST, *sorted(numbers, key=lambda name: name.rpartition(".")[2] in _CHANGE_PARTS), *_LAST]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_as_text, [*_FIRST, *names, *_LAST]))
-    for result, own, changed in zip(results, values, differences, strict=True):
-        facts = [getattr(result, fact) for fact in _FACTS]
-        numbers = [own.get(name, changed.get(name)) for name in names]
-        row = [result.id, result.outcome, verdict_of(result), result.source, *facts, *numbers]
-        writer.writerow(map(_as_text, [*row, "; ".join(result.notes), result.message]))
-    about_run = [("unused_limit", limit) for limit in run.unused_limits]
-    about_run += [("incomplete", run.incomplete)] if run.incomplete else []
-    for kind, message in about_run:
-        cells = {"outcome": kind, "verdict": kind, "message": message}
-        writer.writerow(_as_text(cells.get(column)) for column in (*_FIRST, *names, *_LAST))
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
     # Without a byte order mark, Excel reads the file in a local code page.
     return text.getvalue() if text.getvalue().isascii() else "\ufeff" + text.getvalue()
+
+
+def _rows(run: Run) -> Iterator[Mapping[str, object]]:
+    origin = {"run.commit": run.origin.commit, "run.time": run.origin.time}
+    advised = [replace(entry, notes=[HOW_TO_DROP]) for entry in run.missing[:1]]
+    for result in (*run.results, *advised, *run.missing[1:]):
+        yield {
+            **_changes(result),
+            **_values(result),
+            **{name: getattr(result, name) for name in ("id", "outcome", "source", "message", *_FACTS)},
+            "verdict": _verdict(result),
+            "checks.strength": strength.of_case(result) if result.outcome == "passed" else None,
+            "notes": "; ".join(result.notes),
+            **origin,
+        }
+    about_run = [("unused_limit", limit) for limit in run.unused_limits]
+    about_run += [("incomplete", run.incomplete)] if run.incomplete else []
+    yield from (
+        {"outcome": kind, "verdict": kind, "message": message, **origin} for kind, message in about_run
+    )
+
+
+def _verdict(result: Result) -> str:
+    """Programs read this column, so it keeps to its released words. `checks.strength` has finer ones."""
+    if result.outcome != "passed":
+        return verdict_of(result)
+    verdicts = {check.verdict for check in result.checks}
+    plain = next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
+    return plain if result.source == "measured" else result.source
 
 
 def _values(result: Result) -> dict[str, float]:
     """Leaves out emulated timings, which a sum or a chart of the column would mix with real ones."""
     return {
-        f"metric.{name}" if name in _FIRST + _LAST else name: value
+        f"metric.{name}" if name in _FIXED else name: value
         for name, value in result.metrics.items()
         if not result.is_emulator_timing(name)
     }
@@ -70,7 +94,7 @@ def _changes(result: Result) -> dict[str, float]:
     return {
         f"{check.metric}.{part}": value
         for check in checks
-        for part, value in (("change", check.change), ("change_low", check.low), ("change_high", check.high))
+        for part, value in zip(_CHANGE_PARTS, (check.change, check.low, check.high), strict=True)
         if value is not None
     }
 

@@ -38,6 +38,10 @@ def require_writable(path: Path) -> None:
         atomic.require_writable(path.resolve().parent)
 
 
+def shows_history(path: Path) -> bool:
+    return path.suffix.lower() != ".json"
+
+
 def write(path: Path, run: Run) -> None:
     render = _renderer(path)
     try:

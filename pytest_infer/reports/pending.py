@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_infer.errors import InputError
 from pytest_infer.reports import files
 from pytest_infer.results import journal
-from pytest_infer.results.run import Run
+from pytest_infer.results.run import Origin, Run
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import atomic
 
@@ -27,7 +27,7 @@ class PendingReports:
         self._journals: list[Path] = []
         self._earlier: dict[Path, tuple[bytes, os.stat_result] | None] = {}
 
-    def start(self, machine: Mapping[str, str]) -> None:
+    def start(self, machine: Mapping[str, str], origin: Origin) -> None:
         for path in self._paths:
             rows = journal.beside(path)
             reason = (
@@ -37,11 +37,11 @@ class PendingReports:
             # The journal comes first, so that this report is never read with an earlier run's journal.
             with suppress(OSError):
                 self._remember(rows)
-                atomic.write_text(rows, journal.first_line(machine))
+                atomic.write_text(rows, journal.first_line(machine, origin))
                 self._journals.append(rows)
             with suppress(OSError, InputError):
                 self._remember(path)
-                files.write(path, Run([], machine, incomplete=reason))
+                files.write(path, Run([], machine, incomplete=reason, origin=origin))
 
     def _remember(self, path: Path) -> None:
         self._earlier[path] = (path.read_bytes(), path.stat()) if path.exists() else None

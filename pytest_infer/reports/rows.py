@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, UNSETTLED, Result
+from pytest_infer.verdicts import strength
 from pytest_infer.wording import listed, printable
 
 _LISTED_NAMES = 2
@@ -31,6 +32,13 @@ class CaseRow:
     def without_batch(self, text: str) -> str:
         """Removes the batch size, which follows a hyphen in a test's id and a space in a log's."""
         return re.sub(rf"(^|[- ])b{self.result.batch}\b", "", text)
+
+    def without_threads(self, text: str) -> str:
+        return (
+            re.sub(rf"-t{self.result.threads}\b", "", text)
+            if f"t{self.result.threads}" in self.result.swept
+            else text
+        )
 
     @property
     def label(self) -> str:
@@ -67,18 +75,19 @@ def case_names(results: Sequence[Result]) -> list[str]:
 
 def verdict_of(result: Result) -> str:
     """The row's verdict. It names the source of a result that was not measured, even if that passed."""
+    verdict = _verdict(result)
     if result.source == "measured":
-        return _verdict(result)
-    return result.source if result.outcome == "passed" else f"{result.source}, {_verdict(result)}"
+        return verdict
+    # No timing of an emulated row is judged, so its source says that already.
+    in_doubt = result.source != "emulated" and verdict in (*UNSETTLED, strength.LOOSE, strength.ACCEPTED)
+    return result.source if result.outcome == "passed" and not in_doubt else f"{result.source}, {verdict}"
 
 
 def _verdict(result: Result) -> str:
-    verdicts = {check.verdict for check in result.checks}
     if result.outcome == "failed":
+        verdicts = {check.verdict for check in result.checks}
         return next((verdict.upper() for verdict in FAILING if verdict in verdicts), "FAILED")
-    if result.outcome != "passed":
-        return result.outcome
-    return next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
+    return strength.of_case(result) if result.outcome == "passed" else result.outcome
 
 
 def with_source(text: str, result: Result) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.results.run import Origin
 from pytest_infer.results.schema import SCHEMA, Result
 
 SUFFIX = ".journal"
@@ -21,8 +22,8 @@ def beside(report: Path) -> Path:
     return report.with_name(report.name + SUFFIX)
 
 
-def first_line(machine: Mapping[str, str]) -> str:
-    return json.dumps({"schema": SCHEMA, "machine": dict(machine), "results": []}) + "\n"
+def first_line(machine: Mapping[str, str], origin: Origin) -> str:
+    return json.dumps({"schema": SCHEMA, "machine": dict(machine), **origin.to_json(), "results": []}) + "\n"
 
 
 def line_for(result: Result, limits: Mapping[str, bool]) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_type_hints
 
 from pytest_infer.errors import InputError
 from pytest_infer.results import journal
-from pytest_infer.results.run import Run
+from pytest_infer.results.run import Origin, Run
 from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
 from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
@@ -24,14 +24,25 @@ _OPTIONAL_TYPES = {
     "unused_limits": list[str],
     "used_limits": list[str],
     "incomplete": str | None,
+    "skipped": list[dict[str, Any]],
+    **dict.fromkeys(("time", "commit", "commit_time"), str | None),
+    "edited": bool,
 }
 
 
 def render(run: Run, *, sort_keys: bool = False) -> str:
     """The file's text. A result lists its machine only if that differs from the run's."""
-    document = {"schema": SCHEMA, "machine": dict(run.machine), "results": _rows(run.results, run)}
+    document = {
+        "schema": SCHEMA,
+        "machine": dict(run.machine),
+        **run.origin.to_json(),
+        "results": _rows(run.results, run),
+    }
     optional = {
         "missing": _rows(run.missing, run),
+        "skipped": [
+            {"id": each.id, "outcome": each.outcome, "message": each.message} for each in run.skipped
+        ],
         "unused_limits": list(run.unused_limits),
         "used_limits": list(run.used_limits),
         "incomplete": run.incomplete,
@@ -112,10 +123,13 @@ def _run(document: Any, path: Path) -> Run:
     for key, expected in _OPTIONAL_TYPES.items():
         if key in document and (problem := _mismatch(document[key], expected)):
             raise InputError(f"{path} is damaged: it has a wrong {key!r} ({problem}). {_FIX}")
-    missing = [
-        _result({"machine": machine, **row}, f"{path} is damaged: missing entry {number}")
-        for number, row in enumerate(document.get("missing", ()), 1)
-    ]
+    missing, skipped = (
+        [
+            _result({"machine": machine, **row}, f"{path} is damaged: {key} entry {number}")
+            for number, row in enumerate(document.get(key, ()), 1)
+        ]
+        for key in ("missing", "skipped")
+    )
     return Run(
         results,
         machine,
@@ -123,6 +137,8 @@ def _run(document: Any, path: Path) -> Run:
         unused_limits=document.get("unused_limits", ()),
         used_limits=document.get("used_limits", ()),
         incomplete=document.get("incomplete"),
+        skipped=skipped or (),
+        origin=Origin(**{each.name: document[each.name] for each in fields(Origin) if each.name in document}),
     )
 
 

@@ -8,6 +8,28 @@ from dataclasses import dataclass, field
 from pytest_infer.results.schema import Result
 
 
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """When a run started and on which commit, if it recorded that. Times are ISO 8601, in UTC."""
+
+    time: str | None = None
+    commit: str | None = None
+    commit_time: str | None = None
+    edited: bool = False
+    """True if tracked files differed from the commit."""
+
+    def to_json(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    @property
+    def short_commit(self) -> str:
+        return f"{(self.commit or ''):.7}" + "+" * self.edited
+
+    def __str__(self) -> str:
+        place = f" on commit {self.commit:.7}" + ", with edits" * self.edited if self.commit else ""
+        return f"Run at {(self.time or '')[:16].replace('T', ' ')} UTC{place}"
+
+
 @dataclass(frozen=True)
 class Run:
     """The results of one run, and the facts that belong to the run as a whole.
@@ -30,6 +52,11 @@ class Run:
     """Why the run did not finish, or None if it did. It is written in whole sentences."""
     used_limits: Sequence[str] = ()
     """The limits that covered a case. A merge needs them to tell which limits no job used."""
+    skipped: Sequence[Result] = ()
+    """The cases that skipped before they began, as by a marker. Each has only its id and the reason."""
+    origin: Origin = Origin()
+    earlier: Sequence[Run] = ()
+    """For a report of a history, the runs before this one, oldest first. No results file holds these."""
 
     @property
     def is_empty(self) -> bool:

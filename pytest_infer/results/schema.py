@@ -40,6 +40,10 @@ class Check:
     pairs: int | None = None
     calls: int | None = None
     """For a paired check of the tail: how many of today's calls were looked at for stalls."""
+    unchanged: bool | None = None
+    """True if both sides are known to have the same model, options and runtime, so that a change is noise."""
+    passing: str | None = None
+    """For a regression: a value for the marker's `tolerances=` that would pass it."""
     message: str | None = None
 
 
@@ -67,6 +71,10 @@ class Result:
     threads: int | None = None
     target: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    swept: list[str] = field(default_factory=list)
+    """The parts of the id that name its threads and options, which are there only if those are swept."""
+    accepted: dict[str, str] = field(default_factory=dict)
+    """The tolerances, by metric, that a commit of the change under review gave this case."""
     source: str = "measured"
     machine: dict[str, str] = field(default_factory=dict)
     model_sha256: str | None = None

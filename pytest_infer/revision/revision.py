@@ -26,6 +26,7 @@ from pytest_infer.results.schema import Result
 from pytest_infer.revision import checkout, dependencies, git, isolation, untracked
 from pytest_infer.storage import atomic, frames, full_disk
 from pytest_infer.storage.cache import Cache
+from pytest_infer.verdicts.acceptance import Acceptances
 
 _PACKAGE = Path(__file__).parents[1]
 _QUIT_S = 30
@@ -94,6 +95,12 @@ class Revision:
             name for name, a, b in sides if not (a.is_file() and b.is_file() and filecmp.cmp(a, b, False))
         ]
         return differing + self._untracked[1]
+
+    @cached_property
+    def acceptances(self) -> Acceptances:
+        """What the commits since the merge base accept. A later one overrides an earlier one."""
+        arguments = ("--reverse", "--no-show-signature", "--format=%B", f"{self.commit}..HEAD")
+        return Acceptances.in_messages(git.run(self.tree, "log", *arguments))
 
     def cases(self) -> list[Result]:
         """The other side's cases, with only the fields that name them."""

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ from pytest_infer.wording import figure
 
 DROP = "_drop"
 """Ends the name of a score's loss against the reference."""
-_SELECTORS = ("backend", "precision", "batch", "model", "target")
+_SELECTORS = ("backend", "precision", "batch", "threads", "model", "target")
 _COMMON = ("min_top1", "min_top5", "min_qps", "max_mean_ms", "max_p99_ms", "min_cosine")
 
 
@@ -61,14 +61,24 @@ class LimitSet:
     selectors: Mapping[str, tuple[object, ...]]
     models: tuple[object, ...] = ()
     """The model selector as it was given: names, paths and Models."""
+    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each option that it selects on, the values, as text."""
 
     @classmethod
-    def parse(cls, arguments: Mapping[str, Any]) -> LimitSet:
+    def parse(cls, arguments: Mapping[str, Any], *, needs_limit: bool = True) -> LimitSet:
         selectors = {key: _selector(key, arguments[key]) for key in _SELECTORS if key in arguments}
-        limits = tuple(_limit(key, value) for key, value in arguments.items() if key not in _SELECTORS)
-        if not limits:
+        limits = tuple(
+            _limit(key, value) for key, value in arguments.items() if key not in (*_SELECTORS, "options")
+        )
+        if needs_limit and not limits:
             raise InputError("infer_limits sets no limit. Add one, such as min_top1=0.75.")
-        return cls(limits, selectors, _listed(arguments.get("model", ())))
+        given = settings.checked(
+            settings.backend_options, arguments.get("options", {}), "infer_limits(options=)"
+        )
+        options = {
+            key.rpartition(":")[2]: tuple(map(_as_text, _listed(value))) for key, value in given.items()
+        }
+        return cls(limits, selectors, _listed(arguments.get("model", ())), options)
 
     def for_model(self, model: Model | None, folder: Path) -> LimitSet:
         """Adds the model's name to a selector that gives its file or path. A case holds only the name."""
@@ -76,8 +86,11 @@ class LimitSet:
             return self
         return replace(self, selectors={**self.selectors, "model": (*self.selectors["model"], model.name)})
 
-    def covers(self, case: Mapping[str, object]) -> bool:
-        return all(case[key] in values for key, values in self.selectors.items())
+    def covers(self, case: Mapping[str, Any]) -> bool:
+        """An option that a case leaves at its default has the value None."""
+        return all(case[key] in values for key, values in self.selectors.items()) and all(
+            _as_text(case["options"].get(key)) in values for key, values in self.options.items()
+        )
 
     def __str__(self) -> str:
         shown = dict(self.selectors)
@@ -85,7 +98,7 @@ class LimitSet:
         if paths := [each for each in self.models if isinstance(each, os.PathLike)]:
             others = tuple(each for each in self.models if each not in paths)
             shown["model"] = (*_selector("model", others), *sorted(map(os.fspath, paths)))
-        chosen = [f"{key}={','.join(map(str, values))}" for key, values in shown.items()]
+        chosen = [f"{key}={','.join(map(str, values))}" for key, values in {**shown, **self.options}.items()]
         return f"infer_limits({', '.join([*chosen, *map(str, self.limits)])})"
 
 
@@ -93,10 +106,15 @@ def _listed(value: object) -> tuple[object, ...]:
     return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
+def _as_text(value: object) -> str:
+    """A flag gives "true" and "1" where a marker gives True and 1."""
+    return str(value).lower()
+
+
 def _selector(key: str, value: object) -> tuple[object, ...]:
     if key in ("model", "target"):
         return tuple(sorted(str(getattr(item, "name", item)) for item in _listed(value)))
-    parse = settings.counts if key == "batch" else settings.names
+    parse = settings.counts if key in ("batch", "threads") else settings.names
     return tuple(settings.checked(parse, value, f"infer_limits({key}=)"))
 
 
@@ -104,7 +122,7 @@ def _limit(key: str, value: object) -> Limit:
     bound, _, metric = key.partition("_")
     if bound not in ("min", "max") or not metric:
         raise InputError(
-            f"infer_limits has no argument {key!r}. {suggest(key, [*_SELECTORS, *_COMMON])} "
+            f"infer_limits has no argument {key!r}. {suggest(key, [*_SELECTORS, 'options', *_COMMON])} "
             "A limit is min_<metric> or max_<metric>."
         )
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):

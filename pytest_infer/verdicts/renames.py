@@ -1,14 +1,16 @@
-"""Finds the baseline's entries for tests that were renamed, moved, or given other batch sizes.
+"""Finds the baseline's entries for tests that were renamed, moved, or given other batch sizes or sweeps.
 
 It goes by names alone, since it must see every test of the run before any has measured.
 """
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from pytest_infer.results.schema import Result
 
@@ -34,10 +36,21 @@ class Named:
     model: str | None
     """None if a fixture gives the model, or the test has none."""
     batch: int | None
+    swept: tuple[str, ...] = ()
+    threads: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, entry: Result) -> Named:
-        return cls(entry.test or entry.id, entry.model, entry.batch)
+        return cls(
+            entry.test or entry.id, entry.model, entry.batch, tuple(entry.swept), entry.threads, entry.options
+        )
+
+    @property
+    def unswept(self) -> tuple[str, int | None, str]:
+        """What stays the same when a sweep of threads or options begins, grows or ends."""
+        test = self.test.replace("".join(f"-{label}" for label in self.swept), "", 1)
+        return test, self.threads, json.dumps(self.options, sort_keys=True)
 
     @property
     def family(self) -> Family:
@@ -66,12 +79,14 @@ def find(
 
     `is_gone` is false for a family that may exist in a part of the suite that was not collected.
     """
-    saved = _by_family(entries)
-    today = _by_family(_with_models(cases, saved))
+    cases, entries = list(cases), list(entries)
+    renames = _across_sweeps(cases, entries)
+    taken = {rename.test for rename in renames.values()}
+    saved = _by_family(entry for entry in entries if entry.test not in taken)
+    today = _by_family(_with_models((case for case in cases if case.test not in renames), saved))
     new = {family: members for family, members in today.items() if family not in saved}
     gone = {family: members for family, members in saved.items() if family not in today and is_gone(family)}
     matches = {family: (family, True) for family in today if family in saved} | _clear_matches(new, gone)
-    renames = {}
     for family, (old, by_name) in matches.items():
         batches = {case.batch for case in today[family]}
         unused = [entry for entry in saved[old] if entry.batch not in batches]
@@ -84,6 +99,14 @@ def find(
             if candidates := same or nearest:
                 renames[case.test] = Rename(candidates[0].test, by_name)
     return renames
+
+
+def _across_sweeps(cases: Sequence[Named], entries: Sequence[Named]) -> dict[str, Rename]:
+    """An id names threads or an option only while they have several values, so one case can have two ids."""
+    saved_ids, todays_ids = ({each.test for each in side} for side in (entries, cases))
+    free = {entry.unswept: entry for entry in entries if entry.test not in todays_ids}
+    found = ((case, free.get(case.unswept)) for case in cases if case.test not in saved_ids)
+    return {case.test: Rename(entry.test, by_name=True) for case, entry in found if entry}
 
 
 _Families = dict[Family, list[Named]]

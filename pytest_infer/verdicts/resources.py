@@ -11,7 +11,7 @@ from pytest_infer.results.metrics import split_label
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import like
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
-from pytest_infer.wording import figure
+from pytest_infer.wording import figure, percent, signed
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ _OTHER_MACHINE_SHARE = 0.75
 # Python's own bookkeeping, and that of the timing loop, can take this much.
 _HARMLESS_MB_PER_CALL = 1e-4
 _MOVED_SHARE = 0.1
+# The next run's value will differ a little, so the tolerance that is advised leaves room.
+_ADVISED_ROOM = 1.2
 
 
 def checks(
@@ -115,21 +117,24 @@ def _check(
     name: str, value: float, baseline: float, allowed: float | None, subject: str, loads: int
 ) -> Check:
     verdict: Verdict = "ok"
-    message = None
+    message = passing = None
     is_growth = split_label(name)[1] == GROWTH
+    # A leak starts from nothing, so its change is in MB.
+    scale = 1 if is_growth else baseline
     if allowed is not None and value - baseline > allowed:
-        verdict = "regressed"
+        verdict, passing = "regressed", str(math.ceil((value - baseline) * _ADVISED_ROOM))
         unit = "ms" if name.endswith("_ms") else "MB"
         confirmed = f" on the best of {loads} loads" if loads > 1 else ""
+        change, most = (
+            f"{signed(each)} {unit}" if is_growth or scale <= 0 else percent(each / scale)
+            for each in (value - baseline, allowed)
+        )
         message = (
             f"{name} regressed: {subject} took {figure(value)} {unit}{confirmed}, against the baseline's "
-            f"{figure(baseline)} {unit}, and {figure(allowed)} {unit} more is allowed. "
-            + marker_advice(name, str(math.ceil(value - baseline)))
+            f"{figure(baseline)} {unit} ({change}), and {most} is allowed.\n  {marker_advice(name, passing)}"
         )
     elif allowed is not None and not is_growth and baseline - value > allowed:
         verdict = "improved"
-    # A leak starts from nothing, so its change is in MB.
-    scale = 1 if is_growth else baseline
     return Check(
         metric=name,
         kind="stored",
@@ -138,5 +143,6 @@ def _check(
         baseline=baseline,
         change=(value - baseline) / scale if scale > 0 else None,
         tolerance=allowed / scale if allowed is not None and scale > 0 else None,
+        passing=passing,
         message=message,
     )

@@ -16,8 +16,8 @@ from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences, like
 from pytest_infer.verdicts.paired.intervals import student_t
 from pytest_infer.verdicts.stored import unjudged
-from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
-from pytest_infer.wording import figure, listed
+from pytest_infer.verdicts.tolerances import Tolerances, flag_advice, marker_advice, rounded_up_percent
+from pytest_infer.wording import figure, listed, signed
 
 _DEFAULT_TOLERANCE = 0.001
 # A recorded timing is a single value from a noisy machine. A size hardly varies.
@@ -144,14 +144,14 @@ def check(
     noise = noise_allowance(repeats)
     allowed, loss = rule.allowed(before) + noise, rule.loss(before, value)
     verdict: Verdict = "ok"
-    message = None
+    message = passing = None
     if useless := rule.switched_off(before):
         verdict, message = "regressed", useless
     elif loss > allowed + _ROUNDING:
-        verdict = "regressed"
+        verdict, passing = "regressed", rule.passing(before, loss)
         lines = [
-            f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}{basis}, and "
-            f"{allowed:.4g} is allowed. {rule.advice(before, loss)}"
+            f"{metric} regressed: {figure(value)} against the baseline's {figure(before)}{basis} "
+            f"({signed(value - before)}), and {signed(math.copysign(allowed, value - before))} is allowed."
         ]
         if repeats:
             lines.append(f"The model's answers vary, so that is the mean of {len(repeats)} passes.")
@@ -164,7 +164,7 @@ def check(
             )
         ):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
-        message = "\n  ".join(lines)
+        message = "\n  ".join(lines + ([rule.advice(passing)] if passing else []))
     elif -loss > rule.allowed(value) + noise + _ROUNDING:
         verdict = "improved"
     return Check(
@@ -175,6 +175,7 @@ def check(
         baseline=before,
         change=value - before,
         tolerance=allowed,
+        passing=passing,
         message=message,
     )
 
@@ -255,21 +256,20 @@ class _Rule:
             'infer marker tolerances={"METRIC": ...}.'
         )
 
-    def advice(self, before: float, loss: float) -> str:
-        """Names the smallest tolerance that would pass, unless that would switch the check off."""
-        flags, passing = self.tolerances.flag_prefix, _rounded_up(loss)
-        if self._higher and 0 < before <= 1 and passing >= max(before, _LARGE_TOLERANCE):
-            return "If that is intended, save the baseline again, or with --infer-against, merge the change."
+    def passing(self, before: float, loss: float) -> str | None:
+        """The smallest tolerance that would pass, unless that would switch the check off."""
+        least = _rounded_up(loss)
+        if self._higher and 0 < before <= 1 and least >= max(before, _LARGE_TOLERANCE):
+            return None
         if (self._is_relative or self._is_perplexity) and before:
-            return marker_advice(self.metric, f'"{math.ceil(loss / abs(before) * 100)}%"')
-        if (
-            self._is_relative
-            or self._is_agreement_db
-            or self.metric in self.tolerances.by_metric
-            or passing >= 1
-        ):
-            return marker_advice(self.metric, f"{passing:g}")
-        return f"{flags}accuracy-tolerance={passing:g} would pass."
+            return rounded_up_percent(loss / abs(before))
+        return f"{least:g}"
+
+    def advice(self, passing: str) -> str:
+        has_own = self._is_relative or self._is_agreement_db or self.metric in self.tolerances.by_metric
+        if has_own or passing.endswith("%") or float(passing) >= 1:
+            return marker_advice(self.metric, passing)
+        return flag_advice(f"{self.tolerances.flag_prefix}accuracy-tolerance", passing)
 
 
 def _rounded_up(loss: float) -> float:

@@ -16,8 +16,16 @@ from pytest_infer.results.metrics import TOKEN_MEDIANS
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts import percentiles, placement
 from pytest_infer.verdicts.differences import differences, like
-from pytest_infer.verdicts.tolerances import Tolerances
-from pytest_infer.wording import figure
+from pytest_infer.verdicts.tolerances import (
+    Tolerances,
+    allowance,
+    explained,
+    flag_advice,
+    marker_advice,
+    passing_change,
+    rounded_up_percent,
+)
+from pytest_infer.wording import figure, percent
 
 _FIRST_TOLERANCE = 0.5
 # The floor covers machines of one kind that differ. The cap keeps a doubling from ever passing.
@@ -30,7 +38,7 @@ _BUSY_CPU_WAIT = 0.01
 # Less than this in a token's time is the cost of the clock and of Python.
 _SHORTEST_CHANGE_MS = 0.02
 _ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
-_STEADY = {"relative_time": "relative to the core's speed, a call", "min_ms": "the fastest call"}
+_STEADY = {"relative_time": "a call, relative to the core's speed,", "min_ms": "the fastest call"}
 
 
 def checks(
@@ -118,7 +126,7 @@ def overall(loads: Sequence[Check]) -> Check:
     if not_red := [check for check in loads if check.verdict != "regressed"]:
         return min(not_red, key=lambda check: check.verdict == "inconclusive")
     best = min(loads, key=lambda check: abs(check.change or 0))
-    return replace(best, message=f"{best.message} It was so on each of {len(loads)} loads.")
+    return explained(best, [f"It was so on each of {len(loads)} loads."])
 
 
 def unjudged(metric: str, reason: str) -> Check:
@@ -184,12 +192,11 @@ class _Sides:
         call = _STEADY.get(steadiest or "", "the mean call")
         passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
         if passing > tolerance and raw > 0:
-            also = f", and the mean one, less waits for the CPU, {mean:+.0%}" if steadiest else ""
-            return self._regressed("qps", f"; {call} takes {fastest:+.0%}{also};", passing)
+            return self._regressed("qps", passing)
         if max(raw, mean) > tolerance:
-            doubt = self._busy() if mean <= tolerance else f"{call} takes only {fastest:+.0%}"
+            doubt = self._busy() if mean <= tolerance else f"{call} did not slow by as much"
             if passing > tolerance:
-                doubt = f"{call} takes {fastest:+.0%}: the baseline may have been saved on a busy machine"
+                doubt = f"{call} got slower: the baseline may have been saved on a busy machine"
             return self._unsettled("qps", f", but {doubt}")
         return self._passed("qps", max(fastest, mean, raw))
 
@@ -197,7 +204,7 @@ class _Sides:
         """For the mean of a log that has no throughput, and for an estimated size."""
         change = self._change(metric)
         if change > self.tolerance:
-            return self._regressed(metric, ", and", change)
+            return self._regressed(metric, change)
         return self._passed(metric, change)
 
     def check_server(self) -> Check:
@@ -207,9 +214,9 @@ class _Sides:
         """
         median, fastest = self._change("p50_ms"), self._change("min_ms")
         if (passing := min(median, fastest)) > self.tolerance:
-            return self._regressed("p50_ms", f"; the fastest query takes {fastest:+.0%};", passing)
+            return self._regressed("p50_ms", passing)
         if median > self.tolerance:
-            return self._unsettled("p50_ms", f", but the fastest query takes only {fastest:+.0%}")
+            return self._unsettled("p50_ms", ", but the fastest query did not slow by as much")
         return self._passed("p50_ms", max(median, fastest))
 
     def check_tokens(self, metric: str) -> Check:
@@ -223,9 +230,11 @@ class _Sides:
         fastest = self._change(fastest_metric) if self._both(fastest_metric) else raw
         median, fastest = ((1 + change) * min(1, unhindered) - 1 for change in (raw, fastest))
         if (passing := max(min(fastest, median), math.sqrt(1 + median) - 1)) > self.tolerance:
-            return self._regressed(metric, ", and", passing)
+            return self._regressed(metric, passing)
         if raw > self.tolerance:
-            doubt = self._busy() if median <= self.tolerance else "the fastest request hardly slowed"
+            doubt = (
+                self._busy() if median <= self.tolerance else "the fastest request did not slow by as much"
+            )
             return self._unsettled(metric, f", but {doubt}")
         return self._passed(metric, max(raw, fastest))
 
@@ -238,13 +247,13 @@ class _Sides:
         if slow_calls is None or "mean_ms" not in self.today:
             needed = percentiles.calls_needed(99)
             if calls >= needed and cpu_wait < _BUSY_CPU_WAIT:
-                return self._regressed("p99_ms", ", and", None)
+                return self._regressed("p99_ms", None)
             return self._unsettled("p99_ms", f", but it takes {needed} undisturbed calls to tell")
         count = f", with {slow_calls} of {calls} calls above the {figure(limit_ms)} ms allowed"
         # This many slow calls could come from waits for the CPU alone, so they are not counted.
         forgiven = int(cpu_wait * self.today["mean_ms"] * calls / (limit_ms - self.saved["p99_ms"]))
         if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
-            return self._check("p99_ms", "regressed", f"regressed: {self._values('p99_ms')}{count}.")
+            return self._regressed("p99_ms", None, count)
         doubt = self._busy() if forgiven else "that is too few to tell; raise --infer-duration"
         return self._unsettled("p99_ms", f"{count}, but {doubt}")
 
@@ -255,7 +264,8 @@ class _Sides:
         return self.today[metric] / self.saved[metric] - 1
 
     def _values(self, metric: str) -> str:
-        return f"{figure(self.today[metric])} against the stored {figure(self.saved[metric])}"
+        values = f"{figure(self.today[metric])} against the stored {figure(self.saved[metric])}"
+        return f"{values} ({percent(self._change(metric))})"
 
     def _busy(self) -> str:
         share = self.today.get("cpu_wait", 0)
@@ -264,10 +274,19 @@ class _Sides:
     def _passed(self, metric: str, slowdown: float) -> Check:
         return self._check(metric, "improved" if 1 + slowdown < 1 / (1 + self.tolerance) else "ok")
 
-    def _regressed(self, metric: str, details: str, passing: float | None) -> Check:
-        advice = "" if passing is None else f" {self.flag}={math.ceil(passing * 100)}% would pass."
-        text = f"regressed: {self._values(metric)}{details} {self.tolerance * 100:g}% is allowed.{advice}"
-        return self._check(metric, "regressed", text)
+    def _regressed(self, metric: str, least: float | None, details: str = "") -> Check:
+        """`least` is the least value of the flag that would pass. The tail has no flag of its own."""
+        name, ratio = self.measured.name(metric), self.today[metric] / self.saved[metric]
+        # A stored value is noisy, so the metric's own tolerance leaves room.
+        passing = passing_change(metric, (1 / ratio if metric == "qps" else ratio) * (1 + _MIN_TOLERANCE) - 1)
+        advice = (
+            marker_advice(name, passing)
+            if least is None
+            else flag_advice(self.flag, rounded_up_percent(least))
+        )
+        text = f"regressed: {self._values(metric)}{details}, and {allowance(metric, self.tolerance)}."
+        has_advice = least is not None or self.flag.startswith("--infer-")
+        return replace(self._check(metric, "regressed", text + f"\n  {advice}" * has_advice), passing=passing)
 
     def _unsettled(self, metric: str, details: str) -> Check:
         return self._check(metric, "inconclusive", f"is not settled: {self._values(metric)}{details}")

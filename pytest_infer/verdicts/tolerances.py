@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_infer.errors import InputError
-from pytest_infer.results.metrics import built_in, split_label
+from pytest_infer.results.metrics import built_in, direction_of, split_label
+from pytest_infer.results.schema import Check
 from pytest_infer.settings import Settings, Tolerance
+from pytest_infer.wording import percent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,4 +58,40 @@ def require_sensible(by_metric: Mapping[str, Tolerance]) -> None:
 
 
 def marker_advice(metric: str, passing: str) -> str:
-    return f'tolerances={{"{metric}": {passing}}} in the infer marker would pass.'
+    value = f'"{passing}"' if passing.endswith("%") else passing
+    return f'For the whole test, tolerances={{"{metric}": {value}}} in the infer marker would pass.'
+
+
+def flag_advice(flag: str, passing: str) -> str:
+    return f"For every case, {flag}={passing} would pass."
+
+
+def allowed_change(metric: str, tolerance: float) -> float:
+    """A timing's tolerance is on time, so a rate may fall by a little less than it."""
+    return 1 / (1 + tolerance) - 1 if direction_of(metric) == "higher" else tolerance
+
+
+def allowance(metric: str, tolerance: float) -> str:
+    return (
+        f"{percent(allowed_change(metric, tolerance))} is allowed (tolerance {round(tolerance * 100, 1):g}%)"
+    )
+
+
+def passing_change(metric: str, slowdown: float) -> str:
+    """A value for `tolerances=` that allows this slowdown, with the sign of the metric's own change."""
+    change = allowed_change(metric, slowdown)
+    if change > 0:
+        return f"+{rounded_up_percent(change)}"
+    # A fall of 100% would allow any slowdown, so one that is near it keeps its decimals.
+    return f"-{rounded_up_percent(-change)}" if change > -0.99 else f"{change * 100:.8g}%"
+
+
+def rounded_up_percent(share: float) -> str:
+    return f"{math.ceil(round(share * 100, 6))}%"
+
+
+def explained(check: Check, lines: Sequence[str]) -> Check:
+    """Adds lines to a regression's message, before the advice that ends it."""
+    *causes, last = str(check.message).split("\n  ")
+    ordered = [*causes, *lines, last] if causes and check.passing else [*causes, last, *lines]
+    return replace(check, message="\n  ".join(ordered))

@@ -161,3 +161,4 @@ def _advise(target: Path, fit: Fit, notes: list[str]) -> None:
     command = printable(f"pytest {shlex.quote(str(target))}")
     print(f"\nMeasure, and save a baseline:\n  {command} --infer-save-baseline=baseline")
     print(f"From then on, fail on a regression:\n  {command} --infer-baseline=baseline")
+    print(f"Or, with nothing saved, compare with a git revision:\n  {command} --infer-against=main")

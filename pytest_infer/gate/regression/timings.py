@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
@@ -31,6 +32,7 @@ from pytest_infer.verdicts import stored as stored_rules
 from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.paired import checks as paired_rules
 from pytest_infer.verdicts.paired.trial import Trial
+from pytest_infer.verdicts.tolerances import explained
 
 _STORED_LOADS = 3
 _STALE_GAIN = 0.25
@@ -75,11 +77,23 @@ def stored(
         loads.append(judge(plan.measure(context.runner.reload())[0]))
         checks = [stored_rules.overall(each) for each in zip(*loads, strict=True)]
     checks = [
-        _explained(each, [str(change)]) if change and each.verdict == "regressed" else each for each in checks
+        explained(each, [str(change)]) if change and each.verdict == "regressed" else each for each in checks
     ]
+    if plan and not (pairs or change) and _is_unchanged(context):
+        checks = [replace(each, unchanged=True) if each.verdict == "ok" else each for each in checks]
     # A busy machine leaves a check inconclusive, and that must not fail a build for its new runtime.
     judged = any(check.verdict not in ("unjudged", "new") for check in checks)
     return Judgement(checks, _stale_notes(context, measured, checks), covers_runtime=judged)
+
+
+def _is_unchanged(context: Context) -> bool:
+    """The code of a user's backend may have changed, and nothing would tell."""
+    ours, theirs = context.recorder.result, context.entry
+    if theirs is None or not ours.model_sha256 or not registry.is_built_in(str(ours.backend)):
+        return False
+    return all(
+        getattr(ours, name) == getattr(theirs, name) for name in ("model_sha256", "options", "runtime")
+    )
 
 
 def paired(
@@ -113,7 +127,7 @@ def paired(
     if red := next((check for check in checks if check.verdict == "regressed"), None):
         lines = [str(change), *layers] if change else layers
         checks = [
-            _explained(red, lines) if each is red else each
+            explained(red, lines) if each is red else each
             for each in checks
             if each.verdict != "inconclusive"
         ]
@@ -144,7 +158,9 @@ def other_side_of(
         if revision.is_unchanged(side, batches):
             note = f"not paired: the model, its code, options and inputs are those of {revision.title}"
             names = map(measured.name, measured.speed_metrics)
-            return Judgement([Check(metric=name, kind="paired", verdict="ok") for name in names], [note])
+            return Judgement(
+                [Check(metric=name, kind="paired", verdict="ok", unchanged=True) for name in names], [note]
+            )
         return revision.build(side), side.batches if revision.same_samples else batches
     other = _kept_side(context, measured, entry, resized=resized)
     return other if isinstance(other, Judgement) else (other, batches)
@@ -194,10 +210,6 @@ def unpaired(context: Context, measured: Measurement, reason: str) -> Judgement:
         return Judgement(notes=[message])
     name = measured.name(str(measured.speed_metric))
     return Judgement([Check(metric=name, kind="paired", verdict="unjudged", message=message)])
-
-
-def _explained(check: Check, lines: Sequence[str]) -> Check:
-    return replace(check, message="\n  ".join([str(check.message), *lines]))
 
 
 def _slower_layers(context: Context, sides: PairedBuilds, entry: Result) -> list[str]:

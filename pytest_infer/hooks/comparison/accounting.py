@@ -22,7 +22,9 @@ from pytest_infer.fixtures.stash import (
     refuse,
     session_of,
 )
+from pytest_infer.hooks.option_axis import is_among
 from pytest_infer.results.schema import Result
+from pytest_infer.settings import options_for
 from pytest_infer.verdicts import renames
 from pytest_infer.verdicts.renames import Family, Named
 
@@ -140,7 +142,11 @@ class Accounting:
             return
         test = stable_name(item)
         batch = params.get("infer_batch", plan.batch if PLAN_FIXTURE in params else None)
-        self._cases[test] = Named(test, plan.model.name if plan.model else None, batch)
+        model, options = (
+            plan.model.name if plan.model else None,
+            options_for(plan.backend, plan.settings.options),
+        )
+        self._cases[test] = Named(test, model, batch, plan.swept, plan.settings.threads, options)
         self._backends |= {plan.backend, "python" if plan.backend == "cpu" else plan.backend}
         if any("backends" in mark.kwargs for mark in item.iter_markers("infer")):
             self._listing_backends.add(test.partition("[")[0])
@@ -169,13 +175,21 @@ class Accounting:
                 yield named.test, "no test stands for it"
 
     def _is_selected(self, entry: Result) -> bool:
-        """False if this run's flags leave the entry's backend, precision or batch size to another job."""
+        """False if this run's flags leave the entry's value on some axis to another job."""
         if entry.source == "imported" or entry.backend is None or "[" not in (entry.test or entry.id):
             return True
         flags = self._sources.flags
         axes = {"backends": entry.backend, "precisions": entry.precision, "batches": entry.batch}
         if any(axis in flags and value not in flags[axis] for axis, value in axes.items()):
             return False
+        if f"t{entry.threads}" in entry.swept and entry.threads not in flags.get(
+            "thread_counts", [entry.threads]
+        ):
+            return False
+        swept = {label.partition("=")[0] for label in entry.swept}
+        for key, given in options_for(entry.backend, flags.get("options", {})).items():
+            if key in swept and not is_among(entry.options.get(key), entry.backend, key, given):
+                return False
         listed = (entry.test or entry.id).partition("[")[0] in self._listing_backends
         return listed or entry.backend in (self._backends or {"cpu", "python"})
 

@@ -32,6 +32,7 @@ from pytest_infer.fixtures.stash import (
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 from pytest_infer.results.schema import Result
 from pytest_infer.revision.recording import Recording, relative_to
+from pytest_infer.settings import options_for
 from pytest_infer.storage import frames
 
 _MAX_PROBLEM_CHARS = 3000
@@ -216,5 +217,8 @@ def _named(test: str, item: pytest.Item, target: str | None) -> Result:
         backend=plan.backend,
         precision=plan.precision,
         batch=batch,
+        threads=plan.settings.threads,
+        options=options_for(plan.backend, plan.settings.options),
+        swept=list(plan.swept),
         target=target,
     )

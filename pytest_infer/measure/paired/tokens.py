@@ -18,7 +18,7 @@ from pytest_infer.measure.paired.pairing import PAIR_SHARE, is_lack_of_room
 from pytest_infer.measure.token_timing import Generates, by_request
 
 WHOLE = "request"
-_MIN_ROUNDS = 2
+_ALTERNATED_ROUNDS = 4
 # Below this, a time is that of the clock and of Python, and no model's.
 _SHORTEST_NS = 10_000
 
@@ -95,14 +95,15 @@ class TokenPairing:
         end_s = loaded_s + min(2 * (loaded_s - start_s), self.max_s * PAIR_SHARE)
         rounds: list[tuple[_Turn, _Turn]] = []
         # In an even count of rounds, each side goes first as often as the other.
-        while len(rounds) < _MIN_ROUNDS or len(rounds) % 2 or self.clock() < end_s:
+        # Where loads are kept, a pair costs nothing, and more of them give a narrower interval.
+        while not rounds or (not self.keeps_loads and (len(rounds) % 2 or self.clock() < end_s)):
             prompts = self._next_prompts()
             turns = {side: self._turn(side, prompts) for side in _order(self._pairs + len(rounds))}
             rounds.append((turns[0], turns[1]))
         return rounds
 
     def _alternated(self) -> list[tuple[_Turn, _Turn]]:
-        prompts, turns = [self._next_prompts() for _ in range(2 * _MIN_ROUNDS)], {}
+        prompts, turns = [self._next_prompts() for _ in range(_ALTERNATED_ROUNDS)], {}
         for side in _order(self._pairs):
             self.close()
             self._load(side)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from pytest_infer.reports import changes, layers
 from pytest_infer.reports.changes import Change, changes_of
-from pytest_infer.reports.pages import charts, overview
+from pytest_infer.reports.headline import headline
+from pytest_infer.reports.pages import charts, history, overview
 from pytest_infer.reports.pages.document import Cell, Document, Kind, Section, Table, tone_of
 from pytest_infer.reports.remarks import remarks_on
 from pytest_infer.reports.rows import (
@@ -35,20 +36,21 @@ def build(run: Run) -> Document:
     final_results = [result for result in results if result.outcome != "rerun"]
     found = changes_of(final)
     sections = [
+        history.section(run),
         overview.failures(final),
         overview.verdicts(cases),
         _unused_limits(run.unused_limits),
-        charts.speed(final),
         _changes(found),
+        charts.speed(final),
         _layers(final),
         _fallbacks(final),
         _differences(final),
         _notes(run),
         _machines(run),
     ]
-    headline, tone = overview.headline(run, final_results)
+    outcome, tone = headline(run)
     return Document(
-        headline,
+        outcome,
         tone,
         overview.tally(run),
         overview.cautions(run, final_results),
@@ -77,31 +79,35 @@ def _changes(found: Sequence[Change]) -> Section:
     columns: list[tuple[str, Kind]] = [("verdict", "verdict"), ("case", "name"), ("metric", "text")]
     columns += [("check", "text")]
     columns += [
-        (header, "number") for header in ("baseline", "now", "change", "interval", "resolved", "tolerance")
+        (header, "number") for header in ("baseline", "now", "change", "allowed", "interval", "resolved")
     ]
+    legend = changes.legend((change.check, change.case.result) for change in found[:_MAX_ROWS])
     return Section(
         "Changes from the baseline",
         charts=charts.changes(found),
         tables=_bounded(columns, [_change(change) for change in found[:_MAX_ROWS]]),
-        note=_left_out(len(found) - _MAX_ROWS, "change"),
+        note=" ".join(
+            filter(
+                None,
+                [f"Key: {'; '.join(legend)}." * bool(legend), _left_out(len(found) - _MAX_ROWS, "change")],
+            )
+        ),
     )
 
 
 def _change(change: Change) -> list[Cell]:
-    check, tolerance = change.check, ""
-    if check.tolerance is not None:
-        tolerance = f"{check.tolerance:.4g}" if change.is_score else f"{check.tolerance * 100:.4g}%"
+    check, word = change.check, change.verdict.lower()
     return [
-        Cell(changes.verdict(check), tone_of(check.verdict, "good")),
+        Cell(change.verdict, tone_of(word, "good")),
         Cell(change.case.label),
         Cell(check.metric),
         Cell(check.kind, "muted"),
         _number(check.baseline),
         _number(check.value),
-        Cell(change.amount, tone_of(check.verdict, "plain")),
+        Cell(change.amount, tone_of(word, "muted" if check.unchanged else "plain")),
+        Cell(changes.allowed(check, change.case.result), "muted"),
         Cell(changes.interval(check, "% to ")),
         Cell(changes.resolved(check), "muted"),
-        Cell(tolerance, "muted"),
     ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from pytest_infer.reports.changes import Change, by_subject
+from pytest_infer.reports.changes import Change, allowed_change, by_subject
 from pytest_infer.reports.pages.document import (
     Bars,
     ChangeChart,
@@ -78,7 +78,7 @@ def speed(cases: Sequence[CaseRow]) -> Section:
         for prefix in dict.fromkeys(["", *result.timed_on, *result.quantiles_ms]):
             benchmark = _Benchmark(case, prefix)
             if result.source != "emulated" and (
-                benchmark.timing("qps", "mean_ms") or benchmark.latencies_ms()
+                benchmark.timing("qps", "mean_ms", "tokens_per_s") or benchmark.latencies_ms()
             ):
                 by_model[with_source(result.model or case.name.partition("[")[0], result)].append(benchmark)
     drawn = filter(
@@ -114,6 +114,7 @@ def _charts_of(
     charts = [
         _by_batch("Throughput", subject, with_source(_QPS, result), _throughputs(chosen), note),
         _by_batch("Latency", subject, with_source("ms per batch", result), _latencies(chosen), note),
+        _by_threads(subject, benchmarks, several_tests),
         _trade_off(subject, chosen, scored, note),
         _latency_chart(subject, chosen, note),
     ]
@@ -165,8 +166,32 @@ def _by_batch(what: str, subject: str, y_label: str, series: list[Series], note:
         x_label="batch size",
         y_label=y_label,
         series=series,
-        by_batch=True,
+        by_count=True,
         note=(key + note).strip(),
+    )
+
+
+def _by_threads(subject: str, benchmarks: Sequence[_Benchmark], with_test: bool) -> Chart | None:
+    points: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    rate = "qps" if any(benchmark.timing("qps") for benchmark in benchmarks) else "tokens_per_s"
+    for benchmark in benchmarks:
+        if (threads := benchmark.case.result.threads) and (value := benchmark.timing(rate)):
+            name = benchmark.case.without_threads(_variant(benchmark, with_test))
+            points[f"{name} b{benchmark.batch}"].append((threads, value))
+    swept = [(name, sorted(each)) for name, each in points.items() if len(dict(each)) > 1]
+    if not swept:
+        return None
+    more = len(swept) - _MAX_SERIES
+    return Curves(
+        title="Throughput against threads",
+        subject=subject,
+        x_label="threads",
+        y_label=with_source(_QPS if rate == "qps" else "tokens per second", benchmarks[0].case.result),
+        series=[
+            Series(_short(name), colour, each) for colour, (name, each) in enumerate(swept[:_MAX_SERIES])
+        ],
+        by_count=True,
+        note=f"Left out: {counted(more, 'more variant')}." if more > 0 else "",
     )
 
 
@@ -203,7 +228,7 @@ def _trade_off(
         x_label=with_source(_QPS, result),
         y_label=with_source(_short(metric), result),
         series=series,
-        by_batch=False,
+        by_count=False,
         note=f"Each point is a batch size, and the fastest is labelled. {note}".strip(),
     )
 
@@ -235,7 +260,7 @@ def _latency_chart(subject: str, variants: _Variants, note: str) -> Chart | None
 
 def changes(found: Sequence[Change]) -> list[Chart]:
     charts: list[Chart] = []
-    for subject, group in by_subject(found).items():
+    for subject, group in by_subject([each for each in found if not each.check.unchanged]).items():
         relative = not group[0].is_score
         better = {"Throughput": "; right is faster", "Latency": "; left is faster"}.get(subject, "")
         more = len(group) - _MAX_ROWS
@@ -253,18 +278,15 @@ def changes(found: Sequence[Change]) -> list[Chart]:
 
 
 def _change_row(change: Change) -> ChangeRow:
-    check, result, allowed = change.check, change.case.result, None
-    if check.tolerance is not None and change.is_score:
-        allowed = -check.tolerance if change.higher_is_better else check.tolerance
-    elif check.tolerance is not None and check.tolerance >= 0 and check.kind == "paired":
-        # A stored check depends on several metrics, so only a paired check's tolerance can be drawn.
-        allowed = 1 / (1 + check.tolerance) - 1 if change.higher_is_better else check.tolerance
+    check, result = change.check, change.case.result
+    # A stored check of a timing depends on several metrics, so its tolerance is no line that could be drawn.
+    allowed = allowed_change(check, result) if change.is_score or check.kind == "paired" else None
     metric = "" if check.metric == "qps" else check.metric
     kind = "" if change.is_score or check.kind == "paired" else check.kind
     label = _short(" ".join(filter(None, [change.case.name.removeprefix("test_"), metric, kind])))
     return ChangeRow(
         with_source(label, result),
-        tone_of(check.verdict),
+        tone_of(change.verdict.lower()),
         check.change or 0,
         None if check.low is None or check.high is None else (check.low, check.high),
         allowed,

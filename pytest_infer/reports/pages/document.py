@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Tone = Literal["plain", "bad", "unsure", "good", "muted"]
-Kind = Literal["name", "text", "number", "verdict"]
+Kind = Literal["name", "text", "number", "verdict", "trend"]
 Point = tuple[float, float]
 
 COLOURS: dict[Tone, str] = {
@@ -31,6 +31,8 @@ _TONES: dict[str, Tone] = {
     "unjudged": "unsure",
     "emulated": "unsure",
     "missing": "unsure",
+    "loose": "unsure",
+    "accepted": "unsure",
     "improved": "good",
 }
 
@@ -122,11 +124,11 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Curves(Chart):
-    """A chart of series against batch size, or of accuracy against speed."""
+    """A chart of series against a count, such as the batch size, or of accuracy against speed."""
 
     y_label: str
     series: list[Series]
-    by_batch: bool
+    by_count: bool
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,25 @@ class Bars(Chart):
     """A histogram of an output's errors."""
 
     shares: dict[str, float]
+
+
+@dataclass(frozen=True)
+class HistoryLine:
+    """One case's values, each with its run's position."""
+
+    label: str
+    stretches: list[list[Point]]
+    """The line breaks between these."""
+    failures: list[Point]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryChart(Chart):
+    """A chart of one metric through many runs."""
+
+    y_label: str
+    runs: Sequence[str]
+    lines: list[HistoryLine]
 
 
 @dataclass(frozen=True)

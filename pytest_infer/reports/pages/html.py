@@ -24,7 +24,8 @@ def render(run: Run) -> str:
     source = resources.files("pytest_infer.reports.pages").joinpath("page.html.jinja").read_text("utf-8")
     document = build.build(run)
     # In HTML a long table scrolls in its own box, so the verdicts can come first without hiding failures.
-    document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
+    if not run.earlier:
+        document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
     return environment.from_string(source).render(
         document=document, picture=_picture, colours=COLOURS, tints=TINTS
     )

@@ -85,7 +85,7 @@ def _table(table: Table, rows: Sequence[Sequence[Cell]]) -> str:
 
 
 def _cell(cell: Cell, kind: Kind) -> str:
-    text = _code(cell.text) if kind == "name" else _prose(cell.text)
+    text = _code(cell.text) if kind in ("name", "trend") else _prose(cell.text)
     text = f"**{text}**" if cell.tone == "bad" and text else text
     text += "".join(f"\\{mark}" for mark in cell.mark)
     if kind == "verdict" and cell.tone in _SIGNS:

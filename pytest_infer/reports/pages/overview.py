@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pytest_infer.reports import changes
 from pytest_infer.reports.changes import Change, by_subject
 from pytest_infer.reports.columns import LEGEND, shown_metrics, value_and_marks
+from pytest_infer.reports.headline import tallied, unmeasured, weakly_checked
 from pytest_infer.reports.pages.document import (
     Caution,
     Cell,
@@ -19,7 +20,7 @@ from pytest_infer.reports.pages.document import (
     Tone,
     tone_of,
 )
-from pytest_infer.reports.remarks import HOW_TO_DROP
+from pytest_infer.reports.remarks import HOW_TO_DROP, check_counts
 from pytest_infer.reports.rows import (
     CaseRow,
     case_names,
@@ -29,6 +30,7 @@ from pytest_infer.reports.rows import (
 )
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED, Result
+from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
 VERDICTS = "Verdicts"
@@ -36,39 +38,22 @@ _MAX_FAILURES = 100
 _MAX_LINES = 24
 _MAX_LINE_LENGTH = 600
 _METRICS_ACROSS = 7
+_PASSING = ("ok", "improved", strength.LOOSE, strength.UNCHANGED, strength.ACCEPTED)
 _MARK_TONES: dict[str, Tone] = {"!": "bad", "?": "unsure", "*": "muted"}
+_WEAKNESSES = (
+    (UNSETTLED, "Not settled", "a check could not tell, and the case passed without it. The notes say why."),
+    (
+        (strength.LOOSE,),
+        "Loosely checked",
+        "its speed was compared only with a saved value, so only a large slowdown would have failed.",
+    ),
+    ((strength.ACCEPTED,), "Accepted", "a commit of this change allows it to be worse than the baseline."),
+)
 _SOURCES = {
     "emulated": "The CPU stood in for an absent device, and nothing ran on that device.",
     "estimated": "The values are a tool's prediction, and nothing ran on a device.",
     "imported": "The values were read from another tool's output, and were not measured by this run.",
 }
-
-
-def headline(run: Run, results: Sequence[Result]) -> tuple[str, Tone]:
-    """`results` are the run's, without the attempts that were rerun."""
-    text, tone = _outcome(results)
-    if run.missing:
-        text += f", {len(run.missing)} missing"
-    # This alone leaves the tone as it is, since a limit may be meant for another job's device.
-    if run.unused_limits:
-        text += f", {counted(len(run.unused_limits), 'limit')} unused"
-    if run.incomplete:
-        text = f"Incomplete run: {text[0].lower()}{text[1:]}"
-    return text, "unsure" if tone == "good" and (run.missing or run.incomplete) else tone
-
-
-def _outcome(results: Sequence[Result]) -> tuple[str, Tone]:
-    outcomes = Counter(result.outcome for result in results)
-    sources = _unmeasured(results)
-    aside = f" ({_tallied(sources)})" if sources else ""
-    total = counted(len(results), "case")
-    if outcomes["failed"]:
-        return f"{outcomes['failed']} of {total} failed{aside}", "bad"
-    if not outcomes["passed"]:
-        return f"None of {total} passed{aside}" if results else "No results", "unsure"
-    in_doubt = sources or any(check.verdict in UNSETTLED for result in results for check in result.checks)
-    part = f"{outcomes['passed']} of " if outcomes["passed"] < len(results) else ""
-    return f"{part}{total} passed{aside}", "unsure" if in_doubt else "good"
 
 
 def tally(run: Run) -> str:
@@ -77,21 +62,26 @@ def tally(run: Run) -> str:
     models = list(dict.fromkeys(result.model for result in results if result.model))
     backends = list(dict.fromkeys(result.backend for result in results if result.backend))
     subject = " on ".join(first_names(names) for names in (models, backends) if names)
-    outcomes = _tallied(Counter(result.outcome for result in results)) or nothing
-    return f"Results of {subject}: {outcomes}" if subject else f"Results: {outcomes}"
+    outcomes = tallied(Counter(result.outcome for result in results)) or nothing
+    origin = f". {run.origin}" if run.origin.time else ""
+    return (f"Results of {subject}: {outcomes}" if subject else f"Results: {outcomes}") + origin
 
 
 def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     found = [Caution("The run did not finish", run.incomplete)] if run.incomplete else []
     if run.missing:
-        entries, names = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
+        entries, lost = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
         found.append(
-            Caution("Missing", f"This run did not cover {names} ({entries} of the baseline). {HOW_TO_DROP}")
+            Caution("Missing", f"This run did not cover {lost} ({entries} of the baseline). {HOW_TO_DROP}")
         )
     if run.unused_limits:
         limits = counted(len(run.unused_limits), "limit")
         found.append(Caution("Not checked", f"{limits} covered no case that ran. See the list below."))
-    for source, count in _unmeasured(results).items():
+    names, weak = case_names(results), weakly_checked(results)
+    for words, title, meaning in _WEAKNESSES:
+        if cases := [names[at] for at, word in weak.items() if word in words]:
+            found.append(Caution(title, f"{first_names(cases)}: {meaning}"))
+    for source, count in unmeasured(results).items():
         meaning = _SOURCES.get(source, "Not measured here.")
         found.append(
             Caution("Not measured", f"{count} of {counted(len(results), 'case')}: {source}. {meaning}")
@@ -99,24 +89,20 @@ def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     return found
 
 
-def _unmeasured(results: Sequence[Result]) -> Counter[str]:
-    return Counter(result.source for result in results if result.source != "measured")
-
-
-def _tallied(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
-
-
 def tiles(results: Sequence[Result], found: Sequence[Change]) -> list[Tile]:
     """A count of the checks, then the most important change in throughput, in accuracy and in latency."""
-    verdicts: Counter[str] = Counter(check.verdict for result in results for check in result.checks)
+    verdicts = check_counts(results)
     tones = {tone_of(verdict) for verdict in verdicts}
     tone: Tone = "bad" if "bad" in tones else "unsure" if "unsure" in tones else "good"
-    passed = f"{verdicts['ok'] + verdicts['improved']} of {verdicts.total()}"
-    shown = [Tile("Checks that passed", passed, _tallied(verdicts), tone)] if verdicts else []
+    passed = f"{sum(verdicts[word] for word in _PASSING)} of {verdicts.total()}"
+    shown = [Tile("Checks that passed", passed, tallied(verdicts), tone)] if verdicts else []
     for subject, (first, *_) in by_subject(found).items():
-        detail, tone = f"{first.check.metric} {first.check.verdict}", tone_of(first.check.verdict, "plain")
-        shown.append(Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label))
+        if not first.check.unchanged:
+            word = first.verdict.lower()
+            detail, tone = f"{first.check.metric} {word}", tone_of(word, "plain")
+            shown.append(
+                Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label)
+            )
     return shown
 
 
@@ -194,7 +180,7 @@ def _verdict(result: Result) -> Cell:
         return Cell(verdict, "bad")
     if result.source != "measured":
         return Cell(verdict, "unsure")
-    return Cell(verdict, tone_of(verdict, "good" if verdict == "ok" else "muted"))
+    return Cell(verdict, tone_of(verdict, "good" if verdict in ("ok", strength.UNCHANGED) else "muted"))
 
 
 def _setup(case: CaseRow, with_model: bool, with_place: bool) -> str:
@@ -212,6 +198,6 @@ def _value_cell(result: Result, metric: str) -> Cell:
     text, mark = value_and_marks(result, metric)
     check = changes.main_check(result, metric)
     change = None
-    if check and check.change and changes.is_shown(check, result):
-        change = Cell(changes.amount(check, result), tone_of(check.verdict))
+    if check and check.change and not check.unchanged and changes.is_shown(check, result):
+        change = Cell(changes.amount(check, result), tone_of(strength.of_check(check, result)))
     return Cell(text, _MARK_TONES.get(mark[-1:], "plain"), mark, change)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -12,7 +13,15 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from pytest_infer.reports.pages.document import COLOURS, Bars, ChangeChart, Chart, Curves, LatencyChart
+from pytest_infer.reports.pages.document import (
+    COLOURS,
+    Bars,
+    ChangeChart,
+    Chart,
+    Curves,
+    HistoryChart,
+    LatencyChart,
+)
 from pytest_infer.wording import printable
 
 WIDTH_IN = 5.2
@@ -20,6 +29,7 @@ _HEIGHT_IN = 2.6
 _ROW_IN = 0.18
 _FRAME_IN = 0.95
 _MAX_BATCH_TICKS = 10
+_MAX_RUN_TICKS = 30
 _LINEAR_SPAN = 20
 # Each series also has its own marker, for print and for those who cannot tell the colours apart.
 _PALETTE = ("#2563c9", "#e08a00", "#0e9384", "#8b5cf6", "#d9569b", "#4aa8d8", "#7a5c3e", "#475467")
@@ -66,10 +76,14 @@ def draw(chart: Chart, form: Literal["svg", "png"], text: _Text = printable) -> 
             _changes(axes, chart, text)
         elif isinstance(chart, Bars):
             _bars(axes, chart, text)
+        elif isinstance(chart, HistoryChart):
+            _history(axes, chart, text)
         handles, labels = axes.get_legend_handles_labels()
         if isinstance(chart, Curves):
             # These are not given to plot(), which drops a label that starts with an underscore.
             labels = [text(series.label) for series in chart.series]
+        elif isinstance(chart, HistoryChart):
+            labels = [text(line.label) for line in chart.lines] + labels[len(chart.lines) :]
         if labels:
             figure.legend(
                 handles, labels, loc="outside upper left", ncols=_legend_columns(labels), handlelength=1.6
@@ -86,7 +100,7 @@ def height_in(chart: Chart) -> float:
     if isinstance(chart, Curves):
         labels = [series.label for series in chart.series]
         return _HEIGHT_IN + _ROW_IN * ((len(labels) - 1) // _legend_columns(labels))
-    return _HEIGHT_IN
+    return _HEIGHT_IN + (3 * _ROW_IN if isinstance(chart, HistoryChart) else 0)
 
 
 def _legend_columns(labels: Sequence[str]) -> int:
@@ -97,7 +111,7 @@ def _legend_columns(labels: Sequence[str]) -> int:
 def _curves(axes: Axes, chart: Curves, text: _Text) -> None:
     for series in chart.series:
         colour, (xs, ys) = _PALETTE[series.colour], zip(*series.points, strict=True)
-        line = "-" if chart.by_batch else ""
+        line = "-" if chart.by_count else ""
         axes.plot(xs, ys, color=colour, marker=_MARKERS[series.colour], linestyle=line, label="series")
         if series.tops:
             axes.plot(
@@ -108,7 +122,7 @@ def _curves(axes: Axes, chart: Curves, text: _Text) -> None:
             axes.annotate(series.tag, series.points[-1], place, textcoords="offset points", color=colour)
     axes.set_ylabel(text(chart.y_label))
     points = [point for series in chart.series for point in series.points + series.tops]
-    if not chart.by_batch:
+    if not chart.by_count:
         axes.margins(0.1, 0.25)
         _scale(axes, axes.xaxis, [x for x, _ in points])
         return
@@ -158,7 +172,7 @@ def _changes(axes: Axes, chart: ChangeChart, text: _Text) -> None:
         axes.plot([], [], color=COLOURS["muted"], linewidth=5, alpha=0.35, label="interval")
     if allowed := [(row.allowed, y) for y, row in enumerate(chart.rows) if row.allowed is not None]:
         xs, ys = zip(*allowed, strict=True)
-        axes.plot(xs, ys, "|", color=COLOURS["plain"], markersize=9, markeredgewidth=1.2, label="tolerance")
+        axes.plot(xs, ys, "|", color=COLOURS["plain"], markersize=9, markeredgewidth=1.2, label="allowed")
     axes.margins(x=0.08)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
     scale, unit = (100, "%") if chart.relative else (1, "")
@@ -171,6 +185,25 @@ def _name_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(visible=False, axis="y")
+
+
+def _history(axes: Axes, chart: HistoryChart, text: _Text) -> None:
+    for index, line in enumerate(chart.lines):
+        points = [point for stretch in line.stretches for point in (*stretch, (math.nan, math.nan))]
+        look: dict[str, Any] = {"color": _PALETTE[index], "marker": _MARKERS[index], "markersize": 3}
+        axes.plot(*zip(*points, strict=True), linewidth=1.1, label="series", **look)
+    if failures := [point for line in chart.lines for point in line.failures]:
+        ring: dict[str, Any] = {"color": COLOURS["bad"], "markerfacecolor": "none", "markersize": 9}
+        axes.plot(*zip(*failures, strict=True), "o", label="failed", **ring)
+    # The latest run always has its label.
+    ticks = range(len(chart.runs) - 1, -1, -math.ceil(len(chart.runs) / _MAX_RUN_TICKS))
+    axes.set_xticks(ticks, [text(chart.runs[at]) for at in ticks], rotation=90, fontsize=7)
+    axes.set_xlim(-0.6, len(chart.runs) - 0.4)
+    axes.set_ylabel(text(chart.y_label))
+    axes.margins(y=0.12)
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.7g}"))
+    axes.grid(visible=False, axis="x")
 
 
 def _bars(axes: Axes, chart: Bars, text: _Text) -> None:

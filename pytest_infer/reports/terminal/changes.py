@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+
 from pytest_infer.reports import changes
-from pytest_infer.reports.rows import (
-    case_names,
-)
+from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal.footnotes import wrapped
-from pytest_infer.reports.terminal.table import TextColumn, format_table
+from pytest_infer.reports.terminal.table import TextColumn, format_table, width_of
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.wording import printable
@@ -16,6 +16,7 @@ _HEADERS = {
     "metric": "left",
     "check": "left",
     "change": "right",
+    "allowed": "right",
     "interval": "right",
     "resolved": "right",
     "verdict": "left",
@@ -23,20 +24,28 @@ _HEADERS = {
 
 
 def render(run: Run, width: int) -> list[str]:
-    names, rows = [], []
+    names, shown = [], []
     for name, result in zip(case_names(run.results), run.results, strict=True):
         for position, check in enumerate(changes.shown_checks(result)):
             names.append("" if position else name)
-            rows.append(_cells(check, result))
+            shown.append((check, result))
+    if not shown:
+        return []
+    cells = zip(*(_cells(*each) for each in shown), strict=True)
     columns = [
-        TextColumn(header, list(cells), align)
-        for (header, align), cells in zip(_HEADERS.items(), zip(*rows, strict=True), strict=False)
-        if any(cells)
+        TextColumn(header, list(own), align)
+        for (header, align), own in zip(_HEADERS.items(), cells, strict=True)
+        if any(own)
     ]
-    legend = (
-        wrapped(changes.RESOLVED_LEGEND, width) if any(each.header == "resolved" for each in columns) else []
-    )
-    return ["", *format_table(names, columns, width), *legend] if rows else []
+    if width_of(columns) + max(map(len, names)) <= width:
+        lines = format_table(names, columns, width)
+    else:
+        # A folded name is hard to read beside several rows, so it gets a line of its own.
+        head, rule, *body = format_table(columns[0].cells, columns[1:], sys.maxsize, "metric")
+        lines = [f"  {head}", f"  {rule}"]
+        for name, line in zip(names, body, strict=False):
+            lines += [*wrapped(name, width), f"  {line}"]
+    return ["", *lines, *(line for text in changes.legend(shown) for line in wrapped(text, width))]
 
 
 def _cells(check: Check, result: Result) -> list[str]:
@@ -44,7 +53,8 @@ def _cells(check: Check, result: Result) -> list[str]:
         printable(check.metric),
         check.kind,
         changes.amount(check, result),
+        changes.allowed(check, result),
         changes.interval(check),
         changes.resolved(check),
-        changes.verdict(check),
+        changes.verdict(check, result),
     ]

@@ -1,23 +1,27 @@
-"""The lines under the table: remarks, unused limits, a count of the checks, and an early end."""
+"""The lines around the tables: notes before them, and after them whatever bears on the verdict."""
 
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
 
-from pytest_infer.reports.remarks import HOW_TO_DROP, remarks_on
+from pytest_infer.reports.headline import tallied
+from pytest_infer.reports.remarks import HOW_TO_DROP, check_counts, remarks_on
 from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
 
+def notes(run: Run, width: int) -> list[str]:
+    """Most of these come on every run, so they go where they cannot push the verdict off the screen."""
+    lines = [f"note: {text} ({cases})" for kind, text, cases in remarks_on(run) if kind == "note"]
+    return [part for line in lines for part in wrapped(line, width)] + [""] * bool(lines)
+
+
 def render(run: Run, width: int) -> list[str]:
-    lines = [f"{kind}: {text} ({cases})" for kind, text, cases in remarks_on(run)]
+    lines = [f"{kind}: {text} ({cases})" for kind, text, cases in remarks_on(run) if kind != "note"]
     lines += [HOW_TO_DROP] if run.missing else []
     lines += [f"limit covered no case that ran: {limit}" for limit in run.unused_limits]
-    counts = Counter(check.verdict for result in run.results for check in result.checks)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
-    lines += [f"checks: {tally}"] if tally else []
-    return [part for line in lines for part in wrapped(line, width)]
+    lines += [f"checks: {tallied(counts)}"] if (counts := check_counts(run.results)) else []
+    return [""] * bool(lines) + [part for line in lines for part in wrapped(line, width)]
 
 
 def incomplete(run: Run, width: int) -> list[str]:

@@ -25,7 +25,7 @@ def render(run: Run, width: int) -> list[str]:
     lines = [line for case in profiled[:_SHOWN_CASES] for line in ["", *_profile(case, width)]]
     if (more := len(profiled) - _SHOWN_CASES) > 0:
         lines += wrapped(f"The layers of {counted(more, 'more case')} are in a .json report.", width)
-    return [*lines, ""] if lines else []
+    return lines
 
 
 def _profile(case: CaseRow, width: int) -> list[str]:

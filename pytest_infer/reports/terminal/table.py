@@ -51,7 +51,7 @@ def render(run: Run, width: int) -> list[str]:
         names, columns = [name for name, _ in section], _columns(section)
         marks.update(mark for column in columns for cell in column.cells for mark in cell[-2:])
         # Long names are wrapped before columns are split, since one table is easier to read than two.
-        fits = _width(columns) + _MIN_CASE_WIDTH <= width
+        fits = width_of(columns) + _MIN_CASE_WIDTH <= width
         for group in [columns] if fits else _split(columns, width - _case_width(section, width)):
             lines += ["", *format_table(names, group, width)]
     legend = [f"{mark} {meaning}" for mark, meaning in LEGEND.items() if mark in marks]
@@ -63,14 +63,14 @@ def _fit_together(first: list[_Row], second: list[_Row], width: int) -> bool:
     # Checking only the section's first and last rows keeps the time linear with thousands of tests.
     rows = first[:_SAMPLED_ROWS] + first[-_SAMPLED_ROWS:] + second
     headers = [[column.header for column in _columns(each)] for each in (rows[: -len(second)], second)]
-    return headers[0] == headers[1] or _case_width(rows, width) + _width(_columns(rows)) <= width
+    return headers[0] == headers[1] or _case_width(rows, width) + width_of(_columns(rows)) <= width
 
 
 def _case_width(rows: list[_Row], width: int) -> int:
     return min(max(len(name) for name, _ in rows), max(_MIN_CASE_WIDTH, width * 2 // 5))
 
 
-def _width(columns: list[TextColumn]) -> int:
+def width_of(columns: list[TextColumn]) -> int:
     return sum(max(map(len, [column.header, *column.cells])) + _GAP for column in columns)
 
 
@@ -89,14 +89,14 @@ def _split(columns: list[TextColumn], room: int) -> list[list[TextColumn]]:
     *others, verdict = columns
     groups = [[verdict]]
     for column in others:
-        if _width([*groups[-1], column]) > room:
+        if width_of([*groups[-1], column]) > room:
             groups.append([])
         groups[-1].append(column)
     return [[*groups[0][1:], verdict], *groups[1:]]
 
 
 def format_table(names: list[str], columns: list[TextColumn], width: int, header: str = "case") -> list[str]:
-    room = max(_MIN_CASE_WIDTH, width - _width(columns))
+    room = max(_MIN_CASE_WIDTH, width - width_of(columns))
     rows = [
         [_folded(name, room), *cells]
         for name, *cells in zip(names, *(column.cells for column in columns), strict=True)

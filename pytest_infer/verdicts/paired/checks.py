@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,7 +12,17 @@ from pytest_infer.verdicts.paired.intervals import CONFIDENCE, Interval
 from pytest_infer.verdicts.paired.tail import TailFinding
 from pytest_infer.verdicts.paired.trial import TokenTrial, Trial
 from pytest_infer.verdicts.paired.typical import Finding
-from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
+from pytest_infer.verdicts.tolerances import (
+    Tolerances,
+    allowance,
+    allowed_change,
+    explained,
+    flag_advice,
+    marker_advice,
+    passing_change,
+    rounded_up_percent,
+)
+from pytest_infer.wording import percent
 
 # A tail differs from run to run, so the tolerance that is advised leaves room.
 _TAIL_MARGIN = 1.25
@@ -75,14 +84,15 @@ def token_checks(
         return list(checks.values())
     (other,) = checks.keys() - {red[0]}
     state = "is not settled" if checks[other].verdict == "inconclusive" else "did not get slower"
-    remark = f"{_TOKEN_SUBJECTS[other].capitalize()} {state} ({found[other].interval.ratio - 1:+.1%})."
-    checks[red[0]] = replace(checks[red[0]], message=f"{checks[red[0]].message}\n  {remark}")
+    remark = f"{_TOKEN_SUBJECTS[other].capitalize()} {state} ({percent(found[other].interval.ratio - 1)})."
+    checks[red[0]] = explained(checks[red[0]], [remark])
     # Pairing stops at a regression, so the other part is left open only for lack of pairs.
     return [check for check in checks.values() if check.verdict != "inconclusive"]
 
 
 def progress(seen: Interval) -> str:
-    return f"{seen.ratio - 1:+.1%} ({seen.low - 1:+.1%} to {seen.high - 1:+.1%}) after {_pairs(seen.pairs)}"
+    rate, low, high = (percent(1 / ratio - 1) for ratio in (seen.ratio, seen.high, seen.low))
+    return f"speed {rate} ({low} to {high}) after {_pairs(seen.pairs)}"
 
 
 def _typical_check(
@@ -93,26 +103,14 @@ def _typical_check(
     tolerance: float,
     tolerances: Tolerances,
 ) -> Check:
-    name, seen, message = measured.name(metric), finding.interval, None
+    name, seen = measured.name(metric), finding.interval
     ratios = (
         (1 / seen.ratio, 1 / seen.high, 1 / seen.low)
         if metric == "qps"
         else (seen.ratio, seen.low, seen.high)
     )
     change, low, high = (ratio - 1 for ratio in ratios)
-    slowdown = (
-        f"{subject} takes {seen.ratio - 1:+.1%} against the baseline's model ({CONFIDENCE:.0%} "
-        f"interval {seen.low - 1:+.1%} to {seen.high - 1:+.1%}, {_pairs(seen.pairs)} of loads)"
-    )
-    if finding.verdict == "regressed":
-        message = _regressed(name, slowdown, tolerance, seen.high, "--infer-tolerance", tolerances)
-    elif finding.verdict == "inconclusive":
-        visible = max((1 + tolerance) * seen.ratio / seen.low, seen.ratio) - 1
-        message = (
-            f"{name} is not settled: {slowdown}. The smallest slowdown that could have been seen is "
-            f"{visible:.1%}; raise --infer-max-duration or --infer-tolerance"
-        )
-    return Check(
+    check = Check(
         metric=name,
         kind="paired",
         verdict=finding.verdict,
@@ -121,27 +119,25 @@ def _typical_check(
         high=high,
         tolerance=tolerance,
         pairs=seen.pairs,
-        message=message,
     )
+    evidence = f"{CONFIDENCE:.0%} interval {percent(low)} to {percent(high)}, {_pairs(seen.pairs)} of loads"
+    if finding.verdict == "regressed":
+        return _regressed(check, subject, evidence, seen.high, "--infer-tolerance", tolerances)
+    if finding.verdict != "inconclusive":
+        return check
+    visible = max((1 + tolerance) * seen.ratio / seen.low, seen.ratio) - 1
+    message = (
+        f"{name} is not settled: {percent(change)} against the baseline ({evidence}). The smallest change "
+        f"that could have failed is {percent(allowed_change(metric, visible))}; raise --infer-max-duration "
+        "or --infer-tolerance"
+    )
+    return replace(check, message=message)
 
 
 def _tail_check(
     name: str, subject: str, found: TailFinding, tolerance: float, tolerances: Tolerances
 ) -> Check:
-    flag, message = "--infer-tail-tolerance", None
-    least = "" if found.low is None else f"at least {found.low - 1:+.1%}, "
-    slowdown = (
-        f"{subject} takes {found.ratio - 1:+.1%} against the baseline's model "
-        f"({least}{_pairs(found.pairs)} of loads)"
-    )
-    if found.verdict == "regressed":
-        message = _regressed(name, slowdown, tolerance, found.ratio * _TAIL_MARGIN, flag, tolerances)
-    elif found.verdict == "inconclusive":
-        message = (
-            f"{name} is not settled: {slowdown}, and there were too few slow calls to tell stalls from "
-            f"noise; raise --infer-max-duration or {flag}"
-        )
-    return Check(
+    check = Check(
         metric=name,
         kind="paired",
         verdict=found.verdict,
@@ -150,16 +146,36 @@ def _tail_check(
         tolerance=tolerance,
         pairs=found.pairs,
         calls=found.calls,
-        message=message,
     )
+    flag, least = (
+        "--infer-tail-tolerance",
+        "" if found.low is None else f"at least {percent(found.low - 1)}, ",
+    )
+    evidence = f"{least}{_pairs(found.pairs)} of loads"
+    if found.verdict == "regressed":
+        return _regressed(check, subject, evidence, found.ratio * _TAIL_MARGIN, flag, tolerances)
+    if found.verdict != "inconclusive":
+        return check
+    message = (
+        f"{name} is not settled: {percent(found.ratio - 1)} against the baseline ({evidence}), and there "
+        f"were too few slow calls to tell stalls from noise; raise --infer-max-duration or {flag}"
+    )
+    return replace(check, message=message)
 
 
-def _regressed(name: str, slowdown: str, tolerance: float, high: float, flag: str, given: Tolerances) -> str:
-    passing = f"{math.ceil((high - 1) * 100)}%"
-    advice = (
-        marker_advice(name, f'"{passing}"') if name in given.by_metric else f"{flag}={passing} would pass."
-    )
-    return f"{name} regressed: {slowdown}, and {tolerance * 100:g}% is allowed. {advice}"
+def _regressed(check: Check, subject: str, evidence: str, high: float, flag: str, given: Tolerances) -> Check:
+    """The tolerance that is advised leaves the usual room above the change, so that it settles quickly."""
+    name, slowdown = check.metric, high * (1 + Tolerances.paired) - 1
+    passing = passing_change(name, slowdown)
+    lines = [
+        f"{name} regressed: {percent(check.change or 0)} against the baseline, and "
+        f"{allowance(name, check.tolerance or 0)}.",
+        f"{subject.capitalize()} got slower, with both sides timed in turns ({evidence}).",
+        marker_advice(name, passing)
+        if name in given.by_metric
+        else flag_advice(flag, rounded_up_percent(slowdown)),
+    ]
+    return replace(check, passing=passing, message="\n  ".join(lines))
 
 
 def _pairs(count: int) -> str:

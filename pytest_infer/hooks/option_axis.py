@@ -1,0 +1,106 @@
+"""Expands a test's options into the sets that its cases run with, and names each set for an id."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pytest_infer import settings
+from pytest_infer.backends import registry
+from pytest_infer.errors import InputError
+from pytest_infer.settings import Settings
+
+_MAX_SETS = 256
+_MAX_LABEL_CHARS = 24
+# One value of these may itself be a list.
+_LISTS = ("custom_ops", "ignore_ops")
+# One value of these may hold a comma: they are passed on to a runtime, or are paths or names.
+_FREE_TEXT = (
+    *("session.*", "optimization.*", "mlas.*", "provider.*", "delegate.*"),
+    *("config", "delegate", "model", "provider_library", "signature", "*_dir", "*_path"),
+)
+
+
+@dataclass(frozen=True)
+class OptionSet:
+    """The options of one case."""
+
+    options: Mapping[str, Any]
+    """They include those that are addressed to other backends, which `compare()` may need."""
+    labels: tuple[str, ...]
+    """Its parts of the id. There are none if the test has only one set."""
+
+
+def option_sets(run: Settings, backend: str) -> list[OptionSet]:
+    by_own: dict[str, Mapping[str, Any]] = {}
+    for options in run.option_sets or [run.options]:
+        choices = {key: _values(backend, key, value) for key, value in options.items()}
+        for values in itertools.product(*choices.values()):
+            chosen = dict(zip(choices, values, strict=True))
+            by_own.setdefault(
+                json.dumps(_as_labels(settings.options_for(backend, chosen)), sort_keys=True), chosen
+            )
+            if len(by_own) > _MAX_SETS:
+                raise InputError(
+                    f"The options make more than {_MAX_SETS} cases of one test. Sweep fewer values."
+                )
+    labels: list[dict[str, str]] = list(map(json.loads, by_own))
+    swept = {key for each in labels for key in each if any(other.get(key) != each[key] for other in labels)}
+    return [
+        OptionSet(options, tuple(own[key] for key in own if key in swept) or ("default",) * bool(swept))
+        for options, own in zip(by_own.values(), labels, strict=True)
+    ]
+
+
+def is_among(value: object, backend: str, key: str, given: object) -> bool:
+    """True if an option that was given so has a case with this value."""
+    return value in _values(backend, key, given)
+
+
+def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
+    """A list has always reached a `.py` model or a user's backend whole, so there it is one value."""
+    owner, _, key = addressed_key.rpartition(":")
+    if (owner and settings.name(owner) != backend) or not _takes_one_value(backend, key):
+        return [value]
+    if isinstance(value, str):
+        listed = re.fullmatch(r"\[(.*)]", value)
+        if not listed and ("," not in value or any(fnmatchcase(key.lower(), each) for each in _FREE_TEXT)):
+            return [value]
+        words = (word.strip(" \"'") for word in (listed[1] if listed else value).split(","))
+        value = [settings.assignments([f"value={word}"])["value"] for word in words if word]
+    if value == []:
+        raise InputError(f"The option {key} has an empty list, so nothing would run. Give it a value.")
+    return value if isinstance(value, list) else [value]
+
+
+def _takes_one_value(backend: str, key: str) -> bool:
+    if key in _LISTS or backend in registry.PYTHON or not registry.is_built_in(backend):
+        return False
+    if backend != "cpu":
+        return True
+    # A fixture's model is planned for `cpu`, and may turn out to be a `.py` model with options of its own.
+    from pytest_infer.backends.onnxruntime.engine import SESSION_PARSERS
+
+    return key.startswith("compile") or any(fnmatchcase(key, each) for each in SESSION_PARSERS)
+
+
+def _as_labels(options: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: f"{_for_an_id(key, 40)}={_for_an_id(value, _MAX_LABEL_CHARS)}" for key, value in options.items()
+    }
+
+
+def _for_an_id(value: object, most_chars: int) -> str:
+    """A value that is long, or that a shell would need quoted, is shortened and gets a digest."""
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    plain = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text)
+    if plain == text and len(text) <= most_chars:
+        return text
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
+    return f"{plain.strip('_')[len(digest) + 1 - most_chars :]}_{digest}"

@@ -1,0 +1,115 @@
+"""Puts many runs in order, and follows each case's metrics through them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_infer.results.run import Run
+from pytest_infer.results.schema import FAILING, Result
+
+_SCORES_A_CASE = 2
+
+
+@dataclass(frozen=True)
+class Value:
+    """One metric of one case in one run."""
+
+    position: int
+    value: float
+    failed: bool
+    conditions: object
+    """Values can be compared only where this is equal: a timing's machine and inputs, or a score's data."""
+
+
+@dataclass
+class Track:
+    """One metric of one case, through the runs that measured it."""
+
+    metric: str
+    latest: Result
+    values: list[Value] = field(default_factory=list)
+
+    @property
+    def stretches(self) -> list[list[Value]]:
+        """The values, cut wherever the conditions changed."""
+        found: list[list[Value]] = []
+        for value in self.values:
+            if not found or found[-1][-1].conditions != value.conditions:
+                found.append([])
+            found[-1].append(value)
+        return found
+
+
+def with_history(runs: Sequence[Run]) -> Run:
+    """The newest run, with the others before it. Runs that record no time come first, in the order given."""
+    ordered = sorted(
+        runs, key=lambda run: ((run.origin.commit_time or run.origin.time or "")[:19], run.origin.time or "")
+    )
+    joined: list[Run] = []
+    for run in ordered:
+        if joined and _are_shards(joined[-1], run):
+            run = _joined(joined.pop(), run)
+        joined.append(run)
+    return replace(joined[-1], earlier=joined[:-1])
+
+
+def _are_shards(one: Run, other: Run) -> bool:
+    """True for two jobs of one commit that measured other cases."""
+    ours, theirs = ({result.key for result in run.results if result.metrics} for run in (one, other))
+    return (
+        bool(one.origin.commit)
+        and one.origin.short_commit == other.origin.short_commit
+        and ours.isdisjoint(theirs)
+    )
+
+
+def _joined(one: Run, other: Run) -> Run:
+    results = [*one.results, *other.results]
+    ran = {result.key for result in results if result.outcome != "skipped"}
+    return replace(
+        one,
+        results=[each for each in results if each.outcome != "skipped" or each.key not in ran],
+        missing=[entry for entry in (*one.missing, *other.missing) if entry.key not in ran],
+        unused_limits=sorted(
+            {*one.unused_limits, *other.unused_limits} - {*one.used_limits, *other.used_limits}
+        ),
+        used_limits=sorted({*one.used_limits, *other.used_limits}),
+        incomplete=one.incomplete or other.incomplete,
+    )
+
+
+def tracks(run: Run) -> list[Track]:
+    """A renamed case keeps its track. Another source or target has its own."""
+    found: dict[tuple[object, ...], Track] = {}
+    for position, each in enumerate((*run.earlier, run)):
+        tests = {result.test or result.id for result in each.results}
+        for result in (result for result in each.results if result.outcome != "rerun"):
+            for metric, conditions in _tracked(result):
+                rest = (result.target, result.source, result.worker, result.batch, metric)
+                key = (result.test or result.id, *rest)
+                if (
+                    key not in found
+                    and result.renamed_from not in tests
+                    and (result.renamed_from, *rest) in found
+                ):
+                    found[key] = found.pop((result.renamed_from, *rest))
+                track = found.setdefault(key, Track(metric, result))
+                track.latest = result
+                failed = any(check.metric == metric and check.verdict in FAILING for check in result.checks)
+                track.values.append(Value(position, result.metrics[metric], failed, conditions))
+    return list(found.values())
+
+
+def _tracked(result: Result) -> Iterator[tuple[str, object]]:
+    """Each speed and the leading scores, with their conditions."""
+    timed = () if result.source == "emulated" else result.benchmarks()
+    setup = (sorted(result.machine.items()), result.threads)
+    metrics: dict[str, object] = {
+        each.name(metric): (setup, each.timed_on) for each in timed for metric in each.speed_metrics
+    }
+    scores = [name for name in result.gated_scores if not result.is_emulator_timing(name)]
+    for name in scores[:_SCORES_A_CASE]:
+        data = result.scored_on.get(name, {})
+        metrics[name] = (data.get("dataset_v1") or data.get("dataset"), data.get("samples"))
+    return iter(metrics.items())

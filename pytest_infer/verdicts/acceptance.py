@@ -1,0 +1,74 @@
+"""Accepting a change for one case alone: the line that a commit says it with, and a failure's advice."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_infer import settings
+from pytest_infer.errors import InputError
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts.tolerances import require_sensible
+
+_TRAILER = "Infer-Accept:"
+_LINE = re.compile(rf"(?im)^[ \t*-]*{_TRAILER}(.*)$")
+_VALUES_THEN_TEST = re.compile(r"((?:[^\s=:]+=\S+ +)+)([^=]+::.+)")
+
+
+@dataclass(frozen=True)
+class Acceptances:
+    """What the commits of a change accept. Get one from `Acceptances.in_messages`."""
+
+    by_test: Mapping[str, Mapping[str, str]]
+    """The tolerances by metric, for a case's id or for a whole test's."""
+    problems: Sequence[str]
+
+    @classmethod
+    def in_messages(cls, messages: str) -> Acceptances:
+        """A faulty line is no error, since only rewriting the history could take it back."""
+        by_test: dict[str, dict[str, str]] = {}
+        problems = []
+        for line in map(str.strip, _LINE.findall(messages)):
+            try:
+                if not (match := _VALUES_THEN_TEST.fullmatch(line)):
+                    raise InputError(
+                        f"Write it as in `{_TRAILER} qps=-20% test_net.py::test_net[cpu-fp32-b1]`."
+                    )
+                values = dict(word.split("=", 1) for word in match[1].split())
+                require_sensible(settings.checked(settings.tolerances, values, "Its tolerance"))
+                by_test.setdefault(match[2], {}).update(values)
+            except InputError as error:
+                problems.append(f"a commit's line `{_TRAILER} {line:.200}` accepts nothing. {error}")
+        return cls(by_test, problems)
+
+    def of(self, test: str) -> dict[str, str]:
+        return {**self.by_test.get(test.partition("[")[0], {}), **self.by_test.get(test, {})}
+
+
+def by_commit(result: Result, regressions: Sequence[Check]) -> str:
+    """The advice in a run against a revision. Once the change is merged, its commits accept nothing more."""
+    values = {check.metric: check.passing for check in regressions}
+    if not all(value and not re.search(r"[\s=:]", metric) for metric, value in values.items()):
+        return "If that is intended, deselect this case for this one change, and merge it."
+    line = " ".join([_TRAILER, *(f"{metric}={value}" for metric, value in values.items()), str(result.test)])
+    return (
+        "To accept that for this case alone, and only in this change, add a commit that says so:\n"
+        f"  git commit --allow-empty -m {shlex.quote(line)}"
+    )
+
+
+def by_saving(command: Sequence[str]) -> str:
+    """The advice in a run against a saved baseline."""
+    return f"To accept that for this case alone, save it again:\n  {shlex.join(command)}"
+
+
+def by_limit(result: Result, markers: Sequence[str]) -> str:
+    """The advice for a breach. `markers` describe those that hold the limits."""
+    places = " and ".join(dict.fromkeys(text.rpartition(" on ")[2] for text in markers))
+    axes = {"backend": result.backend, "precision": result.precision, "batch": result.batch}
+    axes |= {"threads": result.threads} if f"t{result.threads}" in result.swept else {}
+    own = ", ".join(f"{name}={value!r}" for name, value in axes.items() if value).replace("'", '"')
+    alone = f" For this case alone, split that marker by its selectors: {own}." if own else ""
+    return f"To accept that, change the limit in the infer_limits marker on {places}.{alone}"

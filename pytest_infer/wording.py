@@ -37,4 +37,4 @@ def percent(share: float) -> str:
 
 def signed(change: float) -> str:
     """An absolute change, as every message and report writes it."""
-    return f"{change:+.4g}"
+    return f"{change:+.4g}" if change else "0"

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends import registry
-from pytest_infer.backends.protocol import Arrays, Case, Tensor
+from pytest_infer.backends.protocol import Case, Tensor
 from pytest_infer.child.server import Ask, Message
 from pytest_infer.datasets import examples
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import Allocator, Place
 from pytest_infer.engine import binding
+from pytest_infer.engine.calibration import Calibrator
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import request
@@ -37,8 +38,6 @@ from pytest_infer.settings import Settings
 
 if TYPE_CHECKING:
     from pytest_infer.engine.boards.board import Board
-
-CALIBRATION_SAMPLES = 64
 
 
 class Runner:
@@ -164,7 +163,14 @@ class Runner:
         answer = partial(self._answer, spec, signature, notes)
         board = self._board(spec)
         if board and purpose == "build":
-            built = self._build_on(board, backend, spec, job, answer)
+            # This machine may lack the case's runtime, and backend python needs none.
+            here = partial(self._request_build, self.session.pool, "python", purpose, spec)
+            built = board.build(
+                job,
+                answer,
+                here,
+                lambda pool, *rest: self._request_build(pool, backend, purpose, spec, *rest),
+            )
         else:
             job |= {"cpus": []} if board else {}
             built = self._request_build(self.session.pool, backend, purpose, spec, job, answer)
@@ -190,27 +196,6 @@ class Runner:
             return dict(request(connection, job, f"building {spec}", self.settings.build_limit_s, answer))
         finally:
             pool.give_back(connection)
-
-    def _build_on(self, board: Board, backend: str, spec: CaseSpec, job: Message, answer: Ask) -> Message:
-        """The board compiles. What it asks for is made here and sent to it, and its build is fetched."""
-
-        def answer_board(question: Message) -> Message:
-            if "step" not in question:
-                calibration = answer(question)
-                return calibration | {"path": board.send_data(Path(calibration["path"]))}
-            # This machine may lack the case's runtime, and backend python needs none.
-            step = job | {"step": question, "cpus": []}
-            made = self._request_build(self.session.pool, "python", "build", spec, step, answer)
-            return (
-                made | {"path": board.send(Path(made["path"]), Environment()).path}
-                if "path" in made
-                else made
-            )
-
-        sent = board.send(Path(job["model"]), Environment())
-        theirs = job | {"model": sent.path, "on_board": True}
-        built = self._request_build(sent.pool, backend, "build", spec, theirs, answer_board)
-        return built | {"path": board.transfer.fetch(built["path"])}
 
     def load(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """A fresh engine, whose inputs suit the spec's batch size and shapes.
@@ -302,47 +287,11 @@ class Runner:
         if "claim" in question:
             self.session.claim(question["claim"])
             return {}
-        tensors, size = [Tensor(**item) for item in question["inputs"]], question["batch"]
-        axes = _axes_of(spec, signature, tensors, None)
-        size = 1 if axes.is_unbatched else size
-        dataset, count = self._calibration, None
-        if dataset is None:
-            dataset, count = self.dataset, CALIBRATION_SAMPLES
-        if dataset is None:
-            notes.append(
-                "calibrated on the test's inputs alone, which serves for timing; "
-                "for answers that count, give the infer marker calibration= or dataset="
-            )
-            return self.session.calibration(None, "", self._inputs_for_calibration(spec, tensors, axes, size))
-        samples = self._open(dataset)
-        if count is not None:
-            notes.append(
-                f"calibrated on {min(count, len(samples))} samples of the dataset that is also scored; "
-                "calibration= keeps them apart"
-            )
-        batches = (
-            binding.bind_samples(each, tensors, axes) for each in samples.batches(samples.subset(count), size)
+        tensors = [Tensor(**item) for item in question["inputs"]]
+        calibrator = Calibrator(self.session, self._open, self._calibration, self.dataset, self.given_inputs)
+        return calibrator.data(
+            spec, tensors, _axes_of(spec, signature, tensors, None), question["batch"], notes
         )
-        return self.session.calibration(samples, repr((count, tensors, size, axes)), batches)
-
-    def _inputs_for_calibration(
-        self, spec: CaseSpec, tensors: Sequence[Tensor], axes: batch_axes.BatchAxes, size: int
-    ) -> list[Arrays]:
-        if self.given_inputs is not None:
-            given = (binding.bind(each, None) for each in examples.batches_in(self.given_inputs))
-            names = [tensor.name for tensor in tensors]
-            given = (
-                dict(zip(names, e.values(), strict=True)) if len(e) == len(names) == 1 else e for e in given
-            )
-            return [binding.bind(binding.some_samples(each, axes, 0, size), tensors) for each in given]
-        shapes = spec.model.shapes
-        try:
-            return [binding.random_inputs(binding.sized(tensors, shapes, axes), shapes, axes, size)]
-        except InputError:
-            raise InputError(
-                "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "
-                'or give a quantised file with Model(variants={"int8": ...}).'
-            ) from None
 
     def _place(self, spec: CaseSpec) -> Place:
         # A reference takes no lease: it is not timed, and a test that holds a board could wait for ever.

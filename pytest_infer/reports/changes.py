@@ -13,7 +13,7 @@ from pytest_infer.wording import figure, percent, signed
 
 _LEGEND = {
     "paired": "paired: both sides were timed in turns, which shows small changes",
-    "stored": "stored: a timing against the saved one, so only a large change counts",
+    "stored": "stored: against the saved timing, which varies with the machine, so only a large change fails",
     strength.LOOSE: "loose: no paired check stands beside it",
     strength.UNCHANGED: "unchanged: the model and its runtime are the baseline's, so any change is noise",
     strength.ACCEPTED: "accepted: a commit of this change allows it",
@@ -81,7 +81,9 @@ def by_subject(found: Sequence[Change]) -> dict[str, list[Change]]:
         "Throughput": [change for change in found if change.unit == "samples/s"],
         "Accuracy": [change for change in found if change.is_score],
         "Latency": [change for change in found if change.unit == "ms"],
-        "Memory": [c for c in found if c.unit == "MB" and split_label(c.check.metric)[1] != resources.GROWTH],
+        "Memory or size": [
+            c for c in found if c.unit == "MB" and split_label(c.check.metric)[1] != resources.GROWTH
+        ],
     }
     return {subject: group for subject, group in groups.items() if group}
 
@@ -104,6 +106,9 @@ def is_shown(check: Check, result: Result) -> bool:
     """
     if check.change is None or is_echo(check, result):
         return False
+    # If this one is not settled, a remark gives its value with the reason.
+    if check.kind == "stored" and check.verdict not in FAILING and _paired_twin(check, result):
+        return False
     if check.verdict != "ok":
         return True
     if result.kind_of(check.metric) == "resource" and check.metric not in result.better:
@@ -117,21 +122,25 @@ def is_shown(check: Check, result: Result) -> bool:
 
 
 def is_echo(check: Check, result: Result) -> bool:
-    """True for a timing's check that only repeats, with another number, what a better check has found."""
-    if check.kind == "limit" or check.verdict in FAILING or result.kind_of(check.metric) != "timing":
+    """True for a timing's check that only repeats, with another number, a slowdown that another has found."""
+    if (
+        check.kind == "limit"
+        or check.verdict in (*FAILING, "unjudged")
+        or result.kind_of(check.metric) != "timing"
+    ):
         return False
     prefix, plain = split_label(check.metric)
-    for other in result.checks:
-        if other is check or other.kind == "limit":
-            continue
-        is_paired_twin = check.kind == "stored" and other.pairs and other.metric == check.metric
-        if is_paired_twin and (check.verdict != "inconclusive" or other.verdict in FAILING):
-            return True
-        # A slower typical call slows the tail too.
-        is_slower = other.verdict in FAILING or other.metric in result.accepted
-        if is_slower and plain in ("p99_ms", "mean_ms") and other.metric == prefix + "qps":
-            return True
-    return False
+    # A slower typical call slows the tail too.
+    causes = {check.metric, *([prefix + "qps"] if plain in ("p99_ms", "mean_ms") else [])}
+    return any(
+        other.verdict == "regressed" or (other.metric in result.accepted and other.metric != check.metric)
+        for other in result.checks
+        if other.metric in causes
+    )
+
+
+def _paired_twin(check: Check, result: Result) -> bool:
+    return any(other.pairs and other.metric == check.metric for other in result.checks)
 
 
 def amount(check: Check, result: Result) -> str:
@@ -149,6 +158,8 @@ def allowed_change(check: Check, result: Result) -> float | None:
 
 def allowed(check: Check, result: Result) -> str:
     most = allowed_change(check, result)
+    if most is None and check.metric == "model_mb":
+        return "any"
     return "" if most is None else _in_its_unit(most, check, result)
 
 

@@ -23,14 +23,16 @@ def headline(run: Run) -> tuple[str, Outcome]:
     results = [result for result in run.results if result.outcome != "rerun"]
     text, tone = _outcome(results)
     words = Counter(_WORDS[word] for word in weakly_checked(results).values())
-    text += f", {tallied(words)}" * bool(words)
+    text += f" ({tallied(words)})" * bool(words)
     if run.missing:
         text += f", {len(run.missing)} missing"
     # This alone leaves the tone as it is, since a limit may be meant for another job's device.
-    if run.unused_limits:
+    if run.unused_limits and not run.incomplete:
         text += f", {counted(len(run.unused_limits), 'limit')} unused"
     if run.incomplete:
         text = f"Incomplete run: {text[0].lower()}{text[1:]}"
+    if run.earlier:
+        text = f"Latest of {len(run.earlier) + 1} runs: {text[0].lower()}{text[1:]}"
     return text, "unsure" if tone == "good" and (words or run.missing or run.incomplete) else tone
 
 

@@ -38,11 +38,6 @@ def scenario_of(text: str) -> str | None:
     return match[1] if match else None
 
 
-def load_of(text: str) -> str:
-    """What `describe_load` gave."""
-    return text.partition(", ")[2]
-
-
 def shapes_of(text: str) -> list[list[tuple[int, ...]]] | None:
     """Each batch's shapes, or one batch's if all are alike. None for a log's text, which has no shapes."""
     shapes = text.partition(", ")[0]

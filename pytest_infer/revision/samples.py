@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
-from pytest_infer.engine.runner import CALIBRATION_SAMPLES
+from pytest_infer.engine.calibration import CALIBRATION_SAMPLES
 from pytest_infer.measure.batches import timed_indices
 from pytest_infer.storage import frames
 

@@ -54,14 +54,14 @@ def by_commit(result: Result, regressions: Sequence[Check]) -> str:
         return "If that is intended, deselect this case for this one change, and merge it."
     line = " ".join([_TRAILER, *(f"{metric}={value}" for metric, value in values.items()), str(result.test)])
     return (
-        "To accept that for this case alone, and only in this change, add a commit that says so:\n"
+        "To accept the regression for this case alone, and only in this change, add a commit that says so:\n"
         f"  git commit --allow-empty -m {shlex.quote(line)}"
     )
 
 
 def by_saving(command: Sequence[str]) -> str:
     """The advice in a run against a saved baseline."""
-    return f"To accept that for this case alone, save it again:\n  {shlex.join(command)}"
+    return f"To accept the regression for this case alone, save it again:\n  {shlex.join(command)}"
 
 
 def by_limit(result: Result, markers: Sequence[str]) -> str:
@@ -71,4 +71,4 @@ def by_limit(result: Result, markers: Sequence[str]) -> str:
     axes |= {"threads": result.threads} if f"t{result.threads}" in result.swept else {}
     own = ", ".join(f"{name}={value!r}" for name, value in axes.items() if value).replace("'", '"')
     alone = f" For this case alone, split that marker by its selectors: {own}." if own else ""
-    return f"To accept that, change the limit in the infer_limits marker on {places}.{alone}"
+    return f"To accept the breach, change the limit in the infer_limits marker on {places}.{alone}"

@@ -67,9 +67,9 @@ def test_a_breach_says_which_marker_to_change(clocked):
 
 def test_lines_of_commit_messages():
     found = Acceptances.in_messages(
-        "Subject\n\n* infer-accept: qps=20% top1=0.01 a b/t.py::test\r\nInfer-Accept: qps=30% a "
+        "Subject\n\n* infer-accept: qps=20% top1=0.01 a b/t.py::test\r\nInfer-Accept: qps=-30% a "
         "b/t.py::test[cpu-x=1]\nInfer-Accept: t.py::test\nInfer-Accept: qps=3 t.py::other\n"
     )
-    assert found.of("a b/t.py::test[cpu-x=1]") == {"qps": "30%", "top1": "0.01"}
+    assert found.of("a b/t.py::test[cpu-x=1]") == {"qps": "-30%", "top1": "0.01"}
     assert (found.of("a b/t.py::test[cpu]")["qps"], found.of("t.py::other")) == ("20%", {})
     assert len(found.problems) == 2

@@ -150,7 +150,7 @@ def test_real_calls_are_timed_in_slices_and_the_layer_is_named_at_a_smaller_batc
     slow_network(suite.path / "net.onnx", 14)
     run = suite.run("--infer-baseline=base")
     run.assert_outcomes(failed=1)
-    assert "qps regressed: the typical call takes +" in run.text
+    assert "qps regressed: -" in run.text
     assert "(MatMul) added" in run.text
     assert "(profiled at batch 2, to save time)" in run.text
     assert (suite.path / "rounds").read_text()

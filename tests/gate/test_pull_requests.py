@@ -336,7 +336,7 @@ def test_memory_leaks_and_load_time_are_gated(suite, monkeypatch):
     }
     assert all(name in red[name] for name in ("peak_rss_mb", "rss_growth_mb", "load_ms"))
     assert red["allowed"] == []
-    run.stdout.re_match_lines([r".* peak_rss_mb +stored +\+\d+% +ok"])
+    run.stdout.re_match_lines([r".* peak_rss_mb +stored +\+\d+% +\+\d+% +ok"])
     assert "no paired check was made" in run.text
 
 

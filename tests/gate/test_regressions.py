@@ -45,7 +45,7 @@ def test_each_kind_of_change_gets_its_verdict(clocked, workers):
     # Either of two entries could be its predecessor, so neither is.
     assert run.verdicts["added"] == {STORED: "new"}
     assert [entry["model"] for entry in run.missing] == ["gone", "lost"]
-    assert "the typical call takes +10.0% against the baseline's model" in run.text
+    assert "qps regressed: -9.1% against the baseline, and -4.8% is allowed" in run.text
     assert "the baseline is stale" in run.text
     run.stdout.re_match_lines([r".* qps +paired +-9\.1% +-10\.\.-7\.9% +±1\.2% +REGRESSED"])
     run.stdout.re_match_lines([r".* p99_ms +paired +\S+ +1 in 3\d\d +ok", "resolved: the smallest change.*"])
@@ -58,7 +58,7 @@ def test_a_marker_overrides_the_tolerance_and_a_flag_overrides_both(clocked):
     clocked.models("tolerance='20%'", model=1.1)
     clocked.check("-o", "infer_tolerance=1%").assert_outcomes(passed=1)
     run = clocked.check("--infer-tolerance=0.02")
-    assert "and 2% is allowed. --infer-tolerance=1" in run.text
+    assert "and -2.0% is allowed (tolerance 2%)" in run.text
 
 
 def test_a_machine_that_is_26_percent_slower_fails_nothing(clocked, monkeypatch):
@@ -92,7 +92,7 @@ def test_noise_is_reported_apart_from_a_regression_and_only_strict_fails_it(cloc
     run = clocked.check()
     run.assert_outcomes(passed=1)
     assert run.verdicts["model"][PAIRED] == "inconclusive"
-    assert "The smallest slowdown that could have been seen is" in run.text
+    assert "The smallest change that could have failed is -" in run.text
     run = clocked.check("--infer-strict")
     run.assert_outcomes(failed=1)
     assert "--infer-strict fails this" in run.text

@@ -17,7 +17,7 @@ from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
-SECTIONS = ["Failures", "Verdicts", "Speed and accuracy", "Changes from the baseline", "Layers"]
+SECTIONS = ["Failures", "Verdicts", "Changes from the baseline", "Speed and accuracy", "Layers"]
 SECTIONS += ["Output differences", "Machine"]
 
 
@@ -125,7 +125,7 @@ def test_the_plots_have_the_runs_figures():
         timed(batch=8, ms=4.0),
         timed(batch=2, ms=2.0),
     ]
-    throughput, latency, trade_off, spreads, changes = charts_of([regressed(rows[0]), *rows[1:]])
+    changes, throughput, latency, trade_off, spreads = charts_of([regressed(rows[0]), *rows[1:]])
     assert [(each.label, each.points) for each in throughput.series] == [
         ("cpu-fp32", [(2, 1000), (8, 2000)]),
         ("cpu-int8", [(8, 4000)]),
@@ -183,7 +183,7 @@ def test_only_the_verdicts_grow_with_the_run():
 
     small, large = (build.build(Run(zoo(cases, failing_every=250), MACHINE)) for cases in (1000, 5000))
     assert sizes(large) == sizes(small) | {"Verdicts": (0, 5000)}
-    speed = large.sections[2]
+    speed = large.sections[3]
     assert speed.charts[0].subject == "net41"
     assert "830 more models" in speed.note
 

@@ -202,7 +202,11 @@ def test_what_was_not_measured_says_so_beside_every_figure(report):
         ([timed(outcome="rerun"), timed(attempt=2)], "\N{WHITE HEAVY CHECK MARK}", "1 case passed"),
         ([timed(outcome="skipped")], "\N{LARGE ORANGE DIAMOND}", "None of 1 case passed"),
         ([timed(source="emulated")], "\N{LARGE ORANGE DIAMOND}", "1 case passed (1 emulated)"),
-        ([timed(checks=[paired("inconclusive", 0)])], "\N{LARGE ORANGE DIAMOND}", "1 case passed"),
+        (
+            [timed(checks=[paired("inconclusive", 0)])],
+            "\N{LARGE ORANGE DIAMOND}",
+            "1 case passed (1 not settled)",
+        ),
     ],
 )
 def test_only_a_measured_and_settled_run_is_green(report, rows, sign, headline):

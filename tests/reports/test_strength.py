@@ -4,19 +4,23 @@ import shutil
 
 import pytest
 
+from pytest_infer.reports.rows import verdict_of
+from pytest_infer.results.schema import Result
+
 
 def words(clocked, *arguments):
     run = clocked.check("--infer-report=page.md", *arguments)
-    row = next(line for line in run.outlines if line.startswith("test_speed["))
-    return row.split()[-1], (clocked.suite.path / "page.md").read_text(encoding="utf-8").splitlines()[0][3:]
+    return verdict_of(Result.from_json(run.results[0])), (clocked.suite.path / "page.md").read_text(
+        encoding="utf-8"
+    ).splitlines()[0][3:]
 
 
 @pytest.mark.parametrize(
     ("change", "word", "headline"),
     [
         ("model", "ok", "✅ pytest-infer: 1 case passed"),
-        ("runtime", "loose", "🔶 pytest-infer: 1 case passed, 1 only loosely checked"),
-        ("kept models", "unjudged", "🔶 pytest-infer: 1 case passed, 1 not settled"),
+        ("runtime", "loose", "🔶 pytest-infer: 1 case passed (1 only loosely checked)"),
+        ("kept models", "unjudged", "🔶 pytest-infer: 1 case passed (1 not settled)"),
     ],
 )
 def test_only_a_strong_check_is_a_plain_pass(clocked, monkeypatch, change, word, headline):

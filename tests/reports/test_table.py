@@ -74,7 +74,7 @@ def test_a_note_that_many_cases_share_is_said_once():
     rows = [result(f"t[{i}]") for i in range(5)]
     for row in rows:
         row.note("same")
-    assert footnotes.render(Run(rows), 80) == ["note: same (t[0], t[1] and 3 more)"]
+    assert footnotes.notes(Run(rows), 80) == ["note: same (t[0], t[1] and 3 more)", ""]
 
 
 def test_a_row_with_neither_mean_nor_p99_shows_the_percentiles_that_it_has():
@@ -92,7 +92,7 @@ def test_the_slowest_layers_are_shown_with_totals_by_type():
         ["relu", "Relu", "3.000", "20.0%"],
         ["conv15", "Conv", "1.500", "10.0%", "75.0M", "50.00", "cpu"],
     ]
-    assert lines[-2] == "by type: Conv 80%, Relu 20%"
+    assert lines[-1] == "by type: Conv 80%, Relu 20%"
     assert layers.render(Run([result("plain")]), 80) == []
 
 
@@ -103,7 +103,7 @@ def test_layers_of_a_large_run_stay_short_and_lead_with_a_failure():
     assert len(lines) < 40
     assert all(line.isprintable() and len(line) <= 80 for line in lines)
     assert lines[1].startswith("t[499] (emulated): the slowest 5 of 16 layers, 15.000 ms in all on this CPU")
-    assert "497 more cases" in lines[-2]
+    assert "497 more cases" in lines[-1]
 
 
 def test_progress_shows_in_a_terminal_and_not_in_a_pipe(suite):

@@ -37,7 +37,7 @@ def test_slower_code_is_red_and_each_load_has_a_process_of_its_own(project, monk
     before = git(project.path, "for-each-ref"), (project.path / ".git/index").read_bytes()
     run = project.run(folder="tests")
     assert (run.ret, run.checks[PAIRED], run.checks[TOP1]) == (1, "regressed", "ok")
-    assert "the typical call takes +10.0%" in run.text
+    assert "qps regressed: -9.1%" in run.text
     pids, costs = zip(*map(str.split, loads.read_text().splitlines()), strict=True)
     assert (len(set(pids)), set(costs)) == (len(pids), {"1.0", "1.1"})
     assert (git(project.path, "for-each-ref"), (project.path / ".git/index").read_bytes()) == before
@@ -218,7 +218,7 @@ def test_each_side_has_its_own_conftest_and_gets_the_suites_options(project):
     project.write("src/pkg/network.py", "import os\nCOST_MS, SIGN = float(os.environ['MODE_COST']), 1")
     project.branch()
     project.edit("conftest.py", '"1.0"', '"1.3"')
-    assert "the typical call takes +30.0%" in project.run("--flavour", "plain", "-n2").text
+    assert "qps regressed: -23%" in project.run("--flavour", "plain", "-n2").text
 
 
 def test_another_interpreter_runs_the_other_side(project):
@@ -233,7 +233,7 @@ def test_another_interpreter_runs_the_other_side(project):
     (packages / "dependency.py").write_text("COST_MS = 1.0")
     for name in ("numpy", "numpy.libs"):
         (packages / name).symlink_to(Path(np.__file__).parents[1] / name)
-    assert "the typical call takes +20.0%" in project.run(f"--infer-baseline-python={old}/bin/python").text
+    assert "qps regressed: -17%" in project.run(f"--infer-baseline-python={old}/bin/python").text
 
 
 def test_each_reason_for_having_no_other_side_is_explained(project):
@@ -303,7 +303,7 @@ def test_each_side_has_temporary_files_of_its_own_and_a_cached_result_needs_them
     project.branch()
     project.edit("conftest.py", '"1.0"', '"1.3"')
     for _ in range(2):
-        assert "the typical call takes +30.0%" in project.run(f"--basetemp={temporary}/fixed").text
+        assert "qps regressed: -23%" in project.run(f"--basetemp={temporary}/fixed").text
         shutil.rmtree(temporary)
         temporary.mkdir()
 
@@ -313,7 +313,7 @@ def test_a_variable_that_names_tracked_files_names_each_sides_own(project, monke
     project.write("src/pkg/network.py", READS_WEIGHTS)
     project.branch()
     project.write("weights", "1.3")
-    assert "the typical call takes +30.0%" in project.run().text
+    assert "qps regressed: -23%" in project.run().text
 
 
 def test_a_changed_model_that_the_other_side_takes_from_the_working_tree_is_refused(project):

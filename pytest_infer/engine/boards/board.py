@@ -79,8 +79,27 @@ class Board:
         project = {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
         return SentModel(copy_of(model), BoardPool(self, project), [_what_went(model, files)])
 
-    def send_data(self, file: Path) -> str:
-        return self.transfer.send([file], [])(file)
+    def build(
+        self,
+        job: Message,
+        answer: Ask,
+        run_here: Callable[[Message, Ask], Message],
+        run_in: Callable[[BoardPool, Message, Ask], Message],
+    ) -> Message:
+        """The board compiles. What it asks for is made here and sent to it, and its build is fetched."""
+
+        def answer_board(question: Message) -> Message:
+            if "step" not in question:
+                file = Path((calibration := answer(question))["path"])
+                return calibration | {"path": self.transfer.send([file], [])(file)}
+            made = run_here(job | {"step": question, "cpus": []}, answer)
+            return made | (
+                {"path": self.send(Path(made["path"]), Environment()).path} if "path" in made else {}
+            )
+
+        sent = self.send(Path(job["model"]), Environment())
+        built = run_in(sent.pool, job | {"model": sent.path, "on_board": True}, answer_board)
+        return built | {"path": self.transfer.fetch(built["path"])}
 
     def close(self) -> None:
         with suppress(InferError):

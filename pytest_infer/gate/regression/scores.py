@@ -66,7 +66,7 @@ def judge(context: Context, first: Pass, score: ScorePass) -> Judgement:
     """For `accuracy()` and `agreement()`, which can score either side again."""
     if (match := context.match) is None or (entry := match.entry) is None:
         return stored(context, first.measured)
-    result, finder = context.recorder.result, _BasisFinder(context, entry, first.measured, score)
+    result, finder = context.recorder.result, _BasisFinder(context, entry, score)
     checks: dict[str, Check] = {}
     bases: dict[str, _Basis] = {}
     for name in _gated(first.measured):
@@ -151,8 +151,8 @@ def _repeat_while_in_doubt(
 class _BasisFinder:
     """Finds what each score can be compared with. It scores each of the baseline's models once."""
 
-    def __init__(self, context: Context, entry: Result, measured: Measurement, score: ScorePass) -> None:
-        self._context, self._entry, self._measured, self._score = context, entry, measured, score
+    def __init__(self, context: Context, entry: Result, score: ScorePass) -> None:
+        self._context, self._entry, self._score = context, entry, score
         self._passes: dict[str, Measurement | str] = {}
         self.notes: list[str] = []
 

@@ -60,7 +60,14 @@ def _label(run: Run, number: int) -> str:
 
 def _charts(cases: Sequence[tuple[CaseRow, Track]], labels: Sequence[str]) -> list[HistoryChart]:
     groups: defaultdict[tuple[str, str], list[tuple[CaseRow, Track]]] = defaultdict(list)
+    leading = {track.latest.gated_scores[0] for _, track in cases if track.latest.gated_scores}
     for case, track in cases:
+        # A second score that never moved needs only its row.
+        if (
+            track.metric in case.result.better.keys() - leading
+            and len({each.value for each in track.values}) == 1
+        ):
+            continue
         groups[with_source(case.name.partition("[")[0], case.result), track.metric].append((case, track))
     return [
         HistoryChart(

@@ -15,7 +15,7 @@ _COMMENT_BYTES = 65_000
 _OPEN_FAILURES = 4
 _SIGNS = {"bad": "\N{CROSS MARK}", "unsure": "\N{LARGE ORANGE DIAMOND}", "good": "\N{WHITE HEAVY CHECK MARK}"}
 # Matches a word that GitHub cannot read as markup, a link, a mention, an emoji or a formula.
-_PLAIN_WORD = re.compile(r"(?!.*www\.)\(?[-+]?\.?[^\W_]+(?:[-+_.,'/][^\W_]+)*[%)]*[.,;:]?|", re.I)
+_PLAIN_WORD = re.compile(r"(?!.*www\.)\(?[-+]?\.?[^\W_]+(?:[-+_.,'/][^\W_]+)*[%)]*[.,;:]?|\d\d:\d\d|", re.I)
 
 
 def render(run: Run, max_bytes: int = _COMMENT_BYTES) -> str:
@@ -95,9 +95,14 @@ def _cell(cell: Cell, kind: Kind) -> str:
 
 def _prose(text: str) -> str:
     """Puts all but plain words in code spans, since GitHub finds mentions even in escaped text."""
-    return " ".join(
-        word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in printable(text).split(" ")
-    )
+    return " ".join(map(_word, printable(text).split(" ")))
+
+
+def _word(word: str) -> str:
+    if _PLAIN_WORD.fullmatch(word):
+        return word
+    # A sentence's own full stop or comma must not be copied with a flag or an id.
+    return _code(word[:-1]) + word[-1] if len(word) > 1 and word[-1] in ".,:" else _code(word)
 
 
 def _code(text: str) -> str:

@@ -29,7 +29,7 @@ from pytest_infer.reports.rows import (
     verdict_of,
 )
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import UNSETTLED, Result
+from pytest_infer.results.schema import UNSETTLED, Check, Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
@@ -74,7 +74,7 @@ def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
         found.append(
             Caution("Missing", f"This run did not cover {lost} ({entries} of the baseline). {HOW_TO_DROP}")
         )
-    if run.unused_limits:
+    if run.unused_limits and not run.incomplete:
         limits = counted(len(run.unused_limits), "limit")
         found.append(Caution("Not checked", f"{limits} covered no case that ran. See the list below."))
     names, weak = case_names(results), weakly_checked(results)
@@ -96,14 +96,15 @@ def tiles(results: Sequence[Result], found: Sequence[Change]) -> list[Tile]:
     tone: Tone = "bad" if "bad" in tones else "unsure" if "unsure" in tones else "good"
     passed = f"{sum(verdicts[word] for word in _PASSING)} of {verdicts.total()}"
     shown = [Tile("Checks that passed", passed, tallied(verdicts), tone)] if verdicts else []
-    for subject, (first, *_) in by_subject(found).items():
-        if not first.check.unchanged:
-            word = first.verdict.lower()
-            detail, tone = f"{first.check.metric} {word}", tone_of(word, "plain")
-            shown.append(
-                Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label)
-            )
+    for subject, (first, *_) in by_subject([each for each in found if not _is_noise(each.check)]).items():
+        word = first.verdict.lower()
+        detail, tone = f"{first.check.metric} {word}", tone_of(word, "plain")
+        shown.append(Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label))
     return shown
+
+
+def _is_noise(check: Check) -> bool:
+    return bool(check.unchanged) or (check.kind, check.verdict) == ("stored", "inconclusive")
 
 
 def failures(cases: Sequence[CaseRow]) -> Section:

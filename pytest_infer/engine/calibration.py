@@ -1,0 +1,72 @@
+"""Gives a build the data that it calibrates a quantised model on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pytest_infer.backends.protocol import Arrays, Tensor
+from pytest_infer.child.server import Message
+from pytest_infer.datasets import examples
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.samples import Samples
+from pytest_infer.engine import binding
+from pytest_infer.engine.session import Session
+from pytest_infer.engine.spec import CaseSpec
+from pytest_infer.errors import InputError
+from pytest_infer.models.batch_axes import BatchAxes
+
+CALIBRATION_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """It takes the first that a test has of `calibration`, `dataset` and `given_inputs`, or random floats."""
+
+    session: Session
+    open: Callable[[Dataset], Samples]
+    calibration: Dataset | None
+    dataset: Dataset | None
+    given_inputs: object
+
+    def data(
+        self, spec: CaseSpec, tensors: Sequence[Tensor], axes: BatchAxes, batch: int, notes: list[str]
+    ) -> Message:
+        """The answer to a build: where the batches are, and their digest. It adds to `notes`."""
+        size = 1 if axes.is_unbatched else batch
+        dataset, count = self.calibration, None
+        if dataset is None:
+            dataset, count = self.dataset, CALIBRATION_SAMPLES
+        if dataset is None:
+            notes.append(
+                "calibrated on the test's inputs alone, which serves for timing; "
+                "for answers that count, give the infer marker calibration= or dataset="
+            )
+            return self.session.calibration(None, "", self._inputs(spec, tensors, axes, size))
+        samples = self.open(dataset)
+        if count is not None:
+            notes.append(
+                f"calibrated on {min(count, len(samples))} samples of the dataset that is also scored; "
+                "calibration= keeps them apart"
+            )
+        batches = (
+            binding.bind_samples(each, tensors, axes) for each in samples.batches(samples.subset(count), size)
+        )
+        return self.session.calibration(samples, repr((count, tensors, size, axes)), batches)
+
+    def _inputs(self, spec: CaseSpec, tensors: Sequence[Tensor], axes: BatchAxes, size: int) -> list[Arrays]:
+        if self.given_inputs is not None:
+            given = (binding.bind(each, None) for each in examples.batches_in(self.given_inputs))
+            names = [tensor.name for tensor in tensors]
+            given = (
+                dict(zip(names, e.values(), strict=True)) if len(e) == len(names) == 1 else e for e in given
+            )
+            return [binding.bind(binding.some_samples(each, axes, 0, size), tensors) for each in given]
+        shapes = spec.model.shapes
+        try:
+            return [binding.random_inputs(binding.sized(tensors, shapes, axes), shapes, axes, size)]
+        except InputError:
+            raise InputError(
+                "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "
+                'or give a quantised file with Model(variants={"int8": ...}).'
+            ) from None

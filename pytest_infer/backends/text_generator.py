@@ -24,7 +24,10 @@ class TextGenerator(ABC):
     caches_prompts = True
     """False only where a prompt that comes again is known to be computed again."""
     yields_chunks = False
-    """True if an item may hold several tokens. The stream must then check their count itself."""
+    """True if an item may hold several tokens. The stream must then check their count itself.
+
+    An empty item is an event with no text, which can only end the request.
+    """
     warm_up_requests = 1
     notes: Sequence[str] = ()
 

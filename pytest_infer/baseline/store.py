@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pytest_infer.results.schema import SHA256, Key, Result
 from pytest_infer.storage import atomic
 from pytest_infer.storage.folder_lock import folder_lock
 from pytest_infer.verdicts.match import Entries
+from pytest_infer.verdicts.renames import Named
 
 _RESULTS = "results.json"
 _MODELS = "models"
@@ -159,12 +160,29 @@ def _merged(current: Baseline, results: Sequence[Result], against: Baseline | No
     before = dict(entries)
     for result in results:
         old = judged[result.key]
+        if old and _narrows_a_sweep(result, old, before.values()):
+            result = replace(result, id=old.id, test=old.test, swept=old.swept)
         saved = before.get(result.key) or (old and before.get(old.key, old))
-        if old and old.key not in judged and old.batch == result.batch:
+        if old and old.key not in judged and old.batch == result.batch and not _begins_a_sweep(result, old):
             # A renamed entry moves. One of another batch size stays, since another job may still run it.
             entries.pop(old.key, None)
         entries[result.key] = update.advanced(saved, result, old) if saved else update.accepted(result)
     return entries
+
+
+def _narrows_a_sweep(result: Result, old: Result, entries: Iterable[Result]) -> bool:
+    """The entry then keeps its id, since a run narrowed to another value would share the short one."""
+    test = Named.of(old).unswept[0]
+    siblings = (each for each in entries if each.key != old.key and Named.of(each).unswept[0] == test)
+    return len(result.swept) < len(old.swept) and Named.of(result).unswept[0] == test and any(siblings)
+
+
+def _begins_a_sweep(result: Result, old: Result) -> bool:
+    """True if it does so without the entry's own threads and options, which another job may still run."""
+    return len(result.swept) > len(old.swept) and (result.threads, result.options) != (
+        old.threads,
+        old.options,
+    )
 
 
 def _write(baseline: Baseline, entries: Iterable[Result], staged: Path, against: Baseline | None) -> None:

@@ -23,6 +23,11 @@ from pytest_infer.errors import InferError
 
 _TAG_DIGITS = 8
 _HEARTBEAT_S = 0.1
+_BURST_GAP_NS = 200_000
+_BUFFERED = (
+    "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
+    "model's. Switch off any buffering in a proxy before the server"
+)
 
 
 class TokenSeries(Series):
@@ -94,8 +99,14 @@ class Generations:
             first_ns=np.array([each.first_ns for each in ended], np.int64),
             gaps_ns=np.concatenate([each.gaps_ns for each in ended]),
             texts=[(prompt, self.generator.text_of(tokens)) for prompt, tokens in last_tokens.items()],
-            notes=list(self.generator.notes),
+            notes=[*self.generator.notes, *[_BUFFERED] * self._are_bursts(ended)],
         )
+
+    def _are_bursts(self, ended: Sequence[_Timed]) -> bool:
+        """True if most of a server's replies came all at once, after a far longer wait."""
+        most_ns = _BURST_GAP_NS * (self._max_tokens - 1)
+        bursts = sum(each.whole_ns - each.first_ns < min(most_ns, each.first_ns / 10) for each in ended)
+        return self.generator.yields_chunks and 2 * bursts > len(ended)
 
     def _in_turn(self, prompts: Sequence[int], net: bool) -> Iterator[_Timed]:
         with linux.foreign_waits() if net else nullcontext(int) as waited_ns:
@@ -139,21 +150,24 @@ class Generations:
         stamps_ns, clock, first_wait_ns = array("q"), perf_counter_ns, 0
         waited_ns()
         sent_ns = clock()
-        stream = generator.stream(request)
-        for token in stream if generator.yields_chunks else itertools.islice(stream, wanted):
-            stamps_ns.append(clock())
+        stream, chunked = generator.stream(request), generator.yields_chunks
+        for token in stream if chunked else itertools.islice(stream, wanted):
+            end_ns = clock()
+            # A server's last tokens may have no text, so its last event ends the request.
+            if chunked and not token:
+                continue
+            stamps_ns.append(end_ns)
             if not tokens:
                 first_wait_ns = waited_ns()
             tokens.append(token)
-        end_ns, later_wait_ns = clock(), waited_ns()
-        if not generator.yields_chunks:
+        later_wait_ns = waited_ns()
+        if not chunked:
             if len(tokens) < wanted:
                 raise InferError(
                     f"The model yielded {len(tokens)} of the {wanted} tokens that were asked for, so its "
                     "timings would not be comparable. Have generate() go on past an end-of-text token, and "
                     "yield each token by itself."
                 )
-            end_ns = stamps_ns[-1]
             # Its own clean-up runs here, outside the timed part.
             next(stream, None)
             getattr(stream, "close", int)()

@@ -39,10 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
     results = [result for result in saved.results if result.outcome != "rerun"]
     rankings = rank([each for each in results if wanted.covers(vars(each))], results, wanted.limits)
     if not rankings:
-        selected = " that these selectors cover" if wanted.selectors or wanted.options else ""
-        raise InputError(
-            f"{arguments.results} has no timed case{selected}. Call infer.benchmark() in a test."
-        )
+        if not ((wanted.selectors or wanted.options) and rank(results, results, ())):
+            raise InputError(f"{arguments.results} has no timed case. Call infer.benchmark() in a test.")
+        values = {key: {vars(each)[key] for each in results} for key in wanted.selectors}
+        values |= {_OPTION + key: {str(each.options.get(key)) for each in results} for key in wanted.options}
+        known = "; ".join(f"{key}={','.join(sorted(map(str, each)))}" for key, each in values.items())
+        raise InputError(f"{arguments.results} has no timed case that these selectors cover. It has {known}.")
     for limit in wanted.limits:
         _require_measured(limit, results)
     names = dict(zip(map(id, results), case_names(results), strict=True))
@@ -96,7 +98,8 @@ def _show(ranking: Ranking, names: dict[int, str]) -> None:
     kept = ranking.kept
     model = ranking.model + f" ({ranking.source})" * (ranking.source != "measured")
     terminal.say(
-        f"{model}: {len(kept) or 'none'} of {counted(len(ranking.candidates), 'case')} kept the limits"
+        f"{model}: {len(kept) or 'none'} of {counted(len(ranking.candidates or ranking.untimed), 'case')} "
+        "kept the limits"
     )
     for place, candidate in enumerate(kept[: 1 + _RUNNERS_UP]):
         terminal.say(line(candidate), "  runner-up  " if place else "  best       ")
@@ -104,3 +107,5 @@ def _show(ranking: Ranking, names: dict[int, str]) -> None:
         if kept and candidate is kept[0]:
             break
         terminal.say(f"{line(candidate)}\n{'; '.join(candidate.exclusions)}", "  excluded   ")
+    for result in ranking.untimed:
+        terminal.say(f"{names[id(result)]}\nits test failed, and has no timing", "  excluded   ")

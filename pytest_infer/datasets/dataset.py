@@ -238,8 +238,13 @@ class Dataset:
         }
         arguments = dict(self._arguments)
         is_guess = arguments.pop("is_guess", False)
-        source = by_content.other_source(arguments["path"], _SPEECH_RATE_HZ) if is_guess else None
-        source = readers[self._kind](**arguments) if source is None else source
+        try:
+            source = by_content.other_source(arguments["path"], _SPEECH_RATE_HZ) if is_guess else None
+            source = readers[self._kind](**arguments) if source is None else source
+        except InputError as error:
+            if not (is_guess and arguments["path"].suffix.lower() == ".txt" and arguments["path"].is_file()):
+                raise
+            raise InputError(f"{error} {by_content.OR_PROMPTS.format(arguments['path'].name)}") from None
         if not len(source):
             source.close()
             raise InputError(f"{self!r} has no samples. Give it at least one.")

@@ -64,12 +64,18 @@ class PairedGenerators(Sides):
         runner.unload()
         self._pairing = TokenPairing(
             (partial(self._load, 0), partial(self._load, 1)),
-            len(prompts[0]),
+            list(map(len, prompts[0])),
             max_tokens,
             streams,
             runner.settings.max_duration_s,
             keeps_loads=all(build.is_server for build in self.builds),
         )
+
+    @property
+    def notes(self) -> list[str]:
+        reached, prompts = self._pairing.requests, len(self._prompts[0])
+        partly = "the pairs timed fewer than half of the prompts, spread from the longest to the shortest"
+        return super().notes + [partly] * (2 * reached < prompts)
 
     def pair(self) -> dict[str, Pair]:
         return self._pairing.pair()

@@ -13,7 +13,7 @@ from pytest_infer.wording import figure, percent, signed
 
 _LEGEND = {
     "paired": "paired: both sides were timed in turns, which shows small changes",
-    "stored": "stored: against the saved timing, which varies with the machine, so only a large change fails",
+    "stored": "stored: against the saved value; a timing varies with the machine, so it is allowed more",
     strength.LOOSE: "loose: no paired check stands beside it",
     strength.UNCHANGED: "unchanged: the model and its runtime are the baseline's, so any change is noise",
     strength.ACCEPTED: "accepted: a commit of this change allows it",

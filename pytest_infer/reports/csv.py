@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pytest_infer.reports import changes
-from pytest_infer.reports.remarks import HOW_TO_DROP
+from pytest_infer.reports.remarks import how_to_drop
 from pytest_infer.reports.rows import (
     verdict_of,
 )
@@ -53,7 +53,7 @@ def render(run: Run) -> str:
 
 def _rows(run: Run) -> Iterator[Mapping[str, object]]:
     origin = {"run.commit": run.origin.commit, "run.time": run.origin.time}
-    advised = [replace(entry, notes=[HOW_TO_DROP]) for entry in run.missing[:1]]
+    advised = [replace(entry, notes=how_to_drop(run)) for entry in run.missing[:1]]
     for result in (*run.results, *advised, *run.missing[1:]):
         yield {
             **_changes(result),

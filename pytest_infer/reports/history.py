@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import FAILING, Result
+from pytest_infer.verdicts import renames
+from pytest_infer.verdicts.renames import Named
 
 _SCORES_A_CASE = 2
 
@@ -82,23 +84,33 @@ def _joined(one: Run, other: Run) -> Run:
 def tracks(run: Run) -> list[Track]:
     """A renamed case keeps its track. Another source or target has its own."""
     found: dict[tuple[object, ...], Track] = {}
-    for position, each in enumerate((*run.earlier, run)):
+    runs = (*run.earlier, run)
+    for position, each in enumerate(runs):
         tests = {result.test or result.id for result in each.results}
+        renamed = _renamed(runs, position)
         for result in (result for result in each.results if result.outcome != "rerun"):
             for metric, conditions in _tracked(result):
                 rest = (result.target, result.source, result.worker, result.batch, metric)
                 key = (result.test or result.id, *rest)
-                if (
-                    key not in found
-                    and result.renamed_from not in tests
-                    and (result.renamed_from, *rest) in found
-                ):
-                    found[key] = found.pop((result.renamed_from, *rest))
+                former = result.renamed_from or renamed.get(result.test or result.id)
+                if key not in found and former not in tests and (former, *rest) in found:
+                    found[key] = found.pop((former, *rest))
                 track = found.setdefault(key, Track(metric, result))
                 track.latest = result
                 failed = any(check.metric == metric and check.verdict in FAILING for check in result.checks)
                 track.values.append(Value(position, result.metrics[metric], failed, conditions))
     return list(found.values())
+
+
+def _renamed(runs: Sequence[Run], position: int) -> dict[str, str]:
+    """The former id of each case that is new in this run, where no baseline has recorded one."""
+    before, today = (list(map(Named.of, runs[at].results)) for at in (max(0, position - 1), position))
+    if not (gone := {each.test for each in before} - {each.test for each in today}):
+        return {}
+    # A test that comes back was only left out of a run.
+    gone -= {result.test or result.id for run in runs[position:] for result in run.results}
+    found = renames.find(today, before, lambda _: True)
+    return {test: rename.test for test, rename in found.items() if rename.by_name and rename.test in gone}
 
 
 def _tracked(result: Result) -> Iterator[tuple[str, object]]:

@@ -11,7 +11,7 @@ from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED, Result
 from pytest_infer.verdicts import strength
 
-HOW_TO_DROP = "A saved baseline keeps missing entries until the run that saves it has --infer-drop-missing."
+_HOW_TO_DROP = "A saved baseline keeps missing entries until the run that saves it has --infer-drop-missing."
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
@@ -30,6 +30,11 @@ def remarks_on(run: Run) -> list[tuple[str, str, str]]:
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)
     return [(kind, text, first_names(cases)) for (kind, text), cases in cases_by_remark.items()]
+
+
+def how_to_drop(run: Run) -> list[str]:
+    """The advice on missing entries. Another revision's case has no backend here, and needs none."""
+    return [_HOW_TO_DROP] * any(entry.backend or entry.source != "measured" for entry in run.missing)
 
 
 def check_counts(results: Iterable[Result]) -> Counter[str]:

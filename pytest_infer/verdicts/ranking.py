@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_infer.results.metrics import percentile_of
@@ -14,6 +14,7 @@ from pytest_infer.verdicts.limits import Limit
 
 # Each is a metric, and 1 if more of it is faster. The first that a case has stands for its speed.
 _SPEEDS = (("qps", 1), ("tokens_per_s", 1), ("mean_ms", -1))
+_FAILED = ("failed", "error")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Ranking:
     model: str
     source: str
     candidates: list[Candidate]
+    untimed: Sequence[Result] = ()
+    """Where the model has no timed case, those that failed before they could be timed."""
 
     @property
     def kept(self) -> list[Candidate]:
@@ -47,15 +50,31 @@ def rank(results: Sequence[Result], everything: Sequence[Result], limits: Sequen
     alike: defaultdict[object, list[Result]] = defaultdict(list)
     for result in everything:
         alike[_configuration(result)].append(result)
+    files: defaultdict[object, set[str | None]] = defaultdict(set)
+    for result in results:
+        if _speed_of(result):
+            files[result.key[1:]].add(result.source_sha256)
+    # Files in several folders may have one name, as in `*/model.onnx`.
+    shared = {result.model for result in results if len(files[result.key[1:]]) > 1}
     groups: defaultdict[tuple[str, str, str], list[Candidate]] = defaultdict(list)
     for result in results:
         if speed := _speed_of(result):
             candidate = _candidate(result, speed, alike[_configuration(result)], limits)
-            groups[result.model or result.id.partition("[")[0], result.source, speed].append(candidate)
+            groups[_model_of(result, shared), result.source, speed].append(candidate)
+    timed = {model for model, _, _ in groups}
+    failed: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        if result.model and result.outcome in _FAILED and _model_of(result, shared) not in timed:
+            failed[_model_of(result, shared), result.source].append(result)
     return [
         Ranking(model, source, sorted(each, key=lambda one: -_sign(speed) * one.values[speed]))
         for (model, source, speed), each in groups.items()
-    ]
+    ] + [Ranking(model, source, [], each) for (model, source), each in failed.items()]
+
+
+def _model_of(result: Result, shared_names: Collection[str | None]) -> str:
+    test = result.id.partition("[")[0]
+    return test if not result.model else result.model + f" of {test}" * (result.model in shared_names)
 
 
 def value_of(result: Result, metric: str) -> float | None:
@@ -69,7 +88,8 @@ def value_of(result: Result, metric: str) -> float | None:
 
 def _configuration(result: Result) -> object:
     """Threads change no answer. A case with no model has nothing to tie it to another."""
-    return (*result.key[1:], repr(sorted(result.options.items()))) if result.model else result.key
+    options = repr(sorted(result.options.items()))
+    return (*result.key[1:], result.source_sha256, options) if result.model else result.key
 
 
 def _speed_of(result: Result) -> str | None:
@@ -91,7 +111,13 @@ def _candidate(result: Result, speed: str, alike: Sequence[Result], limits: Sequ
     for given in limits:
         limit = given.for_metrics({name for each in alike for name in each.metrics})
         found = [value] if (value := value_of(result, limit.metric)) is not None else []
-        found = found or [each.metrics[limit.metric] for each in alike if limit.metric in each.better]
+        lenders = [] if found else [each for each in alike if limit.metric in each.better]
+        found += [each.metrics[limit.metric] for each in lenders]
+        exclusions += [
+            f"{each.id}, which measured its {limit.metric}, failed"
+            for each in lenders
+            if each.outcome in _FAILED
+        ]
         if not found:
             exclusions.append(f"{limit.metric} was not measured for it")
             continue

@@ -9,10 +9,18 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from pytest_infer.results.schema import Result
+
+# What the options that are most often swept are when they are left out.
+_DEFAULTS = {
+    "graph_optimization": "all",
+    **dict.fromkeys(("spinning", "memory_arena", "memory_pattern"), True),
+    **dict.fromkeys(("compile", "gpu_fallback"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -103,10 +111,30 @@ def find(
 
 def _across_sweeps(cases: Sequence[Named], entries: Sequence[Named]) -> dict[str, Rename]:
     """An id names threads or an option only while they have several values, so one case can have two ids."""
-    saved_ids, todays_ids = ({each.test for each in side} for side in (entries, cases))
+    saved, todays_ids = {entry.test: entry for entry in entries}, {case.test for case in cases}
     free = {entry.unswept: entry for entry in entries if entry.test not in todays_ids}
-    found = ((case, free.get(case.unswept)) for case in cases if case.test not in saved_ids)
-    return {case.test: Rename(entry.test, by_name=True) for case, entry in found if entry}
+    # A run that a flag narrows to one value has the same id whichever value that is.
+    unmatched = [case for case in cases if case.test not in saved or saved[case.test].unswept != case.unswept]
+    found = {case.test: entry for case in unmatched if (entry := free.pop(case.unswept, None))}
+    begun: dict[str, list[Named]] = defaultdict(list)
+    for case in unmatched:
+        if case.test not in found and case.test not in saved:
+            begun[case.unswept[0]].append(case)
+    # Otherwise the change that replaces the only configuration with a sweep would be compared with nothing.
+    for entry in free.values():
+        heirs = [
+            c for c in begun[entry.unswept[0]] if len(c.swept) > len(entry.swept) and c.test not in found
+        ]
+        if heirs:
+            found[min(heirs, key=partial(_distance, entry)).test] = entry
+    return {test: Rename(entry.test, by_name=True) for test, entry in found.items()}
+
+
+def _distance(entry: Named, case: Named) -> int:
+    """How many of the threads and options differ."""
+    ours, theirs = ({**_DEFAULTS, **each.options} for each in (case, entry))
+    differing = sum(str(ours.get(key)).lower() != str(theirs.get(key)).lower() for key in ours | theirs)
+    return differing + (case.threads != entry.threads)
 
 
 _Families = dict[Family, list[Named]]

@@ -74,9 +74,28 @@ def test_a_case_that_failed_or_was_not_measured_never_beats_a_measured_one(best,
         ("max_p99_ms", "without spaces"),
         ("max_p99_ms=nan", "give a number"),
         ("min_top1=75", "fraction"),
-        ("batch=3", "no timed case that these selectors cover"),
+        ("batch=3", "no timed case that these selectors cover. It has batch=1,16,4"),
     ],
 )
 def test_a_faulty_limit_is_an_error_and_not_a_no(best, limit, advice):
     said = best(CASES, limit)
     assert (said.status, advice in said.text) == (2, True)
+
+
+def test_a_score_comes_from_no_other_file_of_the_same_name_and_from_no_failed_test(best):
+    good = timed(source_sha256="a")
+    bad = replace(good, id="t.py::test_bad[b4]", source_sha256="b", metrics={"qps": 1e6}, better={})
+    said = best([good, bad], "min_top1=0.5")
+    assert (said.status, "net of t.py::test_bad: none of 1 case" in said.text) == (1, True)
+    said = best(
+        [replace(good, outcome="failed", metrics={"top1": 1}), replace(bad, source_sha256="a")],
+        "min_top1=0.5",
+    )
+    assert (said.status, "which measured its top1, failed" in said.text) == (1, True)
+
+
+def test_a_model_whose_cases_all_crashed_has_no_best(best):
+    said = best(
+        [*CASES, replace(timed("other"), outcome="failed", metrics={}, better={}, quantiles_ms={}, checks=[])]
+    )
+    assert (said.status, "other: none of 1 case kept" in said.text) == (1, True)

@@ -87,6 +87,16 @@ def test_any_file_becomes_a_mono_waveform_at_one_rate(folder):
         ("list.txt", "a.wav one\nc.wav two", "line 2: there is no WAV file"),
         ("list.txt", "a.wav one\na.wav two", "line 2: a.wav is listed a second time"),
         ("list.csv", "a.wav,one, two\nb.wav,three", "line 1: cannot tell which cell is the transcript"),
+        ("list.csv", "a.wav|turn left|0\nb.wav|stop|1", "line 1: cannot tell which cell is the transcript"),
+        (
+            "list.csv",
+            "a.wav|turn left|bob\nb.wav|stop|al",
+            "line 1: cannot tell which cell is the transcript",
+        ),
+        ("list.csv", "file,duration\na.wav,1.2\nb.wav,2", "call the transcripts' column 'text'"),
+        ("list.csv", "z,turn left\na,go", "names no WAV file that exists"),
+        ("list.txt", "z turn left\na go\nb stop", "line 1: there is no WAV file"),
+        ("a.wav", "RIFF\0\1\0\0WAVE", "cut short: it has 12 of 256 bytes"),
         ("a.wav", "RIFF", "not a readable WAV file"),
         ("a.wav", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
@@ -97,15 +107,32 @@ def test_a_fault_is_named(folder, name, text, said):
         batches(folder, folder)
 
 
-def test_a_table_of_features_that_names_wav_files_stays_a_table(folder):
-    (folder / "features.csv").write_text("file,tempo,label\na.wav,120,1\nb.wav,90,0\n")
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_table_of_features_that_names_wav_files_stays_a_table(folder, delimiter):
+    (folder / "features.csv").write_text(
+        "file,tempo,Label\na.wav,120,1\nb.wav,90,0\n".replace(",", delimiter)
+    )
     assert [batch.inputs.tolist() for batch in batches("features.csv", folder)] == [[[120]], [[90]]]
 
 
 @pytest.mark.parametrize(
-    "lines", [["Describe cat.png", "Say hello to the whole world", "Why?"], ["Hi"], ["a, b; c|d"]]
+    "lines",
+    [
+        ["Describe cat.png", "Say hello to the whole world", "Why?"],
+        ["Hi"],
+        ["a, b; c|d"],
+        ["Why so?", "cat.jpg is what format?"],
+        ["Why so?", "song.wav is what format?"],
+        ["Node.js is a", "The sky is"],
+    ],
 )
 def test_a_text_file_that_lists_no_files_is_a_dataset_of_its_lines(tmp_path, lines):
     (folder := tmp_path / "texts").mkdir()
     (folder / "prompts.txt").write_text("\n\n".join(lines))
     assert [batch.inputs.item() for batch in batches("prompts.txt", folder, as_text=True)] == lines
+
+
+def test_a_prompt_that_reads_as_an_entry_gets_the_cure(folder):
+    (folder / "prompts.txt").write_text("cat.jpg is what format?")
+    with pytest.raises(InputError, match=r"give them with Dataset\.from_samples"):
+        batches("prompts.txt", folder)

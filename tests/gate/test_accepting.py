@@ -13,17 +13,34 @@ def advised(row):
     return shlex.split(row["message"].splitlines()[-1])
 
 
-@pytest.mark.parametrize("where", ["flag", "ini", "addopts"])
-def test_the_advised_command_saves_one_case(clocked, where, workers):
+@pytest.mark.parametrize("where", ["flag", "ini", "addopts", "variable"])
+def test_the_advised_command_saves_one_case_with_the_projects_own_flags(clocked, monkeypatch, where, workers):
     clocked.models(a=1, b=1)
     clocked.save("--infer-batches=2")
     clocked.models(a=1.2, b=1.2)
-    settings = {"flag": "", "ini": "infer_baseline = base", "addopts": "addopts = --infer-baseline=base"}
-    clocked.suite.write("pytest.ini", f"[pytest]\n{settings[where]}")
-    flags = ["--infer-batches=2", *["--infer-baseline=base"] * (where == "flag")]
+    adding = "".join(
+        f"    parser.addoption('--{name}', required=True)\n" for name in ("size", "api-key", "kind")
+    )
+    conftest = clocked.suite.path / "conftest.py"
+    conftest.write_text(
+        (conftest.read_text() if conftest.exists() else "") + f"\ndef pytest_addoption(parser):\n{adding}"
+    )
+    settings = {"ini": "\ninfer_baseline = base", "addopts": " --infer-baseline base"}
+    clocked.suite.write("pytest.ini", f"[pytest]\naddopts = --kind='a b'{settings.get(where, '')}")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--infer-baseline=base" * (where == "variable"))
+    flags = [
+        "--infer-batches=2",
+        "--size=2",
+        "--api-key=hush",
+        "test_model.py",
+        *["--infer-baseline=base"] * (where == "flag"),
+    ]
     command = advised(clocked.run(*flags, workers).results[0])
-    assert command[0] == "pytest"
-    clocked.suite.run(*command[1:]).assert_outcomes(passed=1)
+    assert "--api-key=YOURS" in command
+    with monkeypatch.context() as patched:
+        if where == "variable":
+            patched.setenv(*command[1].split("=", 1))
+        clocked.suite.run(*command[command.index("pytest") + 1 :]).assert_outcomes(passed=1)
     assert [row["outcome"] for row in clocked.run(*flags).results] == ["passed", "failed"]
 
 
@@ -73,3 +90,13 @@ def test_lines_of_commit_messages():
     assert found.of("a b/t.py::test[cpu-x=1]") == {"qps": "-30%", "top1": "0.01"}
     assert (found.of("a b/t.py::test[cpu]")["qps"], found.of("t.py::other")) == ("20%", {})
     assert len(found.problems) == 2
+
+
+def test_a_later_line_wins_and_a_change_may_have_its_sign():
+    found = Acceptances.in_messages(
+        "Infer-Accept: f1=0.5 p99_ms=+60% a/t.py::test[x]\nInfer-Accept: f1=-0.01 a/t.py::test\n"
+        "Infer-Accept: f1=0.9 t.py::test"
+    )
+    assert found.of("a/t.py::test[x]") == {"f1": "0.01", "p99_ms": "60%"}
+    (note,) = found.notes_for("a/t.py::test[x]")
+    assert "from the repository's root, as in a/t.py::test" in note

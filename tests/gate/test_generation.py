@@ -5,6 +5,9 @@ import json
 import pytest
 from repository import Repository
 
+from pytest_infer.backends.text_generator import TextGenerator
+from pytest_infer.child import generation
+
 MODEL = """
     from contextlib import nullcontext
 
@@ -213,3 +216,34 @@ def test_compare_gives_each_part_its_own_speedup(suite):
             assert found.speedup == pytest.approx(220 / 140)
     """)
     suite.run().assert_outcomes(passed=1)
+
+
+def test_a_slowdown_of_the_long_prompts_alone_does_not_pass(suite):
+    repository = Repository(suite)
+    repository.write("tests/model.py", model())
+    suite.test(
+        TEST.replace('["Hi", "Hello"]', '["a" * n for n in range(1, 33)]'), "project/tests/test_net.py"
+    )
+    repository.branch()
+    repository.write(
+        "tests/model.py", model().replace("else PROMPT_MS)", "else PROMPT_MS * (1 + (len(prompt) > 22)))")
+    )
+    assert verdicts(repository.run(), "paired") == ["regressed", "ok"]
+
+
+@pytest.mark.parametrize(("gap_ns", "noted"), [(10_000_000, False), (1000, True)])
+def test_a_stream_ends_at_its_last_event_and_a_burst_gets_a_note(monkeypatch, gap_ns, noted):
+    class Server(TextGenerator):
+        yields_chunks, caches_prompts, now_ns = True, False, 0
+
+        def stream(self, request):
+            for wait_ns, text in [(0, ""), (80_000_000, "a"), (gap_ns, "b"), (gap_ns, "")]:
+                self.now_ns += wait_ns
+                yield text
+            self.now_ns += 200_000_000
+
+    server = Server()
+    monkeypatch.setattr(generation, "perf_counter_ns", lambda: server.now_ns)
+    series = generation.Generations(server, ["Hi"], 3, 1, int).run([0], 1)
+    assert (series["first_ns"][0], series["latencies_ns"][0]) == (80_000_000, 80_000_000 + 2 * gap_ns)
+    assert (series["texts"], bool(series["notes"])) == ([(0, "ab")], noted)

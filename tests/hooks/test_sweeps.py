@@ -9,6 +9,8 @@ from pytest_infer import InputError
 from pytest_infer.hooks import sweep
 from pytest_infer.models.model import Model
 from pytest_infer.settings import Sources
+from pytest_infer.verdicts import renames
+from pytest_infer.verdicts.renames import Named, Rename
 
 LEVELS = {"graph_optimization": ["basic", "all"]}
 
@@ -112,3 +114,30 @@ def test_a_pull_request_that_begins_a_sweep_is_still_compared(suite):
     project.edit("src/pkg/network.py", "1.0", "1.2")
     run = project.run()
     assert ([row["outcome"] for row in run.results], run.missing) == (["passed", "failed"], [])
+
+
+@pytest.mark.parametrize(
+    ("sweep", "heir"),
+    [
+        ([{"graph_optimization": "basic"}, {"graph_optimization": "all"}], 1),
+        ([{"beams": 2}, {"beams": 4}], 0),
+        ([{"beams": 2}, {}], 1),
+    ],
+)
+def test_the_nearest_case_of_a_new_sweep_is_compared_with_the_case_that_it_replaces(sweep, heir):
+    old = Named("t.py::test[cpu-b1]", "net", 1, threads=1)
+    cases = [
+        Named(f"t.py::test[cpu-b1-o={at}]", "net", 1, (f"o={at}",), 1, each) for at, each in enumerate(sweep)
+    ]
+    assert renames.find(cases, [old], lambda _: True) == {cases[heir].test: Rename(old.test, by_name=True)}
+
+
+@pytest.mark.parametrize("judged", [True, False])
+def test_runs_narrowed_to_each_value_in_turn_keep_their_own_entries(clocked, judged):
+    clocked.models(net=1)
+    clocked.save("--infer-threads=1,2")
+    clocked.run("--infer-threads=2", "--infer-save-baseline=base", *["--infer-baseline=base"] * judged)
+    clocked.models(net=1.2)
+    for threads in (1, 2):
+        run = clocked.check(f"--infer-threads={threads}")
+        assert (run.results[0]["outcome"], run.missing) == ("failed", [])

@@ -86,3 +86,12 @@ def test_merging_keeps_a_commit_only_if_all_jobs_agree(tmp_path):
     for names, commit in (("ab", "01" * 20), ("ac", None)):
         command("merge", *(tmp_path / f"{name}.json" for name in names), "-o", tmp_path / "all.json")
         assert json.loads((tmp_path / "all.json").read_text()).get("commit") == commit
+
+
+def test_a_track_follows_a_rename_or_a_new_sweep_without_a_baseline():
+    old = timed(threads=1)
+    new = replace(old, id=old.id.replace("test_model[", "test_other["))
+    swept = replace(new, id=new.id.replace("]", "-t1]"), swept=["t1"])
+    for results, lengths in (([old, new, swept], [3]), ([old, new, old], [2, 1])):
+        found = history.tracks(history.with_history([run_at(at, each) for at, each in enumerate(results)]))
+        assert [len(each.values) for each in found if each.metric == "qps"] == lengths

@@ -78,11 +78,11 @@ def test_a_browser_shows_verdicts_first_then_the_plots(opened):
     first = page.locator("#verdicts tbody tr").first.inner_text().split()
     assert first[:3] == ["REGRESSED", "test_model[net0-cpu-int8-b4]", "0.7540"]
     assert page.locator("figcaption b").all_inner_texts() == [
+        "Throughput against the baseline",
         "Throughput against batch size",
         "Latency against batch size",
         "Accuracy against speed",
         "Latency distribution",
-        "Throughput against the baseline",
         "Values by their error",
         "Values by their error",
     ]

@@ -108,8 +108,7 @@ class Completions(TextGenerator):
                 ) from None
             if failure:
                 raise ServerError(f"{self._url} failed in the middle of a reply: {self._api.quoted(failure)}")
-            if text:
-                yield text
+            yield text or ""
         self._require_whole(reply, request)
         self._watch_cache(reply, request)
 

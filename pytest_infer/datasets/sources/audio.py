@@ -18,6 +18,8 @@ from pytest_infer.storage.text import LFS_POINTER, TextFile, composed, lfs_point
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 _TRANSCRIPT_SUFFIXES = (".txt", ".lab")
+# A program that writes a WAV file to a pipe cannot know its length, and states 2 GB or more.
+_STREAMED_BYTES = 2_000_000_000
 
 _Entries = list[tuple[str, str | None]]
 
@@ -76,6 +78,11 @@ class AudioSource(Source):
         path = raw.meta["path"]
         if raw.content.startswith(LFS_POINTER):
             raise lfs_pointer(path)
+        stated_bytes = int.from_bytes(raw.content[4:8], "little") * raw.content.startswith(b"RIFF")
+        if len(raw.content) < stated_bytes < _STREAMED_BYTES:
+            raise InputError(
+                f"{path} is cut short: it has {len(raw.content):,} of {stated_bytes:,} bytes. Copy it again."
+            )
         try:
             channels, rate_hz = soundfile.read(io.BytesIO(raw.content), dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:

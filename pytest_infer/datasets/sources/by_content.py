@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from pytest_infer.datasets.sources.audio import AudioSource, files_under
 from pytest_infer.datasets.sources.base import Source, text_file
-from pytest_infer.datasets.sources.delimited import head
+from pytest_infer.datasets.sources.delimited import DELIMITERS, head, split_line
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
 from pytest_infer.datasets.sources.lines import LineSource
-from pytest_infer.datasets.sources.transcript_list import TEXT_COLUMNS, WAV_NAME, locate, read_transcript_list
+from pytest_infer.datasets.sources.transcript_list import WAV_NAME, locate, read_transcript_list
 from pytest_infer.errors import InputError
+from pytest_infer.storage.text import fold
 
 # An entry of a label list: a file's name, and little after it.
 _LIKE_AN_ENTRY = re.compile(r"""["']?\S+\.[A-Za-z]\w{1,3}["']?([\s,;|]+\S+){0,2}""")
+_STARTS_WITH_WAV = re.compile(r"\S+\.wav\b", re.IGNORECASE)
+_STARTS_WITH_IMAGE = re.compile(r"\S+\.(jpe?g|png|bmp|webp|tiff?)\b", re.IGNORECASE)
+OR_PROMPTS = "If the lines of {} are texts, and name no files, give them with Dataset.from_samples()."
 
 
 def other_source(path: Path, sample_rate_hz: int) -> Source | None:
@@ -37,23 +43,29 @@ def other_source(path: Path, sample_rate_hz: int) -> Source | None:
 
 
 def _lists_speech(path: Path, lines: list[str], *, is_text: bool) -> bool:
-    """A table may name each sample's WAV file beside its features and its class, and it stays a table."""
-    if not is_text and not any(".wav" in line.lower() or "|" in line for line in lines):
-        return False
-    entry = next(read_transcript_list(text_file(path, None), path.parent), None)
-    if entry is None or not (locate(path.parent, entry[1]) or " " not in entry[1]):
-        return False
-    words = set(re.findall(r"\w+", " ".join(lines[:3]).lower()))
-    return (
-        is_text or "label" not in words or not words.isdisjoint(TEXT_COLUMNS[:-1]) or lines[0].count(",") < 2
-    )
+    """A table with a column `label` stays a table, even if it names each sample's WAV file."""
+    if not is_text:
+        cells = {fold(cell) for line in lines for each in DELIMITERS for cell in split_line(line, each)}
+        if "label" in cells and not lines[0].startswith("{"):
+            return False
+        if not any(".wav" in line.lower() or "|" in line for line in lines):
+            return False
+    entries = list(itertools.islice(read_transcript_list(text_file(path, None), path.parent), 1 + is_text))
+    if not is_text:
+        return bool(entries)
+    return any(locate(path.parent, name) for _, name, _ in entries) or _most(_STARTS_WITH_WAV.match, lines)
 
 
 def _lists_images(path: Path, lines: list[str]) -> bool:
     """A prompt may mention a file too, so it takes many lines like entries, or a first one that is real."""
-    if 2 * sum(bool(_LIKE_AN_ENTRY.fullmatch(line)) for line in lines) >= len(lines):
+    if _most(_LIKE_AN_ENTRY.fullmatch, lines):
         return True
     with suppress(InputError, StopIteration):
         name = next(read_label_list(text_file(path, None)))[1].replace("\\", "/")
-        return " " not in name or os.path.isfile(path.parent / name)  # noqa: PTH113
+        return os.path.isfile(path.parent / name) or _most(_STARTS_WITH_IMAGE.match, lines)  # noqa: PTH113
     return False
+
+
+def _most(matches: Callable[[str], object], lines: list[str]) -> bool:
+    entries = [line for line in lines if not line.startswith("#")]
+    return 2 * sum(bool(matches(line)) for line in entries) > len(entries)

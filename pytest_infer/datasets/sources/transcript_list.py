@@ -14,7 +14,7 @@ from pytest_infer.storage.text import TextFile, fold
 
 WAV_NAME = re.compile(r"\.wav\Z", re.IGNORECASE)
 # The first that a list has is the transcript.
-TEXT_COLUMNS = ("transcript", "transcription", "text", "sentence", "label")
+TEXT_COLUMNS = ("transcript", "transcription", "text", "sentence", "words", "wrd", "reference", "label")
 _NAME_THEN_TEXT = re.compile(r"(.*?\.wav(?!\S)|\S+)\s*(.*)", re.IGNORECASE)
 _EXAMPLE = "Write a file's name and its transcript on each line, as in 'a.wav turn left'."
 
@@ -51,7 +51,9 @@ def read_transcript_list(file: TextFile, folder: Path) -> Iterator[Entry]:
                 yield from _delimited_entries(file, rows, header, names[0], delimiter)
                 return
         if (match := _NAME_THEN_TEXT.fullmatch(text.strip())) and is_name(match[1]):
-            later = ((n, line.strip()) for n, line in file.lines() if n >= first_line and line.strip())
+            # Without suffixes, an entry whose file is missing cannot be told from a title.
+            start = first_line if WAV_NAME.search(match[1]) else 0
+            later = ((n, line.strip()) for n, line in file.lines() if n >= start and line.strip())
             matches = ((n, _NAME_THEN_TEXT.fullmatch(line)) for n, line in later if not line.startswith("# "))
             yield from ((number, each[1], each[2]) for number, each in matches if each)
             return
@@ -64,16 +66,29 @@ def _delimited_entries(
     text_at = next((names.index(name) for name in TEXT_COLUMNS if name in names and len(names) > 1), None)
     width = len(names)
     if text_at is None:
-        # LJSpeech's third column is its second, with the numbers written out.
+        if sum(map(bool, names)) > 1 and not names[0].startswith("#"):
+            raise InputError(
+                f"{file}: the row {delimiter.join(header)!r:.200} names no WAV file that exists, and no "
+                "column 'text'. If it is the header, call the transcripts' column 'text'. Else fix it, or "
+                "remove it."
+            )
         width = 3 if delimiter == "|" else 2
     for number, cells in rows:
-        if any(cells[width:]) or len(cells) <= max(name_at, text_at or 1):
+        others = [cell for at, cell in enumerate(cells) if cell and at != name_at]
+        unclear = text_at is None and len(others) == 2 and not _is_written_out(*others)
+        if unclear or any(cells[width:]) or len(cells) <= max(name_at, text_at or 1):
             raise InputError(
                 f"{file}, line {number}: cannot tell which cell is the transcript. Call its column 'text' "
                 f"in a header row, and quote a transcript that holds {delimiter!r}."
             )
-        others = [cell for at, cell in enumerate(cells) if cell and at != name_at]
         yield number, cells[name_at], cells[text_at] if text_at is not None else next(reversed(others), "")
+
+
+def _is_written_out(first: str, second: str) -> bool:
+    """LJSpeech's third column is its second, with the numbers written out. Others have a speaker there."""
+    words, spoken = (set(re.findall(r"\w+", text.lower())) for text in (first, second))
+    has_numbers, has_letters = any(map(str.isdigit, first)), any(map(str.isalpha, second))
+    return first == second or (has_letters and (has_numbers or not words.isdisjoint(spoken)))
 
 
 def _json_entries(file: TextFile) -> Iterator[Entry]:

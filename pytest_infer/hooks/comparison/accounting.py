@@ -94,6 +94,9 @@ class Accounting:
             for test, rename in found.items()
             if rename.by_name and batches[rename.test] == self._cases[test].batch
         }
+        # A baseline has one configuration under two ids once a narrowed run has been saved by itself.
+        measured = {case.unswept for case in self._cases.values()}
+        moved |= {each.test for each in map(Named.of, self._entries) if each.unswept in measured}
         gone = self._config.stash[GONE] = {test: why for test, why in self._gone() if test not in moved}
         getattr(self._config, "workeroutput", {})[GONE_OUTPUT] = gone
 

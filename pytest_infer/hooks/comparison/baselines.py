@@ -99,7 +99,9 @@ class Baselines:
             ]
         index, target = self._against.index, self._settings.target
         # An entry under the id of a test that ran is left from another model.
-        reasons = {str(result.test): "its test has another model" for result in ran} | reasons
+        reasons = {
+            str(result.test): "its test has another model" for result in ran if not result.renamed_from
+        } | reasons
         # An entry that lent its model to another batch size was not measured itself.
         covering = [
             each for each in ran if not each.renamed_from or _same_batch(each, index.match(each).entry)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
@@ -40,7 +40,7 @@ class TokenPairing:
 
     loads: tuple[Callable[[], Generator], Callable[[], Generator]]
     """Today's side, then the other."""
-    prompts: int
+    prompt_lengths: Sequence[int]
     max_tokens: int
     streams: int
     max_s: float
@@ -53,7 +53,8 @@ class TokenPairing:
     def __post_init__(self) -> None:
         self._engines: dict[int, Generator] = {}
         self._open = ExitStack()
-        self._upcoming = itertools.cycle(range(self.prompts))
+        self._upcoming = itertools.cycle(spread_order(self.prompt_lengths))
+        self.requests = 0
         self._loading_second = False
         self._start_s = self.clock()
         self._pairs = 0
@@ -117,7 +118,9 @@ class TokenPairing:
 
     def _next_prompts(self) -> list[int]:
         """Under load, a stream's second request is the first to meet the queue as it will stay."""
-        return list(itertools.islice(self._upcoming, 1 if self.streams == 1 else 2 * self.streams))
+        count = 1 if self.streams == 1 else 2 * self.streams
+        self.requests += count
+        return list(itertools.islice(self._upcoming, count))
 
     def _turn(self, side: int, prompts: list[int]) -> _Turn:
         engine = self._engines[side]
@@ -125,6 +128,16 @@ class TokenPairing:
         engine.suspend()
         series_ns = by_request(series, self.max_tokens) | {WHOLE: series["latencies_ns"]}
         return {name: max(_SHORTEST_NS, float(np.median(each))) for name, each in series_ns.items()}
+
+
+def spread_order(lengths: Sequence[int]) -> list[int]:
+    """The prompts' positions, so ordered that the first few already span all lengths, the longest first.
+
+    A verdict may come after a few prompts, and a slowdown may affect only the long ones.
+    """
+    by_length = sorted(range(len(lengths)), key=lambda at: (lengths[at], at), reverse=True)
+    # Reversing the bits of 0, 1, 2 and so on halves the gaps again and again.
+    return [by_length[rank] for rank in sorted(range(len(lengths)), key=lambda rank: f"{rank:032b}"[::-1])]
 
 
 def _order(turn: int) -> tuple[int, int]:

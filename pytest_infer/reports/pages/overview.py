@@ -20,7 +20,7 @@ from pytest_infer.reports.pages.document import (
     Tone,
     tone_of,
 )
-from pytest_infer.reports.remarks import HOW_TO_DROP, check_counts
+from pytest_infer.reports.remarks import check_counts, how_to_drop
 from pytest_infer.reports.rows import (
     CaseRow,
     case_names,
@@ -72,7 +72,10 @@ def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     if run.missing:
         entries, lost = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
         found.append(
-            Caution("Missing", f"This run did not cover {lost} ({entries} of the baseline). {HOW_TO_DROP}")
+            Caution(
+                "Missing",
+                " ".join([f"This run did not cover {lost} ({entries} of the baseline).", *how_to_drop(run)]),
+            )
         )
     if run.unused_limits and not run.incomplete:
         limits = counted(len(run.unused_limits), "limit")

@@ -158,13 +158,10 @@ def test_two_servers_are_compared_and_what_a_server_cannot_do_is_said(suite):
 
             def test_logits(infer):
                 infer.benchmark()
-
-            @pytest.mark.infer(options={{"api_key": "sk-" + "secret"}})
-            def test_key(infer):
-                infer.generate("Hello")
         """)
         run = suite.run("-o", "infer_backend=cpu")
-    run.assert_outcomes(passed=1, skipped=1, failed=1, errors=1)
+    run.assert_outcomes(passed=1, skipped=1, failed=1)
     assert "A server gives text and no logits" in run.text
+    run = suite.run("--infer-option=api_key=sk-secret")
     assert "A server's key cannot be an option" in run.text
     assert "sk-secret" not in run.text + json.dumps(run.results)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_models
 import pytest
 from command import command, refusal
+from faulty_server import serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
@@ -197,3 +198,11 @@ def test_options_and_int8_with_no_dataset(suite):
     assert "calibrated on the test's inputs alone" in run.text
     assert "has no option 'spining'" in refusal("init", "cnn.onnx", "-o", "test_2.py", "--option=spining=0")
     assert "--batch-axis cannot be" in refusal("init", "cnn.onnx", "-o", "test_2.py", "--batch-axis=first")
+
+
+def test_a_server_gets_a_test_that_generates(suite):
+    require_module("httpx")
+    with serving() as server:
+        assert "does not load a language model" in init(server.url)
+        (row,) = passing(suite).values()
+    assert row["metrics"]["ttft_ms"] > 0

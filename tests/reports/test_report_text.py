@@ -86,7 +86,7 @@ def test_no_note_or_id_changes_the_markdown_structure(text):
 
 def test_markdown_keeps_mentions_links_and_formulas_in_code(report):
     text = report(".md", [timed(notes=["ask @team of #1 at www.example.org :tada: $x$"])])
-    assert "ask `@team` of `#1` at `www.example.org` `:tada:` `$x$`" in text
+    assert "ask `@team` of `#1` at `www.example.org` `:tada`: `$x$`" in text
 
 
 def test_a_large_run_fits_a_comment_and_keeps_its_failures(report):

@@ -73,6 +73,11 @@ def run(arguments: argparse.Namespace) -> int:
     options = settings.options_for(
         backend, settings.checked(settings.assignments, arguments.option, "--option")
     )
+    path = _path_from(target.parent, model.path)
+    if registry.only_backends_for(model.path) and not work:
+        _write(target, template.render_generation(path, name, arguments.backend and backend, options))
+        _advise(target, Fit(batches=(1,)), ["init does not load a language model, so run the test to try it"])
+        return 0
     try:
         fit = smoke_run.fit(
             model, backend, options, work.batches if work else _BATCHES, work.shapes if work else {}
@@ -86,12 +91,15 @@ def run(arguments: argparse.Namespace) -> int:
             raise type(error)(f"{error}{hint}") from None
         fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
     listed = None if backend == usual and usual in ("cpu", "python") else backend
-    source = template.render(_path_from(target.parent, model.path), name, listed, fit, work, options)
+    _write(target, template.render(path, name, listed, fit, work, options))
+    _advise(target, fit, work.notes if work else [])
+    return 0
+
+
+def _write(target: Path, source: str) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("x", encoding="utf-8") as file:
         file.write(source)
-    _advise(target, fit, work.notes if work else [])
-    return 0
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -129,8 +137,8 @@ def _model(source: str | Path, shapes: dict[str, tuple[int, ...]], batch_axis: S
 def _usual_backend(path: Path | str) -> str:
     if isinstance(path, Path) and (path / _SAVED_MODEL).exists():
         return "tensorflow"
-    if is_torch(path):
-        return "torch"
+    if is_torch(path) or registry.only_backends_for(path):
+        return registry.default_for(path)
     return _BACKENDS.get(Path(path).suffix.lower(), "cpu")
 
 

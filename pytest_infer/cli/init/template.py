@@ -15,6 +15,10 @@ _ADVICE = """\
 # To score it too, give the marker dataset="val.npz" and call infer.accuracy().
 # To set limits, add a marker such as @pytest.mark.infer_limits(min_top1=0.75, max_p99_ms=50).
 """
+_GENERATION_ADVICE = """\
+# To time your own prompts, give the marker dataset="prompts.txt" and take this one out.
+# To set limits, add a marker such as @pytest.mark.infer_limits(max_ttft_ms=500, min_tokens_per_s=20).
+"""
 _DATASET = """\
 # ByteMLPerf's datasets do not carry over. Give a path, or a pytest_infer.Dataset.
 DATASET = None
@@ -65,6 +69,17 @@ def render(
     else:
         blocks += _workload_tests(workload, fixtures, inputs)
     return "\n\n".join(blocks)
+
+
+def render_generation(path: str, name: str, backend: str | None, options: Mapping[str, Any]) -> str:
+    """Returns the source of a test for a language model or a server."""
+    marker = ["model=MODEL", *([f"backends=[{_literal(backend)}]"] if backend else [])]
+    marker += [f"options={_literal(options)}"] if options else []
+    return (
+        f"import pytest\n\nMODEL = {_literal(path)}\n\npytestmark = pytest.mark.infer({', '.join(marker)})\n\n\n"
+        f"{_GENERATION_ADVICE}def test_{identifier(name)}(infer):\n"
+        '    infer.generate("Explain why the sky is blue.", max_tokens=32)\n'
+    )
 
 
 def _workload_tests(workload: Workload, fixtures: str, inputs: str) -> Iterator[str]:

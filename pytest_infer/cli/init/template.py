@@ -76,7 +76,8 @@ def render_generation(path: str, name: str, backend: str | None, options: Mappin
     marker = ["model=MODEL", *([f"backends=[{_literal(backend)}]"] if backend else [])]
     marker += [f"options={_literal(options)}"] if options else []
     return (
-        f"import pytest\n\nMODEL = {_literal(path)}\n\npytestmark = pytest.mark.infer({', '.join(marker)})\n\n\n"
+        f"import pytest\n\nMODEL = {_literal(path)}\n\n"
+        f"pytestmark = pytest.mark.infer({', '.join(marker)})\n\n\n"
         f"{_GENERATION_ADVICE}def test_{identifier(name)}(infer):\n"
         '    infer.generate("Explain why the sky is blue.", max_tokens=32)\n'
     )

@@ -43,7 +43,7 @@ def score(
                 tokens = _tokens(engine, inputs, outputs) if scorer.reads_tokens else None
                 # A decoder also returns its cache, and one that tokenises returns its tokens.
                 is_plain = (scorer.reads_tokens or engine.info.takes_text) and not scorer.postprocesses
-                name = output or (_logits_among(outputs) if is_plain else None)
+                name = _logits_among(outputs) if is_plain and output is None else output
                 scorer.add(batch, _by_sample(runner, engine, select(outputs, name), batch), classes, tokens)
             return scorer.finish(), crc
 

@@ -47,8 +47,10 @@ def test_each_kind_of_change_gets_its_verdict(clocked, workers):
     assert [entry["model"] for entry in run.missing] == ["gone", "lost"]
     assert "qps regressed: -9.1% against the baseline, and -4.8% is allowed" in run.text
     assert "the baseline is stale" in run.text
-    run.stdout.re_match_lines([r".* qps +paired +-9\.1% +-10\.\.-7\.9% +±1\.2% +REGRESSED"])
-    run.stdout.re_match_lines([r".* p99_ms +paired +\S+ +1 in 3\d\d +ok", "resolved: the smallest change.*"])
+    run.stdout.re_match_lines([r".* qps +paired +-9\.1% +-4\.8% +-10\.\.-7\.9% +±1\.2% +REGRESSED"])
+    run.stdout.re_match_lines(
+        [r".* p99_ms +paired +\S+ +\+50% +1 in 3\d\d +ok", "resolved: the smallest change.*"]
+    )
     assert ElementTree.parse(clocked.suite.path / "junit.xml").find("testsuite").get("failures") == "3"
 
 

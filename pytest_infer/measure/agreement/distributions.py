@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.measure import logits
 
-_LEAST_LOGIT = np.float32(-3e38)
+_MAX_LOGIT = np.float32(3e38)
 
 
 @dataclass
@@ -26,10 +26,10 @@ class Distributions:
         self.same_rows += int((actual.argmax(-1) == reference.argmax(-1)).sum())
         of_probabilities = bool(len(actual)) and logits.are_probabilities(reference)
         for block in logits.blocks(actual):
-            # Both sides mask the same tokens with minus infinity, which must add nothing.
+            # Both sides have their infinities in the same places, where they must not make a NaN.
             ours, theirs = (
                 logits.log_probabilities(
-                    np.maximum(side[block], _LEAST_LOGIT), of_probabilities=of_probabilities
+                    np.clip(side[block], -_MAX_LOGIT, _MAX_LOGIT), of_probabilities=of_probabilities
                 )
                 for side in (actual, reference)
             )

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_infer.errors import EngineError
+from pytest_infer.measure.agreement.distributions import Distributions
 from pytest_infer.measure.agreement.outputs import Agreement
 
 
@@ -131,3 +132,9 @@ def test_which_infinities_fail_a_run(suite):
         if "message" in row
     }
     assert advised == {"unexpected": True, "not_shared": True, "nan": False}
+
+
+def test_an_infinite_logit_does_not_hide_the_divergence_of_other_rows():
+    totals = Distributions()
+    totals.add(np.array([[np.inf, 0], [0, np.log(3)]], "f"), np.array([[np.inf, 0], [0, 0]], "f"))
+    assert totals.metrics()["kl_divergence"] == pytest.approx(np.log(4 / 3) / 4)

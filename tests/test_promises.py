@@ -305,7 +305,8 @@ def recipes(suite):
     suite.arguments += [
         "--infer-baseline=baseline",
         "--infer-accuracy-tolerance=0.05",
-        "--infer-tolerance=50%",
+        # These tests are about scores, and their timings come from the real clock of a busy machine.
+        *(f"--infer-{kind}tolerance=90000%" for kind in ("", "tail-", "stored-")),
     ]
     return suite
 

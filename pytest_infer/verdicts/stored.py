@@ -182,23 +182,29 @@ class _Sides:
     def check_qps(self) -> Check:
         """Fails if an undisturbed call and the mean both slowed, or if the mean slowed by far more.
 
-        On a shared machine the mean can swing by half for seconds, and an undisturbed call far less.
+        On a shared machine the mean can swing by half for seconds, and an undisturbed call far less. Each
+        measure of that call has noise of its own, so all of them must show the slowdown.
         """
         tolerance = self.tolerance
         mean = unhindered_qps(self.saved) / unhindered_qps(self.today) - 1
         raw = self.saved["qps"] / self.today["qps"] - 1
-        steadiest = next(filter(self._both, _STEADY), None)
-        fastest = self._change(steadiest) if steadiest else mean
-        call = _STEADY.get(steadiest or "", "the mean call")
-        passing = max(min(fastest, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
+        calls = [(self._change(metric), call) for metric, call in _STEADY.items() if self._both(metric)]
+        calls = calls or [(mean, "the mean call")]
+        (least, least_call), (most, most_call) = min(calls), max(calls)
+        passing = max(min(least, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
         if passing > tolerance and raw > 0:
             return self._regressed("qps", passing)
-        if max(raw, mean) > tolerance:
-            doubt = self._busy() if mean <= tolerance else f"{call} did not slow by as much"
-            if passing > tolerance:
-                doubt = f"{call} got slower: the baseline may have been saved on a busy machine"
-            return self._unsettled("qps", f", but {doubt}")
-        return self._passed("qps", max(fastest, mean, raw))
+        if passing > tolerance:
+            doubt = f"{most_call} got slower: the baseline may have been saved on a busy machine"
+        elif mean > tolerance:
+            doubt = f"{least_call} did not slow by as much"
+        elif raw > tolerance:
+            doubt = self._busy()
+        elif raw > 0 and min(most, mean / _MEAN_SUPPORT) > tolerance:
+            doubt = f"{most_call} got much slower, and {least_call} did not"
+        else:
+            return self._passed("qps", max(most, mean, raw))
+        return self._unsettled("qps", f", but {doubt}")
 
     def check_lower(self, metric: str) -> Check:
         """For the mean of a log that has no throughput, and for an estimated size."""

@@ -24,10 +24,6 @@ from pytest_infer.errors import InferError
 _TAG_DIGITS = 8
 _HEARTBEAT_S = 0.1
 _BURST_GAP_NS = 200_000
-_BUFFERED = (
-    "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
-    "model's. Switch off any buffering in a proxy before the server"
-)
 
 
 class TokenSeries(Series):
@@ -39,6 +35,8 @@ class TokenSeries(Series):
     """The time between each token, or chunk of tokens, and the next, over all requests."""
     texts: list[tuple[int, str]]
     """Each with its prompt's position, if the prompts were sent with no tag."""
+    in_bursts: bool
+    """True if most of a server's replies came all at once, after a far longer wait."""
     notes: list[str]
 
 
@@ -99,11 +97,11 @@ class Generations:
             first_ns=np.array([each.first_ns for each in ended], np.int64),
             gaps_ns=np.concatenate([each.gaps_ns for each in ended]),
             texts=[(prompt, self.generator.text_of(tokens)) for prompt, tokens in last_tokens.items()],
-            notes=[*self.generator.notes, *[_BUFFERED] * self._are_bursts(ended)],
+            in_bursts=self._are_bursts(ended),
+            notes=list(self.generator.notes),
         )
 
     def _are_bursts(self, ended: Sequence[_Timed]) -> bool:
-        """True if most of a server's replies came all at once, after a far longer wait."""
         most_ns = _BURST_GAP_NS * (self._max_tokens - 1)
         bursts = sum(each.whole_ns - each.first_ns < min(most_ns, each.first_ns / 10) for each in ended)
         return self.generator.yields_chunks and 2 * bursts > len(ended)

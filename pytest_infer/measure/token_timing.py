@@ -42,6 +42,7 @@ class TokenTiming:
         self.texts: dict[int, str] = {}
         self.notes: list[str] = []
         self.requests, self.seconds = 0, 0.0
+        self._requests_in_bursts = 0
 
     def extend(self, requests: int) -> None:
         """Makes at least this many: as many on each stream, and about as many of each prompt."""
@@ -56,7 +57,13 @@ class TokenTiming:
         self.texts = dict(series["texts"]) | self.texts
         self.notes = series["notes"]
         self.requests += count
+        self._requests_in_bursts += count * series["in_bursts"]
         self.seconds += series["wall_s"]
+
+    @property
+    def in_bursts(self) -> bool:
+        """True if the time between tokens is that of a buffer that empties, and not the model's."""
+        return 2 * self._requests_in_bursts > self.requests
 
     def percentile_ms(self, series: str, percent: float) -> float:
         return percentile(self.series_ns[series], percent) / 1e6

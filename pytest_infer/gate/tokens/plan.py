@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.gate.settling import LimitChecks, TimingPlan, further_calls
@@ -16,6 +17,11 @@ from pytest_infer.results.metrics import percentile_of, token_series_of
 from pytest_infer.settings import Settings
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit
+
+_BURSTS = (
+    "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
+    "model's. Switch off any buffering in a proxy before the server"
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class GenerationPlan(TimingPlan):
             token_quantiles_ms=timed.quantiles_ms(),
             token_series_ns=dict(timed.series_ns),
             texts=[self.texts[prompt] for prompt in range(len(asked.texts))],
-            notes=timed.notes,
+            notes=timed.notes + [_BURSTS] * timed.in_bursts,
             cpu_waits_ms=engine.cpu_waits_ms(),
         )
         checks, wanted = self._judge_values(measured), 0
@@ -97,4 +103,13 @@ class GenerationPlan(TimingPlan):
                 if checks[limit].verdict == "inconclusive":
                     share = further_calls(percent, len(values_ns)) / len(values_ns)
                     wanted = max(wanted, math.ceil(share * timed.requests))
-        return measured, checks, wanted
+        return measured, self._doubting_bursts(checks) if timed.in_bursts else checks, wanted
+
+    def _doubting_bursts(self, checks: LimitChecks) -> LimitChecks:
+        """A burst would keep any limit on the later tokens, however slow the model is."""
+        of_later_tokens = re.compile(f"{re.escape(self.prefix)}(tpot|itl)_.+")
+        return checks | {
+            limit: replace(check, verdict="inconclusive", message=f"{limit} is not settled: {_BURSTS}")
+            for limit, check in checks.items()
+            if check.verdict != "breached" and of_later_tokens.fullmatch(limit.metric)
+        }

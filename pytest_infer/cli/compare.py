@@ -13,9 +13,7 @@ from pathlib import Path
 from pytest_infer import settings
 from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
-from pytest_infer.reports.rows import (
-    case_names,
-)
+from pytest_infer.reports.rows import case_names
 from pytest_infer.results import layer_changes
 from pytest_infer.results.run import Run, as_missing
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result

@@ -5,9 +5,7 @@ from __future__ import annotations
 import shutil
 import textwrap
 
-from pytest_infer.reports.rows import (
-    case_names,
-)
+from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal import changes, footnotes, layers, table
 from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
@@ -40,8 +38,11 @@ def show_results(run: Run, *, with_layers: bool = True) -> None:
         if result.outcome == "failed":
             print(f"\nFAILED {name}")
             for line in result.failure_text.split("\n"):
-                # A command that is wrapped could not be pasted.
-                print(f"  {printable(line)}") if line.startswith(_COMMANDS) else say(line, "  ")
+                if line.startswith(_COMMANDS):
+                    # A command that is wrapped could not be pasted.
+                    print(f"  {printable(line)}")
+                else:
+                    say(line, "  ")
     show_incomplete(run)
 
 

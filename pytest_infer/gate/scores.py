@@ -48,8 +48,7 @@ def accuracy(
     if not samples.labelled and new_scorer().needs_labels:
         raise InputError(
             f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
-            "language "
-            'model accuracy("perplexity").'
+            'language model accuracy("perplexity").'
         )
 
     def score(engine: LoadedEngine) -> Pass:

@@ -10,9 +10,7 @@ from dataclasses import replace
 
 from pytest_infer.reports import changes
 from pytest_infer.reports.remarks import how_to_drop
-from pytest_infer.reports.rows import (
-    verdict_of,
-)
+from pytest_infer.reports.rows import verdict_of
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import UNSETTLED, Result
 from pytest_infer.verdicts import strength

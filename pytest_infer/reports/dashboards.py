@@ -7,9 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_infer.reports.rows import (
-    with_source,
-)
+from pytest_infer.reports.rows import with_source
 from pytest_infer.results.metrics import built_in
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result

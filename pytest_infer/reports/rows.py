@@ -34,11 +34,7 @@ class CaseRow:
         return re.sub(rf"(^|[- ])b{self.result.batch}\b", "", text)
 
     def without_threads(self, text: str) -> str:
-        return (
-            re.sub(rf"-t{self.result.threads}\b", "", text)
-            if f"t{self.result.threads}" in self.result.swept
-            else text
-        )
+        return re.sub(rf"-t{self.result.threads}\b", "", text) if self.result.sweeps_threads else text
 
     @property
     def label(self) -> str:

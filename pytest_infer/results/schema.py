@@ -136,6 +136,13 @@ class Result:
         )
 
     @property
+    def sweeps_threads(self) -> bool:
+        return f"t{self.threads}" in self.swept
+
+    def sweeps_option(self, key: str) -> bool:
+        return any(label.partition("=")[0] == key for label in self.swept)
+
+    @property
     def gated_scores(self) -> list[str]:
         """The scores that have a direction, which are compared with a baseline."""
         return [name for name, better in self.better.items() if better != "neither"]

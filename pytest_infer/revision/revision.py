@@ -233,9 +233,8 @@ class Revision:
                 fix = f"{self.python} those, and pytest-infer too if it is another version of Python"
             raise InputError(
                 f"The tests of {self.title} cannot be collected, so there is nothing to compare with. If "
-                "that "
-                f"revision needs other packages, give {fix}. If it is broken, name another revision, or run "
-                f"once with --infer-against= to switch the comparison off.\n{problem}"
+                f"that revision needs other packages, give {fix}. If it is broken, name another revision, or "
+                f"run once with --infer-against= to switch the comparison off.\n{problem}"
             )
         self._listing = listing
         return listing

@@ -89,9 +89,8 @@ def by_limit(result: Result, markers: Sequence[str]) -> str:
         "precision": result.precision,
         "batch": result.batch,
     }
-    axes |= {"threads": result.threads} if f"t{result.threads}" in result.swept else {}
-    keys = {label.partition("=")[0] for label in result.swept}
-    axes |= {"options": {key: value for key, value in result.options.items() if key in keys}}
+    axes |= {"threads": result.threads} if result.sweeps_threads else {}
+    axes |= {"options": {key: value for key, value in result.options.items() if result.sweeps_option(key)}}
     axes |= {"model": result.model} if Named.of(result).family.zoo_model else {}
     own = ", ".join(f"{name}={value!r}" for name, value in axes.items() if value).replace("'", '"')
     alone = f" For this case alone, split that marker by its selectors: {own}." if own else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_infer.results.schema import UNSETTLED, Check, Result
 
 LOOSE, UNCHANGED, ACCEPTED = "loose", "unchanged", "accepted"
-# A stored check that its user has made this tight is no longer called loose.
+# A stored check that its user has made this tight does not count as loose.
 _TIGHT_TOLERANCE = 0.1
 
 

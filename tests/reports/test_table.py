@@ -6,9 +6,7 @@ from contextlib import suppress
 import pytest
 from report_samples import profiled
 
-from pytest_infer.reports.rows import (
-    case_names,
-)
+from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal import footnotes, layers, table
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Check, Result

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_infer.datasets.sources.audio import AudioSource, files_under
 from pytest_infer.datasets.sources.base import Source, text_file
 from pytest_infer.datasets.sources.delimited import DELIMITERS, head, split_line
-from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
+from pytest_infer.datasets.sources.label_list import IMAGE_NAME, IMAGE_SUFFIX, read_label_list
 from pytest_infer.datasets.sources.lines import LineSource
 from pytest_infer.datasets.sources.transcript_list import WAV_NAME, locate, read_transcript_list
 from pytest_infer.errors import InputError
@@ -21,7 +21,7 @@ from pytest_infer.storage.text import fold
 # An entry of a label list: a file's name, and little after it.
 _LIKE_AN_ENTRY = re.compile(r"""["']?\S+\.[A-Za-z]\w{1,3}["']?([\s,;|]+\S+){0,2}""")
 _STARTS_WITH_WAV = re.compile(r"\S+\.wav\b", re.IGNORECASE)
-_STARTS_WITH_IMAGE = re.compile(r"\S+\.(jpe?g|png|bmp|webp|tiff?)\b", re.IGNORECASE)
+_STARTS_WITH_IMAGE = re.compile(rf"\S+{IMAGE_SUFFIX}\b", re.IGNORECASE)
 OR_PROMPTS = "If the lines of {} are texts, and name no files, give them with Dataset.from_samples()."
 
 

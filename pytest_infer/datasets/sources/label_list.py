@@ -10,9 +10,9 @@ from pytest_infer.datasets.sources.numerals import whole_or_text
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import TextFile, fold
 
-_SUFFIX = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|jp2|p[bgpn]m|tga)"
-IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
-_NAME_THEN_LABEL = re.compile(rf'"?(.*?{_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
+IMAGE_SUFFIX = r"\.(?:jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|jp2|p[bgpn]m|tga)"
+IMAGE_NAME = re.compile(IMAGE_SUFFIX + r"\Z", re.IGNORECASE)
+_NAME_THEN_LABEL = re.compile(rf'"?(.*?{IMAGE_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
 _ANY_FILE_NAME = re.compile(r'\w\.[A-Za-z]\w{1,4}"?\Z')
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 _LABEL_COLUMNS = ("label", "labels", "class", "class_id", "target", "category")

@@ -145,10 +145,8 @@ class Accounting:
             return
         test = stable_name(item)
         batch = params.get("infer_batch", plan.batch if PLAN_FIXTURE in params else None)
-        model, options = (
-            plan.model.name if plan.model else None,
-            options_for(plan.backend, plan.settings.options),
-        )
+        model = plan.model.name if plan.model else None
+        options = options_for(plan.backend, plan.settings.options)
         self._cases[test] = Named(test, model, batch, plan.swept, plan.settings.threads, options)
         self._backends |= {plan.backend, "python" if plan.backend == "cpu" else plan.backend}
         if any("backends" in mark.kwargs for mark in item.iter_markers("infer")):
@@ -185,13 +183,10 @@ class Accounting:
         axes = {"backends": entry.backend, "precisions": entry.precision, "batches": entry.batch}
         if any(axis in flags and value not in flags[axis] for axis, value in axes.items()):
             return False
-        if f"t{entry.threads}" in entry.swept and entry.threads not in flags.get(
-            "thread_counts", [entry.threads]
-        ):
+        if entry.sweeps_threads and entry.threads not in flags.get("thread_counts", [entry.threads]):
             return False
-        swept = {label.partition("=")[0] for label in entry.swept}
         for key, given in options_for(entry.backend, flags.get("options", {})).items():
-            if key in swept and not is_among(entry.options.get(key), entry.backend, key, given):
+            if entry.sweeps_option(key) and not is_among(entry.options.get(key), entry.backend, key, given):
                 return False
         listed = (entry.test or entry.id).partition("[")[0] in self._listing_backends
         return listed or entry.backend in (self._backends or {"cpu", "python"})

@@ -82,16 +82,12 @@ def _changes(found: Sequence[Change]) -> Section:
         (header, "number") for header in ("baseline", "now", "change", "allowed", "interval", "resolved")
     ]
     legend = changes.legend((change.check, change.case.result) for change in found[:_MAX_ROWS])
+    notes = [f"Key: {'; '.join(legend)}." if legend else "", _left_out(len(found) - _MAX_ROWS, "change")]
     return Section(
         "Changes from the baseline",
         charts=charts.changes(found),
         tables=_bounded(columns, [_change(change) for change in found[:_MAX_ROWS]]),
-        note=" ".join(
-            filter(
-                None,
-                [f"Key: {'; '.join(legend)}." * bool(legend), _left_out(len(found) - _MAX_ROWS, "change")],
-            )
-        ),
+        note=" ".join(filter(None, notes)),
     )
 
 

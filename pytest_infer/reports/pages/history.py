@@ -20,8 +20,7 @@ _LEAST_TIMING_SPAN, _LEAST_SCORE_SPAN = 0.3, 0.01
 _NOTE = (
     "These are the values of separate runs, so timings vary with the machine; only a failed check is a "
     "verdict. Values are compared only where the machine, the inputs and the data stayed the same, and a "
-    "line breaks "
-    'elsewhere. A "+" marks a commit with edits.'
+    'line breaks elsewhere. A "+" marks a commit with edits.'
 )
 
 

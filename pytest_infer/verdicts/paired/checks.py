@@ -147,10 +147,8 @@ def _tail_check(
         pairs=found.pairs,
         calls=found.calls,
     )
-    flag, least = (
-        "--infer-tail-tolerance",
-        "" if found.low is None else f"at least {percent(found.low - 1)}, ",
-    )
+    flag = "--infer-tail-tolerance"
+    least = "" if found.low is None else f"at least {percent(found.low - 1)}, "
     evidence = f"{least}{_pairs(found.pairs)} of loads"
     if found.verdict == "regressed":
         return _regressed(check, subject, evidence, found.ratio * _TAIL_MARGIN, flag, tolerances)

@@ -14,10 +14,12 @@ import onnx
 import onnxruntime
 import pytest
 from command import command
+from prerequisites import require_module
 
 import pytest_infer
 from pytest_infer import settings
 from pytest_infer.backends import registry
+from pytest_infer.devices.machine import fingerprint
 from pytest_infer.results import results_file
 
 RELEASED = Path(__file__).parent / "released"
@@ -213,9 +215,7 @@ def test_the_kit_converts_its_models_with_a_ducks_from_onnx(ducks):
     assert "The build was given model.duck." in run.text
 
 
-@pytest.mark.parametrize(
-    "name", ["schema_1/report.json", "schema_1/baseline/results.json", "schema_1_kinds/baseline/results.json"]
-)
+@pytest.mark.parametrize("name", sorted(str(file.relative_to(RELEASED)) for file in RELEASED.rglob("*.json")))
 def test_files_of_schema_1_open_whole(name):
     file = RELEASED / name
     stored = json.loads(file.read_text())
@@ -225,9 +225,13 @@ def test_files_of_schema_1_open_whole(name):
     ]
 
 
+def test_a_released_report_keeps_its_commit_and_its_skipped_cases():
+    file = RELEASED / "schema_1_language/report.json"
+    assert json.loads(results_file.render(results_file.read(file))) == json.loads(file.read_text())
+
+
 def test_a_baseline_of_schema_1_still_judges(suite):
-    shutil.copytree(RELEASED / "schema_1", suite.path, dirs_exist_ok=True)
-    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+    copy_released("schema_1", suite)
     run = suite.run("--infer-baseline=baseline", "--infer-option=graph_optimization=basic")
     # The outcome is left open: on another machine, a newer runtime rightly fails.
     assert len(run.results) == 2
@@ -243,11 +247,15 @@ def here():
     return {}
 
 
+def copy_released(name, suite):
+    shutil.copytree(RELEASED / name, suite.path, dirs_exist_ok=True)
+    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+
+
 @pytest.fixture
 def kinds(suite, here):
     """A copy of schema_1_kinds whose timings seem to come from this machine, so that they are judged."""
-    shutil.copytree(RELEASED / "schema_1_kinds", suite.path, dirs_exist_ok=True)
-    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+    copy_released("schema_1_kinds", suite)
     if not here:
         run = suite.run("-k", "test_labelled")
         run.assert_outcomes(passed=1)
@@ -291,10 +299,33 @@ def test_a_released_baseline_of_a_server_is_judged(kinds):
 
 
 @pytest.fixture
+def language(suite, new_engines):
+    """Its engines start as those did whose memory the baseline holds."""
+    copy_released("schema_1_language", suite)
+    file = suite.path / "baseline" / "results.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"machine": fingerprint()}))
+    return suite
+
+
+def test_a_released_baseline_of_tokens_and_speech_is_judged(language):
+    require_module("soundfile")
+    metrics = {"test_generated": "busy_tpot_ms", "test_perplexity": "perplexity", "test_speech": "wer"}
+    assert_judged(language, metrics)
+
+
+def test_a_released_baseline_of_a_sweep_keeps_its_ids(language):
+    run = language.run("--infer-baseline=baseline", "-k", "test_swept")
+    run.assert_outcomes(passed=4)
+    stored = results_file.read(language.path / "baseline" / "results.json").results
+    assert {row["test"] for row in run.results} == {entry.test for entry in stored if entry.swept}
+    for row in run.results:
+        assert ("qps", "ok") in [(check["metric"], check["verdict"]) for check in row["checks"]]
+
+
+@pytest.fixture
 def recipes(suite):
     """A baseline whose int8 detector had lost every score, with labels that reward that."""
-    shutil.copytree(RELEASED / "schema_1_recipes", suite.path, dirs_exist_ok=True)
-    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+    copy_released("schema_1_recipes", suite)
     file = suite.path / "baseline" / "results.json"
     stored = json.loads(file.read_text())
     stored["machine"] = {"cpu": "another"}

@@ -47,6 +47,12 @@ def test_a_long_name_is_folded_and_pushes_no_column_out():
     assert "".join(line.split()[0] for line in lines[2:]) == name
 
 
+def test_a_swept_id_is_folded_between_its_axes():
+    name = "test_it[cpu-fp32-b1-t1-graph_optimization=basic]"
+    lines = table.render(Run([result(name, top1=0.5)]), 56)
+    assert [line.split()[0] for line in lines[2:]] == ["test_it", "[cpu-fp32-b1-t1", name[22:]]
+
+
 def test_columns_that_do_not_fit_go_on_below():
     metrics = {f"class_{i}_recall": 100 + i for i in range(30)}
     lines = table.render(Run([result("test_it[cpu-fp32-b1]", **metrics)]), 80)

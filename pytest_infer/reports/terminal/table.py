@@ -115,8 +115,8 @@ def format_table(names: list[str], columns: list[TextColumn], width: int, header
 def _folded(name: str, room: int) -> str:
     lines = []
     while len(name) > room:
-        cut = name.rfind("[", 2, room + 1)
-        cut = cut if cut > 0 else room
+        # An id is easiest to read if it breaks before its axes, or else between two of them.
+        cut = next((at for mark in "[-" if (at := name.rfind(mark, 2, room + 1)) > 0), room)
         lines.append(name[:cut])
         name = name[cut:]
     return "\n".join([*lines, name])

@@ -38,6 +38,7 @@ _BUSY_CPU_WAIT = 0.01
 # Less than this in a token's time is the cost of the clock and of Python.
 _SHORTEST_CHANGE_MS = 0.02
 _ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
+# The measures of an undisturbed call, the steadiest first.
 _STEADY = {"relative_time": "a call, relative to the core's speed,", "min_ms": "the fastest call"}
 
 
@@ -190,20 +191,20 @@ class _Sides:
         raw = self.saved["qps"] / self.today["qps"] - 1
         calls = [(self._change(metric), call) for metric, call in _STEADY.items() if self._both(metric)]
         calls = calls or [(mean, "the mean call")]
-        (least, least_call), (most, most_call) = min(calls), max(calls)
+        (least, least_call), (steadiest, steadiest_call) = min(calls), calls[0]
         passing = max(min(least, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
         if passing > tolerance and raw > 0:
             return self._regressed("qps", passing)
         if passing > tolerance:
-            doubt = f"{most_call} got slower: the baseline may have been saved on a busy machine"
+            doubt = f"{steadiest_call} got slower: the baseline may have been saved on a busy machine"
         elif mean > tolerance:
             doubt = f"{least_call} did not slow by as much"
         elif raw > tolerance:
             doubt = self._busy()
-        elif raw > 0 and min(most, mean / _MEAN_SUPPORT) > tolerance:
-            doubt = f"{most_call} got much slower, and {least_call} did not"
+        elif raw > 0 and min(steadiest, mean / _MEAN_SUPPORT) > tolerance:
+            doubt = f"{steadiest_call} got much slower, and {least_call} did not"
         else:
-            return self._passed("qps", max(most, mean, raw))
+            return self._passed("qps", max(steadiest, mean, raw))
         return self._unsettled("qps", f", but {doubt}")
 
     def check_lower(self, metric: str) -> Check:

@@ -18,6 +18,7 @@ def test_the_stored_tolerance_starts_wide_and_follows_the_spread_within_bounds()
     [
         ({"qps": 600, "min_ms": 1.65, "relative_time": 20.5}, "inconclusive"),
         ({"qps": 600, "min_ms": 1.65, "relative_time": 33}, "regressed"),
+        ({"qps": 700, "min_ms": 1.55, "relative_time": 20.5}, "ok"),
         ({"qps": 600, "min_ms": 1.65}, "regressed"),
         ({"qps": 1100, "min_ms": 0.9, "relative_time": 33}, "ok"),
     ],

@@ -1,0 +1,163 @@
+"""The results and baselines that releases stored, which must still open and be judged."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from locations import RELEASED
+from prerequisites import require_module
+
+from pytest_infer.devices.machine import fingerprint
+from pytest_infer.results import results_file
+
+
+@pytest.mark.parametrize("name", sorted(str(file.relative_to(RELEASED)) for file in RELEASED.rglob("*.json")))
+def test_files_of_schema_1_open_whole(name):
+    file = RELEASED / name
+    stored = json.loads(file.read_text())
+    opened = results_file.read(file).results
+    assert [result.to_json() for result in opened] == [
+        {"machine": stored["machine"], **row} for row in stored["results"]
+    ]
+
+
+def test_a_released_report_keeps_its_commit_and_its_skipped_cases():
+    file = RELEASED / "schema_1_language/report.json"
+    assert json.loads(results_file.render(results_file.read(file))) == json.loads(file.read_text())
+
+
+def test_a_baseline_of_schema_1_still_judges(suite):
+    copy_released("schema_1", suite)
+    run = suite.run("--infer-baseline=baseline", "--infer-option=graph_optimization=basic")
+    # The outcome is left open: on another machine, a newer runtime rightly fails.
+    assert len(run.results) == 2
+    for row in run.results:
+        checks = {(check["metric"], check["kind"]): check for check in row["checks"]}
+        assert checks["top1", "stored"]["verdict"] == "ok"
+        assert checks["qps", "paired"]["pairs"] >= 3
+
+
+@pytest.fixture(scope="module")
+def here():
+    """This machine and its runtime as a report gives them, kept so that one run serves every test."""
+    return {}
+
+
+def copy_released(name, suite):
+    shutil.copytree(RELEASED / name, suite.path, dirs_exist_ok=True)
+    (suite.path / "suite.py").rename(suite.path / "test_model.py")
+
+
+@pytest.fixture
+def kinds(suite, here):
+    """A copy of schema_1_kinds whose timings seem to come from this machine, so that they are judged."""
+    copy_released("schema_1_kinds", suite)
+    if not here:
+        run = suite.run("-k", "test_labelled")
+        run.assert_outcomes(passed=1)
+        machine = json.loads((suite.path / "last-report.json").read_text())["machine"]
+        here.update(machine=machine, runtime=run.results[0]["runtime"])
+    file = suite.path / "baseline" / "results.json"
+    stored = json.loads(file.read_text())
+    stored["machine"] = here["machine"]
+    for row in stored["results"]:
+        if row["source"] == "measured":
+            row["runtime"] = here["runtime"]
+    file.write_text(json.dumps(stored))
+    return suite
+
+
+def assert_judged(suite, metrics):
+    """A changed fingerprint gives `unjudged` or `new`, which pass, so the outcome alone shows nothing."""
+    stored = json.loads((suite.path / "baseline" / "results.json").read_text())
+    entries = {row["test"]: row for row in stored["results"]}
+    run = suite.run("--infer-baseline=baseline", *(f"test_model.py::{name}" for name in metrics))
+    run.assert_outcomes(passed=len(metrics))
+    rows = {name.partition("[")[0]: row for name, row in run.rows.items()}
+    for name, metric in metrics.items():
+        row = rows[name]
+        entry = entries[row["test"]]
+        verdicts = {check["metric"]: check["verdict"] for check in row["checks"] if check["kind"] == "stored"}
+        assert verdicts.get(metric) == "ok", (name, row["checks"])
+        assert row.get("timed_on") == entry.get("timed_on"), name
+        for score, data in entry.get("scored_on", {}).items():
+            assert data["dataset"] in row["scored_on"][score].values(), name
+
+
+def test_each_kind_of_released_baseline_is_judged(kinds):
+    datasets = ["test_csv", "test_json_lines", "test_images", "test_pairs", "test_mappings"]
+    timings = {"test_labelled": "cold_qps", "test_imported": "qps"}
+    assert_judged(kinds, dict.fromkeys(datasets, "top1") | timings)
+
+
+def test_a_released_baseline_of_a_server_is_judged(kinds):
+    assert_judged(kinds, {"test_server": "p50_ms"})
+
+
+@pytest.fixture
+def language(suite, new_engines):
+    """Its engines start as those did whose memory the baseline holds."""
+    copy_released("schema_1_language", suite)
+    file = suite.path / "baseline" / "results.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"machine": fingerprint()}))
+    return suite
+
+
+def test_a_released_baseline_of_tokens_and_speech_is_judged(language):
+    require_module("soundfile")
+    metrics = {"test_generated": "busy_tpot_ms", "test_perplexity": "perplexity", "test_speech": "wer"}
+    assert_judged(language, metrics)
+
+
+def test_a_released_baseline_of_a_sweep_keeps_its_ids(language):
+    run = language.run("--infer-baseline=baseline", "-k", "test_swept")
+    run.assert_outcomes(passed=4)
+    stored = results_file.read(language.path / "baseline" / "results.json").results
+    assert {row["test"] for row in run.results} == {entry.test for entry in stored if entry.swept}
+    for row in run.results:
+        assert ("qps", "ok") in [(check["metric"], check["verdict"]) for check in row["checks"]]
+
+
+@pytest.fixture
+def recipes(suite):
+    """A baseline whose int8 detector had lost every score, with labels that reward that."""
+    copy_released("schema_1_recipes", suite)
+    file = suite.path / "baseline" / "results.json"
+    stored = json.loads(file.read_text())
+    stored["machine"] = {"cpu": "another"}
+    for row in stored["results"]:
+        row["runtime"] = {"onnxruntime": onnxruntime.__version__}
+    file.write_text(json.dumps(stored))
+    # Kernels round a little differently on another CPU.
+    suite.arguments += [
+        "--infer-baseline=baseline",
+        "--infer-accuracy-tolerance=0.05",
+        # These tests are about scores, and their timings come from the real clock of a busy machine.
+        *(f"--infer-{kind}tolerance=90000%" for kind in ("", "tail-", "stored-")),
+    ]
+    return suite
+
+
+def test_a_new_recipe_does_not_fail_a_released_baseline_and_the_next_save_moves_on(recipes):
+    for arguments, baseline_mae in (["--infer-save-baseline=baseline"], 0), ([], 0.5):
+        run = recipes.run(*arguments)
+        run.assert_outcomes(passed=2)
+        assert ("derived by an earlier recipe" in run.text) == bool(arguments)
+        for row in run.results:
+            (check,) = (each for each in row["checks"] if each["metric"] == "mae")
+            assert (check["verdict"], check["baseline"]) == ("ok", pytest.approx(baseline_mae, abs=0.25))
+            assert row["metrics"]["mae"] > 0.3
+
+
+def test_a_worse_model_still_fails_a_baseline_of_the_first_recipe(recipes):
+    model = onnx.load("detector.onnx")
+    next(each for each in model.graph.initializer if each.name == "side").CopyFrom(
+        onnx.numpy_helper.from_array(np.float32(2), "side")
+    )
+    onnx.save(model, "detector.onnx")
+    run = recipes.run()
+    run.assert_outcomes(failed=2)
+    assert all("mae regressed" in row["message"] for row in run.results)

@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pytest_infer.api.infer import Infer
+    from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile, ProfiledLayer
     from pytest_infer.backends.abilities import (
         HasEmulator,
         HasReference,
@@ -40,8 +42,6 @@ if TYPE_CHECKING:
         Unavailable,
         Unsupported,
     )
-    from pytest_infer.gate.infer import Infer
-    from pytest_infer.gate.returns import Comparison, Generation, Metrics, Profile, ProfiledLayer
     from pytest_infer.models.model import Model
     from pytest_infer.results.layer_changes import LayerChange
     from pytest_infer.results.layers import Layer
@@ -67,8 +67,8 @@ _HOMES = {
     ],
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
     "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
-    "gate.infer": ["Infer"],
-    "gate.returns": ["Comparison", "Generation", "Metrics", "Profile", "ProfiledLayer"],
+    "api.infer": ["Infer"],
+    "api.returns": ["Comparison", "Generation", "Metrics", "Profile", "ProfiledLayer"],
     "results.layers": ["Layer"],
     "results.layer_changes": ["LayerChange"],
 }

@@ -65,7 +65,7 @@ class Controller:
 
     @cached_property
     def _origin(self) -> Origin:
-        from pytest_infer.revision.origin import origin_of
+        from pytest_infer.comparison.revision.origin import origin_of
 
         return origin_of(self._config.rootpath, self._start_s)
 

@@ -45,7 +45,7 @@ class Outcomes:
             with self._skipping():
                 yield
                 if (context := item.stash.get(CONTEXT, None)) and context.scorings:
-                    from pytest_infer.gate import drops, keep_float
+                    from pytest_infer.api import drops, keep_float
 
                     keep_float.advise(context, drops.measure(context))
             completed = True
@@ -56,7 +56,7 @@ class Outcomes:
                 context.recorder.judge_limits(completed=completed)
         # What a test measured before it skipped still counts.
         if context:
-            from pytest_infer.gate.regression import case
+            from pytest_infer.comparison import case
 
             if completed:
                 context.recorder.add_judgement(case.completed(context))

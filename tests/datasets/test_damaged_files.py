@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pytest_infer.baseline import update
+from pytest_infer.comparison.saved import update
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import SampleStore
 from pytest_infer.errors import InputError

@@ -26,7 +26,7 @@ _PRELOADED_PACKAGES = (
     "datasets",
     "engine",
     "fixtures",
-    "gate",
+    "api",
     "hooks",
     "measure",
     "models",

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_infer.baseline import kept_models, store
+from pytest_infer.comparison.saved import kept_models, store
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.baselines import STAGING, baseline_of, for_workers
 from pytest_infer.fixtures.revisions import VARIABLES_INPUT, variables_to_restore

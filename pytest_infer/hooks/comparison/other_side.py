@@ -18,6 +18,7 @@ from typing import Any
 import pytest
 
 from pytest_infer.child.server import module_files
+from pytest_infer.comparison.revision.recording import Recording, relative_to
 from pytest_infer.fixtures.baselines import STAGING
 from pytest_infer.fixtures.names import stable_name
 from pytest_infer.fixtures.stash import (
@@ -31,7 +32,6 @@ from pytest_infer.fixtures.stash import (
 )
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 from pytest_infer.results.schema import Result
-from pytest_infer.revision.recording import Recording, relative_to
 from pytest_infer.settings import options_for
 from pytest_infer.storage import frames
 

@@ -1,0 +1,259 @@
+"""The object behind the `infer` fixture. It checks arguments, and leaves the work to its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, SupportsFloat
+
+from pytest_infer import settings
+from pytest_infer.api import diagnosis, profiling, scores
+from pytest_infer.api.benchmark import benchmark
+from pytest_infer.api.compare import compare
+from pytest_infer.api.context import Context
+from pytest_infer.api.generate import generate
+from pytest_infer.api.ingest import ingest
+from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.traffic import Traffic, checked_streams
+from pytest_infer.comparison.first_release import like_for_like
+from pytest_infer.engine import variants
+from pytest_infer.engine.binding import bind
+from pytest_infer.errors import InputError
+from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts
+from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
+from pytest_infer.models.model import Model, Source, as_model
+from pytest_infer.results.schema import Result
+
+Better = Literal["higher", "lower", "neither"]
+ModelSource = Model | Source
+Selection = int | str | Sequence[str]
+
+
+class _Unstated(str):
+    """The default of `better=`.
+
+    Unlike the same word from a user, it gives way to a metric's name or limit.
+    """
+
+
+_HIGHER: Any = _Unstated("higher")
+
+
+class Infer:
+    """Measures one case. Get it from the `infer` fixture; its constructor is private."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def run(self, inputs: object) -> Arrays:
+        """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
+        with self._measuring(inputs, judged=False) as context:
+            engine = context.engine()
+            return engine.run(bind(inputs, engine.info.inputs))
+
+    def accuracy(
+        self,
+        *metrics: Metric,
+        output: str | None = None,
+        postprocess: Postprocess | None = None,
+        better: Better | Mapping[str, Better] = _HIGHER,
+        label: str | None = None,
+    ) -> Metrics:
+        """Scores every sample: top-1 by default, and top-5 above five classes.
+
+        A metric is a name such as "top3", "f1" or "map", or a callable `(predictions, labels)` that
+        returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
+        `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
+        """
+        prefix, new_scorer = _prefix_of(label), partial(Scorer, metrics, postprocess)
+        # A misspelt metric is refused before anything loads.
+        new_scorer()
+        with self._measuring() as context:
+            stated = None if better is _HIGHER else better
+            return like_for_like(
+                context, lambda each: scores.accuracy(each, new_scorer, output, stated, prefix)
+            )
+
+    def benchmark(
+        self,
+        inputs: object = None,
+        *,
+        concurrency: int = 1,
+        scenario: str | None = None,
+        queries_per_s: float | None = None,
+        label: str | None = None,
+    ) -> Metrics:
+        """Warms up, then times calls at this batch size.
+
+        `inputs` is one batch, or a list of dicts to cycle over. The default is the dataset's first
+        batches or, with no dataset, seeded random floats.
+
+        `concurrency` is the number of streams that call at once. `scenario` has MLPerf's LoadGen send the
+        queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
+        """
+        traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
+        with self._measuring(inputs) as context:
+            return like_for_like(context, lambda each: benchmark(each, inputs, traffic, prefix))
+
+    def generate(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        max_tokens: int = DEFAULT_TOKENS,
+        concurrency: int = 1,
+        label: str | None = None,
+    ) -> Generation:
+        """Warms up, then times streamed generations of exactly `max_tokens` tokens.
+
+        `prompts` is one text or a list, and by default the dataset's. `concurrency` is the number of
+        requests in flight. The result's `texts` has what each prompt gave.
+        """
+        prefix, streams = _prefix_of(label), checked_streams(concurrency, "generate")
+        length = settings.checked(settings.count, max_tokens, "generate(max_tokens=)")
+        with self._measuring() as context:
+            return generate(context, choose_prompts(context.runner, prompts, length, streams), prefix)
+
+    def agreement(
+        self,
+        reference: ModelSource | None = None,
+        *,
+        output: str | None = None,
+        postprocess: Postprocess | None = None,
+        label: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Metrics:
+        """Compares outputs with those of `reference`, by default this model, in fp32 on the CPU.
+
+        It needs no labels. With several outputs, each metric is that of its worst output.
+        With `postprocess(outputs, meta)`, what it returns is compared: arrays, or detections.
+        The reference runs with `options`, and not with the case's.
+        """
+        prefix = _prefix_of(label)
+        model = None if reference is None else self._model(reference)
+        if options is not None:
+            options = settings.checked(settings.backend_options, options, "agreement(options=)")
+        with self._measuring() as context:
+            return like_for_like(
+                context, lambda each: scores.agreement(each, model, options, output, postprocess, prefix)
+            )
+
+    def compare(
+        self,
+        model: ModelSource | None = None,
+        *,
+        precision: str | None = None,
+        backend: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        inputs: object = None,
+        layers: bool = False,
+        label: str | None = None,
+        max_tokens: int | None = None,
+    ) -> Comparison:
+        """Times this case against a variant that differs in the arguments given, on fresh pairs of loads.
+
+        `speedup` is above 1 if this case is the faster. `speedup_low` and `speedup_high` are its interval.
+        With `layers`, both sides are also profiled, and the result's `layers` says how each layer differs.
+
+        Models that generate are timed on the prompts in `inputs`, for `max_tokens` tokens. Both default to
+        those of the test's last `generate()`. That also gives `ttft_speedup` and `tpot_speedup`.
+        """
+        prefix, other = _prefix_of(label), self._model(model)
+        if all(argument is None for argument in (model, precision, backend, options)):
+            raise InputError("compare() needs a variant: give it model=, precision=, backend= or options=.")
+        for name, value in (("precision", precision), ("backend", backend)):
+            if not isinstance(value, str | None):
+                raise InputError(f"compare({name}=) cannot be {value!r}: give one name, as text.")
+        options = settings.checked(settings.backend_options, options or {}, "compare(options=)")
+        if max_tokens is not None:
+            max_tokens = settings.checked(settings.count, max_tokens, "compare(max_tokens=)")
+        with self._measuring(inputs) as context:
+            variant = variants.variant(context.runner, other, backend, precision, options)
+            return compare(context, variant, inputs, prefix, by_layer=layers, max_tokens=max_tokens)
+
+    def profile(
+        self,
+        path: str | PathLike[str] | None = None,
+        *,
+        inputs: object = None,
+        format: str | None = None,
+        select: Selection | None = None,
+        batch: int | None = None,
+    ) -> Profile:
+        """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
+        recorder = self._context.recorder
+        if path is None and not recorder.ingested:
+            with self._measuring(inputs, judged=False) as context:
+                return profiling.profile(context, inputs)
+        run = recorder.result if path is None else self._read_log(path, format, select, batch)
+        if not run.layers:
+            raise InputError("The log has no table of layers. Run its tool with profiling switched on.")
+        return Profile(run.layers)
+
+    def ingest(
+        self,
+        path: str | PathLike[str],
+        *,
+        format: str | None = None,
+        select: Selection | None = None,
+        batch: int | None = None,
+        label: str | None = None,
+    ) -> Metrics:
+        """Reads a vendor tool's log as this test's result. `select` or `batch` picks one of several runs."""
+        prefix, run = _prefix_of(label), self._read_log(path, format, select, batch)
+        with self._measuring() as context:
+            return ingest(context, run, Path(path), prefix)
+
+    def record(
+        self, name: str, value: SupportsFloat, better: Better = _HIGHER, *, imported: bool = False
+    ) -> None:
+        """Adds a metric of your own, which a baseline compares unless `better` is "neither".
+
+        A name that ends in a unit, such as `prepare_ms` or `size_mb`, is compared relatively.
+
+        `imported` marks the row as read from elsewhere, as `ingest()` does.
+        """
+        with self._measuring() as context:
+            if imported and not context.recorder.ingested:
+                context.recorder.describe_log(Result(id="", source="imported"), "record(imported=True)")
+            scores.record(context, name, value, None if better is _HIGHER else better)
+
+    @contextmanager
+    def _measuring(self, inputs: object = None, *, judged: bool = True) -> Iterator[Context]:
+        if judged and self._context.recorder.closed:
+            raise InputError(
+                "The test has ended and has its verdict, so no limit or baseline would judge this. Measure "
+                "in the test itself or in a fixture's set-up, and not in a teardown."
+            )
+        if judged:
+            # The other revision runs first, so that it has the device and its memory to itself.
+            _ = self._context.other_case
+        self._context.runner.given_inputs = inputs
+        with diagnosis.explaining_non_finite(self._context.runner):
+            yield self._context
+        self._context.recorder.note(*self._context.runner.notes)
+
+    def _model(self, given: ModelSource | None) -> Model:
+        return self._context.runner.spec.model if given is None else as_model(given, self._context.folder)
+
+    def _read_log(
+        self, path: str | PathLike[str], format: str | None, select: Selection | None, batch: int | None
+    ) -> Result:
+        from pytest_infer.importers import logs
+
+        if not isinstance(path, str | PathLike):
+            raise InputError(f"A log must be a path, not a {type(path).__name__}. Save it to a file.")
+        return logs.read_one(
+            self._context.folder / Path(path).expanduser(), format, select=select, batch=batch
+        )
+
+
+def _prefix_of(label: str | None) -> str:
+    if label is not None and not (isinstance(label, str) and label.isidentifier()):
+        raise InputError(
+            f"label= cannot be {label!r}: it starts metrics' names, so use letters, digits and _."
+        )
+    return f"{label}_" if label else ""

@@ -1,0 +1,126 @@
+"""Profiles builds, always apart from any timed section."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_infer.api.context import Context
+from pytest_infer.api.returns import Profile
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.comparison.paired.sides import PairedBuilds
+from pytest_infer.engine.binding import bind_batch, some_samples
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
+from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.measure.batches import timing_batches
+from pytest_infer.measure.profile import attributed
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import Layer, merged
+from pytest_infer.results.measurement import Measurement
+
+_SECONDS = 0.5
+# The sides take turns, so that a busy moment cannot pass for a slow layer.
+_ROUNDS, _ROUND_S = 3, 0.02
+_MIN_CALLS, _MAX_CALLS = 3, 20
+# The layers of a call this long are long enough themselves to be told apart in one call.
+_SINGLE_CALL_NS = 300_000_000
+# Naming the layer is to cost a fraction of the verdict. A round on fresh loads costs more than the first.
+_MIN_BUDGET_S, _BUDGET_SHARE, _FRESH_COST = 0.2, 0.25, 1.5
+
+
+def profile(context: Context, given: object) -> Profile:
+    """`infer.profile()` of the case itself."""
+    runner, recorder = context.runner, context.recorder
+    context.engine()
+    inputs = timing_batches(runner, given)[0]
+    runner.unload()
+    try:
+        kernels, inputs = _kernels(runner, runner.own_build, inputs, _SECONDS)
+    except Unsupported as error:
+        if unmeasured := [each for each in recorder.limits if each.metric not in recorder.result.metrics]:
+            raise InputError(
+                f"{error} Skipping here would leave {unmeasured[0]} unchecked. Call profile() after "
+                "measuring, or in a test of its own."
+            ) from None
+        raise
+    return Profile(
+        recorder.add(Measurement(layers=_named(kernels, runner.own_build.onnx_file(), inputs))).layers
+    )
+
+
+def changes(sides: PairedBuilds, samples: int | None = None) -> list[layer_changes.LayerChange]:
+    """Profiles the last pair's engines, and then fresh ones for as long as that is cheap.
+
+    With `samples`, only that many of the batch are run.
+    """
+    start_s, budget_s = time.monotonic(), max(_MIN_BUDGET_S, _BUDGET_SHARE * sides.elapsed_s)
+    rounds = [[_side_kernels(sides, side, samples) for side in (0, 1)]]
+    while len(rounds) < _ROUNDS and not samples:
+        if (time.monotonic() - start_s) * (1 + _FRESH_COST / len(rounds)) > budget_s:
+            break
+        rounds.append([_side_kernels(sides, side, samples) for side in (0, 1)])
+    new, old = (
+        _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
+        for build, side in zip(sides.builds, zip(*rounds, strict=True), strict=True)
+    )
+    return layer_changes.changes(new, old)
+
+
+def fewer_samples(sides: PairedBuilds) -> int | None:
+    """A quarter of the batch, if calls are slow and both models take a batch of any size."""
+    batch = sides.runner.spec.batch
+    for side in (0, 1):
+        if (warm := sides.warm_engine(side)) is None or warm[1] <= _SINGLE_CALL_NS or not warm[0].info.inputs:
+            return None
+        inputs, axes = bind_batch(sides.batches[side][0], warm[0].info.inputs), warm[0].axes
+        for tensor in warm[0].info.inputs:
+            axis, *others = axes.of_input(tensor.name)
+            if others or axis is None or not tensor.shape or isinstance(tensor.shape[axis], int):
+                return None
+            if inputs[tensor.name].shape[axis] != batch:
+                return None
+    return batch // 4 or None
+
+
+def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[list[Layer], Arrays]:
+    build, inputs = sides.builds[side], sides.batches[side][0]
+    if (warm := sides.warm_engine(side)) is None:
+        sides.close()
+        return _kernels(sides.runner, build, inputs, _ROUND_S)
+    engine, call_ns = warm
+    sides.runner.progress(f"profiling {build}")
+    calls = min(_MAX_CALLS, max(_MIN_CALLS, int(_ROUND_S * 1e9 / call_ns)))
+    with closing(engine):
+        inputs = bind_batch(inputs, engine.info.inputs)
+        inputs = some_samples(inputs, engine.axes, 0, samples) if samples else inputs
+        return engine.profile(inputs, calls=1 if call_ns > _SINGLE_CALL_NS else calls), inputs
+
+
+def _kernels(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
+    runner.progress(f"profiling {build}")
+    engine = runner.load_afresh(build)
+    try:
+        inputs = bind_batch(inputs, engine.info.inputs)
+        return engine.profile(inputs, seconds), inputs
+    finally:
+        engine.close()
+
+
+def _fastest(profiles: Sequence[Sequence[Layer]]) -> list[Layer]:
+    times_ms = [{layer.name: layer.ms for layer in merged(each)} for each in profiles]
+    return [
+        replace(layer, ms=min(each.get(layer.name, layer.ms) for each in times_ms))
+        for layer in merged(profiles[0])
+    ]
+
+
+def _named(kernels: Sequence[Layer], graph: Path | None, inputs: Arrays) -> list[Layer]:
+    if graph is None:
+        return merged(kernels)
+    from pytest_infer.models.onnx.layers import read_nodes
+
+    return attributed(kernels, read_nodes(graph, {name: values.shape for name, values in inputs.items()}))

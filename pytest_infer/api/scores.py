@@ -1,0 +1,236 @@
+"""`infer.accuracy()`, `infer.agreement()` and `infer.record()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from pytest_infer.api import diagnosis
+from pytest_infer.api.context import Context, Scoring
+from pytest_infer.api.returns import Metrics
+from pytest_infer.comparison import data, first_release, other_side, scores
+from pytest_infer.comparison.saved import kept_models
+from pytest_infer.comparison.scores import Pass
+from pytest_infer.engine import variants
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.spec import Build, CaseSpec, comparable
+from pytest_infer.errors import EngineError, InputError, suggest
+from pytest_infer.measure import scoring
+from pytest_infer.measure.agreement.outputs import Agreement
+from pytest_infer.measure.batches import timing_batches
+from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
+from pytest_infer.models.model import Model, is_python_file
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Check
+from pytest_infer.verdicts import limits
+from pytest_infer.verdicts.directions import direction
+from pytest_infer.verdicts.limits import Limit
+from pytest_infer.verdicts.scores import pack
+from pytest_infer.wording import figure
+
+_NOTABLE_COSINE = 0.99
+
+
+def accuracy(
+    context: Context,
+    new_scorer: Callable[[], Scorer],
+    output: str | None,
+    better: str | Mapping[str, str] | None,
+    prefix: str,
+) -> Metrics:
+    runner, samples = context.runner, context.runner.samples()
+    if samples is None:
+        raise InputError(
+            "accuracy() needs samples. Give the infer marker dataset=, or override infer_dataset."
+        )
+    if not samples.labelled and new_scorer().needs_labels:
+        raise InputError(
+            f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
+            'language model accuracy("perplexity").'
+        )
+
+    def score(engine: LoadedEngine) -> Pass:
+        scored, crc = scoring.score(runner, engine, samples, new_scorer, output)
+        stated = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
+        for name in stated.keys() - scored.values.keys():
+            raise InputError(
+                f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
+            )
+        marked = context.recorder.limits
+        own = {
+            name: direction(prefix, str(name), stated.get(name), marked, recorded=False)
+            for name in scored.values
+        }
+        measured = Measurement(
+            prefix=prefix,
+            metrics={**scored.values, "samples": len(data.scored_indices(runner))},
+            better=own | scored.better,
+            scored_on={name: {"right": pack(right.tolist())} for name, right in scored.right.items()},
+            notes=scored.notes,
+        )
+        return Pass(_with_data(context, measured), crc)
+
+    def score_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+        with closing(runner.load_afresh(build)) as engine:
+            return score(engine)
+
+    first = score(context.engine())
+    if context.recording:
+        context.recording.note_engine(runner)
+    measured = context.recorder.add(_with_model(context, first.measured))
+    context.recorder.add_judgement(scores.judge(context, first, score_again))
+    context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
+    return Metrics(measured.metrics)
+
+
+def agreement(
+    context: Context,
+    model: Model | None,
+    options: Mapping[str, Any] | None,
+    output: str | None,
+    postprocess: Postprocess | None,
+    prefix: str,
+) -> Metrics:
+    """`model` and `options` are those of the reference, if the user gave them."""
+    runner, recorder = context.runner, context.recorder
+    agreements: list[Agreement] = []
+
+    def agree(engine: LoadedEngine, reference: LoadedEngine) -> Pass:
+        with closing(reference):
+            agreed, crc = scoring.agree(runner, engine, reference, output, postprocess)
+        worst, worst_output = agreed.worst()
+        notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
+        if (sample := agreed.worst_sample()) and sample[0] < _NOTABLE_COSINE:
+            notes.append(_worst_sample_note(*sample))
+        if runner.dataset is None:
+            notes.append("agreement is on one batch of random inputs; give the test dataset=")
+        measured = Measurement(
+            prefix=prefix,
+            metrics=worst,
+            better={name: better for name, better in agreed.scores.items() if name in worst},
+            differences=agreed.differences(),
+            notes=notes + agreed.notes(),
+        )
+        agreements.append(agreed)
+        return Pass(_with_data(context, measured), crc)
+
+    def agree_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+        reference = built
+        if saved is not None and model is None:
+            # The baseline's model agreed with its own fp32 form, and not with today's.
+            kept = other_side.kept_build(context, built.spec, saved.get("reference"), built.spec.options)
+            if kept is None:
+                raise InputError("its reference was not kept")
+            reference = kept
+        with closing(runner.load_afresh(build)) as engine:
+            return agree(engine, runner.load_afresh(reference))
+
+    engine = context.engine()
+    built, reference = load_reference(
+        context, variants.reference(runner, model or runner.spec.model, options), options
+    )
+    first = agree(engine, reference)
+    if context.recording:
+        context.recording.note_engine(runner)
+    measured = _with_model(context, first.measured, built if model is None else None)
+    measured = recorder.add(measured, limits_on_itself(context, built, measured))
+    judgement = scores.judge(context, first, agree_again)
+    recorder.add_judgement(first_release.on_whole_outputs(context, judgement, prefix, agreements[0]))
+    context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
+    if recorder.fails(map(measured.name, measured.metrics)):
+        if (sample := agreements[0].worst_sample()) and sample[0] < 1:
+            recorder.note(_worst_sample_note(*sample))
+        recorder.note(diagnosis.diverging_layers(runner, built, timing_batches(runner)[0]))
+    return Metrics(measured.metrics)
+
+
+def _worst_sample_note(cosine: float, sample: str) -> str:
+    return f"the sample that agrees least is {sample}, at {figure(cosine)}"
+
+
+def record(context: Context, name: str, value: Any, better: str | None) -> None:
+    better = direction("", str(name), better, context.recorder.limits, recorded=True)
+    measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
+    judgement = scores.stored(context, context.recorder.add(measured))
+    context.recorder.add_judgement(first_release.for_recorded(context, judgement))
+
+
+def load_reference(
+    context: Context, spec: CaseSpec, stated: Mapping[str, Any] | None
+) -> tuple[Build, LoadedEngine]:
+    """Code that cannot load without the case's options gets them, if something else sets the two apart."""
+    runner, own = context.runner, context.runner.spec
+    with comparable(spec):
+        built = runner.build(spec)
+        try:
+            return built, runner.load(built)
+        except (EngineError, InputError) as error:
+            if stated is not None or not (
+                is_python_file(built.path) and is_python_file(own.model.path) and own.options
+            ):
+                raise
+            if (spec.model.path, spec.precision) == (own.model.path, own.precision):
+                raise InputError(
+                    "The reference does not load without the case's options, and with them it would be the "
+                    f"case itself. Give it options of its own, with agreement(options={{...}}).\n{error}"
+                ) from None
+        context.recorder.note("the reference does not load without the case's options, so it runs with them")
+        built = runner.build(replace(spec, options=own.options))
+        return built, runner.load(built)
+
+
+def limits_on_itself(context: Context, reference: Build, measured: Measurement) -> dict[Limit, Check]:
+    """Says so if the case is its own reference.
+
+    For code that is swept over nothing, its limits show nothing.
+    """
+    runner, own = context.runner, context.runner.own_build
+    if not own.runs_as(reference):
+        return {}
+    reason = (
+        "this case is its own reference, so agreement shows only that its answers repeat. Give it another "
+        "precision, backend or options, or give agreement() a reference"
+    )
+    context.recorder.note(*measured.notes, reason)
+    if not own.is_code or len(runner.settings.precisions or ()) > 1:
+        return {}
+    values = {measured.name(name): value for name, value in measured.metrics.items()}
+    held = (each for each in context.recorder.limits if each.metric in values)
+    return {
+        limit: limit.check("unjudged", values[limit.metric], f"{limit} was checked against the case itself")
+        for limit in held
+        if limits.judge(limit, values[limit.metric]).verdict == "ok"
+    }
+
+
+def _with_data(context: Context, measured: Measurement, *, counted: bool = True) -> Measurement:
+    """Adds the fingerprint of the samples behind each score."""
+    samples = context.runner.samples() if context.stores_results else None
+    if samples is None:
+        return replace(measured, scored_on={})
+    indices = data.scored_indices(context.runner)
+    behind = {**samples.fingerprints(indices), **({"samples": len(indices)} if counted else {})}
+    return replace(
+        measured, scored_on={n: {**behind, **measured.scored_on.get(n, {})} for n in measured.better}
+    )
+
+
+def _with_model(context: Context, measured: Measurement, reference: Build | None = None) -> Measurement:
+    """Names the models behind each score, and hands them over if a baseline is being saved."""
+    own = context.runner.own_build
+    if not context.stores_results or own.is_code:
+        return measured
+    behind: dict[str, Any] = {"source": own.source_sha256}
+    behind |= {"options": dict(own.spec.options)} if own.spec.options else {}
+    behind |= (
+        {"keep_float": list(own.spec.model.keep_float)} if own.derived and own.spec.model.keep_float else {}
+    )
+    for role, build in {"model": own, "reference": reference}.items():
+        path, sha256 = other_side.to_keep(context, build) if build else (None, None)
+        if path and sha256:
+            behind[role] = sha256
+            if context.staging:
+                kept_models.stage(context.staging, path, sha256)
+    return replace(measured, scored_by=dict.fromkeys(measured.better, behind))

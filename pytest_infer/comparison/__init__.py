@@ -1,0 +1,1 @@
+"""Compares a case with its baseline, which is a saved folder, a git revision, or none."""

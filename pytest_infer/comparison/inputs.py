@@ -1,0 +1,84 @@
+"""Tells inputs that the model or `preprocess` resized from inputs that are simply other data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_infer.api.context import Context
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.comparison import data
+from pytest_infer.engine.runner import Runner
+from pytest_infer.measure import timing
+from pytest_infer.results import timed_on
+from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.schema import Result
+from pytest_infer.wording import listed
+
+_NAMED_SHAPES = 3
+
+
+@dataclass(frozen=True)
+class InputChange:
+    """How the timed inputs differ in shape from the baseline's."""
+
+    today: Sequence[Arrays]
+    saved: Sequence[Arrays]
+    """Another revision's own batches, or today's values cut or repeated to the baseline's shapes."""
+    same_samples: bool
+    """True if the samples are the baseline's, so that only the model or `preprocess` can be the cause."""
+
+    def __str__(self) -> str:
+        ours, theirs = (
+            sum(a.size for inputs in side for a in inputs.values()) for side in (self.today, self.saved)
+        )
+        before, now = (
+            listed(timed_on.describe(timing.shapes_of(side)).split(), _NAMED_SHAPES, " ")
+            for side in (self.saved, self.today)
+        )
+        return f"The inputs {'grew' if ours > theirs else 'changed'} from {before} to {now}."
+
+
+def input_change(context: Context, measured: Measurement, batches: Sequence[Arrays]) -> InputChange | None:
+    """None if the shapes are the baseline's, or if the baseline's cannot be reproduced."""
+    runner, entry, other = context.runner, context.entry, context.other_case
+    if entry is None:
+        return None
+    if other and other.same_samples and (side := other.timed(measured.prefix)):
+        differ = timing.shapes_of(side.batches) != timing.shapes_of(batches)
+        return InputChange(batches, side.batches, same_samples=True) if differ else None
+    saved = entry.measurement(measured.prefix)
+    shapes = timed_on.shapes_of(saved.timed_on) if saved.timed_on else None
+    if not shapes or entry.batch != runner.spec.batch or any(len(each) != len(batches[0]) for each in shapes):
+        return None
+    same = _same_samples(runner, measured, saved, entry)
+    if same and (count := data.timed_count(saved.timed_data)):
+        # Samples that were added later have no shape on record.
+        batches = batches[: max(1, count // runner.spec.batch)]
+    shapes = [shapes[index % len(shapes)] for index in range(len(batches))]
+    if shapes == timing.shapes_of(batches):
+        return None
+    resized = [
+        {name: np.resize(values, shape) for (name, values), shape in zip(inputs.items(), each, strict=True)}
+        for inputs, each in zip(batches, shapes, strict=True)
+    ]
+    return InputChange(batches, resized, same)
+
+
+def _same_samples(runner: Runner, measured: Measurement, saved: Measurement, entry: Result) -> bool:
+    if measured.timed_data == "given":
+        return False
+    if measured.timed_data == "random":
+        return saved.timed_data in ("random", None)
+    if (count := data.timed_count(saved.timed_data)) is not None:
+        # A short batch was filled with repeats, and further samples now take their place.
+        whole = count >= runner.spec.batch or count == data.timed_count(measured.timed_data)
+        return whole and data.timed_data(runner, None, count) == saved.timed_data
+    if saved.timed_data is not None:
+        return False
+    # An older entry does not say what it was timed on, so its scores' data must tell, or else its shapes.
+    if scored := [each for each in entry.scored_on.values() if "samples" in each]:
+        return data.saved_indices(runner, scored[0]) is not None
+    return all(len(timed_on.shapes_of(each.timed_on or "") or ()) == 1 for each in (measured, saved))

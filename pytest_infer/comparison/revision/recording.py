@@ -1,0 +1,115 @@
+"""What the other side notes while it runs a case, and what today's side reads back."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.comparison.revision import samples
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.session import Session
+from pytest_infer.models.batch_axes import Stated
+from pytest_infer.models.model import is_python_file
+
+# pytest sets these anew for each test and worker.
+_PYTESTS_OWN = ("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "PYTEST_XDIST")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimedSide:
+    """All that it takes to time one of the other side's benchmarks again, in pairs with today's."""
+
+    path: str
+    """The build. A model file is kept under `sha256` too, since a fixture's may not last."""
+    sha256: str | None
+    source: str
+    shapes: Mapping[str, Sequence[int]]
+    batch_axis: Stated = "auto"
+    options: Mapping[str, Any]
+    batches: Sequence[Arrays]
+    variables: Mapping[str, str | None]
+    """What its conftests and fixtures changed. None is a variable that they removed."""
+    import_paths: Sequence[str]
+    folder: str
+    modules: Sequence[str]
+    """The project's files that its engine imported, relative to the checkout."""
+
+    def needed_files(self) -> list[str]:
+        """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
+        named = (str(value) for value in (*self.options.values(), *self.variables.values()))
+        files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
+        return files + [self.path] * is_python_file(self.path)
+
+
+@dataclass
+class Recording:
+    """The other side's notes on the case that it is running."""
+
+    checkout: Path
+    start_variables: Mapping[str, str]
+    todays_data: str | None
+    """From `samples.identity`."""
+    ask_for_samples: Callable[[], Mapping[str, Any]]
+    own_data: str | None = None
+    other_samples: str | None = None
+    """Why the two sides could not be given the same samples."""
+    timed: dict[str, TimedSide] = field(default_factory=dict)
+    modules: set[str] = field(default_factory=set)
+    model_file: str | None = None
+
+    def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
+        """The dataset to use in place of the test's own."""
+        if own is None or self.todays_data is None:
+            self.other_samples = "only one side has a dataset" if own or self.todays_data else None
+            return own
+        self.own_data = samples.identity(session.samples(own), count, batch)
+        if self.own_data == self.todays_data:
+            return own
+        answer = self.ask_for_samples()
+        self.other_samples = answer.get("problem")
+        return own if self.other_samples else samples.adopt(own, answer)
+
+    def note_engine(self, runner: Runner) -> list[str]:
+        modules = relative_to(self.checkout, runner.engine().module_files())
+        self.modules.update(modules)
+        if isinstance(source := runner.spec.source, Path):
+            self.model_file = str(source.resolve())
+        return modules
+
+    def note_benchmark(self, runner: Runner, prefix: str, batches: Sequence[Arrays]) -> None:
+        build = runner.own_build
+        self.timed[prefix] = TimedSide(
+            path=str(build.path),
+            sha256=build.sha256,
+            source=str(build.spec.model_file()),
+            shapes=build.spec.model.shapes,
+            batch_axis=build.spec.model.batch_axis,
+            options=dict(build.spec.options),
+            batches=batches,
+            variables=changed_variables(self.start_variables),
+            import_paths=list(map(str, sys.path)),
+            folder=str(Path.cwd()),
+            modules=self.note_engine(runner),
+        )
+
+
+def changed_variables(start: Mapping[str, str]) -> dict[str, str | None]:
+    names = sorted(name for name in {*start, *os.environ} if not name.startswith(_PYTESTS_OWN))
+    return {name: os.environ.get(name) for name in names if os.environ.get(name) != start.get(name)}
+
+
+def relative_to(folder: Path, files: Iterable[str]) -> list[str]:
+    """Those of the files that are the project's, relative to its folder."""
+    ours = Path(__file__).parents[2]
+    inside = (Path(file) for file in files if file.startswith(f"{folder}{os.sep}"))
+    return sorted(
+        file.relative_to(folder).as_posix()
+        for file in inside
+        if not file.is_relative_to(ours) and not any(part.endswith("-packages") for part in file.parts)
+    )

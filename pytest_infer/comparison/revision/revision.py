@@ -1,0 +1,255 @@
+"""A commit as the other side of a run: its checkout, its pytest, and the cache of what that gave."""
+
+from __future__ import annotations
+
+import filecmp
+import hashlib
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from pytest_infer.child.server import Message
+from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, untracked
+from pytest_infer.devices import machine
+from pytest_infer.engine.process import ChildProcess
+from pytest_infer.engine.session import Session
+from pytest_infer.errors import EngineError, InputError
+from pytest_infer.results.schema import Result
+from pytest_infer.storage import atomic, frames, full_disk
+from pytest_infer.storage.cache import Cache
+from pytest_infer.verdicts.acceptance import Acceptances
+
+_PACKAGE = Path(__file__).parents[2]
+_QUIT_S = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """How today's pytest was started, as far as the other side is to be started alike."""
+
+    folder: Path
+    paths: Sequence[Path]
+    """The files and folders on the command line."""
+    arguments: Callable[[Path], Sequence[str]]
+    """Gives pytest's own arguments and the suite's, for a checkout."""
+    flags: Mapping[str, Any]
+    """Our flags, by attribute of `Settings`."""
+    variables: Mapping[str, str]
+
+
+class Revision:
+    """The merge base of `ref` and HEAD. Each pytest process has one, which starts nothing until it must."""
+
+    def __init__(
+        self, session: Session, ref: str, root: Path, invocation: Invocation, python: Path | None
+    ) -> None:
+        self.tree = git.work_tree(root)
+        self.commit = git.merge_base(self.tree, ref)
+        self.title = ref if self.commit.startswith(ref) else f"{ref} ({self.commit[:10]})"
+        self.python = str(python) if python else None
+        self.invocation = invocation
+        self._session = session
+        self._process: ChildProcess | None = None
+        self._listing: Message = {}
+
+    @cached_property
+    def home(self) -> Path:
+        """An entry of the cache, which holds the checkout, the kept models and the results."""
+        self._session.progress.show(f"checking out {self.title}")
+        key = {"revision": self.commit, "tree": str(self.tree)}
+        cache = Cache(self._session.cache_folder, claim=self._session.claim)
+        return cache.entry(
+            key, lambda folder: checkout.write(self.tree, self.commit, folder / "tree")
+        ).folder.resolve()
+
+    @cached_property
+    def checkout(self) -> Path:
+        """The commit's files, with today's untracked ones among them."""
+        with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
+            untracked.mirror(self.tree, self._untracked[0], self.home / "tree")
+        return self.home / "tree"
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        cache = self._session.cache_folder
+        return isolation.variables(
+            self.invocation.variables, self.tree, self.home / "tree", cache, own_python=not self.python
+        )
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The files in which the work tree differs from the commit."""
+        # This lists whatever may differ. `git diff` would find out, and write what it found to the index.
+        suspects = git.names(self.tree, "diff-index", "--name-only", "--no-renames", self.commit)
+        sides = ((name, self.tree / name, self.home / "tree" / name) for name in suspects)
+        differing = [
+            name for name, a, b in sides if not (a.is_file() and b.is_file() and filecmp.cmp(a, b, False))
+        ]
+        return differing + self._untracked[1]
+
+    @cached_property
+    def acceptances(self) -> Acceptances:
+        """What the commits since the merge base accept. A later one overrides an earlier one."""
+        arguments = ("--reverse", "--no-show-signature", "--format=%B", f"{self.commit}..HEAD")
+        return Acceptances.in_messages(git.run(self.tree, "log", *arguments))
+
+    def cases(self) -> list[Result]:
+        """The other side's cases, with only the fields that name them."""
+        return [Result.from_json(row) for row in self._cached({"op": "list"}, self._start)["cases"]]
+
+    def run(
+        self, case: Mapping[str, Any], place: Mapping[str, Any], answer: Callable[[], Message]
+    ) -> Message:
+        """The record of one case. `place` says where to run it, and `answer` gives today's samples."""
+
+        def measure() -> Message:
+            self._start()
+            return self._request({"op": "run", **case, **place}, f"running {case['test']}", answer)
+
+        return self._cached({"op": "run", **case}, measure)
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            # This gives its fixtures their teardown.
+            with suppress(EngineError):
+                if process.alive and self._listing:
+                    process.send({"op": "quit"}, "ending", _QUIT_S)
+                    process.receive()
+            process.close()
+
+    @cached_property
+    def _untracked(self) -> tuple[untracked.Stamps, list[str]]:
+        return untracked.scan(self.tree, [self._session.cache_folder.resolve()])
+
+    @cached_property
+    def _start_request(self) -> Message:
+        folder = self._counterpart(self.invocation.folder)
+        paths = dict.fromkeys(str(self._counterpart(path)) for path in self.invocation.paths)
+        return {
+            "arguments": [*self.invocation.arguments(self.home / "tree"), *paths],
+            "flags": frames.exact(
+                {
+                    **self.invocation.flags,
+                    "cache": self._session.cache_folder,
+                    "remotes": self._session.remotes,
+                }
+            ),
+            "folder": str(folder),
+            "home": str(self.home),
+        }
+
+    def _counterpart(self, path: Path) -> Path:
+        """The checkout's file or folder for one of today's, or the nearest folder that it has."""
+        path, root = path.resolve(), self.home / "tree"
+        place = root / path.relative_to(self.tree) if path.is_relative_to(self.tree) else root
+        return next(each for each in (place, *place.parents) if each.exists())
+
+    @cached_property
+    def _conditions(self) -> object:
+        """Whatever else decides a result: the arguments, the machine, the packages and this plugin."""
+        folders = Path(self.python).parents[2].glob("lib*/python*/site-packages") if self.python else ()
+        installed = (each.name for path in (*sys.path, *folders) for each in Path(path).glob("*.dist-info"))
+        plugin = max(file.stat().st_mtime_ns for file in _PACKAGE.rglob("*.py"))
+        return (
+            self._start_request,
+            machine.fingerprint(),
+            # What is installed on a board cannot be seen from here, so its results serve only this run.
+            self._session.remotes and self._session.run_id,
+            self.python or sys.executable,
+            sorted(installed),
+            plugin,
+        )
+
+    def _cached(self, request: Message, make: Callable[[], Message]) -> Message:
+        key = hashlib.sha256(json.dumps([self._conditions, request], sort_keys=True).encode()).hexdigest()[
+            :32
+        ]
+        file = self.home / "records" / key
+        file.parent.mkdir(exist_ok=True)
+        # Another worker that needs the same record waits for this one's.
+        with FileLock(file.with_suffix(".lock")):
+            with suppress(OSError, EOFError, ValueError):
+                (record,) = frames.read_all(file)
+                if record["inputs"] == self._inputs_of(record) and all(map(os.path.exists, record["needs"])):
+                    return dict(record)
+            record = make()
+            # A failure may have been an accident, so it is tried again next time.
+            if not record.get("failed"):
+                pieces: list[bytes] = []
+                frames.write(
+                    lambda piece: pieces.append(bytes(piece)), record | {"inputs": self._inputs_of(record)}
+                )
+                with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
+                    atomic.write_bytes(file, b"".join(pieces))
+            return record
+
+    def _inputs_of(self, record: Message) -> str:
+        sources = [self.home / "tree" / name for name in record["sources"]]
+        return dependencies.digest(sources, self._untracked[0], self.invocation.variables)
+
+    def _start(self) -> Message:
+        """Starts the other side's pytest, unless it is running, and returns what it collected."""
+        if self._process and self._process.alive:
+            return self._listing
+        self.close()
+        self._session.progress.show(f"collecting the tests of {self.title}")
+        assert self.checkout
+        # Another interpreter may have only a runtime, so it finds pytest and our libraries here if need be.
+        libraries = (
+            [path for path in sys.path if Path(path).name.endswith("-packages")] if self.python else []
+        )
+        self._listing = {}
+        self._process = ChildProcess(
+            self.python or sys.executable,
+            self.variables,
+            libraries,
+            self._session.progress.tick,
+            boot=Path(__file__).with_name("boot.py"),
+            subject=f"The pytest of {self.title}",
+        )
+        start = self._start_request | {"cpus": self._session.inventory.cpus}
+        start["leases"] = str(self._session.scratch_folder / f"leases-{os.getpid()}")
+        try:
+            listing = self._request(start, "collecting its tests")
+            problem = listing["problem"] and (
+                listing["problem"] + self._process.last_output() * listing["see_output"]
+            )
+        except EngineError as error:
+            problem = str(error)
+        if problem:
+            self.close()
+            fix = "--infer-baseline-python=PATH, an interpreter that has them"
+            if self.python:
+                fix = f"{self.python} those, and pytest-infer too if it is another version of Python"
+            raise InputError(
+                f"The tests of {self.title} cannot be collected, so there is nothing to compare with. If "
+                f"that revision needs other packages, give {fix}. If it is broken, name another revision, or "
+                f"run once with --infer-against= to switch the comparison off.\n{problem}"
+            )
+        self._listing = listing
+        return listing
+
+    def _request(self, request: Message, doing: str, answer: Callable[[], Message] = dict) -> Message:
+        assert self._process
+        self._session.progress.show(f"{doing} at {self.title}")
+        # Its engines have their own time limits, and its tests may take as long as today's may.
+        send = partial(self._process.send, doing=doing, timeout_s=math.inf)
+        try:
+            send(request)
+            while "ask" in (reply := self._process.receive()):
+                send(answer())
+        except BaseException:
+            self._process.close()
+            raise
+        self._process.suspend()
+        return reply

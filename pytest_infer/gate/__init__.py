@@ -1,1 +1,0 @@
-"""Measures, judges, and measures again when a verdict is in doubt."""

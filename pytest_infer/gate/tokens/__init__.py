@@ -1,1 +1,0 @@
-"""`infer.generate()`: timing a stream of tokens, and the checks on that."""

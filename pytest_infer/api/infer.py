@@ -19,7 +19,6 @@ from pytest_infer.api.ingest import ingest
 from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.traffic import Traffic, checked_streams
-from pytest_infer.comparison.first_release import like_for_like
 from pytest_infer.engine import variants
 from pytest_infer.engine.binding import bind
 from pytest_infer.errors import InputError
@@ -74,9 +73,7 @@ class Infer:
         new_scorer()
         with self._measuring() as context:
             stated = None if better is _HIGHER else better
-            return like_for_like(
-                context, lambda each: scores.accuracy(each, new_scorer, output, stated, prefix)
-            )
+            return scores.accuracy(context, new_scorer, output, stated, prefix)
 
     def benchmark(
         self,
@@ -97,7 +94,7 @@ class Infer:
         """
         traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
         with self._measuring(inputs) as context:
-            return like_for_like(context, lambda each: benchmark(each, inputs, traffic, prefix))
+            return benchmark(context, inputs, traffic, prefix)
 
     def generate(
         self,
@@ -137,9 +134,7 @@ class Infer:
         if options is not None:
             options = settings.checked(settings.backend_options, options, "agreement(options=)")
         with self._measuring() as context:
-            return like_for_like(
-                context, lambda each: scores.agreement(each, model, options, output, postprocess, prefix)
-            )
+            return scores.agreement(context, model, options, output, postprocess, prefix)
 
     def compare(
         self,

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_infer.api import diagnosis
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.returns import Metrics
-from pytest_infer.comparison import data, first_release, other_side, scores
+from pytest_infer.comparison import data, other_side, scores
 from pytest_infer.comparison.saved import kept_models
 from pytest_infer.comparison.scores import Pass
 from pytest_infer.engine import variants
@@ -137,7 +137,7 @@ def agreement(
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
     judgement = scores.judge(context, first, agree_again)
-    recorder.add_judgement(first_release.on_whole_outputs(context, judgement, prefix, agreements[0]))
+    recorder.add_judgement(judgement)
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
         if (sample := agreements[0].worst_sample()) and sample[0] < 1:
@@ -154,7 +154,7 @@ def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
     judgement = scores.stored(context, context.recorder.add(measured))
-    context.recorder.add_judgement(first_release.for_recorded(context, judgement))
+    context.recorder.add_judgement(judgement)
 
 
 def load_reference(

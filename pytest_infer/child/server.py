@@ -58,8 +58,6 @@ class _Job:
     shapes: Mapping[str, Sequence[int]]
     batch_axes: Mapping[str, int | None]
     kept_float: Sequence[str]
-    first_recipe: bool
-    """True to derive a precision as release 56b03ec did, for comparing with a baseline that it saved."""
     cache: Path
     ask: Ask
     on_board: bool = False

@@ -80,12 +80,6 @@ class Runner:
             )
         return self._spec
 
-    def with_spec(self, spec: CaseSpec) -> Runner:
-        """A runner of another case, on the same devices and data. Close it afterwards."""
-        other = Runner(self.session, self.allocator, self.settings, spec, self.dataset, self._calibration)
-        other.given_inputs, other._exports = self.given_inputs, self._exports
-        return other
-
     @property
     def has_model(self) -> bool:
         return self._spec is not None
@@ -157,7 +151,6 @@ class Runner:
             "shapes": dict(spec.model.shapes),
             "batch_axes": {name: axis for name, axis in axes.likeliest.items() if axis != 0},
             "kept_float": list(spec.model.keep_float),
-            "first_recipe": spec.first_recipe,
             "cache": str(cache or self.session.cache_folder),
         }
         answer = partial(self._answer, spec, signature, notes)

@@ -28,8 +28,6 @@ class CaseSpec:
     precision: str
     batch: int
     options: Mapping[str, Any] = field(default_factory=dict)
-    first_recipe: bool = False
-    """True to derive its precision as the first release did."""
     is_reference: bool = False
     """True for what a case is checked against, where that runs here and the case on a board."""
 

@@ -168,16 +168,3 @@ def test_keep_float_with_a_wrong_name_or_with_every_layer(derive):
         derive(path, samples(16), keep_float=["matmul_1"])
     with pytest.raises(EngineError, match=r"converted nothing: .* keep_float"):
         derive(path, samples(16), keep_float=["MatMul"])
-
-
-@pytest.mark.parametrize("model", ["small_cnn", "mlp"])
-@pytest.mark.parametrize("precision", ["int8", "fp16"])
-def test_a_plain_network_is_derived_as_the_first_release_did(tmp_path, model, precision):
-    x = samples(*((16,) if model == "mlp" else (3, 8, 8)))
-    jobs = [
-        Job(getattr(onnx_models, model)(tmp_path / "m.onnx"), tmp_path, x, precision=precision) for _ in "ab"
-    ]
-    jobs[0].first_recipe = True
-    first, today = map(model_for, jobs)
-    assert first != today
-    assert first.read_bytes() == today.read_bytes()

@@ -83,8 +83,6 @@ def _derived(job: BuildJob, int8: Mapping[str, Any] | None) -> Path:
         outline_of(job.model),
         int8=recipes.Recipe(**int8) if int8 else None,
         keep_float=job.keep_float,
-        # It is no member of the public protocol, since only this function has had another recipe.
-        is_first=getattr(job, "first_recipe", False),
     )
     key = {"model": job.model_sha256, **recipe.cache_key()}
     batches: recipes.Batches = tuple

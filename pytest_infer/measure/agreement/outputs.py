@@ -137,20 +137,17 @@ class _Totals:
         if self.worst_sample is None or cosines[at] < self.worst_sample[0]:
             self.worst_sample = float(cosines[at]), ids[at]
 
-    def metrics(self, *, whole: bool = False, padded: bool = False) -> dict[str, float]:
-        """Unless `whole`, a part that is lost gives the cosine and the signal to noise.
-
-        With `padded`, a language model's padding counts in `top1_agreement`, as it did in earlier releases.
-        """
+    def metrics(self) -> dict[str, float]:
+        """This output's metrics. Where its small values are lost, they give the cosine and `sqnr_db`."""
         metrics = {}
         if self.values:
             metrics = similarity(*self.sums)
-            if not whole and (lost := self.small.lost()):
+            if lost := self.small.lost():
                 metrics = {name: min(value, lost.metrics[name]) for name, value in metrics.items()}
             metrics |= {"max_abs_diff": self.error_max, "mean_abs_diff": self.error_sum / self.values}
         if self.distributions.rows:
             metrics |= self.distributions.metrics()
-        if self.rows and (padded or not self.of_tokens):
+        if self.rows and not self.of_tokens:
             metrics["top1_agreement"] = self.same_rows / self.rows
         if self.labels:
             metrics["equal_share"] = self.same_labels / self.labels
@@ -272,7 +269,7 @@ class Agreement:
         notes = self._boxes.notes() if self._boxes else []
         for name, totals in self._totals.items():
             if lost := totals.small.lost():
-                whole = figure(totals.metrics(whole=True)["cosine"])
+                whole = figure(similarity(*totals.sums)["cosine"])
                 notes.append(
                     f"output {name!r} has lost its small values: {lost.description}. Its cosine and "
                     f"sqnr_db are theirs; the large values alone would make the cosine {whole}"
@@ -288,15 +285,15 @@ class Agreement:
         """The lowest cosine of one sample in one output, or share of equal texts, and that sample's id."""
         return min(filter(None, (totals.worst_sample for totals in self._totals.values())), default=None)
 
-    def worst(self, *, whole: bool = False, padded: bool = False) -> tuple[dict[str, float], str | None]:
+    def worst(self) -> tuple[dict[str, float], str | None]:
         """Each metric at its worst over the outputs, and the least similar output if there are several."""
         if self._boxes:
             return self._boxes.metrics(), None
         if not self._totals:
             raise InputError("The model gave no numbers to compare. Score it with accuracy() instead.")
-        each = {name: totals.metrics(whole=whole, padded=padded) for name, totals in self._totals.items()}
+        each = {name: totals.metrics() for name, totals in self._totals.items()}
         # Beside its logits, a decoder returns its cache, in which no position stands for a token.
-        for name in each.keys() - self._of_tokens if self._of_tokens and not padded else ():
+        for name in each.keys() - self._of_tokens if self._of_tokens else ():
             each[name] = {n: v for n, v in each[name].items() if n not in ("top1_agreement", "kl_divergence")}
         worst = {}
         for metric in dict.fromkeys(metric for metrics in each.values() for metric in metrics):

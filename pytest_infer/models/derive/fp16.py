@@ -23,12 +23,12 @@ _LARGEST, _SMALLEST_NORMAL = 65504.0, 6.1e-5
 _UNBOUNDED = 1e30
 
 
-def convert(path: Path, keep_float: Sequence[str], *, first_recipe: bool) -> tuple[ModelProto, list[str]]:
+def convert(path: Path, keep_float: Sequence[str]) -> tuple[ModelProto, list[str]]:
     """Also names the layers that stay in fp32 for their weights."""
     # Above 2 GiB, shape inference works only on a path.
     onnx.shape_inference.infer_shapes_path(str(path))
     model = files.load(path)
-    beyond = set() if first_recipe else _beyond_fp16(model)
+    beyond = _beyond_fp16(model)
     blocked = _with_constant_sources(model, named_by_user(model, keep_float), beyond)
     live = activations(model)
     for node in blocked:

@@ -16,7 +16,6 @@ from onnx import ModelProto, NodeProto, helper, version_converter
 from onnxruntime.quantization import QuantFormat, QuantType, quantize, quantize_dynamic, quantize_static
 
 from pytest_infer.models.derive import float_layers, weights
-from pytest_infer.models.derive.float_layers import FloatLayers
 from pytest_infer.models.onnx import files
 from pytest_infer.models.onnx.dataflow import (
     CONVOLUTIONS,
@@ -46,27 +45,20 @@ class Quantiser:
     is_large: bool
     batches: Batches
     keep_float: Sequence[str]
-    first_recipe: bool
-    """True to quantise all that ONNX Runtime's tools can, as the first release did."""
 
     def dynamically(self) -> ModelProto:
         model = self._load()
         excluded = float_layers.named_by_user(model, self.keep_float)
-        if not self.first_recipe:
-            flow = Dataflow(model)
-            excluded += [
-                flow.nodes[at] for at in float_layers.masking(model, flow) if flow.type(at) == "Gather"
-            ]
+        flow = Dataflow(model)
+        excluded += [flow.nodes[at] for at in float_layers.masking(model, flow) if flow.type(at) == "Gather"]
         return self._dynamic_pass(model, excluded=excluded)
 
     def statically(self, *, symmetric: bool) -> ModelProto:
         model = self._load()
         has_convolutions = any(node.op_type in CONVOLUTIONS for node in all_nodes(model))
         kept = float_layers.named_by_user(model, self.keep_float)
-        chosen, later = FloatLayers(), []
-        if not self.first_recipe:
-            chosen = float_layers.for_static(model, kept, partial(self._peaks, model))
-            later = [] if symmetric else _needing_dynamic_scales(model, kept)
+        chosen = float_layers.for_static(model, kept, partial(self._peaks, model))
+        later = [] if symmetric else _needing_dynamic_scales(model, kept)
         excluded, later_names = _named([*chosen.nodes, *later]), _named(later)
         settings: dict[str, Any] = {
             # With signed activations, the CPU provider silently runs many convolutions in float.
@@ -129,8 +121,7 @@ class Quantiser:
         if any(o.domain in ("", "ai.onnx") and o.version < _PER_CHANNEL_OPSET for o in model.opset_import):
             model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
             model.ir_version = max(model.ir_version, _PER_CHANNEL_IR_VERSION)
-        if not self.first_recipe:
-            weights.fold_weights(model)
+        weights.fold_weights(model)
         return model
 
     def _saved(self, model: ModelProto, name: str) -> Path:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 DERIVED_FILE = "model.onnx"
 
-REVISION = 4  # Raise it when a recipe changes, so that cached models are derived again.
-_FIRST_REVISION = 3
+# Raise it when a recipe changes. Cached models are then derived again, and baselines know that theirs differ.
+REVISION = 4
 _NAMED = 4
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 
@@ -38,8 +38,6 @@ class Recipe:
     note: str = ""
     calibrated: bool = False
     keep_float: tuple[str, ...] = ()
-    is_first: bool = False
-    """True for the recipe as the first release had it, by which that release's baselines are judged."""
 
     def cache_key(self) -> dict[str, object]:
         """Everything that affects the derived model, apart from the model and the calibration data."""
@@ -51,12 +49,7 @@ class Recipe:
             for name in ("onnx", "onnxruntime")
         }
         kept = {"keep_float": sorted(self.keep_float)} if self.keep_float else {}
-        return {
-            "recipe": self.name,
-            "revision": _FIRST_REVISION if self.is_first else REVISION,
-            **kept,
-            **versions,
-        }
+        return {"recipe": self.name, "revision": REVISION, **kept, **versions}
 
 
 FP16 = Recipe("fp16", "fp16")
@@ -72,12 +65,10 @@ def recipe_for(
     *,
     int8: Recipe | None = None,
     keep_float: Sequence[str] = (),
-    is_first: bool = False,
 ) -> Recipe:
     # Dynamic quantisation makes convolutions several times slower, but branches cannot be calibrated.
-    operators = outline.operators if is_first else outline.outer_operators
-    int8 = int8 or (STATIC_INT8 if operators & _CONVOLUTIONS else DYNAMIC_INT8)
-    return replace(FP16 if precision == "fp16" else int8, keep_float=tuple(keep_float), is_first=is_first)
+    int8 = int8 or (STATIC_INT8 if outline.outer_operators & _CONVOLUTIONS else DYNAMIC_INT8)
+    return replace(FP16 if precision == "fp16" else int8, keep_float=tuple(keep_float))
 
 
 def derive(source: Path, recipe: Recipe, folder: Path, batches: Batches = tuple) -> None:
@@ -124,7 +115,7 @@ def _converted(path: Path, recipe: Recipe, batches: Batches, is_large: bool) -> 
     from pytest_infer.models.derive import weights
     from pytest_infer.models.onnx.dataflow import sort_for_branches
 
-    if not recipe.is_first and getattr(read_outline(path), "has_functions", False):
+    if getattr(read_outline(path), "has_functions", False):
         onnx.save(weights.with_functions_inlined(path), path, format="protobuf")
     notes = [
         recipe.note,
@@ -133,20 +124,19 @@ def _converted(path: Path, recipe: Recipe, batches: Batches, is_large: bool) -> 
     if recipe.precision == "fp16":
         from pytest_infer.models.derive import fp16
 
-        model, unfit = fp16.convert(path, recipe.keep_float, first_recipe=recipe.is_first)
+        model, unfit = fp16.convert(path, recipe.keep_float)
         notes += [f"fp16 cannot hold the weights of {listed(unfit, _NAMED)}, so they stay in fp32"] * bool(
             unfit
         )
     else:
         from pytest_infer.models.derive.int8 import Quantiser
 
-        quantiser = Quantiser(path, is_large, batches, recipe.keep_float, recipe.is_first)
+        quantiser = Quantiser(path, is_large, batches, recipe.keep_float)
         if recipe.name == QNN_INT8.name:
             model = quantiser.for_qnn()
         elif recipe.calibrated:
             model = quantiser.statically(symmetric=recipe.name == SYMMETRIC_INT8.name)
         else:
             model = quantiser.dynamically()
-    if not recipe.is_first:
-        sort_for_branches(model.graph)
+    sort_for_branches(model.graph)
     return model, "; ".join(filter(None, notes))

@@ -35,7 +35,7 @@ def test_large_values_do_not_hide_the_rest(kind, damage):
     large = 640 * small if kind in ("rows", "columns") else -1e4
     theirs, ours = (np.where(large_places(kind), large, each) for each in (small, damage(small)))
     agreement = agreed(ours, theirs)
-    assert agreement.worst(whole=True)[0]["cosine"] > 0.9999
+    assert np.vdot(ours, theirs) / np.linalg.norm(ours) / np.linalg.norm(theirs) > 0.9999
     assert agreement.worst()[0]["cosine"] < 0.6
     assert agreement.worst()[0]["sqnr_db"] < 3
     assert "has lost its small values" in agreement.notes()[0]
@@ -57,7 +57,7 @@ def test_plain_rounding_to_eight_bits_loses_nothing(kind, seed):
     theirs = SOUND[kind](np.random.default_rng(seed))
     step = np.ptp(theirs) / 255
     agreement = agreed(np.round(theirs / step) * step, theirs)
-    assert agreement.worst() == agreement.worst(whole=True)
+    assert not agreement.notes()
 
 
 def test_the_worst_sample_is_named():

@@ -82,7 +82,6 @@ def test_the_divergence_is_from_the_reference_and_leaves_out_padding_and_the_cac
     assert found["kl_divergence"] == pytest.approx((p * np.log(p / q)).sum(-1).mean())
     assert found["top1_agreement"] == (p.argmax(-1) == q.argmax(-1)).mean()
     assert agreement.scores["kl_divergence"] == "lower"
-    assert agreement.worst(padded=True)[0]["top1_agreement"] == 0
 
 
 def test_a_baseline_does_not_compare_the_divergence_of_other_outputs():

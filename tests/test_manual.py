@@ -16,7 +16,7 @@ from PIL import Image
 from pytest_infer import settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("example*/**/README.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("example*/**/README.md")])
 
 
 def examples(page):

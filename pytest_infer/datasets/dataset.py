@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -92,7 +91,7 @@ class Dataset:
         """A folder of class folders, a folder with the label list `labels`, or such a list alone.
 
         `classes` gives the class names in the model's order. `preprocess` gets an RGB PIL image.
-        `encoding` applies to the label list and to a file of class names. By default it is detected.
+        `encoding` applies to the label list and to a file of class names.
         """
         return cls._make(
             "images",
@@ -119,6 +118,7 @@ class Dataset:
         """A folder of WAV files, a file that lists them with transcripts, or `(file, transcript)` pairs.
 
         `preprocess` gets a mono float32 waveform at `sample_rate_hz`, or with None at the file's own rate.
+        `encoding` applies to the files of transcripts.
         """
         if sample_rate_hz is not None:
             sample_rate_hz = settings.checked(settings.count, sample_rate_hz, "sample_rate_hz=")
@@ -148,7 +148,7 @@ class Dataset:
     ) -> Dataset:
         """A CSV, TSV or JSON Lines file. `preprocess` gets each row as a dict.
 
-        `encoding` is a Python codec's name, such as "cp1251". By default it is detected.
+        `encoding` is a Python codec's name, such as "cp1252". The default is UTF-8.
         """
         return cls._make(
             "table",
@@ -226,8 +226,10 @@ class Dataset:
         return self._by_folder[folder]
 
     def _open(self) -> Source:
-        from pytest_infer.datasets.sources import arrays, audio, by_content, images, npz, sequence, table
+        from pytest_infer.datasets.sources import arrays, audio, images, npz, sequence, table
 
+        if self._arguments.get("is_guess"):
+            return _open_by_content(self._arguments["path"], self._kind)
         readers: dict[str, Callable[..., Source]] = {
             "arrays": arrays.open_arrays,
             "npz": npz.open_npz,
@@ -236,19 +238,34 @@ class Dataset:
             "table": table.TableSource,
             "samples": sequence.SequenceSource,
         }
-        arguments = dict(self._arguments)
-        is_guess = arguments.pop("is_guess", False)
-        try:
-            source = by_content.other_source(arguments["path"], _SPEECH_RATE_HZ) if is_guess else None
-            source = readers[self._kind](**arguments) if source is None else source
-        except InputError as error:
-            if not (is_guess and arguments["path"].suffix.lower() == ".txt" and arguments["path"].is_file()):
-                raise
-            raise InputError(f"{error} {by_content.OR_PROMPTS.format(arguments['path'].name)}") from None
+        source = readers[self._kind](**self._arguments)
         if not len(source):
             source.close()
             raise InputError(f"{self!r} has no samples. Give it at least one.")
         return source
+
+
+def _open_by_content(path: Path, kind_by_suffix: str) -> Source:
+    """Opens a bare path as the kind of dataset that its content shows, or else as its suffix says."""
+    from pytest_infer.datasets.sources import by_content, lines
+
+    constructors: dict[str, Callable[[Path], Dataset]] = {
+        "images": Dataset.from_images,
+        "audio": Dataset.from_audio,
+        "table": Dataset.from_table,
+    }
+    kind = by_content.kind_of(path) or kind_by_suffix
+    if kind == "lines":
+        return lines.LineSource(path)
+    try:
+        return constructors[kind](path)._open()
+    except InputError as error:
+        if path.suffix.lower() != ".txt" or not path.is_file():
+            raise
+        raise InputError(
+            f"{error} If the lines of {path.name} are texts, and name no files, "
+            "give them with Dataset.from_samples()."
+        ) from None
 
 
 def as_dataset(value: object, folder: Path) -> Dataset:
@@ -298,11 +315,11 @@ def _encoding(name: str | None) -> str | None:
     if name is not None:
         try:
             # Unlike codecs.lookup, this also refuses codecs that do not give text, such as "hex".
-            io.TextIOWrapper(io.BytesIO(), name)
+            "".encode(name)
         except (LookupError, TypeError, ValueError):
             raise InputError(
                 f"encoding={name!r} is not a text encoding that Python knows. "
-                "Pass a name such as 'utf-8', 'cp1251' or 'shift_jis'."
+                "Pass a name such as 'cp1252', 'cp1251' or 'shift_jis'."
             ) from None
     return name
 

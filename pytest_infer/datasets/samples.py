@@ -54,8 +54,6 @@ class Samples:
         self._source = source = dataset._open()
         self.name: str = source.name
         self.labelled: bool = source.labelled
-        self.notes = [file.guess_note for file in source.text_files if file.guess_note]
-        """What the user should know about how the files were read."""
         self._preprocess, self._collate = dataset._preprocess, dataset._collate
         self._label_offset = dataset._label_offset
         self._cache = cache if self._preprocess is not None or source.slow else None

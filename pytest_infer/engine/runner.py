@@ -269,9 +269,7 @@ class Runner:
         self._engines.close()
 
     def _open(self, dataset: Dataset) -> Samples:
-        samples = self.session.samples(dataset)
-        self.notes += samples.notes
-        return samples
+        return self.session.samples(dataset)
 
     def _answer(
         self, spec: CaseSpec, signature: Signature | None, notes: list[str], question: Message

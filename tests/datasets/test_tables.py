@@ -10,7 +10,6 @@ from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import SampleStore
 from pytest_infer.datasets.sources import delimited
 from pytest_infer.errors import InputError
-from pytest_infer.storage.text import read_lines
 
 SST2 = SHARED / "data/sst2/dev.tsv"
 CLEAN = "size,café,weight,label\n1.5,é,1200.25,0\n-2,b,3,1\n"
@@ -27,10 +26,7 @@ def read(folder, content, name="data.csv", **options):
 @pytest.mark.parametrize(
     "content",
     [
-        *(
-            CLEAN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-        ),
+        *(("\ufeff" + CLEAN).encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be")),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN + "\x1a",
@@ -137,55 +133,6 @@ def test_a_wide_row_is_not_searched_for_each_column(tmp_path, monkeypatch):
     (batch,), _ = read(tmp_path, "label" + "".join(f",p{n}" for n in range(784)) + "\n7" + ",1" * 784)
     assert batch.inputs.shape == (1, 784)
     assert len(folded) < 10 * 784
-
-
-@pytest.mark.parametrize(
-    ("content", "second"),
-    [
-        ("12 µs\r\n13 µs\n".encode("cp1252"), "13 µs"),
-        (b"12 \xc2\xb5s\r\n13 \xb5s\x81\n", "13 \ufffds\ufffd"),
-        ("12 µs\r\n13 µs".encode("utf-16")[:-1], "13 µ\ufffd"),
-    ],
-)
-def test_logs_are_read_leniently(tmp_path, content, second):
-    (tmp_path / "a.log").write_bytes(content)
-    assert list(read_lines(tmp_path / "a.log", lenient=True)) == [(1, "12 µs"), (2, second)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "cp1252"])
-@pytest.mark.parametrize("last", ["café", "ÄÖÜ ßß\n", "„groß“\n", "“€5”…\n"])
-@pytest.mark.parametrize("ascii_chars", [10, 2**14 - 4, 2**15 - 4, 300_000])
-def test_the_first_accent_may_come_anywhere(tmp_path, encoding, last, ascii_chars):
-    text = ("1,plain\n" * ascii_chars)[: ascii_chars - 1] + "\n" + last
-    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert [line for _, line in read_lines(tmp_path / "a.txt")] == text.splitlines()
-
-
-@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "кот"), ("shift_jis", "猫"), ("utf-8", "кот")])
-@pytest.mark.parametrize(
-    ("name", "text"), [("a.csv", "x,label\n1,%s\n"), ("a.jsonl", '{"x": 1, "label": "%s"}')]
-)
-def test_a_given_encoding_is_used(tmp_path, name, text, encoding, word):
-    (batch,), fingerprint = read(tmp_path, (text % word).encode(encoding), name, encoding=encoding)
-    assert (batch.labels, fingerprint) == ([word], read(tmp_path, text % word, name)[1])
-
-
-def test_a_wrong_encoding_is_explained(tmp_path):
-    with pytest.raises(InputError, match=r"a\.csv, line 2: this is not utf-8 text.*encoding="):
-        read(tmp_path, "x,label\n1,кот\n".encode("cp1251"), "a.csv", encoding="utf-8")
-    for name in ("cp9999", "hex", "", 1251):
-        with pytest.raises(InputError, match=f"encoding={name!r} is not a text encoding"):
-            Dataset.from_table("a.csv", encoding=name)
-
-
-@pytest.mark.parametrize(("word", "misread"), [("кот", "êîò"), ("привет", "ïðèâåò")])
-def test_a_guessed_code_page_is_noted(tmp_path, word, misread):
-    (tmp_path / "a.csv").write_bytes(f"x,label\n1,{word}\n".encode("cp1251"))
-    with contextlib.closing(SampleStore(tmp_path / "run")) as store:
-        (note,) = store.open(Dataset.from_table(tmp_path / "a.csv")).notes
-        assert f"line 2 has {misread!r}" in note
-        assert "encoding=" in note
-        assert store.open(Dataset.from_table(tmp_path / "a.csv", encoding="cp1251")).notes == []
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

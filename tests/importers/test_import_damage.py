@@ -46,7 +46,7 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r"),
     "bom": lambda text: "\ufeff" + text,
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "coloured lines": each_line("\x1b[1;32m{}\x1b[0m\x1b[K\n"),
     "coloured numbers": lambda text: re.sub(r"[\d.]+", "\x1b[36m\\g<0>\x1b[m", text),
     "github": each_line("2026-01-02T03:04:05.1234567Z {}\n"),

@@ -41,7 +41,7 @@ def test_a_huge_name_is_only_a_name(saved_log):
 def test_a_log_is_streamed(saved_log, monkeypatch):
     monkeypatch.setattr(logs.log_text, "_BLOCK_CHARS", 4000)
     noise = "[V] [TRT] trying another tactic for the same layer, as the builder does for minutes\n" * 20_000
-    # The first read loads the detector of encodings, whose memory does not depend on the log.
+    # The first read imports the decoder, whose memory does not depend on the log.
     logs.read_one(saved_log(samples.trtexec_10()))
     path = saved_log(noise + samples.trtexec_10(more=noise))
     tracemalloc.start()

@@ -105,7 +105,7 @@ def _document(path: Path) -> Any:
 
     if path.suffix.lower() in (".onnx", ".pb", ".tflite", ".py") or path.is_dir():
         raise InputError(f"Backend mace takes a deployment YAML as its model. Write one that names {path}.")
-    lines = text.read_unicode(path).splitlines()
+    lines = [line for _, line in text.read_lines(path)]
     source = "\n".join(
         "" if line.lstrip()[:1] == "#" else re.sub(r"\$\{(\w+)\}", variable, line) for line in lines
     )

@@ -41,8 +41,6 @@ class AudioSource(Source):
         if labels is None and path.is_file():
             path, labels = path.parent, path
         self._folder, self._rate_hz, self._encoding = path, sample_rate_hz, encoding
-        self._files: list[TextFile] = []
-        self.text_files = self._files
         try:
             self._entries = (
                 pairs if pairs is not None else self._listed(labels) if labels else self._in_folder()
@@ -97,7 +95,7 @@ class AudioSource(Source):
         return waveform, {**raw.meta, "sample_rate_hz": rate_hz, "duration_s": len(waveform) / rate_hz}
 
     def _listed(self, path: Path) -> _Entries:
-        file, entries = self._opened(path), {}
+        file, entries = self._text_file(path), {}
         for line, written, transcript in read_transcript_list(file, self._folder):
             if (name := locate(self._folder, written)) is None:
                 raise InputError(
@@ -129,11 +127,7 @@ class AudioSource(Source):
         others = (
             self._folder / name for name in names if "/" not in name and name.lower().endswith(_LIST_SUFFIXES)
         )
-        lists = [
-            each
-            for each in others
-            if any(read_transcript_list(text_file(each, self._encoding), self._folder))
-        ]
+        lists = [each for each in others if any(read_transcript_list(self._text_file(each), self._folder))]
         if len(lists) > 1:
             raise InputError(
                 f"{lists[0]} and {lists[1].name} both list WAV files. Give one of them as the dataset."
@@ -141,11 +135,12 @@ class AudioSource(Source):
         return self._listed(lists[0]) if lists else [(name, None) for name in sounds.values()]
 
     def _whole_text(self, name: str) -> str:
-        return " ".join(line.strip() for _, line in self._opened(self._folder / name).lines() if line.strip())
+        return " ".join(
+            line.strip() for _, line in self._text_file(self._folder / name).lines() if line.strip()
+        )
 
-    def _opened(self, path: Path) -> TextFile:
-        self._files.append(file := text_file(path, self._encoding))
-        return file
+    def _text_file(self, path: Path) -> TextFile:
+        return text_file(path, self._encoding, 'Dataset.from_audio(..., encoding="cp1252")')
 
 
 def files_under(folder: Path) -> Iterator[str]:

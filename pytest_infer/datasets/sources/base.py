@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -31,7 +31,6 @@ class Source(ABC):
 
     name: str
     labelled: bool
-    text_files: Sequence[TextFile] = ()
     labels_in_both_forms: Set[str] = frozenset()
     """See `Spellings.in_both_forms`. Batches give such a label in one form, and fingerprints as written."""
     slow = False
@@ -79,10 +78,13 @@ class Source(ABC):
         """Releases open files."""
 
 
-def text_file(path: Path, encoding: str | None) -> TextFile:
-    """A dataset's text file, whose errors point to the constructor's `encoding=`."""
-    fix = "Save the file as UTF-8, or give the Dataset its encoding, such as encoding='cp1251'."
-    return TextFile(path, encoding, fix=fix)
+def text_file(path: Path, encoding: str | None, example: str) -> TextFile:
+    """A dataset's text file. Its decoding errors show `example`, a call that sets `encoding=`."""
+    fix = (
+        f"Save it as UTF-8, or name the encoding that it was saved in, as in {example}. "
+        "Windows uses cp1252 for Western European text, and others elsewhere, such as cp1251 for Cyrillic."
+    )
+    return TextFile(path, encoding, fix)
 
 
 @dataclass

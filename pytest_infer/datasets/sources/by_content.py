@@ -8,41 +8,40 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from pytest_infer.datasets.sources.audio import AudioSource, files_under
-from pytest_infer.datasets.sources.base import Source, text_file
+from pytest_infer.datasets.sources.audio import files_under
 from pytest_infer.datasets.sources.delimited import DELIMITERS, head, split_line
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, IMAGE_SUFFIX, read_label_list
-from pytest_infer.datasets.sources.lines import LineSource
 from pytest_infer.datasets.sources.transcript_list import WAV_NAME, locate, read_transcript_list
 from pytest_infer.errors import InputError
-from pytest_infer.storage.text import fold
+from pytest_infer.storage.text import TextFile, fold
 
 # An entry of a label list: a file's name, and little after it.
 _LIKE_AN_ENTRY = re.compile(r"""["']?\S+\.[A-Za-z]\w{1,3}["']?([\s,;|]+\S+){0,2}""")
 _STARTS_WITH_WAV = re.compile(r"\S+\.wav\b", re.IGNORECASE)
 _STARTS_WITH_IMAGE = re.compile(rf"\S+{IMAGE_SUFFIX}\b", re.IGNORECASE)
-OR_PROMPTS = "If the lines of {} are texts, and name no files, give them with Dataset.from_samples()."
 
 
-def other_source(path: Path, sample_rate_hz: int) -> Source | None:
-    """The source of speech or of lines. None for images and tables, whose readers explain any fault."""
-    is_speech = are_lines = False
+def kind_of(path: Path) -> Literal["audio", "lines"] | None:
+    """Whether a path holds speech or lines of text. None for images, tables and what cannot be read."""
     with suppress(OSError, InputError):
         if path.is_dir():
             media = (name for name in files_under(path) if IMAGE_NAME.search(name) or WAV_NAME.search(name))
-            is_speech = WAV_NAME.search(next(media, "")) is not None
-        elif path.is_file():
-            lines = [line.strip() for _, line in head(text_file(path, None))]
+            return "audio" if WAV_NAME.search(next(media, "")) else None
+        if path.is_file():
+            # Lenient, so that a file in a code page reaches its own reader, which names the right fix.
+            file = TextFile(path, lenient=True)
+            lines = [line.strip() for _, line in head(file)]
             is_text = path.suffix.lower() == ".txt"
-            is_speech = _lists_speech(path, lines, is_text=is_text)
-            are_lines = is_text and bool(lines) and not _lists_images(path, lines)
-    if is_speech:
-        return AudioSource(path, None, None, sample_rate_hz, None)
-    return LineSource(text_file(path, None)) if are_lines else None
+            if _lists_speech(file, lines, is_text=is_text):
+                return "audio"
+            if is_text and lines and not _lists_images(file, lines):
+                return "lines"
+    return None
 
 
-def _lists_speech(path: Path, lines: list[str], *, is_text: bool) -> bool:
+def _lists_speech(file: TextFile, lines: list[str], *, is_text: bool) -> bool:
     """A table with a column `label` stays a table, even if it names each sample's WAV file."""
     if not is_text:
         cells = {fold(cell) for line in lines for each in DELIMITERS for cell in split_line(line, each)}
@@ -50,19 +49,21 @@ def _lists_speech(path: Path, lines: list[str], *, is_text: bool) -> bool:
             return False
         if not any(".wav" in line.lower() or "|" in line for line in lines):
             return False
-    entries = list(itertools.islice(read_transcript_list(text_file(path, None), path.parent), 1 + is_text))
+    entries = list(itertools.islice(read_transcript_list(file, file.path.parent), 1 + is_text))
     if not is_text:
         return bool(entries)
-    return any(locate(path.parent, name) for _, name, _ in entries) or _most(_STARTS_WITH_WAV.match, lines)
+    return any(locate(file.path.parent, name) for _, name, _ in entries) or _most(
+        _STARTS_WITH_WAV.match, lines
+    )
 
 
-def _lists_images(path: Path, lines: list[str]) -> bool:
+def _lists_images(file: TextFile, lines: list[str]) -> bool:
     """A prompt may mention a file too, so it takes many lines like entries, or a first one that is real."""
     if _most(_LIKE_AN_ENTRY.fullmatch, lines):
         return True
     with suppress(InputError, StopIteration):
-        name = next(read_label_list(text_file(path, None)))[1].replace("\\", "/")
-        return os.path.isfile(path.parent / name) or _most(_STARTS_WITH_IMAGE.match, lines)  # noqa: PTH113
+        name = next(read_label_list(file))[1].replace("\\", "/")
+        return os.path.isfile(file.path.parent / name) or _most(_STARTS_WITH_IMAGE.match, lines)  # noqa: PTH113
     return False
 
 

@@ -26,6 +26,7 @@ _TOP_SUFFIXES = (*_SIDE_SUFFIXES, ".pdf", ".zip", ".tar", ".gz", ".npz")
 _SIDE_FILES = ("readme", "license", "licence", "notice", "icon\r")
 _SIDE_FOLDERS = ("__macosx", "__pycache__", "@eadir")
 _MAX_DEPTH = 32
+_WITH_ENCODING = 'Dataset.from_images(..., encoding="cp1252")'
 
 _Entries = list[tuple[str, Any]]
 
@@ -40,9 +41,8 @@ class ImageSource(Source):
         if labels is None and path.is_file():
             path, labels = path.parent, path
         self._folder = path
-        label_list = text_file(labels, encoding) if labels else None
-        classes = text_file(classes, encoding) if isinstance(classes, Path) else classes
-        self.text_files = [file for file in (label_list, classes) if isinstance(file, TextFile)]
+        label_list = text_file(labels, encoding, _WITH_ENCODING) if labels else None
+        classes = text_file(classes, encoding, _WITH_ENCODING) if isinstance(classes, Path) else classes
         numbers = None if classes is None else _class_numbers(classes)
         spellings = Spellings()
         self.labels_in_both_forms = spellings.in_both_forms

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Generator
+from pathlib import Path
 
-from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source
-from pytest_infer.storage.text import TextFile
+from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source, text_file
+
+_WITH_ENCODING = 'Dataset.from_samples(Path(...).read_text(encoding="cp1252").splitlines())'
 
 
 class LineSource(Source):
@@ -14,11 +16,11 @@ class LineSource(Source):
 
     labelled = False
 
-    def __init__(self, file: TextFile) -> None:
-        self.name, self.text_files = file.path.name, [file]
-        self._file = file
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self._file = text_file(path, None, _WITH_ENCODING)
         self._numbers = array("q", (number for number, _ in self._filled_lines()))
-        self._lines = IndexedStream(self._filled_lines, str(file))
+        self._lines = IndexedStream(self._filled_lines, str(path))
 
     def __len__(self) -> int:
         return len(self._numbers)

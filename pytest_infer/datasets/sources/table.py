@@ -25,8 +25,7 @@ class TableSource(Source):
 
     def __init__(self, path: Path, label: str | None, encoding: str | None) -> None:
         self.name, self._path, self.folder = path.name, path, path.parent
-        file = text_file(path, encoding)
-        self.text_files = [file]
+        file = text_file(path, encoding, 'Dataset.from_table(..., encoding="cp1252")')
         is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         self._table = _JsonLines(file, label) if is_json else _Delimited(file, label)
         self._rows = IndexedStream(self._table.rows, str(path))

@@ -66,7 +66,7 @@ def test_a_deployment_is_read_and_written_back(read, tmp_path):
     assert vars(again) == vars(deployment) | {"abis": []}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_how_it_was_saved_does_not_matter(read, encoding):
     assert read(YAML.replace("\n", "\r\n").replace("cpu+gpu", "GPU"), encoding=encoding) == read(YAML)
 

@@ -16,7 +16,7 @@ from pytest_infer.child.generation import TokenSeries, WarmUp
 from pytest_infer.child.scenario import Series
 from pytest_infer.child.server import Ask
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.engine.launchers import Receive, request
+from pytest_infer.engine.launchers import Receive
 from pytest_infer.engine.pool import Pool, ProcessKind
 from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
 from pytest_infer.models.batch_axes import BatchAxes
@@ -251,7 +251,7 @@ class LoadedEngine:
         rss_mb = None
         try:
             if self._connection.usable and hasattr(self, "info"):
-                rss_mb = request(self._connection, {"op": "unload"}, f"closing {self.title}", self._timeout_s)
+                rss_mb = self._connection.request({"op": "unload"}, f"closing {self.title}", self._timeout_s)
         finally:
             self._pool.give_back(self._connection, rss_mb)
 
@@ -260,7 +260,7 @@ class LoadedEngine:
     ) -> Any:
         message, doing = {"op": op, **arguments}, f"{verb} {self.title}"
         try:
-            return request(self._connection, message, doing, wait_s or self._timeout_s, answer)
+            return self._connection.request(message, doing, wait_s or self._timeout_s, answer)
         except InferError:
             self.close()
             raise

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_infer.devices import locks
 from pytest_infer.devices.allocator import DeviceAllocator
 from pytest_infer.devices.inventory import Inventory
-from pytest_infer.engine.launchers import ChildLauncher, InProcessLauncher, request
+from pytest_infer.engine.launchers import ChildLauncher, InProcessLauncher
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.engine.progress import Progress
 from pytest_infer.settings import Settings
@@ -56,7 +56,7 @@ class EngineHost:
         timeout_s = max(self._settings.timeout_s, 60)
         connection = self.pool.take(ProcessKind(backend, threads, "build"), timeout_s)
         try:
-            return list(request(connection, {"op": "devices"}, "looking for devices", timeout_s))
+            return list(connection.request({"op": "devices"}, "looking for devices", timeout_s))
         finally:
             self.pool.give_back(connection)
 

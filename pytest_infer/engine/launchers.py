@@ -37,7 +37,11 @@ class Connection(Protocol):
         """How many requests may be posted before the first one's value is received."""
 
     def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
-        """`doing` completes "The engine failed while ..." in a failure."""
+        """Sends a request without waiting. `doing` completes "The engine failed while ..." in a failure."""
+
+    def request(self, message: Message, doing: str, timeout_s: float, answer: Ask | None = None) -> Any:
+        """Sends a request, and waits for its value."""
+        return self.post(message, doing, timeout_s)(answer)
 
     def run_for(self, seconds: float) -> bool:
         """Lets the server work on the last request, then suspends it. True once its value is ready."""
@@ -57,12 +61,6 @@ class Launcher(Protocol):
     """Starts engine servers on this machine."""
 
     def launch(self, environment: Environment, variables: Mapping[str, str]) -> Connection: ...
-
-
-def request(
-    connection: Connection, message: Message, doing: str, timeout_s: float, answer: Ask | None = None
-) -> Any:
-    return connection.post(message, doing, timeout_s)(answer)
 
 
 class ChildLauncher:
@@ -100,7 +98,7 @@ class InProcessLauncher:
         return _InProcessConnection()
 
 
-class _ChildConnection:
+class _ChildConnection(Connection):
     isolated = True
     depth = 1
 
@@ -115,27 +113,24 @@ class _ChildConnection:
     def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
         # If anything interrupts a request before its answer is in, the server's state is unknown.
         self._answered = False
-        self._doing, self._timeout_s = doing, timeout_s
+        channel = self._process.channel(doing, timeout_s)
         try:
-            self._process.send(request, doing, timeout_s)
+            channel.send(request)
         except TypeError as error:
             raise errors.InputError(f"The model's inputs cannot be sent to it: {error}.") from None
-        return self._receive
+        return lambda answer: self._value_of(channel.wait(answer), doing)
 
     def run_for(self, seconds: float) -> bool:
         return self._process.run_for(seconds)
 
-    def _receive(self, answer: Ask | None) -> Any:
-        reply = self._process.receive()
-        while "ask" in reply and answer:
-            self._process.send(answer(reply["ask"]), self._doing, self._timeout_s)
-            reply = self._process.receive()
+    def _value_of(self, reply: Message, doing: str) -> Any:
+        """Returns the reply's value, or raises its error."""
         if "value" in reply:
             self._answered = True
             return reply["value"]
         if reply["error"] in _ERRORS:
             raise _ERRORS[reply["error"]](reply["message"])
-        opening = f"The engine failed while {self._doing}: " if reply["error"] != "InferError" else ""
+        opening = f"The engine failed while {doing}: " if reply["error"] != "InferError" else ""
         kind = _ERRORS_BY_CAUSE.get(reply.get("cause", ""), errors.EngineError)
         raise kind(opening + reply["message"] + self.last_output())
 
@@ -152,8 +147,8 @@ class _ChildConnection:
         self._process.close()
 
 
-class _InProcessConnection:
-    """Exceptions keep their tracebacks, and nothing guards against a crash or a hang."""
+class _InProcessConnection(Connection):
+    """Calls a server in pytest's process. Exceptions keep their tracebacks, and a crash ends the run."""
 
     isolated = False
     depth = 1
@@ -172,7 +167,7 @@ class _InProcessConnection:
         return self._receive
 
     def run_for(self, seconds: float) -> bool:
-        """The work is done when the value is received."""
+        """Returns at once, since the work is done only when the value is received."""
         return True
 
     def _receive(self, answer: Ask | None) -> Any:
@@ -184,10 +179,10 @@ class _InProcessConnection:
         return ""
 
     def forget_output(self) -> None:
-        """pytest captures the output itself."""
+        """Does nothing, since pytest captures the output itself."""
 
     def suspend(self) -> None:
-        """pytest's own process cannot be suspended."""
+        """Does nothing, since pytest's own process cannot be suspended."""
 
     def close(self) -> None:
-        """There is no process to end."""
+        """Does nothing, since there is no process to end."""

@@ -9,7 +9,7 @@ from typing import Protocol
 from pytest_infer.backends import registry
 from pytest_infer.child.server import PROTOCOL
 from pytest_infer.engine.environment import Environment
-from pytest_infer.engine.launchers import Connection, Launcher, request
+from pytest_infer.engine.launchers import Connection, Launcher
 from pytest_infer.errors import EngineCrashed, EngineError, InferError, OutOfMemory
 
 _MAX_IDLE = 4
@@ -55,7 +55,7 @@ class ProcessPool:
         self._pooled: dict[Connection, _Pooled] = {}
 
     def take(self, kind: ProcessKind, timeout_s: float, *, new: bool = False) -> Connection:
-        """With `new`, the process has never loaded anything, and it is not kept afterwards."""
+        """Gives an idle process or starts one. With `new`, it has never loaded anything, and is not kept."""
         variables = kind.environment.variables(kind.threads)
         # A test that changes a variable, the folder or sys.path expects its engine to see that.
         key = (kind, variables, Path.cwd(), kind.environment.import_paths())
@@ -107,8 +107,8 @@ class ProcessPool:
 def _start(connection: Connection, kind: ProcessKind, timeout_s: float) -> None:
     address = registry.address_of(kind.backend)
     start = {"op": "start", "protocol": PROTOCOL, "backend": address}
-    request(
-        connection, start | {"backend_paths": kind.environment.backend_paths(address)}, "starting", timeout_s
+    connection.request(
+        start | {"backend_paths": kind.environment.backend_paths(address)}, "starting", timeout_s
     )
     # This imports the runtime, which would otherwise count in the first load's time.
-    request(connection, {"op": "devices"}, "looking for devices", timeout_s)
+    connection.request({"op": "devices"}, "looking for devices", timeout_s)

@@ -1,4 +1,4 @@
-"""An engine server in a child process, so that a crash or a hang costs one test."""
+"""Runs an engine server in a child process, so that a crash or a hang costs one test."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from typing import Any, NoReturn, TypeVar
 from pytest_infer.backends import jetson
 from pytest_infer.child.linux import GroupGuard
 from pytest_infer.child.server import OUT_OF_MEMORY, Message
+from pytest_infer.engine.channel import Channel
 from pytest_infer.errors import EngineCrashed, EngineError, EngineKilled, InputError, OutOfMemory
 from pytest_infer.storage import frames
 
@@ -120,8 +121,8 @@ class ChildProcess:
         self._timeout_s = self._deadline_s = self._worked_s = 0.0
         output, their_output = os.pipe()
         self._output = _OutputTail(output)
-        self._channel, theirs = socket.socketpair()
-        self._channel.settimeout(_POLL_S)
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_POLL_S)
         start = partial(
             subprocess.Popen,
             [python, "-u", str(boot), str(theirs.fileno()), str(os.getpid()), *import_paths],
@@ -136,7 +137,7 @@ class ChildProcess:
             on_main = threading.current_thread() is threading.main_thread()
             self._process = start() if on_main else _lasting_thread.submit(start).result()
         except OSError as error:
-            self._channel.close()
+            self._socket.close()
             raise InputError(f"{python} cannot be started: {error.strerror}. Check the path.") from None
         finally:
             theirs.close()
@@ -148,13 +149,17 @@ class ChildProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, message: Message, doing: str, timeout_s: float) -> None:
+    def channel(self, doing: str, timeout_s: float) -> Channel:
+        """The channel for one request. Giving the request up kills the process."""
+        return Channel(partial(self._send, doing=doing, timeout_s=timeout_s), self._receive, self.close)
+
+    def _send(self, message: Message, doing: str, timeout_s: float) -> None:
         self.resume()
         self._doing, self._timeout_s, self._worked_s = doing, timeout_s, 0.0
         self._deadline_s = time.monotonic() + timeout_s
         frames.write(self._send_all, message)
 
-    def receive(self) -> Message:
+    def _receive(self) -> Message:
         self._deadline_s = time.monotonic() + self._timeout_s
         return dict(frames.read(self))
 
@@ -163,7 +168,7 @@ class ChildProcess:
         start_s = time.monotonic()
         self.resume()
         with selectors.DefaultSelector() as selector:
-            selector.register(self._channel, selectors.EVENT_READ)
+            selector.register(self._socket, selectors.EVENT_READ)
             if selector.select(seconds) or not self.alive:
                 return True
         self.suspend()
@@ -173,12 +178,12 @@ class ChildProcess:
         return False
 
     def readinto(self, buffer: Any, /) -> int:
-        return self._wait_for(partial(self._channel.recv_into, buffer)) or self._report_end()
+        return self._wait_for(partial(self._socket.recv_into, buffer)) or self._report_end()
 
     def _send_all(self, data: Any) -> None:
         view = memoryview(data)
         while view.nbytes:
-            view = view[self._wait_for(partial(self._channel.send, view)) :]
+            view = view[self._wait_for(partial(self._socket.send, view)) :]
 
     def _wait_for(self, transfer: Callable[[], _T]) -> _T:
         while True:
@@ -254,5 +259,5 @@ class ChildProcess:
         # A process that is stuck in a driver cannot be killed, and must not hold up the next test.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
-        self._channel.close()
+        self._socket.close()
         self._guard.close()

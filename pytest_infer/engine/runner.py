@@ -24,7 +24,6 @@ from pytest_infer.engine import binding
 from pytest_infer.engine.calibration import Calibrator
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.environment import Environment
-from pytest_infer.engine.launchers import request
 from pytest_infer.engine.pool import Pool, ProcessKind
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import Build, CaseSpec
@@ -186,7 +185,7 @@ class Runner:
     ) -> Message:
         connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), self.settings.timeout_s)
         try:
-            return dict(request(connection, job, f"building {spec}", self.settings.build_limit_s, answer))
+            return dict(connection.request(job, f"building {spec}", self.settings.build_limit_s, answer))
         finally:
             pool.give_back(connection)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pytest_infer.engine.launchers import ChildLauncher, request
+from pytest_infer.engine.launchers import ChildLauncher
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
 
 KIND = ProcessKind("python", 1, "run")
@@ -19,7 +19,7 @@ def pool():
 
 def borrowed_pid(pool, **options):
     connection = pool.take(KIND, 60, **options)
-    pid = request(connection, {"op": "footprint"}, "running", 60)["pid"]
+    pid = connection.request({"op": "footprint"}, "running", 60)["pid"]
     pool.give_back(connection)
     return pid
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +123,7 @@ class Revision:
             # This gives its fixtures their teardown.
             with suppress(EngineError):
                 if process.alive and self._listing:
-                    process.send({"op": "quit"}, "ending", _QUIT_S)
-                    process.receive()
+                    process.channel("ending", _QUIT_S).request({"op": "quit"})
             process.close()
 
     @cached_property
@@ -221,9 +220,9 @@ class Revision:
         start["leases"] = str(self._session.scratch_folder / f"leases-{os.getpid()}")
         try:
             listing = self._request(start, "collecting its tests")
-            problem = listing["problem"] and (
-                listing["problem"] + self._process.last_output() * listing["see_output"]
-            )
+            problem = listing["problem"]
+            if problem and listing["see_output"]:
+                problem += self._process.last_output()
         except EngineError as error:
             problem = str(error)
         if problem:
@@ -242,14 +241,7 @@ class Revision:
     def _request(self, request: Message, doing: str, answer: Callable[[], Message] = dict) -> Message:
         assert self._process
         self._session.progress.show(f"{doing} at {self.title}")
-        # Its engines have their own time limits, and its tests may take as long as today's may.
-        send = partial(self._process.send, doing=doing, timeout_s=math.inf)
-        try:
-            send(request)
-            while "ask" in (reply := self._process.receive()):
-                send(answer())
-        except BaseException:
-            self._process.close()
-            raise
+        # Its engines have their own time limits, and its tests may take as long as the candidate's may.
+        reply = self._process.channel(doing, math.inf).request(request, lambda question: answer())
         self._process.suspend()
         return reply

@@ -22,7 +22,7 @@ from pytest_infer.engine.boards.store import FileStore
 from pytest_infer.engine.boards.wire import Wire
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.host import EngineHost
-from pytest_infer.engine.launchers import Connection, request
+from pytest_infer.engine.launchers import Connection
 from pytest_infer.engine.pool import ProcessKind
 from pytest_infer.engine.progress import Progress
 from pytest_infer.errors import InferError
@@ -60,7 +60,7 @@ class _Agent(Progress):
             raise _Abandoned
 
     def serve_until_answered(self) -> Message:
-        """pytest may send files before it answers a build's question, so requests are served meanwhile."""
+        """Serves requests until pytest answers a build's question, since it may send files first."""
         asker = self._current
         while True:
             message = self._requests.get()
@@ -103,7 +103,7 @@ class _Agent(Progress):
         return self._allocators[test["key"]]
 
     def op_devices(self, test: Message, backend: str, options: Message) -> Message:
-        """`at_once` is the number of tests that can run side by side."""
+        """Lists the devices that the test may use, and how many tests can run at once."""
         allocator = self._allocator(test)
         wanted, found = allocator.request_for(backend), self._host.inventory.devices(backend, test["threads"])
         at_once = allocator.tests_at_once(backend, options)
@@ -141,7 +141,7 @@ class _Agent(Progress):
         self.tick()
         if message["op"] == "build":
             message["cache"] = str(self._host.cache_folder)
-        return request(self._connections[process], message, doing, timeout_s, self._ask)
+        return self._connections[process].request(message, doing, timeout_s, self._ask)
 
     def _ask(self, question: Message) -> Message:
         if "claim" in question:
@@ -181,7 +181,7 @@ class _Agent(Progress):
 
 
 def _leave(cause: str) -> NoReturn:
-    """The kernel then ends the engines and frees the leases, whatever this process was waiting for."""
+    """Exits at once. The kernel then ends the engines and frees the leases."""
     os._exit(0)
 
 

@@ -17,7 +17,7 @@ from pytest_infer.engine.boards.link import Link
 from pytest_infer.engine.boards.spec import BoardSpec
 from pytest_infer.engine.boards.transfer import Transfer
 from pytest_infer.engine.environment import Environment
-from pytest_infer.engine.launchers import Connection
+from pytest_infer.engine.launchers import Connection, Receive
 from pytest_infer.engine.pool import ProcessKind
 from pytest_infer.engine.progress import Progress
 from pytest_infer.errors import InferError, InputError
@@ -39,7 +39,7 @@ class SentModel:
 
 
 def _what_went(code: Path, files: Sequence[Path]) -> str:
-    """The result lists the files, since one that stayed behind need not cause an error."""
+    """A note that lists the files that were sent, since one that stayed behind need not cause an error."""
     names = [os.path.relpath(file, code.parent) for file in files if file != code]
     size_mb = sum(file.stat().st_size for file in files) / 1e6
     others = f"with {listed(names, _NAMED_FILES)} ({size_mb:.1f} MB)" if names else "alone"
@@ -71,9 +71,8 @@ class Board:
         folder, paths = Path(environment.folder or Path.cwd()), environment.project_paths()
         files = needed_files.of_model(model, folder, paths)
         if not is_python_file(model):
-            return SentModel(
-                self.transfer.send(files, [model] * model.is_dir())(model), BoardPool(self, None)
-            )
+            copy_of = self.transfer.send(files, [model] if model.is_dir() else [])
+            return SentModel(copy_of(model), BoardPool(self, None))
         paths = [path for path in paths if any(file.is_relative_to(path) for file in files)]
         copy_of = self.transfer.send(files, [folder, *paths])
         project = {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
@@ -86,7 +85,7 @@ class Board:
         run_here: Callable[[Message, Ask], Message],
         run_in: Callable[[BoardPool, Message, Ask], Message],
     ) -> Message:
-        """The board compiles. What it asks for is made here and sent to it, and its build is fetched."""
+        """Builds on the board, and fetches the build. What the board asks for is made here and sent."""
 
         def answer_board(question: Message) -> Message:
             if "step" not in question:
@@ -134,8 +133,8 @@ class BoardPool:
         connection.close()
 
 
-class _BoardConnection:
-    """The board watches its engine for crashes and hangs, and sends the errors on."""
+class _BoardConnection(Connection):
+    """Carries requests to an engine on a board, which watches it for crashes and hangs."""
 
     isolated = True
     # The second request travels while the first is computed.
@@ -149,7 +148,7 @@ class _BoardConnection:
     def usable(self) -> bool:
         return self._link.is_open and not (self._failed or self._ended)
 
-    def post(self, request: Message, doing: str, timeout_s: float) -> Callable[[Ask | None], Any]:
+    def post(self, request: Message, doing: str, timeout_s: float) -> Receive:
         try:
             number = self._link.post(
                 "request", process=self._process, message=request, doing=doing, timeout_s=timeout_s
@@ -170,7 +169,7 @@ class _BoardConnection:
         return [str(path) for path in map(self._board.transfer.original, files) if path]
 
     def run_for(self, seconds: float) -> bool:
-        """Calls are not sliced over a link."""
+        """Returns at once, since calls are not sliced over a link."""
         return True
 
     def last_output(self) -> str:
@@ -179,7 +178,7 @@ class _BoardConnection:
         return ""
 
     def forget_output(self) -> None:
-        """The board's own pool does that."""
+        """Does nothing, since the board's own pool forgets it."""
 
     def suspend(self) -> None:
         self._link.tell("suspend", process=self._process)

@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -21,6 +22,7 @@ from pytest_infer.child.server import Ask, Message
 from pytest_infer.engine.boards import bootstrap, own_code
 from pytest_infer.engine.boards.spec import BoardSpec
 from pytest_infer.engine.boards.wire import Wire
+from pytest_infer.engine.channel import Channel
 from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import EngineError, InferError, InputError
 
@@ -35,7 +37,11 @@ class LinkLost(EngineError):
 
 
 class _Pipes(gateway_base.Popen2IO):
-    """execnet's own transport leaves ssh on the terminal, where it could prompt, and cannot be cut."""
+    """Gives execnet the pipes of a process that we started.
+
+    The public `makegateway` starts ssh itself, on the terminal, where it could prompt. It has no time limit,
+    does not keep ssh's errors, and gives no way to kill it. So pyproject.toml bounds execnet's version.
+    """
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         super().__init__(process.stdin, process.stdout, gateway_base.get_execmodel("thread"))
@@ -137,14 +143,14 @@ class Link:
         return self.wait(self.post(op, **arguments), doing)
 
     def wait(self, number: int, doing: str, answer: Ask | None = None) -> Any:
-        """`answer` replies to what a build asks meanwhile."""
+        """Waits for the value of a request. `answer` replies to what a build asks meanwhile."""
+        channel = Channel(
+            send=lambda value: self.tell("answer", value=value),
+            receive=partial(self._next, number, doing),
+            cancel=partial(self.tell, "cancel", request=number),
+        )
         try:
-            while "ask" in (reply := self._next(number, doing)):
-                assert answer
-                self.tell("answer", value=answer(reply["ask"]))
-        except BaseException:
-            self.tell("cancel", request=number)
-            raise
+            reply = channel.wait(answer)
         finally:
             del self._answers[number]
         if "error" in reply:
@@ -173,7 +179,7 @@ class Link:
             waiting.put(message)
 
     def _end(self, cause: str) -> None:
-        """Cutting the link also frees a thread that is blocked in a write to it."""
+        """Cuts the link, which also frees a thread that is blocked in a write to it."""
         if self.is_open:
             self._end_cause = cause
             with suppress(OSError):

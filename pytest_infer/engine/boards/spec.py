@@ -39,7 +39,7 @@ class BoardSpec:
     gateway: execnet.XSpec
 
     def command(self) -> list[str]:
-        """execnet's own, less its compression, which is slower than a local network."""
+        """The command that starts the board's Python. ssh does not compress, which would slow a LAN."""
         if self.gateway.ssh:
             ssh, *rest = (each for each in gateway_io.ssh_args(self.gateway) if each != "-C")
             return [ssh, *_SSH_OPTIONS, *rest]

@@ -97,6 +97,10 @@ def _runs_in(path: Path, format: str | None) -> list[Result]:
     size = path.stat().st_size if path.is_file() else 0
     if runs := _read_blocks(chain([head], blocks), [format] if format else FORMATS, str(path), size):
         return _named(runs)
+    if "\0" in head:
+        raise InputError(
+            f"{path} is binary data, UTF-32, or UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
     found = f"holds no run of {format}" if format else "is not the log of a known tool, or is cut off early"
     raise InputError(
         f"{path} {found}. The known formats are {', '.join(FORMATS)}. For timings that your own script "

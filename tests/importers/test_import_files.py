@@ -13,6 +13,7 @@ from pytest_infer.storage import text
 def test_files_that_are_no_logs(saved_log, tmp_path):
     for content, words in [
         (" \n", "is empty"),
+        (samples.trtexec_10().encode("utf-16-le").decode(), "UTF-16 with no byte-order mark"),
         ("took 3 ms\n", "trtexec, bytemlperf, mace, kneron, loadgen"),
         ('{"schema": 1}', "not the log of a known tool"),
         ('{"Layers": ' + "[" * 100_000, "damaged JSON"),

@@ -28,12 +28,7 @@ def sized(tensors: Sequence[Tensor] | None, shapes: Shapes, axes: BatchAxes) -> 
     for tensor in tensors:
         if tensor.name in shapes:
             sample, declared = shapes[tensor.name], tensor.shape or ()
-            # The first release took the first axis for the batch, even a fixed one beside a real batch axis.
-            candidates = [
-                *axes.of_input(tensor.name),
-                *([0] if declared and isinstance(declared[0], int) else []),
-            ]
-            wholes = (_with_batch(sample, axis, declared) for axis in candidates)
+            wholes = (_with_batch(sample, axis, declared) for axis in axes.of_input(tensor.name))
             if (shape := next((each for each in wholes if _fits(each, tensor.shape)), None)) is None:
                 raise InputError(
                     f"Model(shapes=) gives {tensor.name!r} the shape {tuple(sample)}, which "

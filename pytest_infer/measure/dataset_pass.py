@@ -48,18 +48,11 @@ def require_rows_by_sample(engine: LoadedEngine, samples: Samples, output: str |
                 )
 
 
-def by_sample(
-    outputs: Arrays, batch: Batch, size: int, axes: BatchAxes, *, later_axes: bool = True
-) -> Arrays:
-    """Outputs with one row for each real sample: the batch axis comes first, and the padding is cut.
-
-    Without `later_axes`, a batch axis that is not the first stays in the sample, unless it was stated.
-    """
+def by_sample(outputs: Arrays, batch: Batch, size: int, axes: BatchAxes) -> Arrays:
+    """Outputs with one row for each real sample: the batch axis comes first, and the padding is cut."""
     rows = {}
     for name, values in outputs.items():
         found = axes.of_output(name, values.shape, size)
-        if not later_axes and not axes.is_stated_for(name):
-            found = [axis for axis in found if axis == 0]
         if len(found) > 1 and size > 1:
             raise InputError(
                 f"Output {name!r} has shape {list(values.shape)} at batch {size}, so axis {found[0]} or "

@@ -17,7 +17,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 from pytest_infer.measure import dataset_pass, logits
 from pytest_infer.measure.agreement.outputs import Agreement, renamed
-from pytest_infer.measure.dataset_pass import place_of, row, select
+from pytest_infer.measure.dataset_pass import by_sample, place_of, row, select
 from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.base import Scores
@@ -44,7 +44,8 @@ def score(
                 # A decoder also returns its cache, and one that tokenises returns its tokens.
                 is_plain = (scorer.reads_tokens or engine.info.takes_text) and not scorer.postprocesses
                 name = _logits_among(outputs) if is_plain and output is None else output
-                scorer.add(batch, _by_sample(runner, engine, select(outputs, name), batch), classes, tokens)
+                rows = by_sample(select(outputs, name), batch, engine.batch, engine.axes)
+                scorer.add(batch, rows, classes, tokens)
             return scorer.finish(), crc
 
     try:
@@ -98,7 +99,7 @@ def agree(
             else:
                 agreement.add(ours, theirs, shapes, dict.fromkeys(split, ids), real)
             return
-        ours, theirs = (_by_sample(runner, side, each, batch) for side, each in sides)
+        ours, theirs = (by_sample(each, batch, side.batch, side.axes) for side, each in sides)
         for index, meta in enumerate(batch.metas):
             agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes)
 
@@ -138,14 +139,6 @@ def _require_same_tokens(ours: Tokens | None, theirs: Tokens | None, batch: Batc
             f"The model and the reference split the text into other tokens{place_of(batch)}, so their logits "
             "cannot be compared. Give agreement() a reference with the same tokeniser."
         )
-
-
-def _by_sample(runner: Runner, engine: LoadedEngine, outputs: Arrays, batch: Batch) -> Arrays:
-    # The first release ran an output such as [time, batch, classes] at batch 1 alone, and gave it to
-    # `postprocess` whole. A test that it could run still gets that.
-    was_possible = runner.settings.batches == (1,) == (engine.batch,) and engine.axes.stated == "auto"
-    was_possible = was_possible and (not batch.stacked or set(engine.axes.likeliest.values()) <= {0})
-    return dataset_pass.by_sample(outputs, batch, engine.batch, engine.axes, later_axes=not was_possible)
 
 
 def _batch_first(shape: tuple[int, ...], axes: BatchAxes, name: str) -> tuple[int, ...]:

@@ -123,18 +123,34 @@ def test_rows_of_detections_are_never_dealt_out_to_the_samples(suite, name):
     assert ["cannot be split by sample" in message for message in failures(suite.run()).values()] == [True]
 
 
-def test_a_postprocess_from_the_first_release_still_gets_a_time_major_output_whole(suite):
+def test_postprocess_gets_a_time_major_output_without_its_batch_axis(suite):
     parsed("m.onnx", "g (float[batch,4,3] x) => (float[4,batch,3] y) { y = Transpose<perm=[1,0,2]>(x) }")
     suite.test(f"""{DATA}
 @pytest.mark.infer(model="m.onnx", dataset=DATA)
-def test_released(infer):
-    assert infer.accuracy(postprocess=lambda outputs, _: outputs["y"][:, 0, :].sum(0)).top1 == 1
+def test_alone(infer):
+    assert infer.accuracy(postprocess=lambda outputs, _: outputs["y"].T.sum(1)).top1 == 1
 
 @pytest.mark.infer(model="m.onnx", dataset=DATA, batches=[1, 4])
 def test_swept(infer):
     assert infer.accuracy(postprocess=lambda outputs, _: outputs["y"].T.sum(1)).top1 == 1
 """)
     suite.run().assert_outcomes(passed=3)
+
+
+def test_the_shape_of_a_sample_leaves_out_the_batch_axis_and_no_other(suite):
+    parsed("m.onnx", "g (float[2,batch,width] x) => (float[2,batch,width] y) { y = Relu(x) }")
+    suite.test("""
+        @pytest.mark.infer(model=Model("m.onnx", shapes={"x": (2, 5)}))
+        def test_right(infer):
+            infer.benchmark()
+
+        @pytest.mark.infer(model=Model("m.onnx", shapes={"x": (1, 5)}))
+        def test_wrong(infer):
+            infer.benchmark()
+    """)
+    ((name, message),) = failures(suite.run()).items()
+    assert "test_wrong" in name
+    assert "is not that of one sample, without the batch axis" in message
 
 
 def test_a_compiler_gets_the_batch_on_the_right_axis(laptop):

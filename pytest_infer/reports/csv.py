@@ -12,8 +12,7 @@ from pytest_infer.reports import changes
 from pytest_infer.reports.remarks import how_to_drop
 from pytest_infer.reports.rows import verdict_of
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import UNSETTLED, Result
-from pytest_infer.verdicts import strength
+from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
 _FACTS = (
@@ -29,7 +28,7 @@ _FACTS = (
     "attempt",
 )
 _FIRST = ("id", "outcome", "verdict", "source", *_FACTS)
-_LAST = ("notes", "message", "run.commit", "run.time", "checks.strength")
+_LAST = ("notes", "message", "run.commit", "run.time")
 _FIXED = _FIRST + _LAST
 _CHANGE_PARTS = ("change", "change_low", "change_high")
 # In locales with a decimal comma, a spreadsheet also starts a new cell at each semicolon.
@@ -57,8 +56,7 @@ def _rows(run: Run) -> Iterator[Mapping[str, object]]:
             **_changes(result),
             **_values(result),
             **{name: getattr(result, name) for name in ("id", "outcome", "source", "message", *_FACTS)},
-            "verdict": _verdict(result),
-            "checks.strength": strength.of_case(result) if result.outcome == "passed" else None,
+            "verdict": verdict_of(result),
             "notes": "; ".join(result.notes),
             **origin,
         }
@@ -67,15 +65,6 @@ def _rows(run: Run) -> Iterator[Mapping[str, object]]:
     yield from (
         {"outcome": kind, "verdict": kind, "message": message, **origin} for kind, message in about_run
     )
-
-
-def _verdict(result: Result) -> str:
-    """Programs read this column, so it keeps to its released words. `checks.strength` has finer ones."""
-    if result.outcome != "passed":
-        return verdict_of(result)
-    verdicts = {check.verdict for check in result.checks}
-    plain = next((verdict for verdict in (*UNSETTLED, "improved", "new") if verdict in verdicts), "ok")
-    return plain if result.source == "measured" else result.source
 
 
 def _values(result: Result) -> dict[str, float]:

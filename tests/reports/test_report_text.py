@@ -107,6 +107,12 @@ def test_the_step_summary_stays_within_its_limit(tmp_path):
     assert path.read_bytes().startswith(earlier + b"\n\n## ")
 
 
+def test_csv_has_the_verdict_that_the_table_shows(report):
+    unchanged = Check(metric="qps", kind="paired", verdict="ok", value=1, unchanged=True)
+    (row,) = report(".csv", [replace(timed(), checks=[unchanged])])
+    assert row["verdict"] == "unchanged"
+
+
 def test_csv_has_a_row_for_each_case_with_exact_numbers(report):
     slow = regressed(timed(ms=3.0))
     own = timed(batch=8, metrics={"batch": 99, "delta": -1.5})

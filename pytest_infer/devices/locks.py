@@ -75,8 +75,8 @@ class Lease:
     def _make_folder(self) -> None:
         with suppress(FileExistsError):
             self._folder.mkdir(parents=True)
-            # Not sticky: earlier releases may open a lock with O_CREAT, which Linux can refuse there.
-            self._folder.chmod(0o777)
+            # Sticky, as /tmp is: every user can add a lock, and none can remove one that another holds.
+            self._folder.chmod(0o1777)
 
     def _wait_for(self, request: DeviceRequest) -> tuple[str, ...]:
         # Only the head of the queue tries, so a test that wants several devices is not overtaken for ever.
@@ -135,7 +135,7 @@ def _flock(path: Path, held: ExitStack) -> bool:
         raise
     # Closing alone would leave the lock with any process that a test forked.
     held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-    # Some versions of filelock remove the file on release, and a lock on a removed file excludes nobody.
+    # A cleaner of /tmp may have just removed the file, and a lock on a removed file excludes nobody.
     if os.fstat(descriptor).st_nlink == 0:
         raise BlockingIOError
     return True

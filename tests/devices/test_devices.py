@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from filelock import FileLock, Timeout
 
 from pytest_infer.devices import cores
 from pytest_infer.devices.locks import DeviceRequest, Lease
@@ -167,14 +166,10 @@ def test_a_test_that_waits_holds_nothing_that_another_could_need(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs root to be another user")
-@pytest.mark.parametrize("sticky", [False, True])
-def test_another_user_waits_for_a_lease_and_then_gets_it(sticky, monkeypatch):
+def test_another_user_waits_for_a_lease_and_then_gets_it(monkeypatch):
     parent = Path(tempfile.mkdtemp(dir="/tmp"))
     parent.chmod(0o1777)
-    if sticky:
-        (parent / "leases").mkdir()
-        (parent / "leases").chmod(0o1777)
-        monkeypatch.setattr(os, "open", partial(open_with_protected_regular, os.open))
+    monkeypatch.setattr(os, "open", partial(open_with_protected_regular, os.open))
     want, mine = DeviceRequest("cpu", ("0",)), lease(parent / "leases")
 
     def as_nobody():
@@ -194,17 +189,10 @@ def test_another_user_waits_for_a_lease_and_then_gets_it(sticky, monkeypatch):
         shutil.rmtree(parent)
 
 
-def test_a_lease_and_the_lock_of_an_earlier_release_exclude_each_other(tmp_path):
-    want, mine = DeviceRequest("cpu", ("0",)), lease(tmp_path)
-    earlier = FileLock(tmp_path / "cpu-0.lock", timeout=0)
-    with earlier, pytest.raises(Waited):
-        mine.take(want)
-    assert mine.take(want) == ("0",)
-    with pytest.raises(Timeout):
-        earlier.acquire()
+def test_a_new_lease_folder_is_open_to_every_user_and_sticky(tmp_path):
+    (mine := lease(tmp_path / "leases")).take(DeviceRequest("cpu", ("0",)))
     mine.release()
-    with earlier:
-        assert earlier.is_locked
+    assert (tmp_path / "leases").stat().st_mode & 0o7777 == 0o1777
 
 
 def test_one_gpu_has_one_lock_whatever_names_it(doubles, monkeypatch):

@@ -47,6 +47,10 @@ def test_a_wrong_value_is_refused_by_name(name, value):
         read(name, value)
 
 
+def test_a_timeout_leaves_builds_their_own_limit():
+    assert Sources({"timeout_s": 5}, {}).resolve().build_timeout_s == 8 * 3600
+
+
 def test_options_merge_key_by_key():
     sources = Sources({"options": {"a": "flag"}}, {"options": dict.fromkeys("abc", "ini")})
     merged = sources.resolve({"options": dict.fromkeys("ab", "marker")}).options

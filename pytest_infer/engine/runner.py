@@ -185,7 +185,7 @@ class Runner:
     ) -> Message:
         connection = pool.take(ProcessKind(backend, self.settings.threads, purpose), self.settings.timeout_s)
         try:
-            return dict(connection.request(job, f"building {spec}", self.settings.build_limit_s, answer))
+            return dict(connection.request(job, f"building {spec}", self.settings.build_timeout_s, answer))
         finally:
             pool.give_back(connection)
 

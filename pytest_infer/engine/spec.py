@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models import model_files
@@ -30,6 +31,9 @@ class CaseSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     is_reference: bool = False
     """True for what a case is checked against, where that runs here and the case on a board."""
+
+    def __post_init__(self) -> None:
+        refuse_secrets(self.backend, self.options)
 
     def __str__(self) -> str:
         return f"{self.model.name} ({self.backend}, {self.precision}, batch {self.batch})"

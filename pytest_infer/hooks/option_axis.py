@@ -13,6 +13,7 @@ from typing import Any
 
 from pytest_infer import settings
 from pytest_infer.backends import registry
+from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.errors import InputError
 from pytest_infer.settings import Settings
 
@@ -40,6 +41,7 @@ class OptionSet:
 def option_sets(run: Settings, backend: str) -> list[OptionSet]:
     by_own: dict[str, Mapping[str, Any]] = {}
     for options in run.option_sets or [run.options]:
+        refuse_secrets(backend, settings.options_for(backend, options))
         choices = {key: _values(backend, key, value) for key, value in options.items()}
         for values in itertools.product(*choices.values()):
             chosen = dict(zip(choices, values, strict=True))

@@ -1,7 +1,5 @@
 import pytest
 
-from pytest_infer.settings import Settings
-
 pytestmark = pytest.mark.usefixtures("new_engines")
 
 FRAGILE = """
@@ -200,8 +198,3 @@ def test_a_build_has_a_time_limit_of_its_own(suite):
     """)
     run = suite.run("--infer-option=seconds=600", "--infer-build-timeout=0.3")
     assert "raise --infer-build-timeout" in run.text
-    assert Settings().build_limit_s == 8 * 3600
-    assert (Settings(timeout_s=5).build_limit_s, Settings(timeout_s=5, build_timeout_s=9).build_limit_s) == (
-        5,
-        9,
-    )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pytest_infer import settings
 from pytest_infer.backends import registry
+from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.cli import terminal
 from pytest_infer.cli.init import bytemlperf, smoke_run, template
 from pytest_infer.cli.init.smoke_run import Fit
@@ -73,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = settings.options_for(
         backend, settings.checked(settings.assignments, arguments.option, "--option")
     )
+    refuse_secrets(backend, options)
     path = _path_from(target.parent, model.path)
     if registry.only_backends_for(model.path) and not work:
         _write(target, template.render_generation(path, name, arguments.backend and backend, options))

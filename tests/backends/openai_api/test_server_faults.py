@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 
 import pytest
+from command import command
 from faulty_server import serving
 
 from pytest_infer import Case, InputError, Model
@@ -165,3 +166,26 @@ def test_two_servers_are_compared_and_what_a_server_cannot_do_is_said(suite):
     run = suite.run("--infer-option=api_key=sk-secret")
     assert "A server's key cannot be an option" in run.text
     assert "sk-secret" not in run.text + json.dumps(run.results)
+
+
+def test_a_key_among_the_options_is_refused_when_a_fixture_names_the_server(suite):
+    with serving() as server:
+        suite.test(f"""
+            @pytest.fixture
+            def infer_model():
+                return "{server.url}"
+
+            def test_server(infer):
+                infer.generate("Hello")
+        """)
+        run = suite.run("--infer-option=openai:api_key=sk-secret")
+    assert "A server's key cannot be an option" in run.text
+    assert "sk-secret" not in run.text + json.dumps(run.results)
+
+
+def test_init_writes_no_key_into_a_test(tmp_path):
+    target = tmp_path / "test_server.py"
+    with serving() as server:
+        text = command("init", server.url, "--option=api_key=sk-secret", "-o", target).text
+    assert "A server's key cannot be an option" in text
+    assert not target.exists()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_infer.backends.protocol import Arrays, Tensor
 from pytest_infer.child.server import Message
 from pytest_infer.datasets import examples
 from pytest_infer.datasets.dataset import Dataset
-from pytest_infer.datasets.samples import Samples
 from pytest_infer.engine import binding
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import CaseSpec
@@ -20,19 +19,21 @@ CALIBRATION_SAMPLES = 64
 
 
 @dataclass(frozen=True)
-class Calibrator:
-    """It takes the first that a test has of `calibration`, `dataset` and `given_inputs`, or random floats."""
+class BuildData:
+    """The data that a test can give a build."""
 
     session: Session
-    open: Callable[[Dataset], Samples]
     calibration: Dataset | None
     dataset: Dataset | None
     given_inputs: object
 
-    def data(
+    def for_calibration(
         self, spec: CaseSpec, tensors: Sequence[Tensor], axes: BatchAxes, batch: int, notes: list[str]
     ) -> Message:
-        """The answer to a build: where the batches are, and their digest. It adds to `notes`."""
+        """Writes the batches to calibrate on, and returns their path and digest. It adds to `notes`.
+
+        They come from the first there is of `calibration`, `dataset` and `given_inputs`, or are random.
+        """
         size = 1 if axes.is_unbatched else batch
         dataset, count = self.calibration, None
         if dataset is None:
@@ -43,7 +44,7 @@ class Calibrator:
                 "for answers that count, give the infer marker calibration= or dataset="
             )
             return self.session.calibration(None, "", self._inputs(spec, tensors, axes, size))
-        samples = self.open(dataset)
+        samples = self.session.samples(dataset)
         if count is not None:
             notes.append(
                 f"calibrated on {min(count, len(samples))} samples of the dataset that is also scored; "

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_infer.backends.protocol import Arrays, Case, EngineInfo, Tensor
+from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
 from pytest_infer.child.generation import TokenSeries, WarmUp
 from pytest_infer.child.scenario import Series
 from pytest_infer.child.server import Ask
 from pytest_infer.child.traffic import Traffic
+from pytest_infer.engine import binding
 from pytest_infer.engine.launchers import Receive
 from pytest_infer.engine.pool import Pool, ProcessKind
+from pytest_infer.engine.site import Site
+from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
 from pytest_infer.models.batch_axes import BatchAxes
 from pytest_infer.results.layers import Layer
@@ -39,63 +42,80 @@ class NonFiniteOutput(EngineError):
 
 
 class LoadedEngine:
-    """One load of a build in an engine process. Get one from `Runner.load`.
-
-    `title` names the model and its case in failures.
-    """
+    """One load of a build in an engine process. Get one from `Runner.load`."""
 
     def __init__(
         self,
         pool: Pool,
         kind: ProcessKind,
-        built: Path | str,
-        case: Case,
+        build: Build,
+        site: Site,
         *,
-        title: str,
-        cpus: Sequence[int],
+        path: str,
         timeout_s: float,
+        progress: Callable[[str], None] = lambda text: None,
+        allows_infinity: Callable[[str, NDArray[Any]], bool] = lambda name, values: False,
         new_process: bool = False,
         fork: Mapping[str, Any] | None = None,
     ) -> None:
-        """With `fork`, the arguments of that request, the load has a fork of the process to itself."""
-        self.title = title
+        """Loads the build from `path`, which is its place on the site's machine.
+
+        `allows_infinity` says whether the infinities in an output are no fault. With `fork`, the arguments of
+        that request, the load has a fork of the process to itself.
+        """
+        case = site.case
+        self.title = str(build)
+        """Names the model and its case in failures."""
         self.batch = case.batch
         self.closed = False
-        self.board_machine: Mapping[str, str] | None = None
+        self.board_machine: Mapping[str, str] | None = site.board.machine if site.board else None
+        self._build = build
         self._pool = pool
         self._timeout_s = timeout_s
+        self._progress = progress
+        self._allows_infinity = allows_infinity
         self._connection = pool.take(kind, timeout_s, new=new_process)
         self.isolated = self._connection.isolated
         if fork is not None:
             self._request("fork", "loading", **fork)
-        loaded = self._request("load", "loading", path=str(built), case=asdict(case), cpus=list(cpus))
+        loaded = self._request("load", "loading", path=path, case=asdict(case), cpus=list(site.cpus))
         for role in ("inputs", "outputs"):
             if declared := loaded["info"].get(role):
                 loaded["info"][role] = [Tensor(**item) for item in declared]
-        self.info = EngineInfo(**loaded["info"])
-        self.axes = BatchAxes()
-        self.classes: Callable[[], Mapping[str, Sequence[Any]]] = dict
-        """Gives the class of each column, for the outputs that name them."""
-        self.allows_infinity: Callable[[str, NDArray[Any]], bool] = lambda name, values: False
-        """Says whether the infinities in an output are no fault."""
+        self.reported = EngineInfo(**loaded["info"])
+        """What the runtime says of the load."""
         self._profiles: bool = loaded["profiles"]
         self.generates: bool = loaded["generates"]
-        self.progress: Callable[[str], None] = lambda text: None
         self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
         self._traffic_runs = 0
         self.self_timed: bool = self.summarises or loaded["times_itself"]
         """True for a tool that warms up and times by itself, and that is slow to start."""
         for aspect, asked, active in [
-            ("device", case.device, self.info.device),
-            ("precision", case.precision, self.info.precision),
+            ("device", case.device, self.reported.device),
+            ("precision", case.precision, self.reported.precision),
         ]:
             if active != asked:
                 raise EngineError(
-                    f"The runtime fell back: {title} asked for {aspect} {asked} and got {active}. "
+                    f"The runtime fell back: {self.title} asked for {aspect} {asked} and got {active}. "
                     f"Nothing was measured. Fix the runtime's set-up, or ask for a {aspect} that it has."
                     + self._discard()
                 )
+
+    @cached_property
+    def axes(self) -> BatchAxes:
+        """The batch axis of each input and output."""
+        return self._build.spec.batch_axes(self._build.signature, self.reported.inputs, self.reported.outputs)
+
+    @cached_property
+    def info(self) -> EngineInfo:
+        """What the runtime reported, with the sizes of `Model(shapes=)` filled in."""
+        inputs = binding.sized(self.reported.inputs, self._build.spec.model.shapes, self.axes)
+        return replace(self.reported, inputs=inputs)
+
+    def classes(self) -> Mapping[str, Sequence[Any]]:
+        """The class of each column, for the outputs that name them."""
+        return self._build.classes
 
     def run(self, inputs: Arrays) -> Arrays:
         return self.require_finite(inputs, self.run_unchecked(inputs))
@@ -181,10 +201,10 @@ class LoadedEngine:
         return series
 
     def _generating(self, op: str, **arguments: Any) -> Any:
-        """Each request that ends renews the time limit, so that it is one request's."""
+        """Runs an operation that generates. The time limit starts again as each generation ends."""
 
         def answer(question: Mapping[str, Any]) -> dict[str, Any]:
-            self.progress(f"{question['ended']} requests have ended")
+            self._progress(f"{question['ended']} requests have ended")
             return {}
 
         return self._request(op, "generating with", self._timeout_s + _GRACE_S, answer, **arguments)
@@ -207,7 +227,7 @@ class LoadedEngine:
         return series
 
     def traffic_usage(self) -> dict[str, float]:
-        """Only `cpu_wait` describes the streams. The other metrics describe the idle engine beside them."""
+        """Gives `cpu_wait` alone, since the other metrics describe the idle engine beside the streams."""
         return {name: value for name, value in self.usage().items() if name == "cpu_wait"}
 
     def close_streams(self) -> None:
@@ -250,7 +270,7 @@ class LoadedEngine:
         self.closed = True
         rss_mb = None
         try:
-            if self._connection.usable and hasattr(self, "info"):
+            if self._connection.usable and hasattr(self, "reported"):
                 rss_mb = self._connection.request({"op": "unload"}, f"closing {self.title}", self._timeout_s)
         finally:
             self._pool.give_back(self._connection, rss_mb)
@@ -270,15 +290,15 @@ class LoadedEngine:
             if values.dtype.kind not in "fc" or np.isfinite(values).all():
                 continue
             nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())
-            if nans or not self.allows_infinity(name, values):
-                intended = (
-                    " If the model means to give infinities, set allow_infinity=True on the infer marker."
-                )
+            if nans or not self._allows_infinity(name, values):
                 problem = (
                     f"Output {name!r} of {self.title} is not finite{where}: "
                     f"{nans} NaN and {infinities} infinite of {values.size} values. Check the range of the "
-                    f"inputs, and whether this precision overflows.{intended * (not nans)}"
+                    "inputs, and whether this precision overflows."
                 )
+                if not nans:
+                    problem += " If the model means to give infinities, "
+                    problem += "set allow_infinity=True on the infer marker."
                 raise NonFiniteOutput(self.title, inputs, problem, self._discard())
         return outputs
 

@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pytest_infer.backends.protocol import Tensor
 from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.engine.environment import Environment
 from pytest_infer.errors import InputError, Unsupported
-from pytest_infer.models import model_files
-from pytest_infer.models.batch_axes import Signature
+from pytest_infer.models import batch_axes, model_files
+from pytest_infer.models.batch_axes import BatchAxes, Signature
 from pytest_infer.models.model import Model, is_address, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.onnx.signature import read_signature
@@ -46,6 +47,20 @@ class CaseSpec:
     def model_file(self) -> Path:
         """The file for this precision, downloaded if it is on the hub. Without a file, its address."""
         return Path(self.source) if is_address(self.source) else model_files.locate(self.source)
+
+    def batch_axes(
+        self, declared: Signature | None, inputs: Sequence[Tensor] | None, outputs: Sequence[Tensor] | None
+    ) -> BatchAxes:
+        """Finds the batch axes of an engine's tensors, from the ONNX graph if that has the same inputs."""
+        found = Signature(
+            {each.name: each.shape for each in inputs or ()},
+            {each.name: each.shape for each in outputs or ()},
+        )
+        if declared and declared.inputs.keys() == found.inputs.keys():
+            ranks = ((shape, declared.inputs[name]) for name, shape in found.inputs.items())
+            if all(ours is None or len(ours) == len(theirs or ()) for ours, theirs in ranks):
+                found = declared
+        return batch_axes.find(found, self.model.batch_axis, self.batch)
 
 
 @dataclass(frozen=True)

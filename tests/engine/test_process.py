@@ -17,9 +17,12 @@ from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.launchers import ChildLauncher
 from pytest_infer.engine.pool import ProcessKind, ProcessPool
+from pytest_infer.engine.site import Site
+from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import EngineError
 from pytest_infer.measure.paired.pairing import Pairing
 from pytest_infer.measure.paired.turns import Turns
+from pytest_infer.models.model import Model
 
 INPUTS = {"x": np.ones(1)}
 
@@ -27,7 +30,8 @@ INPUTS = {"x": np.ones(1)}
 def load(pool, model, python=None):
     kind = ProcessKind("python", 1, "run", Environment(python))
     case = Case(batch=1, precision="fp32", device="0", threads=1, options={})
-    return LoadedEngine(pool, kind, Path(model), case, title="model", cpus=[], timeout_s=60)
+    build = Build(CaseSpec(Model(model), "python", "fp32", 1), Path(model))
+    return LoadedEngine(pool, kind, build, Site(case, []), path=str(model), timeout_s=60)
 
 
 @pytest.fixture

@@ -110,7 +110,7 @@ def _open(
 def _declared_inputs(runner: Runner, spec: CaseSpec) -> tuple[Sequence[Tensor], BatchAxes]:
     # `load` would refuse a model whose fixed batch size is not the one asked for.
     with closing(runner.load_unchecked(runner.build(spec))) as engine:
-        if (tensors := engine.info.inputs) is None:
+        if (tensors := engine.reported.inputs) is None:
             return [Tensor(name, "float32", None) for name in spec.model.shapes], engine.axes
     axes = engine.axes
     # A backend that compiles for fixed shapes shows those of this one build, and not the model's.

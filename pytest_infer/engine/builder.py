@@ -1,0 +1,139 @@
+"""Has a backend build a model, after exporting it to ONNX if the backend cannot read it."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from pytest_infer.backends import registry
+from pytest_infer.backends.protocol import Tensor
+from pytest_infer.child.server import Ask, Message
+from pytest_infer.datasets import examples
+from pytest_infer.devices.allocator import Allocator
+from pytest_infer.engine.calibration import BuildData
+from pytest_infer.engine.pool import Pool, ProcessKind
+from pytest_infer.engine.session import Session
+from pytest_infer.engine.site import Locate, Site
+from pytest_infer.engine.spec import Build, CaseSpec
+from pytest_infer.errors import Unsupported
+from pytest_infer.models import batch_axes, model_files
+from pytest_infer.models.batch_axes import Signature
+from pytest_infer.models.factory import Factory
+from pytest_infer.models.model import changed, is_address
+from pytest_infer.models.onnx.signature import read_signature
+from pytest_infer.settings import Settings
+
+_BUILD = "build"
+"""The purpose of the processes that build. An export runs the user's code, so it has a process of its own."""
+
+
+class Builder:
+    """Makes the builds of one test. It exports each PyTorch model once."""
+
+    def __init__(self, session: Session, allocator: Allocator, settings: Settings, locate: Locate) -> None:
+        self._session = session
+        self._allocator = allocator
+        self._settings = settings
+        self._locate = locate
+        self._exports: dict[Path | str, Build] = {}
+
+    def build(self, spec: CaseSpec, data: BuildData, cache: Path | None = None) -> Build:
+        """Builds the spec. Its `build_ms` includes any export."""
+        offered = self._session.inventory.backend(spec.backend).precisions
+        if spec.precision not in offered:
+            raise Unsupported(f"Backend {spec.backend} has no {spec.precision}; it has {', '.join(offered)}.")
+        spec, export_ms = self.exported(spec, data)
+        kind = ProcessKind(self._allocator.stand_in(spec.backend), self._settings.threads, _BUILD)
+        built = self._run(kind, spec, self._locate(spec), data, cache)
+        notes = list(built.notes)
+        lowers = spec.precision != "fp32" and spec.precision not in spec.model.variants
+        if spec.model.keep_float and lowers and not built.derived:
+            notes.append(
+                f"keep_float has no effect: this {spec.precision} model is not derived by rewriting ONNX"
+            )
+        return replace(built, build_ms=built.build_ms + export_ms, notes=notes)
+
+    def exported(self, spec: CaseSpec, data: BuildData) -> tuple[CaseSpec, float]:
+        """The spec with an ONNX file for a PyTorch model, if its backend needs one, and the export's ms."""
+        if not registry.needs_export(spec.backend, spec.source):
+            return spec, 0.0
+        if spec.source not in self._exports:
+            self._exports[spec.source] = self._export(spec, data)
+        export = self._exports[spec.source]
+        variants = {spec.precision: export.path} if spec.precision in spec.model.variants else {}
+        return replace(spec, model=changed(spec.model, export.path, variants=variants)), export.build_ms
+
+    def _export(self, spec: CaseSpec, data: BuildData) -> Build:
+        stated = batch_axes.BatchAxes(stated=spec.model.batch_axis)
+        samples = None if data.dataset is None else self._session.samples(data.dataset)
+        inputs, axes = examples.for_export(samples, data.given_inputs, spec.model.shapes, stated)
+        batched = {name: stated.of_input(name, values.ndim)[0] for name, values in inputs.items()}
+        options = {"examples": inputs, "dynamic_axes": axes, "batch_axes": batched}
+        site = self._locate(spec)
+        # An export runs here even when its case runs on a board, whose CPUs are not this machine's.
+        here = Site(replace(site.case, options=options), () if site.board else site.cpus)
+        kind = ProcessKind(registry.ONNX_EXPORTER, self._settings.threads, str(spec.source))
+        return self._run(kind, spec, here, data)
+
+    def _run(
+        self, kind: ProcessKind, spec: CaseSpec, site: Site, data: BuildData, cache: Path | None = None
+    ) -> Build:
+        """Sends the job to a process of this kind, and answers its questions."""
+        self._session.progress.show(f"building {spec}")
+        path = spec.model_file()
+        source_sha256 = None if is_address(path) else model_files.sha256_of(path)
+        if isinstance(spec.source, Factory):
+            _make_importable(spec.source)
+        notes: list[str] = []
+        signature = read_signature(path)
+        axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)
+        job: Message = {
+            "op": "build",
+            "cpus": site.cpus,
+            "case": asdict(site.case),
+            "model": str(path),
+            "model_sha256": source_sha256 or "",
+            "is_variant": spec.precision in spec.model.variants,
+            "shapes": dict(spec.model.shapes),
+            "batch_axes": {name: axis for name, axis in axes.likeliest.items() if axis != 0},
+            "kept_float": list(spec.model.keep_float),
+            "cache": str(cache or self._session.cache_folder),
+        }
+
+        def answer(question: Message) -> Message:
+            if "claim" in question:
+                self._session.claim(question["claim"])
+                return {}
+            tensors = [Tensor(**item) for item in question["inputs"]]
+            found = spec.batch_axes(signature, tensors, None)
+            return data.for_calibration(spec, tensors, found, question["batch"], notes)
+
+        if site.board:
+            # This machine may lack the case's runtime, so its steps run in a backend that needs none.
+            here = partial(self._request, spec, replace(kind, backend="python"), self._session.pool)
+            built = site.board.build(job, answer, here, partial(self._request, spec, kind))
+        else:
+            built = self._request(spec, kind, self._session.pool, job, answer)
+        return Build(
+            spec,
+            Path(built["path"]),
+            built["build_ms"],
+            notes,
+            source_sha256=source_sha256,
+            derived=built["derived"],
+        )
+
+    def _request(self, spec: CaseSpec, kind: ProcessKind, pool: Pool, job: Message, answer: Ask) -> Message:
+        connection = pool.take(kind, self._settings.timeout_s)
+        try:
+            return dict(connection.request(job, f"building {spec}", self._settings.build_timeout_s, answer))
+        finally:
+            pool.give_back(connection)
+
+
+def _make_importable(factory: Factory) -> None:
+    """Puts the callable's folder on `sys.path`, which pytest does not do with --import-mode=importlib."""
+    if (root := factory.import_root()) and root not in sys.path:
+        sys.path.append(root)

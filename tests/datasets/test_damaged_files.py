@@ -7,8 +7,10 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_models
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -116,10 +118,15 @@ def test_npz(folder, save, edits):
 @given(edits=EDITS)
 def test_onnx(folder, edits):
     path = onnx_models.mlp(folder / "a.onnx", width=1, hidden=1, classes=1)
-    path.write_bytes(edited(path.read_bytes(), edits, keep_length=True))
-    with contextlib.suppress(InputError):
-        outline = read_outline(path)
-        assert outline is None or outline.precisions
+    whole = path.read_bytes()
+    path.write_bytes(content := edited(whole, edits, keep_length=True))
+    if (outline := read_outline(path)) is None:
+        assert content != whole
+        return
+    # An outline skips most of a file, so it may read one that onnx refuses. It never misses an operator.
+    with contextlib.suppress(DecodeError):
+        nodes = onnx.load_from_string(content).graph.node
+        assert {node.op_type for node in nodes if node.op_type} <= outline.operators
 
 
 @fuzz

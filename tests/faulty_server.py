@@ -14,6 +14,11 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
+    def handle(self):
+        # A client that meets a fault hangs up, while this server is writing or waits for its next request.
+        with suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
         self.answer(200, {"data": [{"id": name} for name in self.server.models]})
 
@@ -33,8 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        with suppress(ConnectionError):
-            self.stream(body, fault, key)
+        self.stream(body, fault, key)
 
     def stream(self, body, fault, key):
         server, prompt = self.server, body["prompt"] if "prompt" in body else body["messages"][0]["content"]

@@ -1,4 +1,7 @@
-"""Skips a test whose runtime, program or data is absent. Under REQUIRE_ALL_TESTS=1 the test fails instead."""
+"""Skips a test whose runtime, program or data is absent.
+
+Under REQUIRE_ALL_TESTS=1 the test fails instead, unless all that it lacks is the data in ../shared.
+"""
 
 import os
 from importlib import import_module
@@ -54,7 +57,8 @@ def require_full_tier():
 
 
 def require_shared():
+    """Gives the folder of reference data. No install can supply it, so without it a test always skips."""
     __tracebackhide__ = True
     if not SHARED.is_dir():
-        absent("the reference data is not in ../shared")
+        pytest.skip("the reference data is not in ../shared")
     return SHARED

@@ -4,14 +4,12 @@ import csv
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from locations import SHARED
 
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import SampleStore
 from pytest_infer.datasets.sources import delimited
 from pytest_infer.errors import InputError
 
-SST2 = SHARED / "data/sst2/dev.tsv"
 CLEAN = "size,café,weight,label\n1.5,é,1200.25,0\n-2,b,3,1\n"
 
 
@@ -160,7 +158,7 @@ def test_any_text_is_read_or_explained(tmp_path_factory, pieces, name):
         assert read(tmp_path_factory.mktemp("table"), "".join(pieces), name)[0]
 
 
-@pytest.mark.usefixtures("shared")
-def test_sst2(tmp_path):
-    batches, _ = read(tmp_path, SST2.read_bytes(), "dev.tsv", preprocess=lambda row: row["sentence"])
+def test_sst2(tmp_path, shared):
+    content = (shared / "data/sst2/dev.tsv").read_bytes()
+    batches, _ = read(tmp_path, content, "dev.tsv", preprocess=lambda row: row["sentence"])
     assert (len(batches), sum(batch.labels[0] for batch in batches)) == (872, 444)

@@ -24,6 +24,8 @@ REAL = [
     "trtexec-8.6-batch4.log",
     "trtexec-exportProfile.json",
 ]
+NOT_JSON = [name for name, text in samples.WHOLE.items() if text[0] not in "[{"]
+NOT_JSON += [name for name in REAL if not name.endswith(".json")]
 SEEDED = settings(
     max_examples=20,
     derandomize=True,
@@ -108,9 +110,8 @@ def test_the_way_of_saving_changes_nothing(log, read):
         assert read(save(log)) == whole, way
 
 
+@pytest.mark.parametrize("log", NOT_JSON, indirect=True)
 def test_a_prefix_of_unknown_form_changes_nothing(log, read):
-    if log[0] in "[{":
-        pytest.skip("JSON has no such prefix")
     assert read(each_line("board-2  | {}\n")(log)) == read(log)
 
 

@@ -6,7 +6,6 @@ import onnx
 import onnx_models
 import pytest
 from build_job import Job, case
-from locations import SHARED
 
 from pytest_infer.backends.onnxruntime import cpu
 from pytest_infer.errors import EngineError, InputError
@@ -14,7 +13,6 @@ from pytest_infer.models.derive import recipes as onnx_precision
 from pytest_infer.models.model_files import files_of
 from pytest_infer.models.onnx.outline import read_outline
 
-MNIST = SHARED / "data" / "mnist"
 IMAGES = np.random.default_rng(0).standard_normal((16, 3, 8, 8), np.float32)
 ROWS = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 BACKEND = cpu.CpuBackend()
@@ -78,14 +76,14 @@ def test_old_opsets(tmp_path, job, opset):
     assert relative_error(BACKEND.build(job(source, "int8", samples=IMAGES)), "int8", source, IMAGES) < 0.05
 
 
-@pytest.mark.usefixtures("shared")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_mnist_keeps_its_accuracy(job, precision):
-    pixels = np.frombuffer(gzip.decompress((MNIST / "t10k-images-idx3-ubyte.gz").read_bytes())[16:], np.uint8)
-    labels = np.frombuffer(gzip.decompress((MNIST / "t10k-labels-idx1-ubyte.gz").read_bytes())[8:], np.uint8)
+def test_mnist_keeps_its_accuracy(job, precision, shared):
+    mnist = shared / "data/mnist"
+    pixels = np.frombuffer(gzip.decompress((mnist / "t10k-images-idx3-ubyte.gz").read_bytes())[16:], np.uint8)
+    labels = np.frombuffer(gzip.decompress((mnist / "t10k-labels-idx1-ubyte.gz").read_bytes())[8:], np.uint8)
     images = pixels.reshape(-1, 1, 28, 28).astype(np.float32) / 255
     engine = BACKEND.load(
-        BACKEND.build(job(MNIST / "mnist-12.onnx", precision, samples=images[-64:])), case()
+        BACKEND.build(job(mnist / "mnist-12.onnx", precision, samples=images[-64:])), case()
     )
     scores = [engine.run({"Input3": image[None]})["Plus214_Output_0"] for image in images[:1000]]
     assert engine.info.precision == precision

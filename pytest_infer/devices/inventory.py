@@ -71,7 +71,7 @@ class Inventory:
         return backend.source if has(backend, HasSource) else "measured"
 
     def lock_name(self, kind: str, device: str, threads: int = 1) -> str:
-        """The name of a device that a backend uses beside its own, as that kind's backends know it."""
+        """The lock name of a shared device, the same one that its own backends use."""
         variables = _GPUS[kind][1] if kind in _GPUS else ()
         return (self._ids_of(kind, threads) or physical_names([device], variables)).get(device, device)
 
@@ -94,4 +94,5 @@ class Inventory:
         if visible := physical_names(found, variables):
             ids = self._ids_of(backend.device_kind, threads)
             return {device: ids[device] for device in visible} if visible.keys() <= ids.keys() else visible
-        raise Unavailable("It found no device." + " The visible-device variables hide all." * bool(found))
+        cause = " The visible-device variables hide all." if found else ""
+        raise Unavailable(f"It found no device.{cause}")

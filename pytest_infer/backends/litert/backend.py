@@ -48,6 +48,7 @@ class LiteRtBackend:
             )
         engine = LiteRtEngine(built, subgraph, options, case)
         weights_only = subgraph.precision.startswith("int") and subgraph.float_activations
+        in_float = f"the weights are {subgraph.precision}, and the values between layers float"
         engine.info = EngineInfo(
             device=case.device,
             precision=subgraph.precision,
@@ -59,8 +60,7 @@ class LiteRtBackend:
             computed_in="fp32" if subgraph.widened and not options.library else None,
             coverage=1.0,
             runtime={"litert": _version()},
-            notes=[f"the weights are {subgraph.precision}, and the values between layers float"]
-            * (weights_only and not subgraph.widened),
+            notes=[in_float] if weights_only and not subgraph.widened else [],
             quantised_share=subgraph.quantised_share if subgraph.precision == "int8" else None,
         )
         if options.library:

@@ -161,11 +161,10 @@ def open_session(
         providers = None if plugin_devices else [(provider, dict(provider_options))]
         session = ort.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base class.
-        advice = f"\nName the library that has it, with the option {CUSTOM_OPS}=PATH."
-        raise EngineError(
-            f"ONNX Runtime {ort.__version__} cannot load {path}: {error}"
-            + advice * ("is not a registered function/op" in str(error))
-        ) from error
+        message = f"ONNX Runtime {ort.__version__} cannot load {path}: {error}"
+        if "is not a registered function/op" in str(error):
+            message += f"\nName the library that has it, with the option {CUSTOM_OPS}=PATH."
+        raise EngineError(message) from error
     session.disable_fallback()
     if (active := session.get_providers()[0]) != provider:
         raise EngineError(

@@ -15,7 +15,7 @@ _IDENTIFIER = b"ORTM"
 
 
 def is_ort_format(path: Path) -> bool:
-    """Goes by the content, since a baseline keeps a model under its digest."""
+    """Checks the magic bytes, because baseline files have no suffix."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

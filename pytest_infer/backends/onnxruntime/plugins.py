@@ -24,8 +24,8 @@ def short_name(provider: str) -> str:
 def package_of(provider: str) -> Any | None:
     """The installed package that holds this provider's library, by the names that such packages have."""
     short = short_name(provider)
-    names = ["onnxruntime_qnn"] if short == "qnn" else [f"onnxruntime_ep_{short}"] * short.isidentifier()
-    return next((import_module(name) for name in names if find_spec(name)), None)
+    name = "onnxruntime_qnn" if short == "qnn" else f"onnxruntime_ep_{short}"
+    return import_module(name) if short.isidentifier() and find_spec(name) else None
 
 
 def register(ort: Any, provider: str, library: str) -> str:

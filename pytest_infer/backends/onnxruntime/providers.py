@@ -87,7 +87,7 @@ class ProviderBackend:
         return ProfilingOrtEngine(session, self._described(_placed(info, session, provider), case), reopen)
 
     def _check(self, case: Case) -> None:
-        """A mistyped option should not wait for a build."""
+        """Checks the options, so that a mistyped one does not wait for a build."""
         _session_settings(case.options)
         self._provider(case)
 
@@ -211,7 +211,7 @@ def _session_settings(options: Mapping[str, Any]) -> SessionSettings:
 
 
 def _is_conversion(node: Any) -> bool:
-    """Roundings, and the changes of layout that ONNX Runtime adds for QNN, would outnumber the layers."""
+    """True for rounding and layout nodes, which are not counted as layers."""
     is_added = node.op_type == "Transpose" and re.fullmatch(r"Transpose(_token_\d+)?", node.name)
     return bool(is_added) or node.op_type in ("QuantizeLinear", "DequantizeLinear")
 

@@ -60,11 +60,13 @@ class QnnBackend(ProviderBackend):
         named = [
             f"{key.partition('.')[2]} {case.options[key]}" for key in _CHIP_OPTIONS if key in case.options
         ]
-        chip = ", ".join(named) or f"soc_model {_SIMULATED_SOC}" * info.simulated
+        chip = ", ".join(named)
+        if not chip and info.simulated:
+            chip = f"soc_model {_SIMULATED_SOC}"
         return replace(
             info,
             precision="fp16" if info.precision == "fp32" else info.precision,
-            device_name="Hexagon NPU" + f" ({chip})" * bool(chip),
+            device_name=f"Hexagon NPU ({chip})" if chip else "Hexagon NPU",
         )
 
 

@@ -142,7 +142,11 @@ class Completions(TextGenerator):
                 "log."
             )
         if tokens != wanted:
-            counted = " It sent no usage record, so each chunk counted as one token." * (reply.tokens is None)
+            counted = (
+                " It sent no usage record, so each chunk counted as one token."
+                if reply.tokens is None
+                else ""
+            )
             raise ServerError(
                 f"{self._url} gave {tokens} tokens where {wanted} were asked for, so its timings would not "
                 f"be comparable.{counted} The server must honour max_tokens, and ignore_eos or min_tokens, "
@@ -164,7 +168,8 @@ class Completions(TextGenerator):
             self.caches_prompts = reply.cached_tokens != 0
         if not (request.timed and reply.cached_tokens):
             return
-        # A tag makes the whole prompt new, and a word is at least a token. Only a template comes before it.
+        # Timed prompts start with a unique tag, so only the chat template may be cached. Expect at least one
+        # computed token per word.
         computed = (reply.prompt_tokens or 0) - reply.cached_tokens
         if not self.caches_prompts or computed < len(request.prompt.split()):
             raise ServerError(

@@ -71,6 +71,7 @@ class TfTrtBackend(TensorFlowGpuBackend):
         placed = [(each, each.in_engine) for each in model.operators if each.node.op != graph.ENGINE]
         coverage, fallbacks = graph.placement(placed, "in TensorFlow, outside the TensorRT engines")
         engine = TfEngine(model, case, on_gpu=True)
+        mixed = "the precision is the engines' mode; TensorRT may keep some layers in a wider one"
         engine.info = replace(
             info,
             device=case.device if model.engines else "TensorFlow, with no TensorRT engine",
@@ -78,8 +79,7 @@ class TfTrtBackend(TensorFlowGpuBackend):
             coverage=coverage,
             fallbacks=fallbacks,
             runtime={**info.runtime, **_version()},
-            notes=["the precision is the engines' mode; TensorRT may keep some layers in a wider one"]
-            * (case.precision != "fp32"),
+            notes=[] if case.precision == "fp32" else [mixed],
         )
         return engine
 

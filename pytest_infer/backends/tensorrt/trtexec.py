@@ -113,15 +113,18 @@ def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool
     if "--exportLayerInfo" in program.flags:
         arguments += ["--exportLayerInfo=layers.json", "--profilingVerbosity=detailed"]
     if not request.typed:
-        arguments += ["--int8"] * (request.precision == "int8") + ["--fp16"] * (
-            request.precision == "fp16" or dla
-        )
+        if request.precision == "int8":
+            arguments.append("--int8")
+        if request.precision == "fp16" or dla:
+            arguments.append("--fp16")
     if request.calibration:
         # With no scales, trtexec makes some up: the timing would be right, and the accuracy wrong.
         (folder / "scales.cache").write_text(_scales(job, program.version))
         arguments += ["--calib=scales.cache"]
-    # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
-    log = program.run(arguments + ["--allowGPUFallback"] * dla, folder)
+    if dla:
+        # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
+        arguments.append("--allowGPUFallback")
+    log = program.run(arguments, folder)
     exported = folder / "layers.json"
     layers = layers_of(exported.read_text(errors="replace")) if exported.exists() else []
     placement = split_by_device(layers) if layers else queries.placement_of(log)

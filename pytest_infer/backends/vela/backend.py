@@ -113,7 +113,7 @@ class VelaBackend:
 
 
 class VelaEngine:
-    """Answers with LiteRT's outputs, and with Vela's figures."""
+    """Runs on LiteRT for outputs, and reports Vela's estimated timings."""
 
     def __init__(self, interpreter: LiteRtEngine, estimate: compiler.Estimate, case: Case) -> None:
         self._interpreter, self._estimate = interpreter, estimate

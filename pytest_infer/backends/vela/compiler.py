@@ -145,4 +145,5 @@ def _layers(
 def _reason(operator: LiteRtOperator, reasons: dict[str, str]) -> str:
     # A reason may end with the name of a tensor, which is long and says little.
     reason = re.sub(r" \([^()]*\)$", "", reasons.get(operator.output, ""))
-    return f"{operator.type} runs on the CPU" + f": {reason}" * bool(reason)
+    fallback = f"{operator.type} runs on the CPU"
+    return f"{fallback}: {reason}" if reason else fallback

@@ -50,9 +50,9 @@ def archive() -> bytes:
 def rewritten(source: bytes | str) -> str:
     rewriter = _Rewriter()
     body = rewriter.visit(ast.parse(source)).body
-    header = (
-        "from __future__ import annotations\n" + f"import {_BACKPORTS} as {_ALIAS}\n" * rewriter.is_needed
-    )
+    header = "from __future__ import annotations\n"
+    if rewriter.is_needed:
+        header += f"import {_BACKPORTS} as {_ALIAS}\n"
     return header + ast.unparse(ast.fix_missing_locations(ast.Module(body, [])))
 
 
@@ -80,7 +80,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        """The annotation stays, since it declares a dataclass's field, and it is never evaluated."""
+        """Rewrites the value alone. The annotation declares a dataclass's field, and is never evaluated."""
         node.value = node.value and self.visit(node.value)
         return node
 

@@ -52,7 +52,7 @@ def pytest_names(suite):
     yield from (f"fixture {name}" for name in sorted(re.findall(r"^(infer\w*)", listing, re.M)))
     listing = suite.run("--markers").stdout.str()
     yield from (f"marker {name}" for name in sorted(re.findall(r"^@pytest\.mark\.(infer\w*)", listing, re.M)))
-    yield from (f"backend {name}" for name in sorted(registry._BUILT_IN))
+    yield from (f"backend {name}" for name in sorted(registry.built_in()))
 
 
 def pinned(pattern):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pytest_infer.api import profiling
 from pytest_infer.api.context import Context
 from pytest_infer.api.returns import Comparison, EmulatedComparison
+from pytest_infer.backends import registry
 from pytest_infer.comparison.paired.sides import PairedBuilds, PairedGenerators, Sides
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, Unsupported
@@ -133,7 +134,7 @@ def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> N
 def _require_whole_timings(context: Context, other: Build) -> None:
     """Only a load shows a simulator, or the layers that an estimate leaves out."""
     result = context.recorder.result
-    if result.source != "estimated" and other.spec.backend not in ("qnn", "onnxruntime"):
+    if result.source != "estimated" and not registry.info(other.spec.backend).simulator:
         return
     with closing(context.runner.load(other)) as engine:
         info = engine.info

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_infer import Dataset, EngineError, Infer, InputError, Model
 from pytest_infer.backends import registry
+from pytest_infer.backends.info import Takes
 from pytest_infer.fixtures.stash import CONTEXT, session_of
 from pytest_infer.tiny_models import models
 from pytest_infer.tiny_models.convert import for_backend
@@ -46,7 +47,7 @@ def convert(request: pytest.FixtureRequest, infer_backend: str, infer_precision:
     backend = session_of(request.config).inventory.backend(infer_backend)
 
     def converted(path: Path) -> Model:
-        if infer_backend in registry.PYTHON and infer_precision != "fp32":
+        if registry.info(infer_backend).takes is Takes.CODE and infer_precision != "fp32":
             pytest.skip("on backend python, the precision is up to the model's own code")
         return for_backend(backend, path)
 

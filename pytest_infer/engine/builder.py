@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from pytest_infer.backends import registry
+from pytest_infer.backends import registry, selection
 from pytest_infer.backends.protocol import Tensor
 from pytest_infer.child.server import Ask, Message
 from pytest_infer.datasets import examples
@@ -57,7 +57,7 @@ class Builder:
 
     def exported(self, spec: CaseSpec, data: BuildData) -> tuple[CaseSpec, float]:
         """The spec with an ONNX file for a PyTorch model, if its backend needs one, and the export's ms."""
-        if not registry.needs_export(spec.backend, spec.source):
+        if not selection.needs_export(spec.backend, spec.source):
             return spec, 0.0
         if spec.source not in self._exports:
             self._exports[spec.source] = self._export(spec, data)
@@ -112,7 +112,9 @@ class Builder:
 
         if site.board:
             # This machine may lack the case's runtime, so its steps run in a backend that needs none.
-            here = partial(self._request, spec, replace(kind, backend="python"), self._session.pool)
+            here = partial(
+                self._request, spec, replace(kind, backend=registry.DEFAULT_FOR_CODE), self._session.pool
+            )
             built = site.board.build(job, answer, here, partial(self._request, spec, kind))
         else:
             built = self._request(spec, kind, self._session.pool, job, answer)

@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_infer import settings
-from pytest_infer.backends import registry
+from pytest_infer.backends import registry, selection
 from pytest_infer.backends.abilities import NOT_PASSED, HasReference, has
-from pytest_infer.backends.onnxruntime.engine import CUSTOM_OPS
-from pytest_infer.backends.python import uses_gpu
+from pytest_infer.backends.info import Takes
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.errors import InputError
@@ -26,13 +25,14 @@ def variant(
     """The case, with whatever is given here in place of its own."""
     own, given = runner.spec, runner.settings.options
     if backend is None and not _runs_on_own_backend(own, model):
-        backend = registry.default_for(model.path)
+        backend = selection.default_for(model.path)
     backend = settings.name(backend or own.backend)
     if backend != own.backend:
         # Options with no backend's name before them were written for the case's backend.
         given = {key: value for key, value in given.items() if ":" in key}
     inherited = settings.options_for(backend, given)
-    if precision is None and registry.SERVER in (backend, own.backend) and model != own.model:
+    has_server = any(registry.info(name).takes is Takes.SERVER for name in (backend, own.backend))
+    if precision is None and has_server and model != own.model:
         # A server has the precision that it was started with, which says nothing about the other side's.
         precision = runner.session.inventory.backend(backend).precisions[0]
     return CaseSpec(
@@ -41,12 +41,16 @@ def variant(
 
 
 def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
-    if (only := registry.only_backends_for(model.path)) or own.backend == registry.SERVER:
-        return own.backend in only or not (registry.is_built_in(own.backend) or registry.SERVER in only)
+    takes = registry.info(own.backend).takes
+    if selection.only_backends_for(model.path):
+        return selection.suits(own.backend, model.path)
     if is_python_file(model.path) or is_python_file(own.model.path):
         both = is_python_file(model.path) and is_python_file(own.model.path)
-        return both and (own.backend != "python" or not uses_gpu(model.path))
-    return is_torch(model.path) or own.backend not in registry.TORCH
+        if both and own.backend == registry.DEFAULT_FOR_CODE:
+            # A file that says that it uses a GPU must lease one.
+            return selection.default_for(model.path) == own.backend
+        return both
+    return is_torch(model.path) if takes is Takes.TORCH else takes is not Takes.SERVER
 
 
 def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
@@ -62,8 +66,8 @@ def _reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) 
     own, options = runner.spec, options or {}
     if is_python_file(model.path):
         # Options that name backend python are meant for the reference, unless the case runs there too.
-        is_own = model.path == own.model.path and own.backend in registry.PYTHON
-        name = own.backend if is_own else registry.default_for(model.path)
+        is_own = model.path == own.model.path and registry.info(own.backend).takes is Takes.CODE
+        name = own.backend if is_own else selection.default_for(model.path)
         addressed = {} if own.backend == name else variant(runner, model, name, "fp32", {}).options
         return CaseSpec(model, name, "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
@@ -72,13 +76,13 @@ def _reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) 
         raise InputError("agreement() compares logits, and a server gives none. Give it another reference.")
     for_torch = is_torch(model.path) or is_language_model(model.path)
     if is_factory(model.path) or (for_torch and not has(backend, HasReference)):
-        return CaseSpec(model, "torch", "fp32", own.batch, options)
+        return CaseSpec(model, registry.names_that_take(Takes.TORCH)[0], "fp32", own.batch, options)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):
         name, precision, declared = backend.reference
         merged = {**own.options, **declared, **options}
         return CaseSpec(
             model, name, precision, own.batch, {k: v for k, v in merged.items() if v is not NOT_PASSED}
         )
-    # Without its operators, the model would not load at all.
-    needed = {key: value for key, value in own.options.items() if key == CUSTOM_OPS}
-    return CaseSpec(model, "cpu", "fp32", own.batch, {**needed, **options})
+    for_loading = registry.info(registry.DEFAULT).options.for_loading
+    needed = {key: value for key, value in own.options.items() if key in for_loading}
+    return CaseSpec(model, registry.DEFAULT, "fp32", own.batch, {**needed, **options})

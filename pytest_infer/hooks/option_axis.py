@@ -19,13 +19,8 @@ from pytest_infer.settings import Settings
 
 _MAX_SETS = 256
 _MAX_LABEL_CHARS = 24
-# One value of these may itself be a list.
-_LISTS = ("custom_ops", "ignore_ops")
-# One value of these may hold a comma: they are passed on to a runtime, or are paths or names.
-_FREE_TEXT = (
-    *("session.*", "optimization.*", "mlas.*", "provider.*", "delegate.*"),
-    *("config", "delegate", "model", "provider_library", "signature", "*_dir", "*_path"),
-)
+# On any backend, an option that is named like a path may hold a comma.
+_PATHS = ("*_dir", "*_path")
 
 
 @dataclass(frozen=True)
@@ -54,8 +49,9 @@ def option_sets(run: Settings, backend: str) -> list[OptionSet]:
                 )
     labels: list[dict[str, str]] = list(map(json.loads, by_own))
     swept = {key for each in labels for key in each if any(other.get(key) != each[key] for other in labels)}
+    without_label = ("default",) if swept else ()
     return [
-        OptionSet(options, tuple(own[key] for key in own if key in swept) or ("default",) * bool(swept))
+        OptionSet(options, tuple(own[key] for key in own if key in swept) or without_label)
         for options, own in zip(by_own.values(), labels, strict=True)
     ]
 
@@ -66,13 +62,14 @@ def is_among(value: object, backend: str, key: str, given: object) -> bool:
 
 
 def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
-    """A list has always reached a `.py` model or a user's backend whole, so there it is one value."""
+    """The values to sweep. A `.py` model or a user's backend gets a list whole, as one value."""
     owner, _, key = addressed_key.rpartition(":")
-    if (owner and settings.name(owner) != backend) or not _takes_one_value(backend, key):
+    known = registry.info(backend).options
+    if (owner and settings.name(owner) != backend) or key in known.lists or not _matches(key, known.swept):
         return [value]
     if isinstance(value, str):
         listed = re.fullmatch(r"\[(.*)]", value)
-        if not listed and ("," not in value or any(fnmatchcase(key.lower(), each) for each in _FREE_TEXT)):
+        if not listed and ("," not in value or _matches(key.lower(), (*known.texts, *_PATHS))):
             return [value]
         words = (word.strip(" \"'") for word in (listed[1] if listed else value).split(","))
         value = [settings.assignments([f"value={word}"])["value"] for word in words if word]
@@ -81,15 +78,8 @@ def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _takes_one_value(backend: str, key: str) -> bool:
-    if key in _LISTS or backend in registry.PYTHON or not registry.is_built_in(backend):
-        return False
-    if backend != "cpu":
-        return True
-    # A fixture's model is planned for `cpu`, and may turn out to be a `.py` model with options of its own.
-    from pytest_infer.backends.onnxruntime.engine import SESSION_PARSERS
-
-    return key.startswith("compile") or any(fnmatchcase(key, each) for each in SESSION_PARSERS)
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _as_labels(options: Mapping[str, Any]) -> dict[str, str]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-from pytest_infer.backends import registry
+from pytest_infer.backends import registry, selection
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.fixtures.stash import Plan
 from pytest_infer.hooks.option_axis import OptionSet, option_sets
-from pytest_infer.models.model import PRECISIONS, Model, is_python_file, is_torch
+from pytest_infer.models.model import PRECISIONS, Model, is_python_file
 from pytest_infer.settings import Settings, Sources
 from pytest_infer.settings import name as backend_name
 
@@ -66,25 +66,23 @@ def _models(test: _Test, chosen: _Chosen) -> Sequence[Model | None]:
 
 
 def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
-    """Unless a marker lists backends, a model runs on those of the run's that take its kind."""
+    """The backends that the marker lists, or else those of the run's that take this kind of model."""
     model, listed = chosen["model"], test.settings(chosen["model"]).backends
     if model is None:
-        return ("cpu",) if listed is None else listed
-    default = registry.default_for(model.path)
+        return (registry.DEFAULT,) if listed is None else listed
+    default = selection.default_for(model.path)
     if listed is None:
         return (default,)
-    if "backends" in test.marker:
-        # A file that says that it uses a GPU must lease one.
-        return [default if name == "python" and default in registry.PYTHON else name for name in listed]
     if is_python_file(model.path):
-        return (default,) if {"python", default} & {*listed} or "backends" not in test.sources.flags else ()
-    if only := registry.only_backends_for(model.path):
-        # A user's own backend may read a language model's folder itself.
-        own = () if registry.SERVER in only else [name for name in listed if not registry.is_built_in(name)]
-        fit = [name for name in listed if name in only or name in own]
-        return fit or (() if "backends" in test.sources.flags else (default,))
-    unfit = (*registry.PYTHON, registry.SERVER, *(() if is_torch(model.path) else registry.TORCH))
-    return tuple(name for name in listed if name not in unfit)
+        # A file that says that it uses a GPU must lease one.
+        listed = tuple(default if name == registry.DEFAULT_FOR_CODE else name for name in listed)
+    if "backends" in test.marker:
+        return listed
+    by_flag = "backends" in test.sources.flags
+    if is_python_file(model.path):
+        return (default,) if default in listed or not by_flag else ()
+    fit = [name for name in listed if selection.suits(name, model.path)]
+    return [default] if not (fit or by_flag) and selection.only_backends_for(model.path) else fit
 
 
 def _precisions(test: _Test, chosen: _Chosen) -> Sequence[str | None]:
@@ -111,7 +109,7 @@ AXES = (
     Axis(
         "threads",
         _threads,
-        lambda test, count: [f"t{count}"] * (len(_threads(test, {})) > 1),
+        lambda test, count: [f"t{count}"] if len(_threads(test, {})) > 1 else [],
         is_setting=True,
     ),
     Axis("options", _options, lambda test, chosen: chosen.labels, is_setting=True),

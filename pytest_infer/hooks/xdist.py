@@ -19,16 +19,16 @@ def worker_count(config: pytest.Config) -> int | None:
         settings = read_sources(config).resolve()
     except InferError:
         return None
-    backends = settings.backends or ("cpu",) * bool(settings.remotes)
-    if not backends or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+    if not (settings.backends or settings.remotes) or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
+    from pytest_infer.backends import registry
     from pytest_infer.engine.session import Session
     from pytest_infer.fixtures.progress import TerminalProgress
 
     session = Session(settings, uuid.uuid4().hex, TerminalProgress(config))
     by_kind = {}
     try:
-        for backend in backends:
+        for backend in settings.backends or [registry.DEFAULT]:
             try:
                 allocator = session.allocator(settings, backend)
                 by_kind[allocator.request_for(backend).kind] = allocator.tests_at_once(backend)

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import SupportsFromOnnx, has
-from pytest_infer.backends.litert.backend import LiteRtBackend
+from pytest_infer.backends.info import Takes
 from pytest_infer.backends.protocol import Backend
-from pytest_infer.backends.python import PythonBackend
-from pytest_infer.backends.tensorflow.backend import SavedModelBackend
-from pytest_infer.backends.torch.backend import TorchBackend
-from pytest_infer.backends.vela.backend import VelaBackend
 from pytest_infer.models.model import Model
 from pytest_infer.tiny_models import models, to_litert, to_tensorflow, to_torch
 
-_TRANSLATORS = {
-    SavedModelBackend: to_tensorflow.convert,
-    LiteRtBackend: to_litert.convert,
-    VelaBackend: to_litert.convert,
-}
+_TRANSLATORS = {Takes.SAVED_MODEL: to_tensorflow.convert, Takes.TFLITE: to_litert.convert}
 _AS_CODE = """
 import onnxruntime
 
@@ -30,12 +23,20 @@ def load(case):
 
 
 def for_backend(backend: Backend, path: Path) -> Model:
-    if isinstance(backend, TorchBackend):
+    takes = _taken_by(backend)
+    if takes is Takes.TORCH:
         return Model(to_torch.convert(path), shapes={"x": models.LARGE_IMAGE})
-    if isinstance(backend, PythonBackend):
+    if takes is Takes.CODE:
         path.with_suffix(".py").write_text(_AS_CODE.format(path=str(path)))
         return Model(path.with_suffix(".py"), shapes={"x": models.LARGE_IMAGE})
     if has(backend, SupportsFromOnnx):
         return Model(backend.from_onnx(path))
-    translate = next((each for kind, each in _TRANSLATORS.items() if isinstance(backend, kind)), Path)
-    return Model(translate(path))
+    return Model(_TRANSLATORS[takes](path) if takes in _TRANSLATORS else path)
+
+
+def _taken_by(backend: Backend) -> Takes:
+    """The kind of model for a built-in backend, or for a user's subclass of one."""
+    addresses = {f"{each.__module__}:{each.__name__}" for each in type(backend).__mro__}
+    return next(
+        (row.takes for row in registry.built_in().values() if row.address in addresses), Takes.UNKNOWN
+    )

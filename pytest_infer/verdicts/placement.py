@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from pytest_infer.backends import registry
 from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.schema import Check, Result
 
@@ -26,7 +27,8 @@ def _kind(reason: str) -> str:
 
 def on_simulator(today: Result, saved: Result) -> list[Check]:
     """On Qualcomm's simulator, placement is the real compiler's. Our emulation only predicts it."""
-    if today.source != "emulated" or "qnn" not in today.runtime or not (layers := newly_fallen(today, saved)):
+    is_simulated = any(row.simulator in today.runtime for row in registry.built_in().values())
+    if today.source != "emulated" or not is_simulated or not (layers := newly_fallen(today, saved)):
         return []
     message = f"coverage regressed: more layers fall back from the device than in the baseline: {layers}"
     value, baseline = today.metrics.get("coverage"), saved.metrics.get("coverage")

@@ -13,13 +13,12 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from pytest_infer.backends import registry
 from pytest_infer.results.schema import Result
 
-# What the options that are most often swept are when they are left out.
+# The value of each option that is left out, on any backend.
 _DEFAULTS = {
-    "graph_optimization": "all",
-    **dict.fromkeys(("spinning", "memory_arena", "memory_pattern"), True),
-    **dict.fromkeys(("compile", "gpu_fallback"), False),
+    key: value for row in registry.built_in().values() for key, value in row.options.defaults.items()
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_infer import InputError
-from pytest_infer.backends import registry
+from pytest_infer.backends import registry, selection
 
 MODEL = """
 import sys, types
@@ -46,4 +46,4 @@ def test_torch_cuda_leases_the_devices_of_cuda():
 def test_another_device_is_refused(tmp_path):
     (tmp_path / "model.py").write_text('INFER_DEVICE = "cuda"')
     with pytest.raises(InputError, match='"gpu" or "cpu"'):
-        registry.default_for(tmp_path / "model.py")
+        selection.default_for(tmp_path / "model.py")

@@ -54,6 +54,10 @@ def find() -> Program:
     return Program(path, queries.version_of(text), frozenset(re.findall(r"^\s*(--\w+)", text, re.M)))
 
 
+def describe_version() -> str:
+    return f"tensorrt {find().version}"
+
+
 def _output(command: list[str], folder: Path | None) -> str:
     done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     killed = f"\n[E] trtexec was killed by signal {-done.returncode}" if done.returncode < 0 else ""

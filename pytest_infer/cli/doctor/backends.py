@@ -22,7 +22,7 @@ import numpy as np
 
 from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import HasReference, SupportsFromOnnx, has
-from pytest_infer.backends.tensorrt import trtexec_program
+from pytest_infer.backends.info import Takes
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.binding import bind
 from pytest_infer.engine.progress import Progress
@@ -48,18 +48,6 @@ _MAX_ERROR = 0.2
 # Converting may import a framework, which several threads must not do at once.
 _CONVERTING = threading.Lock()
 _NAMED_DEVICES = 8
-# A runtime is packaged under several names, and which one is installed is worth knowing.
-_PACKAGES = {
-    ("cpu", "cuda", "dcu", "onnxruntime"): r"onnxruntime(-(?!extensions|genai|tools|qnn).+)?",
-    ("dla", "tensorrt"): r"tensorrt(-cu\d+)?",
-    ("litert",): r"ai-edge-litert|tflite-runtime",
-    ("torch", "torch-cuda"): r"torch",
-    ("qnn",): r"onnxruntime(-qnn)?",
-    ("vela",): r"ethos-u-vela|ai-edge-litert",
-    ("openai",): r"httpx",
-    ("openvino",): r"openvino",
-    ("tensorflow", "tensorflow-gpu", "tftrt"): r"tensorflow(-(cpu|gpu|rocm|macos|aarch64))?|tf-nightly",
-}
 
 State = Literal["ok", "found", "absent", "broken"]
 
@@ -71,7 +59,7 @@ class BackendStatus:
 
 
 def each(backends: Sequence[str], settings: Settings) -> Iterator[BackendStatus]:
-    """In the order given, each as soon as it is known."""
+    """Yields the status of each backend, in the order given, as soon as it is known."""
     # Converting the tiny model imports TensorFlow here, and its chatter would break up the list.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
@@ -135,10 +123,11 @@ def _devices(session: Session, settings: Settings, name: str) -> Sequence[str]:
 
 
 def _try_model(session: Session, settings: Settings, name: str, folder: Path) -> tuple[State, str]:
-    """An import can succeed where the compiler fails, or the first kernel crashes or gives nonsense."""
-    if name == registry.SERVER:
-        for module in ("httpx", "httpx_sse"):
-            import_optional(module, module, extra="openai")
+    """Runs a tiny model and checks its answer, since a runtime that imports may still not work."""
+    info = registry.info(name)
+    if info.takes is Takes.SERVER:
+        for module in info.client_modules:
+            import_optional(module, module, extra=name)
         return "found", "no model was run, since that needs a server"
     import onnx
     from onnx.reference import ReferenceEvaluator
@@ -150,8 +139,8 @@ def _try_model(session: Session, settings: Settings, name: str, folder: Path) ->
     inputs = {"x": np.random.default_rng(0).random((1, *models.IMAGE), np.float32)}
     (expected,) = ReferenceEvaluator(onnx.load(source)).run(None, inputs)
     options = options_for(name, settings.options)
-    if name == "onnxruntime" and "provider" not in options:
-        return "found", "no model was run, since that needs --option=provider=NAME"
+    if (required := info.options.required) and required not in options:
+        return "found", f"no model was run, since that needs --option={required}=NAME"
     with ExitStack() as stack:
         allocator = session.allocator(settings, name)
         stack.callback(allocator.release)
@@ -175,17 +164,19 @@ def _try_model(session: Session, settings: Settings, name: str, folder: Path) ->
         raise EngineError(
             f"A tiny model runs, and its answers are off by {error_share:.0%}. Install the runtime again."
         )
-    remarks = [", ".join(map(" ".join, engine.info.runtime.items()))] * bool(settings.remotes)
-    remarks += ["on its simulator, so timings are not the device's"] * engine.info.simulated
+    remarks = [", ".join(map(" ".join, engine.info.runtime.items()))] if settings.remotes else []
+    if engine.info.simulated:
+        remarks.append("on its simulator, so timings are not the device's")
     return "ok", "; ".join(filter(None, remarks))
 
 
 def _versions(backend: str) -> str:
-    if backend.startswith("trtexec"):
-        return f"tensorrt {trtexec_program.find().version}"
-    for backends, pattern in _PACKAGES.items():
-        if backend in backends:
-            return ", ".join(f"{name} {v}" for name, v in _installed().items() if re.fullmatch(pattern, name))
+    """The installed versions of a backend's runtime, or of a third-party backend's own package."""
+    info = registry.info(backend)
+    if info.describe_version:
+        return str(registry.resolve(info.describe_version)())
+    if pattern := info.packages:
+        return ", ".join(f"{name} {v}" for name, v in _installed().items() if re.fullmatch(pattern, name))
     points = (point for point in entry_points(group="pytest_infer.backends") if point.name.lower() == backend)
     return ", ".join(f"{point.dist.name} {point.dist.version}" for point in points if point.dist)
 

@@ -22,8 +22,6 @@ from pytest_infer.engine.progress import Progress
 from pytest_infer.engine.session import Session
 from pytest_infer.wording import counted
 
-_DEFAULT = "cpu"
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -62,13 +60,15 @@ def run(arguments: argparse.Namespace) -> int:
         # This runs before the backends are tried, since trying them would show up as load on the CPUs.
         problems = disturbances.find()
     print("\nbackends", flush=True)
-    names = named or list(dict.fromkeys([_DEFAULT, *known]))
+    names = named or list(dict.fromkeys([registry.DEFAULT, *known]))
     room = max(map(len, names)) + 2
+    required = named or [registry.DEFAULT]
     lacking = []
     for name, finding in zip(names, backends.each(names, chosen), strict=True):
         terminal.say(finding.text, f"  {name:<{room}}{finding.state:<8}")
         sys.stdout.flush()
-        lacking += [name] if finding.state in ("absent", "broken") and name in (named or [_DEFAULT]) else []
+        if finding.state in ("absent", "broken") and name in required:
+            lacking.append(name)
     print("\ntiming")
     all_clear = (
         "Nothing found that would disturb it." if sys.platform == "linux" else "Examined on Linux only."
@@ -76,15 +76,12 @@ def run(arguments: argparse.Namespace) -> int:
     for problem in ["Not examined on a board."] if chosen.remotes else problems or [all_clear]:
         terminal.say(problem, "  - ")
     print()
-    terminal.say(
-        f"Not ready: {', '.join(lacking)}." if lacking else f"Ready: {', '.join(named or [_DEFAULT])}."
-    )
+    terminal.say(f"Not ready: {', '.join(lacking)}." if lacking else f"Ready: {', '.join(required)}.")
     return 1 if lacking else 0
 
 
 def _describe_board(chosen: settings.Settings) -> list[str]:
     """The backends to try there, or none if it cannot be used."""
-    from pytest_infer.engine.boards.allocator import BACKENDS
     from pytest_infer.engine.boards.link import LinkLost
 
     with closing(Session(chosen, uuid.uuid4().hex, Progress())) as session:
@@ -95,7 +92,7 @@ def _describe_board(chosen: settings.Settings) -> list[str]:
             return []
     terminal.say(f"{board.name}: Python {board.python}")
     terminal.say(", ".join(value for key, value in board.machine.items() if key != "instruction_sets"))
-    return list(BACKENDS)
+    return registry.names_on_boards()
 
 
 def _describe_machine() -> None:

@@ -9,7 +9,8 @@ import shlex
 from pathlib import Path
 
 from pytest_infer import settings
-from pytest_infer.backends import registry
+from pytest_infer.backends import registry, selection
+from pytest_infer.backends.info import Takes
 from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.cli import terminal
 from pytest_infer.cli.init import bytemlperf, smoke_run, template
@@ -20,7 +21,6 @@ from pytest_infer.models.model import Model, is_torch
 from pytest_infer.wording import printable
 
 _BATCHES = (1, 4)
-_BACKENDS = {".tflite": "litert", ".xml": "openvino", ".py": "python"}
 _SAVED_MODEL = "saved_model.pb"
 
 
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     refuse_secrets(backend, options)
     path = _path_from(target.parent, model.path)
-    if registry.only_backends_for(model.path) and not work:
+    if selection.only_backends_for(model.path) and not work:
         _write(target, template.render_generation(path, name, arguments.backend and backend, options))
         _advise(target, Fit(batches=(1,)), ["init does not load a language model, so run the test to try it"])
         return 0
@@ -87,12 +87,11 @@ def run(arguments: argparse.Namespace) -> int:
     except InferError as error:
         # A workload's test is written even if its model is missing, since the user can add it later.
         if work is None or arguments.model:
-            hint = " Give init an option as --option=KEY=VALUE." * (
-                "the option" in str(error) and not options
-            )
+            lacks_option = "the option" in str(error) and not options
+            hint = " Give init an option as --option=KEY=VALUE." if lacks_option else ""
             raise type(error)(f"{error}{hint}") from None
         fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
-    listed = None if backend == usual and usual in ("cpu", "python") else backend
+    listed = None if backend == usual and usual in (registry.DEFAULT, registry.DEFAULT_FOR_CODE) else backend
     _write(target, template.render(path, name, listed, fit, work, options))
     _advise(target, fit, work.notes if work else [])
     return 0
@@ -138,10 +137,11 @@ def _model(source: str | Path, shapes: dict[str, tuple[int, ...]], batch_axis: S
 
 def _usual_backend(path: Path | str) -> str:
     if isinstance(path, Path) and (path / _SAVED_MODEL).exists():
-        return "tensorflow"
-    if is_torch(path) or registry.only_backends_for(path):
-        return registry.default_for(path)
-    return _BACKENDS.get(Path(path).suffix.lower(), "cpu")
+        return registry.names_that_take(Takes.SAVED_MODEL)[0]
+    if is_torch(path) or selection.only_backends_for(path):
+        return selection.default_for(path)
+    suffix = Path(path).suffix.lower()
+    return next((name for name, row in registry.built_in().items() if row.suffix == suffix), registry.DEFAULT)
 
 
 def _require_new_test_file(target: Path) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 from pytest_infer.backends import registry
+from pytest_infer.backends.info import Takes
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.engine.binding import bind_batch
@@ -142,7 +143,7 @@ class PairedBuilds(Sides):
         runner = self.runner
         backend = runner.allocator.stand_in(build.spec.backend)
         on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
-        ours = registry.is_built_in(backend) and backend not in registry.PYTHON
+        ours = registry.info(backend).takes not in (Takes.CODE, Takes.UNKNOWN)
         return on_cpu and ours and runner.session.has_linux_children
 
     def _load(self, side: int) -> LoadedEngine:

@@ -19,8 +19,6 @@ from pytest_infer.engine.boards.roster import Boards
 from pytest_infer.errors import BackendUnavailable, InputError, Unavailable
 from pytest_infer.settings import Settings, options_for
 
-_NVIDIA = ("tensorrt", "dla", "trtexec", "trtexec-dla")
-BACKENDS = ("cpu", "cuda", "dcu", "onnxruntime", "qnn", "openvino", "litert", *registry.PYTHON, *_NVIDIA)
 _POLL_S = 0.1
 
 
@@ -37,7 +35,7 @@ class BoardAllocator:
         self.notes: list[str] = []
 
     def stand_in(self, backend: str) -> str:
-        """Nothing is emulated on a board, whose whole purpose is its device."""
+        """Gives the backend itself, since nothing is emulated on a board."""
         return backend
 
     def source(self, backend: str) -> str:
@@ -55,9 +53,10 @@ class BoardAllocator:
         return sum(offer["at_once"] for offer in self._offers_for(backend).values())
 
     def _offers_for(self, backend: str) -> dict[Board, Message]:
-        if registry.is_built_in(backend) and backend not in BACKENDS:
+        if not registry.info(backend).runs_on_boards:
+            able = ", ".join(registry.names_on_boards())
             raise InputError(
-                f"Backend {backend} cannot run through --infer-remote, which takes {', '.join(BACKENDS)}. "
+                f"Backend {backend} cannot run through --infer-remote, which takes {able}. "
                 "Use one of those, or run pytest itself on the board."
             )
         if backend not in self._offers:
@@ -95,7 +94,7 @@ class BoardAllocator:
     def _try_place(
         self, board: Board, boards: list[Board], backend: str, options: Mapping[str, Any] | None
     ) -> Any:
-        """The only board is waited for. One of several is skipped if it is busy or lost."""
+        """Leases a device on a board. It waits for the only board, and skips a busy or lost one of many."""
         number = self._post(board, "place", backend, options, queues=len(boards) == 1)
         try:
             return board.link.wait(number, f"waiting for a free {backend} device")

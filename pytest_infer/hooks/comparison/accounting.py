@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_infer.backends import registry
 from pytest_infer.errors import InputError, Unavailable
 from pytest_infer.fixtures.baselines import baseline_of
 from pytest_infer.fixtures.names import project_of, stable_name
@@ -32,6 +33,9 @@ GONE: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 """The test ids of the entries that this run should have had a test for, each with the reason."""
 GONE_OUTPUT = "infer_gone"
 SKIPPED_ATTRIBUTE = "infer_skipped"
+
+# A fixture's model is planned for the default backend, and may turn out to be a `.py` model.
+_DEFAULTS = frozenset({registry.DEFAULT, registry.DEFAULT_FOR_CODE})
 
 
 class Accounting:
@@ -148,7 +152,7 @@ class Accounting:
         model = plan.model.name if plan.model else None
         options = options_for(plan.backend, plan.settings.options)
         self._cases[test] = Named(test, model, batch, plan.swept, plan.settings.threads, options)
-        self._backends |= {plan.backend, "python" if plan.backend == "cpu" else plan.backend}
+        self._backends |= _DEFAULTS if plan.backend == registry.DEFAULT else {plan.backend}
         if any("backends" in mark.kwargs for mark in item.iter_markers("infer")):
             self._listing_backends.add(test.partition("[")[0])
 
@@ -189,7 +193,7 @@ class Accounting:
             if entry.sweeps_option(key) and not is_among(entry.options.get(key), entry.backend, key, given):
                 return False
         listed = (entry.test or entry.id).partition("[")[0] in self._listing_backends
-        return listed or entry.backend in (self._backends or {"cpu", "python"})
+        return listed or entry.backend in (self._backends or _DEFAULTS)
 
     def _is_under_paths(self, named: Named) -> bool:
         """A deleted file counts only if it was in a folder that this run collects."""

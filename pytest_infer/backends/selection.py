@@ -1,0 +1,56 @@
+"""Says which backends can run a model, and which one does by default."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pytest_infer.backends import registry
+from pytest_infer.backends.info import Takes
+from pytest_infer.backends.python import uses_gpu
+from pytest_infer.errors import InputError
+from pytest_infer.models.factory import is_factory
+from pytest_infer.models.model import is_language_model, is_python_file, is_torch
+from pytest_infer.models.server_url import is_server
+
+
+def default_for(model: Path | str) -> str:
+    """The backend that runs a model when none is given."""
+    if is_python_file(model):
+        return "python-gpu" if uses_gpu(model) else registry.DEFAULT_FOR_CODE
+    if only := only_backends_for(model):
+        return only[0]
+    return registry.names_that_take(Takes.TORCH)[0] if is_torch(model) else registry.DEFAULT
+
+
+def only_backends_for(model: Path | str) -> tuple[str, ...]:
+    """For a server or a language model, the built-in backends that can run it. For any other, none."""
+    if is_server(model):
+        return registry.names_that_take(Takes.SERVER)
+    return registry.names_that_take(Takes.TORCH) if is_language_model(model) else ()
+
+
+def suits(name: str, model: Path | str) -> bool:
+    """False if the backend is known not to take this kind of model. It does not tell file formats apart."""
+    takes = registry.info(name).takes
+    if is_python_file(model):
+        return takes is Takes.CODE
+    if only := only_backends_for(model):
+        # A third-party backend may read a language model's folder itself.
+        return name in only or (takes is Takes.UNKNOWN and not is_server(model))
+    return is_torch(model) if takes is Takes.TORCH else takes not in (Takes.CODE, Takes.SERVER)
+
+
+def needs_export(name: str, model: Path | str) -> bool:
+    """True if a model must be exported to ONNX for this backend."""
+    if (only := only_backends_for(model)) and not suits(name, model):
+        kind = "a server" if is_server(model) else "a language model in the format of transformers"
+        raise InputError(f"Backend {name} cannot run {model}, which is {kind}. Use {' or '.join(only)}.")
+    takes = registry.info(name).takes
+    if takes is Takes.ONNX:
+        return is_factory(model) or is_torch(model)
+    if is_factory(model) and takes not in (Takes.TORCH, Takes.UNKNOWN):
+        raise InputError(
+            f"Backend {name} cannot run the PyTorch model {model}. Use torch, or an ONNX backend."
+        )
+    # A third-party backend may read PyTorch's files itself.
+    return is_factory(model) and takes is Takes.UNKNOWN

@@ -43,7 +43,7 @@ _CONTAINERS = ("If", "Loop", "Scan")
 
 
 def _config_value(value: object) -> str:
-    """ONNX Runtime silently reads anything but "1" as off, so true and false are translated."""
+    """Turns true and false into "1" and "0", since ONNX Runtime reads anything but "1" as off."""
     return {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
 
 
@@ -190,7 +190,7 @@ def inputs_of(session: Any) -> list[Tensor]:
 
 
 def _is_array(output: Any) -> bool:
-    """ZipMap, which ends most scikit-learn classifiers, gives a dict of scores for each sample."""
+    """True for a tensor, and for the dicts of scores from ZipMap, which ends scikit-learn's classifiers."""
     return bool(output.type.startswith(("tensor(", "seq(map(", "optional(tensor(")))
 
 

@@ -59,10 +59,10 @@ def register(ort: Any, provider: str, library: str) -> str:
 
 
 def devices_of(provider: str) -> list[Any]:
-    """Empty for a provider that is built in."""
+    """The devices that a plugin offers. A provider that is built in has none."""
     return _devices.get(provider, [])
 
 
 def is_simulated(provider: str) -> bool:
-    """Qualcomm's plugin offers the CPU where there is no NPU, and simulates one on it."""
+    """True if Qualcomm's plugin has found no NPU, and simulates one on the CPU."""
     return provider == QNN_PROVIDER and any(each.device.type.name == "CPU" for each in devices_of(provider))

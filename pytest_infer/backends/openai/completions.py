@@ -55,7 +55,7 @@ def _count(record: dict[str, Any] | None, key: str, otherwise: int | None) -> in
 
 
 class Completions(TextGenerator):
-    """`model` is the name to ask for. Without one, it is the only one that the server lists."""
+    """Generates text on a server. `model` is the name to ask for, by default the only one that it lists."""
 
     yields_chunks = True
     # The second shows whether the server keeps prompts in a cache.
@@ -89,7 +89,7 @@ class Completions(TextGenerator):
         return self._api.without_key("".join(tokens))
 
     def _refused_in(self, body: str) -> set[str]:
-        """A server may quote the whole request, so a name does not count where it stands as a key."""
+        """The extensions that an error names, other than as keys, since it may quote the whole request."""
         return {name for name in self._extensions if re.search(rf"\b{name}\b(?![\"'\\]+ ?:)", body)}
 
     def _stream(self, request: Request) -> Iterator[str]:
@@ -181,7 +181,7 @@ class Completions(TextGenerator):
         ]
 
     def _served_model(self, timeout_s: float) -> str:
-        """llama.cpp answers for any name, so a wrong one would time another model in silence."""
+        """The model to ask for, checked against the server's list, since llama.cpp answers for any name."""
         try:
             names = [str(each["id"]) for each in self._api.get("/models", timeout_s)["data"]]
         except ErrorStatus as error:

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 from tabulate import tabulate
 
-from pytest_infer.measure.paired.pair import Pair, deviation, middle_mean
+from pytest_infer.measure.paired.pair import WHOLE, Pair, deviation, middle_mean
 from pytest_infer.measure.paired.stalls import tails_of
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import RawTimings, Timings
 from pytest_infer.verdicts.paired.trial import Trial
 
 MAX_S = 60
@@ -63,8 +63,8 @@ def verdict(machine, generator, slowdown):
     stall_share = generator.uniform(0, 0.03) / (1 + machine.call_ms / 10)
     alone = max(5, int(1000 / machine.call_ms)) // machine.calls
     latencies_ns = timings_ns(machine, generator, stall_share, alone, [1 + slowdown]).ravel()
-    own = tails_of(Measurement(latencies_ns=latencies_ns), 1, None)
-    trial = Trial({"qps": machine.tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, own)
+    own = tails_of(Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), 1, None)
+    trial = Trial({WHOLE: machine.tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, own)
     elapsed_s = pairs = 0
     while trial.is_open:
         affordable = int(MAX_S / 24 / 2 / machine.call_ms * 1e3)
@@ -73,8 +73,10 @@ def verdict(machine, generator, slowdown):
         log_ratios = np.log(turns_ns[:, 0] / turns_ns[:, 1])
         elapsed_s, pairs = elapsed_s + turns_ns.sum() / 1e9 + 2 * machine.load_ms / 1e3, pairs + 1
         late, error = elapsed_s * (1 + 1 / pairs) > MAX_S, deviation(log_ratios) / math.sqrt(rounds)
-        trial.add(Pair(middle_mean(log_ratios), error, turns_ns, elapsed_s, late, machine.call_ms >= 30))
-    verdicts = {trial.typical.verdict, *(each.verdict for each in trial.tails.values())}
+        trial.add(
+            {WHOLE: Pair(middle_mean(log_ratios), error, turns_ns, elapsed_s, late, machine.call_ms >= 30)}
+        )
+    verdicts = {trial.findings[WHOLE].verdict, *(each.verdict for each in trial.tails.values())}
     return next((each for each in ("regressed", "inconclusive") if each in verdicts), "ok"), pairs
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures import axes, infer, revisions
-from pytest_infer.fixtures.baselines import baseline_of
+from pytest_infer.fixtures.baselines import BASELINE_SOURCE
 from pytest_infer.fixtures.stash import FORCED_FLAGS, SESSION, SOURCES
 from pytest_infer.hooks import boards, options, specs, xdist
 from pytest_infer.hooks.collection import Collection
@@ -51,7 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
             plugins["controller"] = Controller(config)
             if config.stash[SOURCES].resolve().remotes:
                 plugins["boards"] = boards.BoardCheck()
-        if baseline_of(config) or config.stash[SOURCES].resolve().against:
+        if config.stash[SOURCES].resolve().is_compared:
             from pytest_infer.hooks.comparison.accounting import Accounting
 
             plugins["accounting"] = Accounting(config)
@@ -64,7 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
 # Last, so that an interrupted test has closed its engines first.
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if revision := session.config.stash.get(revisions.REVISION, None):
-        revision.close()
+    if source := session.config.stash.get(BASELINE_SOURCE, None):
+        source.close()
     if ours := session.config.stash.get(SESSION, None):
         ours.close()

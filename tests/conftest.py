@@ -185,6 +185,26 @@ def clocked(suite):
     return ClockedSuite(suite)
 
 
+@pytest.fixture
+def case(tmp_path, monkeypatch):
+    """One case that runs in this process, against a fake baseline."""
+    import fake_clock_backend
+    from in_process import Case
+
+    from pytest_infer.child import linux, sequential, trackers
+
+    # The fake clock replaces these, and this puts them back afterwards.
+    for module, name in [
+        (sequential, "perf_counter_ns"),
+        (trackers, "perf_counter_ns"),
+        (linux, "foreign_waits"),
+        (linux, "cpu_waits_ns"),
+    ]:
+        monkeypatch.setattr(module, name, getattr(module, name))
+    fake_clock_backend.loads.seed(0)
+    return Case(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def fake_system(tmp_path_factory, quick_python):
     """A folder with doubles of the GPU drivers and of the vendors' programs."""

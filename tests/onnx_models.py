@@ -62,6 +62,16 @@ def detector(path, seed=0):
     return parsed(path, text, side=np.float32(640), rows=[0, 6, 16], **weights)
 
 
+def scale_last_layer(path, factor):
+    """Multiplies the outputs of a saved `mlp` with two layers."""
+    model = onnx.load(path)
+    for weight in (each for each in model.graph.initializer if each.name.endswith("1")):
+        weight.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(weight) * np.float32(factor), weight.name)
+        )
+    onnx.save(model, path)
+
+
 def with_external_data(path, location=None):
     """Moves the weights of a saved model to `location`, by default its own name plus ".data"."""
     path = Path(path)

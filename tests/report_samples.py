@@ -1,11 +1,12 @@
 """Made-up results, for the tests of reports."""
 
 import random
-from dataclasses import replace
 from itertools import count, islice, product
 
+from result_rows import changed, result_of
+
 from pytest_infer.results.layers import Layer
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Check
 
 MACHINE = {"system": "Linux", "cpu": "Sample CPU"}
 AWKWARD = [
@@ -26,7 +27,7 @@ def timed(model="net", precision="fp32", batch=4, ms=2.0, top1=0.76, **fields):
     rng = random.Random(ascii([model, precision, batch]))
     quantiles = sorted(ms * (0.9 + rng.lognormvariate(-2.5, 0.7)) for _ in range(101))
     percentiles = {f"p{percent}_ms": quantiles[percent] for percent in (50, 90, 99)}
-    result = Result(
+    result = result_of(
         id=f"test_zoo.py::test_model[{model}-cpu-{precision}-b{batch}]",
         model=model,
         backend="cpu",
@@ -38,7 +39,7 @@ def timed(model="net", precision="fp32", batch=4, ms=2.0, top1=0.76, **fields):
         quantiles_ms={"": quantiles},
         checks=[Check(metric="top1", kind="limit", verdict="ok", value=top1, bound="min", limit=0.7)],
     )
-    return replace(result, **fields)
+    return changed(result, **fields)
 
 
 def paired(verdict, change):
@@ -49,7 +50,7 @@ def paired(verdict, change):
 def regressed(result, change=-0.31):
     message = f"qps regressed: {result.model} changed by {change:+.1%} at batch {result.batch}"
     checks = [*result.checks, paired("regressed", change)]
-    return replace(result, outcome="failed", message=message, checks=checks)
+    return changed(result, outcome="failed", message=message, checks=checks)
 
 
 def profiled(result, name="conv"):
@@ -61,7 +62,7 @@ def profiled(result, name="conv"):
     ]
     metrics = {"cosine": 0.998, "sqnr_db": 24.5, "max_abs_diff": 0.3}
     counts = {"0.1": 600, "0": 10, "1e-05": 90, "1": 300}
-    return replace(
+    return changed(
         result,
         layers=[*layers, Layer(name="relu", type="Relu", ms=3.0)],
         differences={f"{name}_out": {"metrics": metrics, "counts": counts}},
@@ -87,7 +88,7 @@ def zoo(cases, failing_every=None):
 def with_text_everywhere(text):
     """Two cases with this text in every place that holds a user's or a tool's words."""
     return [
-        replace(
+        changed(
             regressed(profiled(timed(text, batch=batch), text)),
             id=f"{text}::{text}[{text}-b{batch}]",
             target=text,
@@ -113,15 +114,15 @@ def unmeasured():
 def sparse():
     """Rows that lack what most have."""
     return [
-        Result(id="a.py::test_nothing"),
-        Result(id="a.py::test_crash", outcome="failed"),
-        Result(id="a.py::test_skip", outcome="skipped", message="no such precision"),
-        Result(id="a.py::test_again", outcome="rerun", metrics={"qps": 1.0}),
-        Result(id="a.py::test_again", attempt=2, metrics={"qps": 2.0}),
-        Result(id="a.py::test_score", metrics={"f1": 0.5}, better={"f1": "higher"}),
-        Result(id="a.log", source="imported", metrics={"p50_ms": 3.0, "p90_ms": 4.25}),
-        Result(id="b.log", source="estimated", metrics={"qps": 21.352}),
-        Result(id="a.py::test_zero", batch=1, metrics={"qps": 0, "mean_ms": 0}, quantiles_ms={"": [0, 0]}),
-        Result(id="a.py::test_layer", layers=[Layer(name="", type="", ms=0, macs=5)]),
-        Result(id="a.py::test_equal", differences={"y": {"metrics": {}, "counts": {"0": 4}}}),
+        result_of(id="a.py::test_nothing"),
+        result_of(id="a.py::test_crash", outcome="failed"),
+        result_of(id="a.py::test_skip", outcome="skipped", message="no such precision"),
+        result_of(id="a.py::test_again", outcome="rerun", metrics={"qps": 1.0}),
+        result_of(id="a.py::test_again", attempt=2, metrics={"qps": 2.0}),
+        result_of(id="a.py::test_score", metrics={"f1": 0.5}, better={"f1": "higher"}),
+        result_of(id="a.log", source="imported", metrics={"p50_ms": 3.0, "p90_ms": 4.25}),
+        result_of(id="b.log", source="estimated", metrics={"qps": 21.352}),
+        result_of(id="a.py::test_zero", batch=1, metrics={"qps": 0, "mean_ms": 0}, quantiles_ms={"": [0, 0]}),
+        result_of(id="a.py::test_layer", layers=[Layer(name="", type="", ms=0, macs=5)]),
+        result_of(id="a.py::test_equal", differences={"y": {"metrics": {}, "counts": {"0": 4}}}),
     ]

@@ -12,21 +12,58 @@ from prerequisites import require_module
 
 from pytest_infer.devices.machine import fingerprint
 from pytest_infer.results import results_file
+from pytest_infer.results.schema import SCHEMA
+
+
+def holds(written, stored):
+    """True if every value of a stored file is in its place in the file that was written from it."""
+    if isinstance(stored, dict):
+        return all(key in written and holds(written[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(written) == len(stored) and all(map(holds, written, stored))
+    return written == stored
 
 
 @pytest.mark.parametrize("name", sorted(str(file.relative_to(RELEASED)) for file in RELEASED.rglob("*.json")))
-def test_files_of_schema_1_open_whole(name):
+def test_released_files_open_whole(name):
     file = RELEASED / name
-    stored = json.loads(file.read_text())
-    opened = results_file.read(file).results
-    assert [result.to_json() for result in opened] == [
-        {"machine": stored["machine"], **row} for row in stored["results"]
-    ]
+    opened = results_file.read(file)
+    text = results_file.render(opened)
+    assert holds(json.loads(text), json.loads(file.read_text()) | {"schema": SCHEMA})
+    assert results_file.parse(text, file) == opened
 
 
-def test_a_released_report_keeps_its_commit_and_its_skipped_cases():
-    file = RELEASED / "schema_1_language/report.json"
-    assert json.loads(results_file.render(results_file.read(file))) == json.loads(file.read_text())
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("schema_1/report.json", {("accuracy", "", 1), ("agreement", "", 1), ("benchmark", "", 1)}),
+        ("schema_1_language/report.json", {("generate", "", 1), ("generate", "busy", 1)}),
+    ],
+)
+def test_a_migrated_measurement_has_the_method_of_its_release(name, expected):
+    first = results_file.read(RELEASED / name).results[0]
+    assert {(each.operation, each.label, each.method) for each in first.measurements} >= expected
+
+
+def test_migrating_gives_the_measurements_that_the_same_tests_make_now(suite):
+    require_module("mlperf_loadgen")
+    copy_released("schema_1_operations", suite)
+    run = suite.run("--infer-baseline=baseline", "--infer-missing=emulate", "-k", "not compared")
+    migrated = {each.id: each for each in results_file.read(suite.path / "report.json").results}
+    assert len(run.results) == 8
+    for result in results_file.read(suite.path / "last-report.json").results:
+        assert layout(result) == layout(migrated[result.id])
+        assert "new" not in {check.verdict for check in result.checks}
+
+
+def layout(result):
+    """Which measurement holds each metric, and the conditions of timings."""
+    homes = {
+        each.name(metric): (type(each), each.operation, each.label, each.method)
+        for each in result.measurements
+        for metric in each.metrics
+    }
+    return homes, {label: (each.shapes, each.scenario) for label, each in result.timings.items()}
 
 
 def test_a_baseline_of_schema_1_still_judges(suite):
@@ -84,7 +121,9 @@ def assert_judged(suite, metrics):
         assert verdicts.get(metric) == "ok", (name, row["checks"])
         assert row.get("timed_on") == entry.get("timed_on"), name
         for score, data in entry.get("scored_on", {}).items():
-            assert data["dataset"] in row["scored_on"][score].values(), name
+            # The run keeps the stored value under its own fingerprint, or else has the same one.
+            kept = row.get("rescored", {}).get(score, {}).get("baseline") == entry["metrics"][score]
+            assert kept or data["dataset"] == row["scored_on"][score]["dataset"], name
 
 
 def test_each_kind_of_released_baseline_is_judged(kinds):
@@ -141,15 +180,17 @@ def recipes(suite):
     return suite
 
 
-def test_a_new_recipe_does_not_fail_a_released_baseline_and_the_next_save_moves_on(recipes):
-    for arguments, baseline_mae in (["--infer-save-baseline=baseline"], 0), ([], 0.5):
-        run = recipes.run(*arguments)
-        run.assert_outcomes(passed=2)
-        assert ("derived by an earlier recipe" in run.text) == bool(arguments)
-        for row in run.results:
-            (check,) = (each for each in row["checks"] if each["metric"] == "mae")
-            assert (check["verdict"], check["baseline"]) == ("ok", pytest.approx(baseline_mae, abs=0.25))
-            assert row["metrics"]["mae"] > 0.3
+def test_an_entry_of_another_recipe_whose_source_is_unknown_is_compared_as_it_is(recipes):
+    run = recipes.run()
+    run.assert_outcomes(failed=2)
+    for row in run.results:
+        assert "mae regressed" in row["message"]
+        assert "another recipe for its precision, and is compared as it is" in row["message"]
+    recipes.arguments.remove("--infer-baseline=baseline")
+    recipes.run("--infer-save-baseline=baseline").assert_outcomes(passed=2)
+    run = recipes.run("--infer-baseline=baseline")
+    run.assert_outcomes(passed=2)
+    assert "another recipe" not in run.text
 
 
 def test_a_worse_model_still_fails_a_baseline_of_the_first_recipe(recipes):

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from pytest_infer.api import profiling
 from pytest_infer.api.context import Context
 from pytest_infer.api.returns import Comparison, EmulatedComparison
 from pytest_infer.backends import registry
-from pytest_infer.comparison.paired.sides import PairedBuilds, PairedGenerators, Sides
+from pytest_infer.comparison.paired import layers
+from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.measure.batches import timing_batches
-from pytest_infer.measure.paired.pair import Pair
-from pytest_infer.measure.paired.tokens import WHOLE
+from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
 from pytest_infer.results import layer_changes
 from pytest_infer.results.measurement import Measurement
@@ -38,12 +37,13 @@ def compare(
     context: Context,
     variant: CaseSpec,
     inputs: object,
-    prefix: str,
+    label: str,
     *,
     by_layer: bool,
     max_tokens: int | None = None,
 ) -> Comparison:
     runner, recorder = context.runner, context.recorder
+    prefix = f"{label}_" if label else ""
     recorder.require_new([prefix + "speedup"])
     prompts = _prompts(context, inputs, max_tokens)
     if prompts and by_layer:
@@ -55,23 +55,17 @@ def compare(
         _require_same_source(source, variant, runner.allocator.source(variant.backend))
     runner.unload()
     limits = {} if emulated else _limits_by_part(recorder.limits, prefix)
-    changes: list[layer_changes.LayerChange] = []
-    sides: Sides
     with comparable(variant):
         other = runner.build(variant)
         if not emulated:
             _require_whole_timings(context, other)
         if prompts:
-            generators = PairedGenerators(
-                runner, other, (prompts.texts,) * 2, prompts.max_tokens, prompts.streams
-            )
-            with closing(sides := generators):
-                seen = _estimate(sides, generators.pair, limits)
+            sides = PairedBuilds.on_prompts(runner, other, prompts)
         else:
-            callers = PairedBuilds(runner, other, batches, batches)
-            with closing(sides := callers):
-                seen = _estimate(sides, lambda: {WHOLE: callers.pair(_CALLS_A_PAIR)}, limits)
-                changes = profiling.changes(callers) if by_layer and not emulated else []
+            sides = PairedBuilds.on_batches(runner, other, (batches, batches))
+        with closing(sides):
+            seen = _estimate(sides, limits)
+            changes = layers.changes(sides) if by_layer and not emulated else []
     notes = sides.notes
     if lines := layer_changes.describe(changes):
         notes.append(f"against {variant}: {'; '.join(lines)}")
@@ -86,7 +80,9 @@ def compare(
         for limit, part in _straddled(limits, seen).items()
         if limit.metric.endswith("speedup")
     }
-    measured = recorder.add(Measurement(prefix=prefix, metrics=metrics, notes=notes), doubtful)
+    measured = recorder.add(
+        Measurement(operation="compare", label=label, metrics=metrics, notes=notes), doubtful
+    )
     return EmulatedComparison(measured.metrics) if emulated else Comparison(measured.metrics, changes)
 
 
@@ -96,9 +92,7 @@ def _prompts(context: Context, inputs: object, max_tokens: int | None) -> Prompt
     are_texts = isinstance(inputs, str) or (
         isinstance(inputs, list | tuple) and all(isinstance(each, str) for each in inputs)
     )
-    # A released `.py` model may have a `generate` by chance, so it takes more than that.
-    is_meant = last is not None or engine.info.only_generates or engine.info.takes_text or are_texts
-    if max_tokens is None and not (engine.generates and is_meant and (inputs is None or are_texts)):
+    if max_tokens is None and not (engine.generates and (inputs is None or are_texts)):
         return None
     max_tokens = max_tokens or (last.max_tokens if last else DEFAULT_TOKENS)
     if last and inputs is None:
@@ -146,13 +140,11 @@ def _require_whole_timings(context: Context, other: Build) -> None:
         raise Unsupported("An estimate leaves out the layers on the CPU, and one side has some.")
 
 
-def _estimate(
-    sides: Sides, next_pair: Callable[[], Mapping[str, Pair]], limits: Mapping[Limit, str]
-) -> dict[str, Interval]:
+def _estimate(sides: PairedBuilds, limits: Mapping[Limit, str]) -> dict[str, Interval]:
     """Times pairs until each part's ratio is precise and clear of its limits, or time is up."""
     pairs: list[Mapping[str, Pair]] = []
     while True:
-        pairs.append(next_pair())
+        pairs.append(sides.pair(_CALLS_A_PAIR))
         if len(pairs) < MIN_PAIRS:
             continue
         seen = {part: Sample.of([each[part].log_ratio for each in pairs]).fixed() for part in pairs[0]}

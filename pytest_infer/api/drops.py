@@ -9,7 +9,7 @@ from pytest_infer.api.context import Context, Scoring
 from pytest_infer.engine import variants
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Score, Scores
 from pytest_infer.results.metrics import built_in
 from pytest_infer.verdicts.limits import DROP, Limit
 from pytest_infer.wording import figure
@@ -32,9 +32,9 @@ class Drop:
     def name(self) -> str:
         return self.scoring.measured.name(self.metric) + DROP
 
-    def of(self, measured: Measurement) -> float:
+    def of(self, measured: Scores) -> float:
         loss = self.reference_value - float(measured.metrics[self.metric])
-        return round(-loss if measured.better.get(self.metric) == "lower" else loss, _DIGITS) + 0.0
+        return round(-loss if measured.scores[self.metric].better == "lower" else loss, _DIGITS) + 0.0
 
 
 def measure(context: Context) -> list[Drop]:
@@ -46,14 +46,14 @@ def measure(context: Context) -> list[Drop]:
         limits = {
             each: name
             for each in wanted
-            for name in measured.better
+            for name in measured.scores
             if each.metric == measured.name(name) + DROP
         }
         if not limits:
             continue
         for limit, name in limits.items():
             _require_usable(limit, name, measured)
-        reference = scoring.reference or _reference(context, measured.prefix)
+        reference = scoring.reference or _reference(context, measured.label)
         context.runner.unload()
         is_itself = context.runner.own_build.runs_as(reference)
         theirs = measured if is_itself else scoring.repeat(reference)
@@ -61,10 +61,11 @@ def measure(context: Context) -> list[Drop]:
             Drop(scoring, name, reference, float(theirs.metrics[name]))
             for name in dict.fromkeys(limits.values())
         ]
-        values = Measurement(
-            metrics={drop.name: drop.of(measured) for drop in found},
+        values = Scores(
+            operation="drop",
+            label=measured.label,
             # A baseline compares the score itself.
-            better={drop.name: "neither" for drop in found},
+            scores={drop.metric + DROP: Score(value=drop.of(measured), better="neither") for drop in found},
         )
         recorder.add(values, scores.limits_on_itself(context, reference, values) if reference.is_code else {})
         for drop in (each for each in found if recorder.fails([each.name])):
@@ -76,10 +77,10 @@ def measure(context: Context) -> list[Drop]:
     return drops
 
 
-def _reference(context: Context, prefix: str) -> Build:
-    """That of the test's `agreement()` under the same label, or else the default one."""
+def _reference(context: Context, label: str) -> Build:
+    """The reference of the test's `agreement()` under the same label, or else the default one."""
     for scoring in context.scorings:
-        if scoring.reference and scoring.measured.prefix == prefix:
+        if scoring.reference and scoring.measured.label == label:
             return scoring.reference
     spec = variants.reference(context.runner, context.runner.spec.model, None)
     built, engine = scores.load_reference(context, spec, None)
@@ -87,8 +88,8 @@ def _reference(context: Context, prefix: str) -> Build:
     return built
 
 
-def _require_usable(limit: Limit, metric: str, measured: Measurement) -> None:
-    if measured.better[metric] == "neither":
+def _require_usable(limit: Limit, metric: str, measured: Scores) -> None:
+    if measured.scores[metric].better == "neither":
         raise InputError(f"{limit} needs to know which way {metric} is better. Give accuracy() better=.")
     info = built_in(metric)
     if (

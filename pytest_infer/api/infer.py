@@ -10,18 +10,20 @@ from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from pytest_infer import settings
-from pytest_infer.api import diagnosis, profiling, scores
+from pytest_infer.api import scores
 from pytest_infer.api.benchmark import benchmark
 from pytest_infer.api.compare import compare
 from pytest_infer.api.context import Context
 from pytest_infer.api.generate import generate
 from pytest_infer.api.ingest import ingest
+from pytest_infer.api.profile import profile
 from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.traffic import Traffic, checked_streams
 from pytest_infer.engine import variants
 from pytest_infer.engine.binding import bind
 from pytest_infer.errors import InputError
+from pytest_infer.measure import diagnosis
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
@@ -30,16 +32,6 @@ from pytest_infer.results.schema import Result
 Better = Literal["higher", "lower", "neither"]
 ModelSource = Model | Source
 Selection = int | str | Sequence[str]
-
-
-class _Unstated(str):
-    """The default of `better=`.
-
-    Unlike the same word from a user, it gives way to a metric's name or limit.
-    """
-
-
-_HIGHER: Any = _Unstated("higher")
 
 
 class Infer:
@@ -59,7 +51,7 @@ class Infer:
         *metrics: Metric,
         output: str | None = None,
         postprocess: Postprocess | None = None,
-        better: Better | Mapping[str, Better] = _HIGHER,
+        better: Better | Mapping[str, Better] | None = None,
         label: str | None = None,
     ) -> Metrics:
         """Scores every sample: top-1 by default, and top-5 above five classes.
@@ -68,12 +60,11 @@ class Infer:
         returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
         `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
         """
-        prefix, new_scorer = _prefix_of(label), partial(Scorer, metrics, postprocess)
+        label, new_scorer = _label_of(label), partial(Scorer, metrics, postprocess)
         # A misspelt metric is refused before anything loads.
         new_scorer()
         with self._measuring() as context:
-            stated = None if better is _HIGHER else better
-            return scores.accuracy(context, new_scorer, output, stated, prefix)
+            return scores.accuracy(context, new_scorer, output, better, label)
 
     def benchmark(
         self,
@@ -92,9 +83,9 @@ class Infer:
         `concurrency` is the number of streams that call at once. `scenario` has MLPerf's LoadGen send the
         queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
         """
-        traffic, prefix = Traffic.parse(concurrency, scenario, queries_per_s), _prefix_of(label)
+        traffic, label = Traffic.parse(concurrency, scenario, queries_per_s), _label_of(label)
         with self._measuring(inputs) as context:
-            return benchmark(context, inputs, traffic, prefix)
+            return benchmark(context, inputs, traffic, label)
 
     def generate(
         self,
@@ -109,10 +100,10 @@ class Infer:
         `prompts` is one text or a list, and by default the dataset's. `concurrency` is the number of
         requests in flight. The result's `texts` has what each prompt gave.
         """
-        prefix, streams = _prefix_of(label), checked_streams(concurrency, "generate")
+        label, streams = _label_of(label), checked_streams(concurrency, "generate")
         length = settings.checked(settings.count, max_tokens, "generate(max_tokens=)")
         with self._measuring() as context:
-            return generate(context, choose_prompts(context.runner, prompts, length, streams), prefix)
+            return generate(context, choose_prompts(context.runner, prompts, length, streams), label)
 
     def agreement(
         self,
@@ -129,12 +120,12 @@ class Infer:
         With `postprocess(outputs, meta)`, what it returns is compared: arrays, or detections.
         The reference runs with `options`, and not with the case's.
         """
-        prefix = _prefix_of(label)
+        label = _label_of(label)
         model = None if reference is None else self._model(reference)
         if options is not None:
             options = settings.checked(settings.backend_options, options, "agreement(options=)")
         with self._measuring() as context:
-            return scores.agreement(context, model, options, output, postprocess, prefix)
+            return scores.agreement(context, model, options, output, postprocess, label)
 
     def compare(
         self,
@@ -156,7 +147,7 @@ class Infer:
         Models that generate are timed on the prompts in `inputs`, for `max_tokens` tokens. Both default to
         those of the test's last `generate()`. That also gives `ttft_speedup` and `tpot_speedup`.
         """
-        prefix, other = _prefix_of(label), self._model(model)
+        label, other = _label_of(label), self._model(model)
         if all(argument is None for argument in (model, precision, backend, options)):
             raise InputError("compare() needs a variant: give it model=, precision=, backend= or options=.")
         for name, value in (("precision", precision), ("backend", backend)):
@@ -167,7 +158,7 @@ class Infer:
             max_tokens = settings.checked(settings.count, max_tokens, "compare(max_tokens=)")
         with self._measuring(inputs) as context:
             variant = variants.variant(context.runner, other, backend, precision, options)
-            return compare(context, variant, inputs, prefix, by_layer=layers, max_tokens=max_tokens)
+            return compare(context, variant, inputs, label, by_layer=layers, max_tokens=max_tokens)
 
     def profile(
         self,
@@ -182,7 +173,7 @@ class Infer:
         recorder = self._context.recorder
         if path is None and not recorder.ingested:
             with self._measuring(inputs, judged=False) as context:
-                return profiling.profile(context, inputs)
+                return profile(context, inputs)
         run = recorder.result if path is None else self._read_log(path, format, select, batch)
         if not run.layers:
             raise InputError("The log has no table of layers. Run its tool with profiling switched on.")
@@ -198,23 +189,24 @@ class Infer:
         label: str | None = None,
     ) -> Metrics:
         """Reads a vendor tool's log as this test's result. `select` or `batch` picks one of several runs."""
-        prefix, run = _prefix_of(label), self._read_log(path, format, select, batch)
+        label, run = _label_of(label), self._read_log(path, format, select, batch)
         with self._measuring() as context:
-            return ingest(context, run, Path(path), prefix)
+            return ingest(context, run, Path(path), label)
 
     def record(
-        self, name: str, value: SupportsFloat, better: Better = _HIGHER, *, imported: bool = False
+        self, name: str, value: SupportsFloat, better: Better | None = None, *, imported: bool = False
     ) -> None:
         """Adds a metric of your own, which a baseline compares unless `better` is "neither".
 
-        A name that ends in a unit, such as `prepare_ms` or `size_mb`, is compared relatively.
+        Without `better`, a limit on the metric or the end of its name gives the direction, or else higher is
+        better. A name that ends in a unit, such as `prepare_ms` or `size_mb`, is compared relatively.
 
         `imported` marks the row as read from elsewhere, as `ingest()` does.
         """
         with self._measuring() as context:
             if imported and not context.recorder.ingested:
                 context.recorder.describe_log(Result(id="", source="imported"), "record(imported=True)")
-            scores.record(context, name, value, None if better is _HIGHER else better)
+            scores.record(context, name, value, better)
 
     @contextmanager
     def _measuring(self, inputs: object = None, *, judged: bool = True) -> Iterator[Context]:
@@ -224,8 +216,8 @@ class Infer:
                 "in the test itself or in a fixture's set-up, and not in a teardown."
             )
         if judged:
-            # The other revision runs first, so that it has the device and its memory to itself.
-            _ = self._context.other_case
+            # Another revision runs first, so that it has the device and its memory to itself.
+            self._context.prepare_baseline()
         self._context.runner.given_inputs = inputs
         with diagnosis.explaining_non_finite(self._context.runner):
             yield self._context
@@ -246,9 +238,9 @@ class Infer:
         )
 
 
-def _prefix_of(label: str | None) -> str:
+def _label_of(label: str | None) -> str:
     if label is not None and not (isinstance(label, str) and label.isidentifier()):
         raise InputError(
             f"label= cannot be {label!r}: it starts metrics' names, so use letters, digits and _."
         )
-    return f"{label}_" if label else ""
+    return label or ""

@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from pytest_infer.api import diagnosis
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.drops import Drop
-from pytest_infer.comparison.paired.sides import PairedBuilds
+from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InferError
+from pytest_infer.measure import diagnosis
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.fewest import OutOfTime, fewest
+from pytest_infer.measure.paired.pair import WHOLE
 from pytest_infer.models.model import changed
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Scores
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.limits import Limit
 from pytest_infer.verdicts.paired.intervals import Sample
@@ -36,10 +37,10 @@ class _Goal:
 
     limit: Limit
     scoring: Scoring
-    value: Callable[[Measurement], float | None]
+    value: Callable[[Scores], float | None]
     reference: Build | None
 
-    def holds(self, measured: Measurement) -> bool:
+    def holds(self, measured: Scores) -> bool:
         return (value := self.value(measured)) is not None and limits.judge(self.limit, value).verdict == "ok"
 
 
@@ -47,7 +48,7 @@ def advise(context: Context, drops: Sequence[Drop]) -> None:
     """Adds a note to a test that is about to fail."""
     goals = _goals(context, drops)
     breached = [goal for goal in goals if goal.reference and not goal.holds(goal.scoring.measured)]
-    if not breached or context.recording or not context.runner.own_build.derived:
+    if not breached or not context.runner.own_build.derived:
         return
     try:
         context.recorder.note(_Search(context.runner, goals).advice(breached, context.recorder.result.source))
@@ -56,7 +57,7 @@ def advise(context: Context, drops: Sequence[Drop]) -> None:
 
 
 def _goals(context: Context, drops: Sequence[Drop]) -> list[_Goal]:
-    """Limits on the scores themselves count too, since the suggestion is to make the test pass."""
+    """The limits that a list must keep: those on drops, and those on the scores themselves."""
     goals = []
     for limit in context.recorder.limits:
         goals += [
@@ -71,7 +72,7 @@ def _goals(context: Context, drops: Sequence[Drop]) -> list[_Goal]:
     return goals
 
 
-def _reader(metric: str) -> Callable[[Measurement], float | None]:
+def _reader(metric: str) -> Callable[[Scores], float | None]:
     return lambda measured: measured.metrics.get(metric)
 
 
@@ -135,7 +136,7 @@ class _Search:
             self._longest_trial_s = max(self._longest_trial_s, time.monotonic() - start_s)
 
     def _keeps_limits(self, build: Build, values: list[str]) -> bool:
-        passes: dict[int, Measurement] = {}
+        passes: dict[int, Scores] = {}
         for goal in self._goals:
             if id(goal.scoring) not in passes:
                 passes[id(goal.scoring)] = goal.scoring.repeat(build)
@@ -146,9 +147,9 @@ class _Search:
 
     def _cost(self, runner: Runner, spec: CaseSpec) -> str:
         batches, log_ratios = timing_batches(runner), list[float]()
-        with closing(PairedBuilds(runner, runner.build(spec), batches, batches)) as sides:
+        with closing(PairedBuilds.on_batches(runner, runner.build(spec), (batches, batches))) as sides:
             while len(log_ratios) < 2 or (len(log_ratios) < 2 * MIN_PAIRS and not self._is_late()):
-                log_ratios.append(-sides.pair(_CALLS_A_PAIR).log_ratio)
+                log_ratios.append(-sides.pair(_CALLS_A_PAIR)[WHOLE].log_ratio)
         seen = Sample.of(log_ratios).fixed()
         change, low, high = (f"{ratio - 1:+.0%}" for ratio in (seen.ratio, seen.low, seen.high))
         return f"Its cost in speed: the time of a call changes by {change} ({low} to {high})"

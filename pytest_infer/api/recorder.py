@@ -5,42 +5,27 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any, TypeVar, get_args
 
+from pytest_infer.comparison.case import Judgement
 from pytest_infer.devices import machine
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
 from pytest_infer.models.derive import recipes
-from pytest_infer.results.layers import listed_fallbacks
-from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.metrics import Direction, built_in, info_of, split_label
+from pytest_infer.results.layers import Layer, listed_fallbacks
+from pytest_infer.results.measurement import Measurement, Scores, Timings
+from pytest_infer.results.metrics import Direction, built_in, info_of
 from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
 from pytest_infer.verdicts import acceptance, limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
-# A test may have recorded one of these names before they were built in, and its own value wins.
-_OVERRIDABLE = (
-    *("model_mb", "rss_growth_mb", "peak_device_mb", "quantised_share"),
-    *("worst_sample_cosine", "kl_divergence"),
-)
 _FALLBACKS = "layers that fall back from the device"
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
 
-@dataclass(frozen=True)
-class Judgement:
-    """The outcome of comparing something with the baseline."""
-
-    checks: Sequence[Check] = ()
-    notes: Sequence[str] = ()
-    covers_runtime: bool = False
-    """True if these checks would have seen a slower runtime."""
-    rescored: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """As in `Result`."""
-    supersedes: bool = False
-    """As in `Result`."""
+_Measured = TypeVar("_Measured", bound=Measurement)
 
 
 class Recorder:
@@ -55,7 +40,7 @@ class Recorder:
         marked: Mapping[str, LimitSet],
         *,
         strict: bool,
-        how_to_accept: Callable[[Sequence[Check]], str] | None = None,
+        how_to_accept: Callable[[Sequence[Check]], str] = lambda regressions: "",
     ) -> None:
         self.result = result
         self.ingested = False
@@ -86,13 +71,20 @@ class Recorder:
         return any(each.verdict in FAILING and each.metric in values for each in checks + self.result.checks)
 
     def require_new(self, names: Iterable[str]) -> None:
-        if repeated := [
-            name for name in names if name in self.result.metrics and not self._is_overridable(name)
-        ]:
+        for name in names:
+            if (holder := self.result.measurements.holder_of(name)) is None:
+                continue
+            if holder.operation == "load":
+                raise InputError(f"Loading the model records {name}. Give your own metric another name.")
             raise InputError(
-                f"This test has measured {repeated[0]} already. Pass label= to measure it again under "
-                "another name, or give record() another name."
+                f"This test has measured {name} already. Pass label= to measure it again under another "
+                "name, or give record() another name."
             )
+
+    def require_untimed(self, label: str) -> None:
+        """Refuses a second timing under one label, which also holds the engine's memory and load."""
+        earlier = self.result.timings.get(label) or Timings(operation="benchmark", label=label)
+        self.require_new([earlier.name(earlier.rate_metric)])
 
     def describe(self, engine: LoadedEngine, build: Build, device_kind: str) -> None:
         """Records where and how the case's engine runs, as the runtime reports it."""
@@ -112,17 +104,14 @@ class Recorder:
             build.source_sha256,
         )
         result.recipe = recipes.REVISION if build.derived else None
-        if result.source == "measured" and build.size_mb is not None:
-            self._store(Measurement(metrics={"model_mb": build.size_mb}))
+        size_mb = build.size_mb if result.source == "measured" else None
         reported = {"coverage": info.coverage, "quantised_share": info.quantised_share}
-        shares = {name: value for name, value in reported.items() if value is not None}
-        self._store(
-            Measurement(
-                metrics={"build_ms": build.build_ms, **shares},
-                fallbacks=info.fallbacks,
-                notes=[*build.notes, *info.notes, *filter(None, [engine.axes.note])],
-            )
-        )
+        figures = {"model_mb": size_mb, "build_ms": build.build_ms, **reported}
+        metrics = {name: value for name, value in figures.items() if value is not None}
+        self.require_new(metrics.keys() & result.scores.keys())
+        notes = [*build.notes, *info.notes, *filter(None, [engine.axes.note])]
+        result.add(Measurement(operation="load", metrics=metrics, notes=notes))
+        self.add_layers((), info.fallbacks)
         if (share := info.quantised_share) is not None and share < 1:
             result.note(
                 f"{math.floor(share * 100)}% of the weighted layers are quantised; the others are float"
@@ -152,25 +141,38 @@ class Recorder:
         result.machine, result.runtime = dict(run.machine), dict(run.runtime)
         self.ingested = True
 
-    def add(self, measured: Measurement, settled: Mapping[Limit, Check] = {}) -> Measurement:
+    def add(self, measured: _Measured, settled: Mapping[Limit, Check] = {}) -> _Measured:
         """Stores a measurement, and returns it with plain numbers.
 
         `settled` has the verdicts on those limits that took more than comparing one value.
         """
-        measured = replace(measured, metrics={n: _number(n, value) for n, value in measured.metrics.items()})
-        measured = self._without_overridden(measured)
-        self.require_new(map(measured.name, measured.metrics))
-        for direction in measured.better.values():
+        metrics = {name: _number(name, value) for name, value in measured.metrics.items()}
+        scores = measured.scores if isinstance(measured, Scores) else {}
+        for direction in (score.better for score in scores.values()):
             if direction not in get_args(Direction):
                 advice = suggest(str(direction), get_args(Direction))
                 raise InputError(f"better= cannot be {direction!r}. {advice}")
-        self._store(measured)
+        plain: dict[str, Any] = {"metrics": metrics}
+        if scores:
+            plain["scores"] = {name: replace(score, value=metrics[name]) for name, score in scores.items()}
+        measured = replace(measured, **plain)
+        # Each accuracy() of a test gives the same count of samples.
+        self.require_new(measured.name(name) for name in metrics if name != "samples" or name in scores)
+        self.result.add(measured)
         self._settled.update(settled)
         return measured
 
+    def add_layers(self, layers: Sequence[Layer], fallbacks: Mapping[str, str] = {}) -> None:
+        """Stores a profile, and the layers that run on another device."""
+        self.result.layers = list(layers) or self.result.layers
+        self.result.fallbacks |= fallbacks
+        if fallbacks:
+            self.result.note(f"{_FALLBACKS}: {listed_fallbacks(fallbacks)}")
+
     def add_judgement(self, judgement: Judgement) -> None:
         self.result.checks += judgement.checks
-        self.result.rescored |= judgement.rescored
+        for name, rescored in judgement.rescored.items():
+            self.result.measurements = self.result.measurements.with_score(name, rescored=rescored)
         self.result.note(*judgement.notes)
         self._routine_notes |= {
             note for note in judgement.notes if note.startswith(("not paired", "no paired"))
@@ -182,7 +184,7 @@ class Recorder:
         self.result.note(*notes)
 
     def judge_limits(self, *, completed: bool) -> None:
-        """A test that ended early has its own failure, so a limit that it never reached is not a second."""
+        """Judges every limit. One that a test never reached is left out if the test ended early."""
         self.closed = True
         metrics = self.result.metrics
         checks = []
@@ -238,41 +240,26 @@ class Recorder:
             yield acceptance.by_limit(self.result, markers)
         # A check on the case as a whole has advice of its own.
         regressed = [check for check in failed if check.verdict == "regressed" and check.metric in metrics]
-        if regressed and self._how_to_accept:
-            yield self._how_to_accept(regressed)
+        if regressed and (advice := self._how_to_accept(regressed)):
+            yield advice
 
-    def set_counterpart(self, test: str) -> None:
-        """Records which of the other revision's tests this case is compared with."""
-        self.result.renamed_from = None if test == self.result.test else test
+    def set_former_test(self, test: str | None) -> None:
+        self.result.renamed_from = test
+
+    def set_timed_model(self, sha256: str | None) -> None:
+        self.result.model_sha256 = sha256
 
     def set_outcome(self, outcome: str, message: str | None) -> None:
         self.result.outcome, self.result.message = outcome, message
-
-    def _is_overridable(self, name: str) -> bool:
-        # Each accuracy() of a test gives the same count of samples.
-        return split_label(name)[1] in (*_OVERRIDABLE, "samples") and name not in self.result.better
-
-    def _without_overridden(self, measured: Measurement) -> Measurement:
-        overridden = {
-            n for n in _OVERRIDABLE if n not in measured.better and measured.name(n) in self.result.better
-        }
-        return replace(
-            measured, metrics={n: value for n, value in measured.metrics.items() if n not in overridden}
-        )
 
     def _needs_the_device(self, metric: str) -> bool:
         """True under emulation for a timing that was measured, or that the device's benchmark would give."""
         result = self.result
         if metric in result.metrics:
             return result.is_emulator_timing(metric)
-        info, labels = info_of(metric), tuple(each.prefix for each in result.benchmarks())
+        info, labels = info_of(metric), tuple(each.prefix for each in result.benchmarks)
         of_a_benchmark = info and (info.is_timed or not built_in(metric))
         return bool(of_a_benchmark and metric.startswith(labels) and result.is_emulator_timing(metric))
-
-    def _store(self, measured: Measurement) -> None:
-        self.result.add(self._without_overridden(measured))
-        if measured.fallbacks:
-            self.result.note(f"{_FALLBACKS}: {listed_fallbacks(measured.fallbacks)}")
 
 
 def _number(name: object, value: Any) -> float:

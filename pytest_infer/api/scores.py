@@ -7,22 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from pytest_infer.api import diagnosis
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.returns import Metrics
-from pytest_infer.comparison import data, other_side, scores
-from pytest_infer.comparison.saved import kept_models
-from pytest_infer.comparison.scores import Pass
+from pytest_infer.comparison import data, kept_builds, scores
+from pytest_infer.comparison.score_basis import Pass
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import EngineError, InputError, suggest
-from pytest_infer.measure import scoring
+from pytest_infer.measure import diagnosis, scoring
 from pytest_infer.measure.agreement.outputs import Agreement
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.models.model import Model, is_python_file
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, ScoredOn, Scores
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.directions import direction
@@ -38,7 +36,7 @@ def accuracy(
     new_scorer: Callable[[], Scorer],
     output: str | None,
     better: str | Mapping[str, str] | None,
-    prefix: str,
+    label: str,
 ) -> Metrics:
     runner, samples = context.runner, context.runner.samples()
     if samples is None:
@@ -58,29 +56,32 @@ def accuracy(
             raise InputError(
                 f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
             )
-        marked = context.recorder.limits
-        own = {
+        prefix, marked = f"{label}_" if label else "", context.recorder.limits
+        right = {name: pack(each.tolist()) for name, each in scored.right.items()}
+        directions = {
             name: direction(prefix, str(name), stated.get(name), marked, recorded=False)
             for name in scored.values
-        }
-        measured = Measurement(
-            prefix=prefix,
+        } | scored.better
+        measured = Scores(
+            operation="accuracy",
+            label=label,
             metrics={**scored.values, "samples": len(data.scored_indices(runner))},
-            better=own | scored.better,
-            scored_on={name: {"right": pack(right.tolist())} for name, right in scored.right.items()},
+            scores={
+                name: Score(value=value, better=directions[name], right=right.get(name))
+                for name, value in scored.values.items()
+            },
             notes=scored.notes,
         )
         return Pass(_with_data(context, measured), crc)
 
-    def score_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+    def score_again(build: Build, saved: ModelIdentity | None) -> Pass:
         with closing(runner.load_afresh(build)) as engine:
             return score(engine)
 
     first = score(context.engine())
-    if context.recording:
-        context.recording.note_engine(runner)
+    context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
-    context.recorder.add_judgement(scores.judge(context, first, score_again))
+    context.recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, score_again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     return Metrics(measured.metrics)
 
@@ -91,9 +92,9 @@ def agreement(
     options: Mapping[str, Any] | None,
     output: str | None,
     postprocess: Postprocess | None,
-    prefix: str,
+    label: str,
 ) -> Metrics:
-    """`model` and `options` are those of the reference, if the user gave them."""
+    """Compares outputs with a reference's. `model` and `options` are the reference's, if it has its own."""
     runner, recorder = context.runner, context.recorder
     agreements: list[Agreement] = []
 
@@ -106,24 +107,31 @@ def agreement(
             notes.append(_worst_sample_note(*sample))
         if runner.dataset is None:
             notes.append("agreement is on one batch of random inputs; give the test dataset=")
-        measured = Measurement(
-            prefix=prefix,
+        measured = Scores(
+            operation="agreement",
+            label=label,
             metrics=worst,
-            better={name: better for name, better in agreed.scores.items() if name in worst},
+            scores={
+                name: Score(value=worst[name], better=better)
+                for name, better in agreed.scores.items()
+                if name in worst
+            },
             differences=agreed.differences(),
             notes=notes + agreed.notes(),
         )
         agreements.append(agreed)
         return Pass(_with_data(context, measured), crc)
 
-    def agree_again(build: Build, saved: Mapping[str, Any] | None) -> Pass:
+    def agree_again(build: Build, saved: ModelIdentity | None) -> Pass:
         reference = built
         if saved is not None and model is None:
-            # The baseline's model agreed with its own fp32 form, and not with today's.
-            kept = other_side.kept_build(context, built.spec, saved.get("reference"), built.spec.options)
-            if kept is None:
+            # The baseline's model agreed with its own fp32 form, and not with the candidate's.
+            is_own = build.spec.precision == built.spec.precision and not build.derived
+            if (
+                kept := context.baseline.kept_model(saved.reference or (saved.model if is_own else None))
+            ) is None:
                 raise InputError("its reference was not kept")
-            reference = kept
+            reference = kept_builds.from_kept(runner, built.spec, kept, built.spec.options)
         with closing(runner.load_afresh(build)) as engine:
             return agree(engine, runner.load_afresh(reference))
 
@@ -132,12 +140,10 @@ def agreement(
         context, variants.reference(runner, model or runner.spec.model, options), options
     )
     first = agree(engine, reference)
-    if context.recording:
-        context.recording.note_engine(runner)
+    context.sink.scored(runner)
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
-    judgement = scores.judge(context, first, agree_again)
-    recorder.add_judgement(judgement)
+    recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, agree_again))
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
         if (sample := agreements[0].worst_sample()) and sample[0] < 1:
@@ -152,15 +158,18 @@ def _worst_sample_note(cosine: float, sample: str) -> str:
 
 def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
-    measured = _with_data(context, Measurement(metrics={name: value}, better={name: better}), counted=False)
-    judgement = scores.stored(context, context.recorder.add(measured))
-    context.recorder.add_judgement(judgement)
+    recorded = Scores(operation="record", scores={name: Score(value=value, better=better)})
+    measured = context.recorder.add(_with_data(context, recorded, counted=False))
+    context.recorder.add_judgement(scores.judge_once(context.case, measured))
 
 
 def load_reference(
     context: Context, spec: CaseSpec, stated: Mapping[str, Any] | None
 ) -> tuple[Build, LoadedEngine]:
-    """Code that cannot load without the case's options gets them, if something else sets the two apart."""
+    """Builds and loads a reference.
+
+    Code that cannot load without the case's options gets them, if something else sets the two apart.
+    """
     runner, own = context.runner, context.runner.spec
     with comparable(spec):
         built = runner.build(spec)
@@ -205,32 +214,36 @@ def limits_on_itself(context: Context, reference: Build, measured: Measurement) 
     }
 
 
-def _with_data(context: Context, measured: Measurement, *, counted: bool = True) -> Measurement:
-    """Adds the fingerprint of the samples behind each score."""
-    samples = context.runner.samples() if context.stores_results else None
-    if samples is None:
-        return replace(measured, scored_on={})
+def _with_data(context: Context, measured: Scores, *, counted: bool = True) -> Scores:
+    """Adds the fingerprint of the samples behind each score, if anything will read it."""
+    if not context.sink.wants_fingerprints or (samples := context.runner.samples()) is None:
+        return _with_each(measured, right=None)
     indices = data.scored_indices(context.runner)
-    behind = {**samples.fingerprints(indices), **({"samples": len(indices)} if counted else {})}
-    return replace(
-        measured, scored_on={n: {**behind, **measured.scored_on.get(n, {})} for n in measured.better}
+    return _with_each(
+        measured, on=ScoredOn(dataset=samples.fingerprint(indices), samples=len(indices) if counted else None)
     )
 
 
-def _with_model(context: Context, measured: Measurement, reference: Build | None = None) -> Measurement:
-    """Names the models behind each score, and hands them over if a baseline is being saved."""
+def _with_model(context: Context, measured: Scores, reference: Build | None = None) -> Scores:
+    """Names the models behind each score, and hands them to the sink."""
     own = context.runner.own_build
-    if not context.stores_results or own.is_code:
+    if not context.sink.wants_fingerprints or own.is_code:
         return measured
-    behind: dict[str, Any] = {"source": own.source_sha256}
-    behind |= {"options": dict(own.spec.options)} if own.spec.options else {}
-    behind |= (
-        {"keep_float": list(own.spec.model.keep_float)} if own.derived and own.spec.model.keep_float else {}
+
+    def kept(build: Build) -> str | None:
+        path, sha256 = kept_builds.to_keep(context.runner, build)
+        context.sink.keep(path, sha256)
+        return sha256
+
+    by = ModelIdentity(
+        model=kept(own),
+        source=own.source_sha256,
+        reference=kept(reference) if reference else None,
+        options=dict(own.spec.options),
+        keep_float=list(own.spec.model.keep_float) if own.derived else [],
     )
-    for role, build in {"model": own, "reference": reference}.items():
-        path, sha256 = other_side.to_keep(context, build) if build else (None, None)
-        if path and sha256:
-            behind[role] = sha256
-            if context.staging:
-                kept_models.stage(context.staging, path, sha256)
-    return replace(measured, scored_by=dict.fromkeys(measured.better, behind))
+    return _with_each(measured, by=by)
+
+
+def _with_each(measured: Scores, **fields: Any) -> Scores:
+    return replace(measured, scores={name: replace(each, **fields) for name, each in measured.scores.items()})

@@ -124,11 +124,18 @@ def _matches(
 
 def _checks(new: Result, match: Match, tolerances: Tolerances) -> list[Check]:
     if (old := match.entry) is None:
-        speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks()]
+        speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks]
         return [match.without_entry(name) for name in new.gated_scores + speeds]
-    checks = [scores.check_stored(name, new, old, tolerances) for name in new.gated_scores]
-    checks += [check for each in new.benchmarks() for check in stored.checks(each, new, old, tolerances)]
+    checks = [_score_check(name, new, old, tolerances) for name in new.gated_scores]
+    checks += [check for each in new.benchmarks for check in stored.checks(each, new, old, tolerances)]
     return checks + unmeasured(new, old)
+
+
+def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) -> Check:
+    if (theirs := scores.saved_score(old, name)) is None:
+        return stored.new(name)
+    same_data = new.scores[name].on.is_same(theirs.on)
+    return scores.check_stored(name, new, old, theirs, tolerances, same_data=same_data)
 
 
 def _judged(new: Result, match: Match, tolerances: Tolerances, *, strict: bool) -> Result:

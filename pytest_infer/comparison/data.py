@@ -1,13 +1,18 @@
-"""Works out how today's dataset relates to the one behind a baseline's entry."""
+"""Works out how the candidate's dataset relates to the one behind a baseline's entry."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 from pytest_infer.engine.runner import Runner
+from pytest_infer.errors import InferError
 from pytest_infer.measure.batches import timed_indices
-from pytest_infer.verdicts.scores import Score, same_data
+from pytest_infer.models import model_files
+from pytest_infer.models.model import is_address
+from pytest_infer.results.measurement import Score, ScoredOn
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import scores
 
 
 def scored_indices(runner: Runner) -> list[int]:
@@ -20,40 +25,47 @@ def sample_ids(runner: Runner, indices: Sequence[int] | None = None) -> list[str
     return [] if samples is None else samples.ids(scored_indices(runner) if indices is None else indices)
 
 
-def saved_indices(runner: Runner, saved: Mapping[str, Any]) -> Sequence[int] | None:
-    """Where an entry's samples are in today's dataset, if they are its seeded subset or its start."""
-    samples, count = runner.samples(), saved.get("samples")
-    if samples is None or not count or count > len(samples):
-        return None
-    candidates = (samples.subset(count), list(range(count)))
-    return next(
-        (each for each in candidates if same_data({**samples.fingerprints(each), "samples": count}, saved)),
-        None,
+def is_same_data(runner: Runner, ours: ScoredOn, saved: ScoredOn) -> bool:
+    """True if an entry's score is on the very samples that the candidate scored."""
+    return ours.is_same(saved) or (
+        ours.samples == saved.samples and _are(runner, scored_indices(runner), saved)
     )
 
 
-def shared_samples(
-    runner: Runner, ours: Score, theirs: Score, saved: Mapping[str, Any]
-) -> tuple[list[int], Score, Score] | None:
+def saved_indices(runner: Runner, saved: ScoredOn) -> Sequence[int] | None:
+    """Where an entry's samples are in the candidate's dataset, if they are its seeded subset or its start."""
+    samples, count = runner.samples(), saved.samples
+    if samples is None or not count or count > len(samples):
+        return None
+    return next((each for each in (samples.subset(count), range(count)) if _are(runner, each, saved)), None)
+
+
+def _are(runner: Runner, indices: Sequence[int], saved: ScoredOn) -> bool:
+    """True if the samples at these positions have an entry's fingerprint."""
+    samples = runner.samples()
+    return samples is not None and samples.has_fingerprint(indices, saved.dataset, saved.fingerprint)
+
+
+def shared_samples(runner: Runner, ours: Score, theirs: Score) -> tuple[list[int], Score, Score] | None:
     """The samples that both sides scored, and each side's share of right answers among them."""
-    if not (ours.right and theirs.right) or (old := saved_indices(runner, saved)) is None:
+    if not (ours.right and theirs.right) or (old := saved_indices(runner, theirs.on)) is None:
         return None
     position = {index: at for at, index in enumerate(old)}
     if not (indices := [index for index in scored_indices(runner) if index in position]):
         return None
-    return indices, among(runner, ours, indices), theirs.among([position[index] for index in indices])
+    return indices, among(runner, ours, indices), scores.among(theirs, [position[index] for index in indices])
 
 
 def among(runner: Runner, score: Score, indices: Sequence[int] | None) -> Score:
-    """Today's score on some of its samples, or on all of them."""
+    """The candidate's score on some of its samples, or on all of them."""
     if indices is None:
         return score
     position = {index: at for at, index in enumerate(scored_indices(runner))}
-    return score.among([position[index] for index in indices])
+    return scores.among(score, [position[index] for index in indices])
 
 
 def timed_data(runner: Runner, given: object, count: int | None = None) -> str:
-    """Says where a benchmark's inputs come from, as `Result.timed_data` has it."""
+    """Says where a benchmark's inputs come from, as `Timings.timed_data` has it."""
     if given is not None:
         return "given"
     if (samples := runner.samples()) is None:
@@ -61,10 +73,30 @@ def timed_data(runner: Runner, given: object, count: int | None = None) -> str:
     indices = (
         timed_indices(len(samples), runner.spec.batch) if count is None else range(min(count, len(samples)))
     )
-    return f"{len(indices)}:{samples.fingerprints(list(indices))['dataset']}"
+    return f"{len(indices)}:{samples.fingerprint(indices)}"
 
 
 def timed_count(text: str | None) -> int | None:
     """How many of a dataset's samples were timed."""
     count = (text or "").partition(":")[0]
     return int(count) if count.isdecimal() else None
+
+
+def shares_model_or_data(runner: Runner, entry: Result) -> bool:
+    """True if a test's model or data shows that it succeeds an entry, where their names do not."""
+    if not runner.has_model:
+        # Only metrics of the same name will be compared, and that is evidence enough.
+        return entry.model is None or entry.source in ("imported", "estimated")
+    with suppress(InferError):
+        texts = {each.timed_data for each in entry.timings.values()}
+        timed = (timed_data(runner, None, count) == text for text in texts if (count := timed_count(text)))
+        scored = (saved_indices(runner, each.on) is not None for each in entry.scores.values())
+        return is_same_model(runner, entry) or any(timed) or any(scored)
+    return False
+
+
+def is_same_model(runner: Runner, entry: Result) -> bool:
+    """True if the user's model file is one that the entry was made from."""
+    known = {entry.model_sha256, entry.source_sha256, *(each.by.source for each in entry.scores.values())}
+    path = runner.exported(runner.spec)[0].model_file()
+    return not is_address(path) and model_files.sha256_of(path) in known

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_infer.api.context import Context
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.comparison import data
+from pytest_infer.comparison.case import ComparedCase
 from pytest_infer.engine.runner import Runner
 from pytest_infer.measure import timing
 from pytest_infer.results import timed_on
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import listed
 
@@ -24,34 +24,36 @@ _NAMED_SHAPES = 3
 class InputChange:
     """How the timed inputs differ in shape from the baseline's."""
 
-    today: Sequence[Arrays]
+    candidate: Sequence[Arrays]
     saved: Sequence[Arrays]
-    """Another revision's own batches, or today's values cut or repeated to the baseline's shapes."""
+    """Another revision's own batches, or the candidate's values cut or repeated to the baseline's shapes."""
     same_samples: bool
     """True if the samples are the baseline's, so that only the model or `preprocess` can be the cause."""
 
     def __str__(self) -> str:
         ours, theirs = (
-            sum(a.size for inputs in side for a in inputs.values()) for side in (self.today, self.saved)
+            sum(a.size for inputs in side for a in inputs.values()) for side in (self.candidate, self.saved)
         )
         before, now = (
             listed(timed_on.describe(timing.shapes_of(side)).split(), _NAMED_SHAPES, " ")
-            for side in (self.saved, self.today)
+            for side in (self.saved, self.candidate)
         )
         return f"The inputs {'grew' if ours > theirs else 'changed'} from {before} to {now}."
 
 
-def input_change(context: Context, measured: Measurement, batches: Sequence[Arrays]) -> InputChange | None:
-    """None if the shapes are the baseline's, or if the baseline's cannot be reproduced."""
-    runner, entry, other = context.runner, context.entry, context.other_case
-    if entry is None:
+def input_change(
+    case: ComparedCase, measured: Timings, saved: Timings, batches: Sequence[Arrays]
+) -> InputChange | None:
+    """How a benchmark's shapes differ from the baseline's. None if they do not, or if that is not known."""
+    runner, entry = case.runner, case.entry
+    assert entry
+    if own := case.baseline.inputs_for(measured.label):
+        differ = measured.shapes and timing.shapes_of(own) != timing.shapes_of(batches)
+        return InputChange(batches, own, same_samples=True) if differ else None
+    shapes = saved.shapes
+    if not (shapes and measured.shapes) or entry.batch != runner.spec.batch:
         return None
-    if other and other.same_samples and (side := other.timed(measured.prefix)):
-        differ = timing.shapes_of(side.batches) != timing.shapes_of(batches)
-        return InputChange(batches, side.batches, same_samples=True) if differ else None
-    saved = entry.measurement(measured.prefix)
-    shapes = timed_on.shapes_of(saved.timed_on) if saved.timed_on else None
-    if not shapes or entry.batch != runner.spec.batch or any(len(each) != len(batches[0]) for each in shapes):
+    if any(len(each) != len(batches[0]) for each in shapes):
         return None
     same = _same_samples(runner, measured, saved, entry)
     if same and (count := data.timed_count(saved.timed_data)):
@@ -67,7 +69,8 @@ def input_change(context: Context, measured: Measurement, batches: Sequence[Arra
     return InputChange(batches, resized, same)
 
 
-def _same_samples(runner: Runner, measured: Measurement, saved: Measurement, entry: Result) -> bool:
+def _same_samples(runner: Runner, measured: Timings, saved: Timings, entry: Result) -> bool:
+    """True if both sides were timed on the same samples."""
     if measured.timed_data == "given":
         return False
     if measured.timed_data == "random":
@@ -78,7 +81,7 @@ def _same_samples(runner: Runner, measured: Measurement, saved: Measurement, ent
         return whole and data.timed_data(runner, None, count) == saved.timed_data
     if saved.timed_data is not None:
         return False
-    # An older entry does not say what it was timed on, so its scores' data must tell, or else its shapes.
-    if scored := [each for each in entry.scored_on.values() if "samples" in each]:
+    # The entry does not say what it was timed on, so its scores' data must tell, or else its shapes.
+    if scored := [each.on for each in entry.scores.values() if each.on.samples]:
         return data.saved_indices(runner, scored[0]) is not None
-    return all(len(timed_on.shapes_of(each.timed_on or "") or ()) == 1 for each in (measured, saved))
+    return len(measured.shapes) == len(saved.shapes) == 1

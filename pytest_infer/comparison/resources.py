@@ -6,11 +6,10 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from pytest_infer.api.context import Context
-from pytest_infer.api.recorder import Judgement
-from pytest_infer.api.settling import TimingPlan
+from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.inputs import InputChange
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.measure.timing_plan import TimingPlan
+from pytest_infer.results.measurement import Timings
 from pytest_infer.verdicts import resources
 from pytest_infer.verdicts.resources import GROWTH, PEAK
 
@@ -19,21 +18,23 @@ from pytest_infer.verdicts.resources import GROWTH, PEAK
 _NEW_PROCESS = (False, True, False)
 
 
-def judge(context: Context, measured: Measurement, plan: TimingPlan, change: InputChange | None) -> Judgement:
-    runner, entry = context.runner, context.entry
-    if entry is None:
+def judge(case: ComparedCase, measured: Timings, plan: TimingPlan, change: InputChange | None) -> Judgement:
+    runner, entry, saved = case.runner, case.entry, case.saved_timings(measured.label)
+    if entry is None or saved is None:
         return Judgement()
-    saved = entry.measurement(measured.prefix)
+    if measured.operation == "generate" and saved.timed_on != measured.timed_on:
+        # Other prompts, or more tokens, need other memory, by an amount that nothing here can tell.
+        return Judgement()
     same_inputs = change.same_samples if change else saved.timed_data in (measured.timed_data, None)
-    same_inputs |= bool(context.other_case and context.other_case.same_samples)
+    same_inputs |= case.baseline.same_samples
     if change and not same_inputs:
         # Other data in other shapes needs other memory, by an amount that nothing here can tell.
         return Judgement()
     judged = partial(
         resources.checks,
-        today=context.recorder.result,
+        candidate=case.result,
         saved=entry,
-        tolerances=context.tolerances,
+        tolerances=case.tolerances,
         other_inputs_mb=None if same_inputs else plan.inputs_mb,
     )
     loads = [measured]
@@ -42,16 +43,15 @@ def judge(context: Context, measured: Measurement, plan: TimingPlan, change: Inp
             break
         runner.unload()
         with closing(runner.load(runner.own_build, new_process=new_process)) as engine:
-            again = plan.measure(engine)[0]
+            again = plan.measure(engine)
             if measured.name(GROWTH) in suspects:
-                # A cache that fills stops growing, and a leak goes on, so the growth is that of a second
-                # round.
-                again = _with_later_growth(again, plan.measure(engine)[0])
+                # A cache that fills stops growing, and a leak goes on, so a second round shows which it is.
+                again = _with_later_growth(again, plan.measure(engine))
         loads.append(again)
     return Judgement(judged(loads))
 
 
-def _with_later_growth(first: Measurement, later: Measurement) -> Measurement:
+def _with_later_growth(first: Timings, later: Timings) -> Timings:
     scale = resources.calls_in(first.metrics) / resources.calls_in(later.metrics)
     growth_mb = min(first.metrics[GROWTH], later.metrics[GROWTH] * scale)
     # The peak is judged less the growth, and that difference must stay as it was.

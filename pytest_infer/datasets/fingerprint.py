@@ -20,12 +20,9 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class SampleDigest(NamedTuple):
-    """The hashes of one raw sample and its label. `sample_digest` makes one."""
+    """The hash of one raw sample and its label. `sample_digest` makes one."""
 
-    v1: bytes
-    """The hash of the first fingerprints, which stored baselines hold. It ignores files and key order."""
-    current: bytes
-    """It equals `v1` unless the sample names a file, or the order of its keys counts."""
+    content: bytes
     files: Sequence[str] = ()
     """The files whose content belongs to the sample. They may be large, so they are hashed only on demand."""
 
@@ -59,13 +56,19 @@ def digest(value: object) -> bytes:
 
 
 def sample_digest(sample: object, orders: Sequence[Sequence[str]], named: NamedFiles) -> SampleDigest:
-    """`orders` are the lists of keys whose order can change what the model gets."""
+    """Hashes a sample. `orders` are the lists of keys whose order can change what the model gets."""
     paths = _Paths(named)
-    current = _digest(sample, paths)
-    v1 = digest(sample) if paths.changed_the_hash else current
+    content = _digest(sample, paths)
     if orders := [keys for keys in orders if len(keys) > 1]:
-        current = hashlib.sha256(current + ascii(orders).encode()).digest()
-    return SampleDigest(v1, current, tuple(paths.files))
+        content = hashlib.sha256(content + ascii(orders).encode()).digest()
+    return SampleDigest(content, tuple(paths.files))
+
+
+def names_paths(value: object, named: NamedFiles) -> bool:
+    """True if a value names a file or a folder, which then counts in its hash."""
+    paths = _Paths(named)
+    _digest(value, paths)
+    return paths.changed_the_hash
 
 
 def key_orders(value: object, depth: int = 0) -> Iterator[list[str]]:

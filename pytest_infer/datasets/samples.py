@@ -9,7 +9,7 @@ import numbers
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import numpy as np
 
 from pytest_infer.datasets.collate import Inputs, as_inputs, stack
 from pytest_infer.datasets.dataset import Dataset
-from pytest_infer.datasets.fingerprint import SampleDigest, digest, sample_digest
+from pytest_infer.datasets.fingerprint import SampleDigest, digest, names_paths, sample_digest
 from pytest_infer.datasets.named_files import NamedFiles
 from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
@@ -60,7 +60,7 @@ class Samples:
         self._unencodable: dict[int, _Parts] = {}
         self._named = NamedFiles(source.folder)
         self._digests: dict[int, SampleDigest] = {}
-        self._fingerprints: dict[bytes, dict[str, str]] = {}
+        self._fingerprints: dict[bytes, str] = {}
         self._release = weakref.finalize(self, _release, source, cache)
 
     def __len__(self) -> int:
@@ -110,46 +110,59 @@ class Samples:
             ]
             yield Batch(inputs, len(chosen), labels, metas, stacked=self._collate is None)
 
-    def fingerprints(self, indices: Sequence[int]) -> dict[str, str]:
-        """Hashes of the raw samples and their labels, the same on any machine and in any folder.
+    def fingerprint(self, indices: Sequence[int]) -> str:
+        """A hash of the raw samples and their labels, the same on any machine and in any folder.
 
-        "dataset" covers the content of the files that samples name, and the order of columns and keys
-        where the model's input can depend on it. "dataset_v1" covers neither, and is the hash that
-        older baselines hold as "dataset". It is left out where the two are equal.
+        It covers the content of the files that samples name, and the order of columns and keys where the
+        model's input can depend on it.
         """
         key = digest(np.asarray(indices, np.int64))
         if key not in self._fingerprints:
-            current, v1 = (each[:_FINGERPRINT_DIGITS] for each in self._hashes(indices))
-            self._fingerprints[key] = {"dataset": current} | ({} if v1 == current else {"dataset_v1": v1})
-        return dict(self._fingerprints[key])
+            self._fingerprints[key] = self._hashed(self._digests_of(list(map(int, indices))))
+        return self._fingerprints[key]
 
-    def _hashes(self, indices: Sequence[int]) -> tuple[str, str]:
-        source = self._source
-        current, v1 = (hashlib.sha256(digest(self._label_offset)) for _ in range(2))
-        in_blocks = isinstance(source, ArraySource)
+    def has_fingerprint(self, indices: Sequence[int], stored: str | None, oldest_version: int) -> bool:
+        """True if these samples have a stored fingerprint, which is of that version or a later one."""
+        if stored is None or stored == self.fingerprint(indices):
+            return stored is not None
+        if oldest_version > 1:
+            return False
+        # Version 1 covers neither named files nor the order of keys.
+        source, indices = self._source, list(map(int, indices))
         if isinstance(source, ArraySource):
-            v1.update(source.digest(indices))
-            digests = (sample_digest(item, (), self._named) for item in source.non_numbers(indices))
-            if all(each.current == each.v1 for each in digests):
-                return v1.hexdigest(), v1.hexdigest()
-        for index in map(int, indices):
+            return stored == self._hashed([source.digest(indices)])
+        return stored == self._hashed(
+            digest((source.identity(raw), raw.label)) for raw in map(source.read, indices)
+        )
+
+    def _hashed(self, digests: Iterable[bytes]) -> str:
+        hasher = hashlib.sha256(digest(self._label_offset))
+        for each in digests:
+            hasher.update(each)
+        return hasher.hexdigest()[:_FINGERPRINT_DIGITS]
+
+    def _digests_of(self, indices: Sequence[int]) -> Iterator[bytes]:
+        source = self._source
+        if isinstance(source, ArraySource) and not any(
+            names_paths(item, self._named) for item in source.non_numbers(indices)
+        ):
+            yield source.digest(indices)
+            return
+        for index in indices:
             sample = self._known_digest(index) or self._digest(index, source.read(index))
-            current.update(b"".join([sample.current, *map(self._named.digest, sample.files)]))
-            if not in_blocks:
-                v1.update(sample.v1)
-        return current.hexdigest(), v1.hexdigest()
+            yield b"".join([sample.content, *map(self._named.digest, sample.files)])
 
     def _known_digest(self, index: int) -> SampleDigest | None:
         """The digest that this process or another took before it preprocessed the sample."""
         if index in self._digests or self._cache is None or isinstance(self._source, ArraySource):
             return self._digests.get(index)
         if isinstance(self._source, ImageSource):
-            # An image is bytes and a class, so its two hashes are equal, and its record need not be read.
-            v1 = self._cache.digest(index)
-            return SampleDigest(v1, v1) if v1 else None
+            # An image names no files, so its record need not be read.
+            content = self._cache.digest(index)
+            return SampleDigest(content) if content else None
         if (record := self._cache.get(index)) is not None:
-            v1, current, *files = record["digest"]
-            self._digests[index] = SampleDigest(bytes.fromhex(v1), bytes.fromhex(current), files)
+            content, *files = record["digest"]
+            self._digests[index] = SampleDigest(bytes.fromhex(content), files)
         return self._digests.get(index)
 
     def _texts(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
@@ -211,9 +224,9 @@ class Samples:
     def _store(self, cache: SampleCache, index: int) -> _Parts:
         raw = self._source.read(index)
         # The digest comes first, because preprocess may change the sample in place.
-        hashes = SampleDigest(b"", b"") if isinstance(self._source, ArraySource) else self._digest(index, raw)
+        hashes = SampleDigest(b"") if isinstance(self._source, ArraySource) else self._digest(index, raw)
         sample = self._prepare(index, raw)
-        record: _Parts = {"digest": [hashes.v1.hex(), hashes.current.hex(), *hashes.files]}
+        record: _Parts = {"digest": [hashes.content.hex(), *hashes.files]}
         unencodable = {}
         for part, value in sample.items():
             try:
@@ -222,7 +235,7 @@ class Samples:
                 unencodable[part] = value
         if (
             "inputs" in record
-            and (cache.digest(index) or cache.put(index, record, hashes.v1))
+            and (cache.digest(index) or cache.put(index, record, hashes.content))
             and unencodable
         ):
             self._unencodable[index] = unencodable
@@ -244,7 +257,7 @@ class Samples:
         source, preprocessed, collated = self._source, self._preprocess is not None, self._collate is not None
         sample = (source.identity(raw), raw.label)
         if isinstance(source, ImageSource):
-            found = SampleDigest(v1 := digest(sample), v1)
+            found = SampleDigest(digest(sample))
         else:
             orders = source.orders(raw, preprocessed=preprocessed, collated=collated)
             found = sample_digest(sample, orders, self._named)

@@ -52,7 +52,7 @@ class Controller:
         config.pluginmanager.register(self._ending, "infer-ending")
         self._baselines = None
         run = self._settings
-        if run.baseline or run.save_baseline or run.baseline_python or run.against:
+        if run.is_compared or run.save_baseline or run.baseline_python:
             from pytest_infer.hooks.comparison.baselines import Baselines
 
             self._baselines = Baselines(config)

@@ -44,10 +44,10 @@ class Outcomes:
         try:
             with self._skipping():
                 yield
-                if (context := item.stash.get(CONTEXT, None)) and context.scorings:
-                    from pytest_infer.api import drops, keep_float
+                if context := item.stash.get(CONTEXT, None):
+                    from pytest_infer.api.conclusion import measure_drops
 
-                    keep_float.advise(context, drops.measure(context))
+                    measure_drops(context)
             completed = True
         except pytest.skip.Exception as skip:
             skipped = skip
@@ -56,13 +56,10 @@ class Outcomes:
                 context.recorder.judge_limits(completed=completed)
         # What a test measured before it skipped still counts.
         if context:
-            from pytest_infer.comparison import case
+            from pytest_infer.api.conclusion import conclude
 
-            if completed:
-                context.recorder.add_judgement(case.completed(context))
-            elif isinstance(skipped.__context__, Unsupported):
-                context.recorder.add_judgement(case.unsupported(context, str(skipped)))
-            context.recorder.raise_failures()
+            is_unsupported = not completed and isinstance(skipped.__context__, Unsupported)
+            conclude(context, completed=completed, unsupported=str(skipped) if is_unsupported else None)
         if not completed:
             raise skipped
 

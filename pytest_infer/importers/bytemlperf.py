@@ -13,8 +13,8 @@ from pytest_infer.importers.reader import (
     PYTHON_LINE_STARTS,
     LogExcerpt,
     Reader,
+    add_metrics,
     damaged,
-    directions,
     failed,
     json_number,
     json_records,
@@ -22,6 +22,7 @@ from pytest_infer.importers.reader import (
     new_run,
     scaled,
 )
+from pytest_infer.results.measurement import ScoredOn
 from pytest_infer.results.schema import Result
 
 JSON_MARK = re.compile(r'"(?:Graph Compile|Host Info|Performance|Data Percent|test_perf)"')
@@ -83,14 +84,12 @@ class _Report:
 
     def _result(self, batch: int | None, timings: Mapping[str, float]) -> Result:
         run = self.run(batch)
-        run.metrics = {**timings, **self.build}
+        add_metrics(run, {**timings, **self.build})
         if batch == self.scored_batch:
-            scores = directions(self.quality)
-            counted = {"samples": self.samples} if self.samples and scores else {}
-            run.metrics |= {**self.quality, **counted}
-            run.better = scores
-            if data := {**known({"dataset": self.dataset}), **counted}:
-                run.scored_on = {name: dict(data) for name in scores}
+            add_metrics(
+                run, self.quality, ScoredOn(dataset=self.dataset or None, samples=self.samples or None)
+            )
+            add_metrics(run, {"samples": self.samples} if self.samples and run.scores else {})
             if self.quality.keys() & _DIFFERENCES.values():
                 run.note("ByteMLPerf turns NaN and infinity into 0 before it takes differences")
         elif self.quality and self.scored_batch:

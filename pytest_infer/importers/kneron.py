@@ -9,6 +9,7 @@ from pytest_infer.importers.reader import (
     PYTHON_LINE_STARTS,
     LogExcerpt,
     Reader,
+    add_metrics,
     damaged,
     failed,
     known,
@@ -116,12 +117,11 @@ class KneronReader(Reader):
             return failed(run, self._excerpt.unfinished("Kneron's evaluation"))
         if self._row_is_cut or [node[0] for node in self._nodes] != list(range(len(self._nodes))):
             return damaged(run, "the table of nodes is not whole")
-        run.metrics = {name: float(facts[name]) for name in ("qps", "mean_ms")}
+        qps, mean_ms = float(facts["qps"]), float(facts["mean_ms"])
         if (run.batch or 1) > 1:
             # The toolchain does not say whether its FPS counts calls or samples, so the time decides.
-            run.metrics["qps"] = (
-                scaled(1e3 / run.metrics["mean_ms"], run.batch or 1) if run.metrics["mean_ms"] else 0
-            )
+            qps = scaled(1e3 / mean_ms, run.batch or 1) if mean_ms else 0
+        add_metrics(run, {"qps": qps, "mean_ms": mean_ms})
         # The summary can say N/A where the table has a CPU node.
         names = [name for _, name, unit in self._nodes if unit == "CPU"]
         listed = facts.get("cpu_types") or facts.get("cpu_node", "")

@@ -9,6 +9,7 @@ from pytest_infer.importers.reader import (
     CALLS_PER_S,
     LogExcerpt,
     Reader,
+    add_metrics,
     damaged,
     failed,
     known,
@@ -140,18 +141,18 @@ class LoadgenReader(Reader):
         )
         if not (validity and scenario and (qps or scenario == "MultiStream") and has_latencies):
             return damaged(run, "LoadGen's summary is not whole")
-        run.metrics = {"qps": float(qps)} if qps else {}
+        add_metrics(run, {"qps": float(qps)} if qps else {})
         if rate := next(filter(None, (self._first_word(label, NUMBER) for label in _TOKEN_RATES)), None):
-            run.metrics["tokens_per_s"] = float(rate)
+            add_metrics(run, {"tokens_per_s": float(rate)})
         if scenario == "Offline":
             run.note("no latencies: in the Offline scenario they are mostly time in the queue")
             return run
-        run.metrics |= self._metrics | self._token_metrics
+        add_metrics(run, self._metrics | self._token_metrics)
         if scenario == "Server":
             run.note("in the Server scenario, latencies include time in the queue")
         elif scenario == "MultiStream" and self._stops_early and "mean_ms" in run.metrics:
             # Only versions with early stopping send each query as soon as the last one ends.
-            run.metrics[CALLS_PER_S] = 1e3 / run.metrics["mean_ms"]
+            add_metrics(run, {CALLS_PER_S: 1e3 / run.metrics["mean_ms"]})
         elif slower := self._first_word(_WITH_OVERHEAD, NUMBER):
             run.note(f"with LoadGen's own overhead, qps is {slower}")
         return run

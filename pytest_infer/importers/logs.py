@@ -181,17 +181,21 @@ def _checked(run: Result) -> Result:
                 return damaged(run, f"{low} is {metrics[low]:g}, and {high} only {metrics[high]:g}")
     for name in ("qps", CALLS_PER_S, "mean_ms", "p99_ms"):
         if metrics.get(name) == 0:
-            del metrics[name]
+            run.measurements = run.measurements.without([name])
             run.note(f"the tool rounded {'qps' if name == CALLS_PER_S else name} to 0, so it is left out")
     return run
 
 
 def _completed(run: Result, batch: int | None, names: ArgumentNames = KEYWORDS) -> Result:
     run.batch = run.batch or batch
-    if (calls_per_s := run.metrics.pop(CALLS_PER_S, None)) is None:
+    if (calls_per_s := run.metrics.get(CALLS_PER_S)) is None:
         return run
+    timed = run.timings[""]
+    run.measurements = run.measurements.without([CALLS_PER_S])
     if run.batch:
-        run.metrics = {"qps": scaled(calls_per_s, run.batch), **run.metrics}
+        others = {name: value for name, value in timed.metrics.items() if name != CALLS_PER_S}
+        metrics = {"qps": scaled(calls_per_s, run.batch), **others}
+        run.measurements = run.measurements.with_timings(replace(timed, metrics=metrics))
     else:
         run.note(
             f"no qps: the log gives {calls_per_s:g} batches a second, and not their size. "

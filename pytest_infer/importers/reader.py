@@ -6,11 +6,13 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_infer.importers.log_text import OPEN_END
+from pytest_infer.results.by_label import Measurements
+from pytest_infer.results.measurement import Measurement, Score, ScoredOn, Scores, Timings
 from pytest_infer.results.metrics import built_in
 from pytest_infer.results.schema import Result
 
@@ -19,6 +21,7 @@ CALLS_PER_S = "calls_per_s"
 
 PYTHON_LINE_STARTS = r"Traceback \(most recent|Exception ignored in"
 
+_UNKNOWN_DATA = ScoredOn()
 _QUOTED_LINES = 8
 _QUOTED_CHARS = 400
 _EXCEPTION = re.compile(r"(?<!\S)[\w.]{0,200}(?:Error|Exception|Interrupt)(?::.*|$)")
@@ -87,26 +90,31 @@ def new_run(tool: str, *name: object, **facts: Any) -> Result:
 
 def failed(run: Result, message: str) -> Result:
     """A copy of the run that is marked as failed and has no metrics."""
-    empty: dict[str, Any] = {
-        "metrics": {},
-        "better": {},
-        "scored_on": {},
-        "fallbacks": {},
-        "quantiles_ms": {},
-    }
-    return replace(run, outcome="failed", message=message, layers=[], notes=[], **empty)
+    return replace(
+        run, outcome="failed", message=message, measurements=Measurements(), fallbacks={}, layers=[], notes=[]
+    )
 
 
 def damaged(run: Result, fault: str) -> Result:
     return failed(run, f"The log is cut off or damaged: {fault}. Save the tool's whole output again.")
 
 
-def directions(names: Iterable[str]) -> dict[str, str]:
-    """The value of `Result.better` for these metrics. Only scores from 0 to 1 have an entry."""
-    meanings = {name: info for name in names if (info := built_in(name))}
-    return {
-        name: info.better for name, info in meanings.items() if (info.kind, info.unit) == ("score", "share")
-    }
+def add_metrics(run: Result, metrics: Mapping[str, float], scored_on: ScoredOn = _UNKNOWN_DATA) -> None:
+    """Adds a log's values, each to the measurement of its kind. Only shares from 0 to 1 count as scores."""
+    for name, value in metrics.items():
+        info = built_in(name)
+        if info and (info.kind, info.unit) == ("score", "share"):
+            run.add(
+                Scores(
+                    operation="ingest", scores={name: Score(value=value, better=info.better, on=scored_on)}
+                )
+            )
+        elif info and info.measured_by in ("accuracy", "agreement"):
+            run.add(Scores(operation="ingest", metrics={name: value}))
+        elif info and info.measured_by is None:
+            run.add(Measurement(operation="load", metrics={name: value}))
+        else:
+            run.add(Timings(operation="ingest", metrics={name: value}))
 
 
 def percentile_name(percent: str) -> str | None:

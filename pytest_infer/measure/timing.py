@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.scenario import Series
 from pytest_infer.child.sequential import LONG_CALL_NS
-from pytest_infer.results.schema import quantile_ranks
+from pytest_infer.results.measurement import quantile_ranks
 
 _BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01
@@ -104,9 +104,6 @@ class Timing:
     def quantiles_ms(self) -> list[float]:
         return quantiles_ms(self.latencies_ns)
 
-    def calls_slower_than(self, limit_ms: float) -> int:
-        return int((self.latencies_ns > limit_ms * 1e6).sum())
-
     def metrics(self) -> dict[str, float]:
         return {
             "qps": self._batch * self.calls / self.seconds,
@@ -167,5 +164,6 @@ def quantiles_ms(latencies_ns: Latencies) -> list[float]:
     return [float(f"{each_ns / 1e6:.5g}") for each_ns in np.sort(latencies_ns)[ranks]]
 
 
-def shapes_of(batches: Sequence[Arrays]) -> list[list[tuple[int, ...]]]:
-    return [[values.shape for values in inputs.values()] for inputs in batches]
+def shapes_of(batches: Sequence[Arrays]) -> list[list[list[int]]]:
+    """The shape of each input of each batch."""
+    return [[list(values.shape) for values in inputs.values()] for inputs in batches]

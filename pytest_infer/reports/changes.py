@@ -33,7 +33,7 @@ class Change:
 
     @property
     def is_score(self) -> bool:
-        return self.check.metric in self.case.result.better
+        return self.check.metric in self.case.result.scores
 
     @property
     def unit(self) -> str | None:
@@ -44,7 +44,7 @@ class Change:
     @property
     def higher_is_better(self) -> bool:
         if self.is_score:
-            return self.case.result.better[self.check.metric] == "higher"
+            return self.case.result.scores[self.check.metric].better == "higher"
         info = built_in(self.check.metric)
         return info is not None and info.better == "higher"
 
@@ -111,9 +111,9 @@ def is_shown(check: Check, result: Result) -> bool:
         return False
     if check.verdict != "ok":
         return True
-    if result.kind_of(check.metric) == "resource" and check.metric not in result.better:
+    if result.kind_of(check.metric) == "resource" and check.metric not in result.scores:
         return resources.moved(check)
-    if check.metric in result.better:
+    if check.metric in result.scores:
         if check.value is None or check.baseline is None:
             return check.change != 0
         return figure(check.value) != figure(check.baseline)
@@ -151,8 +151,8 @@ def allowed_change(check: Check, result: Result) -> float | None:
     """The worst change that passes, with the sign and in the unit of the check's own change."""
     if check.tolerance is None or check.tolerance < 0:
         return None
-    if check.metric in result.better:
-        return -check.tolerance if result.better[check.metric] == "higher" else check.tolerance
+    if check.metric in result.scores:
+        return -check.tolerance if result.scores[check.metric].better == "higher" else check.tolerance
     return tolerances.allowed_change(check.metric, check.tolerance)
 
 
@@ -164,7 +164,7 @@ def allowed(check: Check, result: Result) -> str:
 
 
 def _in_its_unit(change: float, check: Check, result: Result) -> str:
-    if check.metric in result.better:
+    if check.metric in result.scores:
         return signed(change)
     return f"{signed(change)} MB" if split_label(check.metric)[1] == resources.GROWTH else percent(change)
 

@@ -19,7 +19,7 @@ LEGEND = {
 
 def shown_metrics(results: Sequence[Result]) -> list[str]:
     """The columns in order: the main scores, timings, other scores, then any metric with a limit."""
-    scores = {name: None for result in results for name in result.better}
+    scores = {name: None for result in results for name in result.scores}
     timings = {name: None for result in results for name in _shown_timings(result)}
     limited = {check.metric: None for result in results for check in result.checks if _worth_a_column(check)}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]

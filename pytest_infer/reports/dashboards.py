@@ -87,9 +87,9 @@ def _named(results: Sequence[Result]) -> Iterator[tuple[str, Result]]:
 def _tracked(result: Result) -> Iterator[tuple[str, str, str]]:
     """Each metric that dashboards track, with its direction and its unit."""
     for metric in result.metrics:
-        if metric in result.better:
+        if metric in result.scores:
             info = built_in(metric)
-            yield metric, result.better[metric], "dB" if info and info.unit == "dB" else "score"
+            yield metric, result.scores[metric].better, "dB" if info and info.unit == "dB" else "score"
         elif not result.is_emulator_timing(metric) and (info := built_in(metric)) and info.tracked:
             yield metric, info.better, info.unit
 

@@ -115,13 +115,13 @@ def _renamed(runs: Sequence[Run], position: int) -> dict[str, str]:
 
 def _tracked(result: Result) -> Iterator[tuple[str, object]]:
     """Each speed and the leading scores, with their conditions."""
-    timed = () if result.source == "emulated" else result.benchmarks()
+    timed = () if result.source == "emulated" else result.benchmarks
     setup = (sorted(result.machine.items()), result.threads)
     metrics: dict[str, object] = {
         each.name(metric): (setup, each.timed_on) for each in timed for metric in each.speed_metrics
     }
     scores = [name for name in result.gated_scores if not result.is_emulator_timing(name)]
     for name in scores[:_SCORES_A_CASE]:
-        data = result.scored_on.get(name, {})
-        metrics[name] = (data.get("dataset_v1") or data.get("dataset"), data.get("samples"))
+        data = result.scores[name].on
+        metrics[name] = (data.dataset, data.samples)
     return iter(metrics.items())

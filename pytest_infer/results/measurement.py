@@ -1,4 +1,4 @@
-"""What measuring returns."""
+"""What one call such as `infer.benchmark()` measured: `Scores`, `Timings`, or a plain `Measurement`."""
 
 from __future__ import annotations
 
@@ -6,63 +6,185 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from pytest_infer.results.layers import Layer
 from pytest_infer.results.metrics import TOKEN_MEDIANS
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+METHODS = {
+    "load": 1,
+    "accuracy": 1,
+    "agreement": 2,
+    "record": 1,
+    "drop": 1,
+    "benchmark": 1,
+    "generate": 1,
+    "compare": 1,
+    "ingest": 1,
+}
+"""The present version of each operation's method. Raise one when an unchanged model would read otherwise."""
+FINGERPRINT = 2
+"""The present version of the hash of a dataset's samples."""
+
+IN_BURSTS = (
+    "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
+    "model's. Switch off any buffering in a proxy before the server"
+)
+"""What `RawTimings.in_bursts` means to a reader."""
+
+BatchShapes = Sequence[Sequence[int]]
+"""The shape of each input of one batch."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """The outcome of one call such as `infer.benchmark()`, with each metric under its plain name.
+    """The metrics of one operation under one label, each by its plain name.
 
-    `Result.add` stores it under its label, and `Result.measurement` reads it back:
-
-        result.add(Measurement(prefix="cold_", metrics={"qps": 90.0}))
-        assert result.metrics["cold_qps"] == result.measurement("cold_").metrics["qps"]
-
-    The other fields mean what those of the same name in `Result` do.
+    `Timings(operation="benchmark", label="cold", metrics={"qps": 90.0})` is `cold_qps` in a result.
     """
 
-    prefix: str = ""
-    """The label and an underscore, or nothing."""
+    operation: str
+    label: str = ""
+    method: int = 0
+    """The version of the operation's method that made it. By default, the present one."""
     metrics: Mapping[str, float] = field(default_factory=dict)
-    better: Mapping[str, str] = field(default_factory=dict)
-    scored_on: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    scored_by: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    differences: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    timed_on: str | None = None
-    timed_data: str | None = None
-    quantiles_ms: Sequence[float] = ()
-    token_quantiles_ms: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """The same for each series of a generation, such as "ttft"."""
-    model_sha256: str | None = None
-    layers: Sequence[Layer] = ()
-    fallbacks: Mapping[str, str] = field(default_factory=dict)
-    notes: Sequence[str] = ()
-    latencies_ns: NDArray[np.int64] | None = field(default=None, compare=False, repr=False)
-    """The time of each call. A result does not store these."""
-    token_series_ns: Mapping[str, NDArray[np.int64]] = field(default_factory=dict, compare=False, repr=False)
-    """The same for each series of a generation."""
-    texts: Sequence[str] = field(default=(), compare=False, repr=False)
-    """What was generated from each prompt. A result does not store these either."""
-    net_latencies_ns: Sequence[int] = field(default=(), compare=False, repr=False)
-    """Each call's time less waits for other processes, where calls are long enough to watch one by one."""
-    cpu_waits_ms: Mapping[str, float] = field(default_factory=dict, compare=False)
-    """How much of `load_ms` and `first_ms` was spent waiting for other processes. It is not stored either."""
+    notes: Sequence[str] = field(default=(), compare=False)
+    """What a reader should know about it. A result moves these to its own notes."""
+
+    def __post_init__(self) -> None:
+        if not self.method:
+            object.__setattr__(self, "method", METHODS[self.operation])
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.label}_" if self.label else ""
 
     def name(self, metric: str) -> str:
         """The metric's name in results, limits and messages."""
         return self.prefix + metric
 
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredOn:
+    """The data behind a score."""
+
+    dataset: str | None = None
+    """The fingerprint of the samples and their labels."""
+    fingerprint: int = FINGERPRINT
+    """The oldest version of the fingerprint that `dataset` may be."""
+    samples: int | None = None
+    """How many samples the score is over. A recorded metric has no count."""
+
+    def is_same(self, other: ScoredOn) -> bool:
+        return (self.dataset, self.samples) == (other.dataset, other.samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity:
+    """The model behind a score or a timing, by the digests of its files. Code has none."""
+
+    model: str | None = None
+    """The model as it ran, which a baseline keeps."""
+    source: str | None = None
+    """The user's own file, from which that was built."""
+    reference: str | None = None
+    """What `agreement()` compared it with by default, which a baseline keeps too."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    keep_float: Sequence[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rescored:
+    """What scoring again gave, which a baseline stores in place of the first pass."""
+
+    mean: float | None = None
+    """Over all of the candidate's passes, if its answers vary."""
+    baseline: float | None = None
+    """The value of the baseline's model on the candidate's data."""
+    right: str | None = None
+    """Which of those samples the baseline's model got right."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A metric that has a direction, with the data and the model behind it.
+
+    A baseline updates each score by itself, so the scores of one entry may come from different models.
+    """
+
+    value: float
+    better: str = "higher"
+    """"higher", "lower", or "neither" for one that no baseline compares."""
+    right: str | None = None
+    """Which samples were right, a bit each."""
+    on: ScoredOn = ScoredOn()
+    by: ModelIdentity = field(default_factory=ModelIdentity)
+    rescored: Rescored = Rescored()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Measurement):
+    """What `accuracy()`, `agreement()` or `record()` gave. `metrics` gets each score's value by itself."""
+
+    scores: Mapping[str, Score] = field(default_factory=dict)
+    differences: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For each output compared with a reference: its `metrics`, and `counts` of its values by their error.
+
+    A key of `counts` is the upper end of a decade, such as "0.001", or "0" for the values that are equal.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        values = {name: score.value for name, score in self.scores.items()}
+        object.__setattr__(self, "metrics", {**self.metrics, **values})
+
+    @property
+    def gated(self) -> dict[str, Score]:
+        """The scores that a baseline compares, by their names in a result."""
+        return {self.name(name): score for name, score in self.scores.items() if score.better != "neither"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RawTimings:
+    """The single times behind `Timings`. They serve the test's own checks, and no result stores them."""
+
+    series_ns: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    """The time of each call under "", or each value of a generation's series, such as "ttft"."""
+    net_latencies_ns: Sequence[int] = ()
+    """Each call's time less waits for other processes, where calls are long enough to watch one by one."""
+    cpu_waits_ms: Mapping[str, float] = field(default_factory=dict)
+    """How much of `load_ms` and `first_ms` was spent waiting for other processes."""
+    texts: Sequence[str] = ()
+    """What was generated from each prompt."""
+    queue_grows: bool = False
+    """True if queries arrived faster than they were answered."""
+    in_bursts: bool = False
+    """True if the time between tokens is that of a buffer that empties, and not the model's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings(Measurement):
+    """What `benchmark()` or `generate()` gave, or the timings in a log."""
+
+    timed_on: str | None = None
+    """Its inputs and load in words, such as "4x3x224x224, 2 streams". Only equal ones are compared."""
+    shapes: Sequence[BatchShapes] = field(default_factory=list)
+    """The shapes of each timed batch, or of one if all are alike."""
+    scenario: str | None = None
+    timed_data: str | None = None
+    """Where its inputs came from: "given", "random", or "COUNT:FINGERPRINT" of a dataset's samples."""
+    quantiles_ms: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For each series: the fastest value, then percentiles 1 to 100."""
+    history: Sequence[float] = field(default_factory=list)
+    """In a baseline: the `rate_metric` of recent passing runs."""
+    raw: RawTimings = field(default_factory=RawTimings, compare=False, repr=False)
+
     @property
     def speed_metrics(self) -> list[str]:
         """The metrics that stand for its speed. Some tools' logs give a mean time and no throughput."""
-        timed = self.metrics.keys() - self.better.keys()
-        of_calls = [name for name in ("qps", "mean_ms") if name in timed]
-        return of_calls[:1] + [name for name in TOKEN_MEDIANS if name in timed]
+        of_calls = [name for name in ("qps", "mean_ms") if name in self.metrics]
+        return of_calls[:1] + [name for name in TOKEN_MEDIANS if name in self.metrics]
 
     @property
     def speed_metric(self) -> str | None:
@@ -75,10 +197,15 @@ class Measurement:
 
     def calls_slower_than(self, limit_ms: float) -> int | None:
         """The exact count where each call's time is at hand, else the fewest that the quantiles allow."""
-        if self.latencies_ns is not None:
-            return int((self.latencies_ns > limit_ms * 1e6).sum())
-        calls = int(self.metrics.get("calls", 0))
-        if not (self.quantiles_ms and calls):
+        if (latencies_ns := self.raw.series_ns.get("")) is not None:
+            return int((latencies_ns > limit_ms * 1e6).sum())
+        calls, quantiles_ms = int(self.metrics.get("calls", 0)), self.quantiles_ms.get("")
+        if not (quantiles_ms and calls):
             return None
-        above = sum(quantile_ms > limit_ms for quantile_ms in self.quantiles_ms)
-        return max(0, above - 1) * calls // max(1, len(self.quantiles_ms) - 1)
+        above = sum(quantile_ms > limit_ms for quantile_ms in quantiles_ms)
+        return max(0, above - 1) * calls // max(1, len(quantiles_ms) - 1)
+
+
+def quantile_ranks(calls: int) -> list[int]:
+    """Where each of `Timings.quantiles_ms` stands among this many sorted latencies."""
+    return [max(1, -(-percent * calls // 100)) - 1 for percent in range(101)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 from pytest_infer.errors import InputError
-from pytest_infer.results import journal
+from pytest_infer.results import journal, migrate
 from pytest_infer.results.run import Origin, Run
 from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
@@ -117,7 +117,7 @@ def _run(document: Any, path: Path) -> Run:
     if problem := _mismatch(machine, dict[str, str]) or _mismatch(rows, list[dict[str, Any]]):
         raise InputError(f"{path} is damaged: its machine or its results are malformed ({problem}). {_FIX}")
     results = [
-        _result({"machine": machine, **row}, f"{path} is damaged: result {number}")
+        _result({"machine": machine, **row}, schema, f"{path} is damaged: result {number}")
         for number, row in enumerate(rows, 1)
     ]
     for key, expected in _OPTIONAL_TYPES.items():
@@ -125,7 +125,7 @@ def _run(document: Any, path: Path) -> Run:
             raise InputError(f"{path} is damaged: it has a wrong {key!r} ({problem}). {_FIX}")
     missing, skipped = (
         [
-            _result({"machine": machine, **row}, f"{path} is damaged: {key} entry {number}")
+            _result({"machine": machine, **row}, schema, f"{path} is damaged: {key} entry {number}")
             for number, row in enumerate(document.get(key, ()), 1)
         ]
         for key in ("missing", "skipped")
@@ -142,14 +142,14 @@ def _run(document: Any, path: Path) -> Run:
     )
 
 
-def _result(row: dict[str, Any], subject: str) -> Result:
+def _result(row: dict[str, Any], schema: int, subject: str) -> Result:
     for name, value in {"id": None, **row}.items():
         # Unknown fields pass, because a later release may add some under the same schema number.
         if problem := _mismatch(value, _field_types().get(name, Any)):
             raise InputError(f"{subject} has a wrong {name!r} ({problem}). {_FIX}")
     # The result is built from the row, because msgspec's converted copy has floats in place of ints.
-    result = Result.from_json(row)
-    if not _has_usable_metrics(result):
+    has_values = row.get("better", {}).keys() <= row.get("metrics", {}).keys()
+    if not has_values or not _has_usable_timings(result := Result.from_json(migrate.upgraded(row, schema))):
         raise InputError(f"{subject} has a wrong 'metrics' (one is missing or out of range). {_FIX}")
     return result
 
@@ -167,7 +167,7 @@ def _mismatch(value: object, expected: Any) -> str | None:
 
 @functools.cache
 def _field_types() -> dict[str, Any]:
-    """The type of each field of Result, narrowed where the annotation allows values that are not valid.
+    """The type of each key of a result, narrowed where an annotation allows values that are not valid.
 
     Result cannot carry these constraints itself, because the child process imports it without msgspec.
     """
@@ -175,16 +175,31 @@ def _field_types() -> dict[str, Any]:
 
     count: Any = Annotated[int, Meta(gt=0)]
     positive: Any = Annotated[float, Meta(gt=0)]
-    scored_on: Any = defstruct("ScoredOn", [("samples", count, 1), ("right", str, "")])
+    scored_on: Any = defstruct("ScoredOn", [("dataset", str, ""), ("samples", count, 1), ("right", str, "")])
     difference: Any = defstruct("Difference", [("metrics", dict[str, float]), ("counts", dict[str, count])])
     digest: Any = Annotated[str, Meta(pattern=rf"\A{SHA256.pattern}\Z")] | None
     digests = [(role, digest, None) for role in ("model", "source", "reference")]
-    scored_by: Any = defstruct("ScoredBy", [*digests, ("options", dict[str, Any], {})])
+    scored_by: Any = defstruct(
+        "ScoredBy", [*digests, ("options", dict[str, Any], {}), ("keep_float", list[str], [])]
+    )
     rescored: Any = defstruct(
         "Rescored", [("mean", float, 0.0), ("baseline", float, 0.0), ("right", str, "")]
     )
+    size: Any = Annotated[int, Meta(ge=0)]
+    listed: Any = defstruct(
+        "Listed",
+        [
+            *(("kind", str), ("operation", str), ("method", count), ("label", str, "")),
+            *((key, list[str], []) for key in ("metrics", "outputs", "series")),
+            *(("shapes", list[list[list[size]]], []), ("scenario", str, ""), ("fingerprint", count, 1)),
+        ],
+    )
     annotations = get_type_hints(Result)
     return {field.name: annotations[field.name] for field in fields(Result)} | {
+        "measurements": list[listed],
+        "metrics": dict[str, float],
+        **dict.fromkeys(("better", "timed_on", "timed_data"), dict[str, str]),
+        "quantiles_ms": dict[str, list[float]],
         "scored_by": dict[str, scored_by],
         "rescored": dict[str, rescored],
         # A result whose outcome is "Passed" would silently drop out of a baseline.
@@ -209,9 +224,9 @@ def _int(text: str) -> int:
     return int(text)
 
 
-def _has_usable_metrics(result: Result) -> bool:
-    timings = ((each.metrics, each.rate_metric) for each in map(result.measurement, result.timed_on))
-    return result.better.keys() <= result.metrics.keys() and all(
+def _has_usable_timings(result: Result) -> bool:
+    timed = ((each.metrics, each.rate_metric) for each in result.comparable_timings.values())
+    return all(
         each.get(rate, 0) > 0 and each.get("p99_ms", 1) > 0 and 0 <= each.get("cpu_wait", 0) < 1
-        for each, rate in timings
+        for each, rate in timed
     )

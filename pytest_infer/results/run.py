@@ -23,10 +23,11 @@ class Origin:
 
     @property
     def short_commit(self) -> str:
-        return f"{(self.commit or ''):.7}" + "+" * self.edited
+        return f"{(self.commit or ''):.7}" + ("+" if self.edited else "")
 
     def __str__(self) -> str:
-        place = f" on commit {self.commit:.7}" + ", with edits" * self.edited if self.commit else ""
+        edits = ", with edits" if self.edited else ""
+        place = f" on commit {self.commit:.7}{edits}" if self.commit else ""
         return f"Run at {(self.time or '')[:16].replace('T', ' ')} UTC{place}"
 
 

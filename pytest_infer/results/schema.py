@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from pytest_infer.results import json_keys
+from pytest_infer.results.by_label import Measurements
+from pytest_infer.results.json_keys import known_fields
 from pytest_infer.results.layers import Layer
-from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.metrics import info_of, split_label
+from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, Scores, Timings
+from pytest_infer.results.metrics import info_of
 
-SCHEMA = 1
+SCHEMA = 2
 
-_T = TypeVar("_T")
 Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusive", "unjudged"]
 Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -39,7 +42,7 @@ class Check:
     tolerance: float | None = None
     pairs: int | None = None
     calls: int | None = None
-    """For a paired check of the tail: how many of today's calls were looked at for stalls."""
+    """For a paired check of the tail: how many of the candidate's calls were looked at for stalls."""
     unchanged: bool | None = None
     """True if both sides are known to have the same model, options and runtime, so that a change is noise."""
     passing: str | None = None
@@ -82,41 +85,14 @@ class Result:
     source_sha256: str | None = None
     """The digest of the user's own file, from which that was built."""
     recipe: int | None = None
-    """The revision of the recipes that derived its precision. The first release did not record one."""
+    """The revision of the recipes that derived its precision."""
     supersedes: bool | None = None
-    """True if its values are not of the same kind as the baseline's, so that saving replaces that entry."""
+    """True if another method or recipe made the baseline's entry, so that saving replaces that entry."""
     runtime: dict[str, str] = field(default_factory=dict)
-    metrics: dict[str, float] = field(default_factory=dict)
-    better: dict[str, str] = field(default_factory=dict)
-    """For each score, as opposed to a timing or a count: "higher", "lower" or "neither"."""
-    scored_on: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each score: the `dataset`'s fingerprint, the count of `samples`, and which were `right`."""
-    scored_by: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each score: the digests of the kept `model`, its `source` and any `reference`, and the `options`.
-
-    A baseline updates each score by itself, so its scores may come from different models.
-    """
-    rescored: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For a score that was taken again: the `mean` of today's passes, or what the baseline's model gave.
-
-    That is its `baseline` value on today's data, and which samples it got `right`.
-    """
-    timed_on: dict[str, str] = field(default_factory=dict)
-    """For each benchmark, by the prefix of its metrics: the shapes of its inputs."""
-    timed_data: dict[str, str] = field(default_factory=dict)
-    """For each benchmark, its inputs: "given", "random", or "COUNT:FINGERPRINT" of samples."""
-    history: dict[str, list[float]] = field(default_factory=dict)
-    """In a baseline: the QPS of recent passing runs."""
+    measurements: Measurements = field(default_factory=Measurements)
     fallbacks: dict[str, str] = field(default_factory=dict)
     """The layers that run on another device, each with the reason."""
     layers: list[Layer] = field(default_factory=list)
-    quantiles_ms: dict[str, list[float]] = field(default_factory=dict)
-    """For each benchmark, by the prefix of its metrics: the fastest call, then percentiles 1 to 100."""
-    differences: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """For each output compared with a reference: its `metrics`, and `counts` of its values by their error.
-
-    A key of `counts` is the upper end of a decade, such as "0.001", or "0" for the values that are equal.
-    """
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     message: str | None = None
@@ -143,14 +119,49 @@ class Result:
         return any(label.partition("=")[0] == key for label in self.swept)
 
     @property
+    def metrics(self) -> Mapping[str, float]:
+        """Every value, by its name with its label."""
+        return self.measurements.metrics
+
+    @property
+    def scores(self) -> Mapping[str, Score]:
+        """The metrics that have a direction, by their names with their labels."""
+        return self.measurements.scores
+
+    @property
+    def timings(self) -> Mapping[str, Timings]:
+        """By label."""
+        return self.measurements.timings
+
+    @property
+    def comparable_timings(self) -> dict[str, Timings]:
+        """The timings whose conditions are known, by label. An emulator's have none."""
+        return {label: each for label, each in self.timings.items() if each.timed_on is not None}
+
+    @property
     def gated_scores(self) -> list[str]:
-        """The scores that have a direction, which are compared with a baseline."""
-        return [name for name, better in self.better.items() if better != "neither"]
+        """The scores that are compared with a baseline."""
+        return [name for name, score in self.scores.items() if score.better != "neither"]
+
+    @property
+    def benchmarks(self) -> list[Timings]:
+        """The timings that have a speed."""
+        return [each for each in self.timings.values() if each.speed_metric]
+
+    @property
+    def differences(self) -> dict[str, Mapping[str, Any]]:
+        """As in `Scores`, by each output's name with its label."""
+        scored = (each for each in self.measurements if isinstance(each, Scores))
+        return {each.name(output): found for each in scored for output, found in each.differences.items()}
+
+    @property
+    def timed_model(self) -> ModelIdentity:
+        return ModelIdentity(model=self.model_sha256, source=self.source_sha256, options=self.options)
 
     @property
     def has_incomplete_estimate(self) -> bool:
-        """True if its timings leave out layers on the CPU. Kneron's were released as the NPU's alone."""
-        return self.source == "estimated" and bool(self.fallbacks) and self.backend != "kneron"
+        """True if its timings leave out layers on the CPU."""
+        return self.source == "estimated" and bool(self.fallbacks)
 
     @property
     def failure_text(self) -> str:
@@ -160,16 +171,25 @@ class Result:
     @property
     def kept_models(self) -> set[str]:
         """The digests of the models that a baseline keeps for this entry."""
-        scored = (each.get(role) for each in self.scored_by.values() for role in ("model", "reference"))
+        scored = (sha256 for each in self.scores.values() for sha256 in (each.by.model, each.by.reference))
         return {sha256 for sha256 in (self.model_sha256, *scored) if sha256}
+
+    def quantiles_of(self, prefix: str) -> Sequence[float]:
+        """The quantiles behind the percentiles whose names start with this, such as "cold_" or "ttft_"."""
+        for timings in self.timings.values():
+            for series, quantiles_ms in timings.quantiles_ms.items():
+                if json_keys.series_key(timings.prefix, series) == prefix:
+                    return quantiles_ms
+        return ()
 
     def kind_of(self, metric: str) -> str:
         """Whether a metric is a "score", "timing", "resource" or "count".
 
         What `accuracy()` gives is a score whatever its name. A recorded metric goes by its name.
         """
-        info = None if "samples" in self.scored_on.get(metric, ()) else info_of(metric)
-        if metric in self.better and (info is None or info.kind == "count"):
+        score = self.scores.get(metric)
+        info = None if score and score.on.samples else info_of(metric)
+        if score and (info is None or info.kind == "count"):
             return "score"
         return info.kind if info else "timing"
 
@@ -177,90 +197,39 @@ class Result:
         """True for an emulated row's timings and resources, which say nothing about the device."""
         if self.source != "emulated":
             return False
-        if metric in self.better:
+        if metric in self.scores:
             return self.kind_of(metric) == "timing"
         return (info := info_of(metric)) is None or info.depends_on_device
 
     def add(self, measured: Measurement) -> None:
-        """Stores a measurement, with its label before each metric's name."""
-        prefix = measured.prefix
-        self.metrics |= _labelled(prefix, measured.metrics)
-        self.better |= _labelled(prefix, measured.better)
-        self.scored_on |= {prefix + name: dict(data) for name, data in measured.scored_on.items()}
-        self.scored_by |= {prefix + name: dict(data) for name, data in measured.scored_by.items()}
-        self.differences |= {prefix + name: dict(data) for name, data in measured.differences.items()}
-        if measured.timed_on is not None:
-            self.timed_on[prefix] = measured.timed_on
-        if measured.timed_data is not None:
-            self.timed_data[prefix] = measured.timed_data
-        if measured.quantiles_ms:
-            self.quantiles_ms[prefix] = list(measured.quantiles_ms)
-        for series, quantiles_ms in measured.token_quantiles_ms.items():
-            self.quantiles_ms[f"{prefix}{series}_"] = list(quantiles_ms)
-        self.model_sha256 = measured.model_sha256 or self.model_sha256
-        self.layers = list(measured.layers) or self.layers
-        self.fallbacks |= measured.fallbacks
+        self.measurements = self.measurements.plus(measured)
         self.note(*measured.notes)
-
-    def measurement(self, prefix: str = "") -> Measurement:
-        """Everything stored under a label's prefix, without that prefix."""
-        return Measurement(
-            prefix=prefix,
-            metrics=_unlabelled(prefix, self.metrics),
-            better=_unlabelled(prefix, self.better),
-            scored_on=_unlabelled(prefix, self.scored_on),
-            differences=_unlabelled(prefix, self.differences),
-            scored_by=_unlabelled(prefix, self.scored_by),
-            timed_on=self.timed_on.get(prefix),
-            timed_data=self.timed_data.get(prefix),
-            quantiles_ms=self.quantiles_ms.get(prefix, ()),
-            model_sha256=self.model_sha256,
-            layers=self.layers,
-            fallbacks=self.fallbacks,
-        )
-
-    def benchmarks(self) -> list[Measurement]:
-        """A measurement for each label that has a speed."""
-        names = (split_label(name) for name in self.metrics if name not in self.better)
-        # Beside `ttft_ms`, a log's `ttft_mean_ms` is no benchmark with the label "ttft".
-        prefixes = dict.fromkeys(
-            prefix
-            for prefix, metric in names
-            if metric in ("qps", "ttft_ms") or (metric == "mean_ms" and prefix + "ms" not in self.metrics)
-        )
-        return [self.measurement(prefix) for prefix in prefixes]
 
     def note(self, *notes: str) -> None:
         self.notes.extend(note for note in dict.fromkeys(notes) if note not in self.notes)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        for key in ("checks", "layers"):
-            data[key] = [{k: v for k, v in row.items() if v is not None} for row in data[key]]
-        return {key: value for key, value in data.items() if key in _ALWAYS or value not in (None, {}, [])}
+        data: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if name == "measurements":
+                data |= json_keys.write(value)
+            elif name in ("checks", "layers"):
+                data[name] = [{k: v for k, v in vars(row).items() if v is not None} for row in value]
+            else:
+                data[name] = value
+        return deepcopy(
+            {k: value for k, value in data.items() if k in _ALWAYS or value not in (None, {}, [])}
+        )
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Result:
-        checks = [Check(**_known(Check, check)) for check in data.get("checks", [])]
-        layers = [Layer(**_known(Layer, layer)) for layer in data.get("layers", [])]
-        return cls(**{**_known(cls, data), "checks": checks, "layers": layers})
+        """The reverse of `to_json`. A file's rows go through `migrate.upgraded` first."""
+        parts: dict[str, Any] = {
+            "checks": [Check(**known_fields(Check, check)) for check in data.get("checks", [])],
+            "layers": [Layer(**known_fields(Layer, layer)) for layer in data.get("layers", [])],
+            "measurements": json_keys.read(data),
+        }
+        return cls(**known_fields(cls, data) | parts)
 
 
 _ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")
-
-
-def _labelled(prefix: str, values: Mapping[str, _T]) -> dict[str, _T]:
-    return {prefix + name: value for name, value in values.items()}
-
-
-def _unlabelled(prefix: str, values: Mapping[str, _T]) -> dict[str, _T]:
-    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
-
-
-def _known(kind: type, data: Mapping[str, Any]) -> dict[str, Any]:
-    return {item.name: data[item.name] for item in fields(kind) if item.name in data}
-
-
-def quantile_ranks(calls: int) -> list[int]:
-    """Where each of `Result.quantiles_ms` stands among this many sorted latencies."""
-    return [max(1, -(-percent * calls // 100)) - 1 for percent in range(101)]

@@ -206,6 +206,11 @@ class Settings:
     """True in the pytest of another revision, which runs on the devices that the candidate's has leased."""
 
     @property
+    def is_compared(self) -> bool:
+        """True if the run has a baseline of any form."""
+        return bool(self.baseline or self.against)
+
+    @property
     def saves_to_baseline(self) -> bool:
         """True if the baseline that judges this run is the one being saved."""
         if self.baseline is None or self.save_baseline is None:

@@ -1,4 +1,4 @@
-"""Matches today's results with saved ones, for a baseline and for the `compare` command alike."""
+"""Matches the candidate's results with saved ones, for a baseline and for the `compare` command alike."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pytest_infer.results import migrate
 from pytest_infer.results.schema import Check, Result
-from pytest_infer.verdicts.stored import unjudged
+from pytest_infer.verdicts.stored import new, unjudged
 
 
 @dataclass(frozen=True)
@@ -20,22 +21,18 @@ class Match:
 
     def without_entry(self, metric: str) -> Check:
         """The check on a metric of a case that has no entry."""
-        return (
-            unjudged(metric, self.reason)
-            if self.reason
-            else Check(metric=metric, kind="stored", verdict="new")
-        )
+        return unjudged(metric, self.reason) if self.reason else new(metric)
 
 
 def match_of(result: Result, entry: Result) -> Match:
-    """Only like is compared with like, so an emulated row never meets a measured one."""
+    """Matches a result with an entry, if like can be compared with like: emulated never meets measured."""
     if result.source != entry.source:
         return Match(reason=f"this row is {result.source}, and the baseline's is {entry.source}")
-    if entry.outcome == "failed" and not (entry.gated_scores or entry.benchmarks()):
+    if entry.outcome == "failed" and not (entry.gated_scores or entry.benchmarks):
         return Match(
             reason="this case failed in the report that is the baseline, before it measured anything"
         )
-    return Match(entry)
+    return Match(migrate.in_terms_of(entry, result.machine))
 
 
 class Entries:
@@ -82,11 +79,8 @@ class Entries:
 def unmeasured(result: Result, entry: Result) -> list[Check]:
     """A check for each score and benchmark that only the entry has, so that none drops out in silence."""
     scores = [name for name in entry.gated_scores if name not in result.metrics]
-    speeds = [
-        each.name(str(each.speed_metric))
-        for each in entry.benchmarks()
-        if not result.measurement(each.prefix).speed_metric
-    ]
+    timed = {each.label for each in result.benchmarks}
+    speeds = [each.name(str(each.speed_metric)) for each in entry.benchmarks if each.label not in timed]
     return [
         unjudged(name, f"the baseline has {name}, and this run did not measure it")
         for name in scores + speeds

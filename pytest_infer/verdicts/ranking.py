@@ -82,7 +82,7 @@ def value_of(result: Result, metric: str) -> float | None:
     if metric in result.metrics:
         return result.metrics[metric]
     prefix, percent = percentile_of(metric) or ("", math.nan)
-    quantiles_ms = result.quantiles_ms.get(prefix, ())
+    quantiles_ms = result.quantiles_of(prefix)
     return quantiles_ms[int(percent)] if percent.is_integer() and len(quantiles_ms) == 101 else None
 
 
@@ -94,10 +94,7 @@ def _configuration(result: Result) -> object:
 
 def _speed_of(result: Result) -> str | None:
     names = (
-        each.name(metric)
-        for each in result.benchmarks()[:1]
-        for metric, _ in _SPEEDS
-        if metric in each.metrics
+        each.name(metric) for each in result.benchmarks[:1] for metric, _ in _SPEEDS if metric in each.metrics
     )
     return next(names, None)
 
@@ -111,7 +108,7 @@ def _candidate(result: Result, speed: str, alike: Sequence[Result], limits: Sequ
     for given in limits:
         limit = given.for_metrics({name for each in alike for name in each.metrics})
         found = [value] if (value := value_of(result, limit.metric)) is not None else []
-        lenders = [] if found else [each for each in alike if limit.metric in each.better]
+        lenders = [] if found else [each for each in alike if limit.metric in each.scores]
         found += [each.metrics[limit.metric] for each in lenders]
         exclusions += [
             f"{each.id}, which measured its {limit.metric}, failed"

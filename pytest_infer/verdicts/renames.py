@@ -37,7 +37,7 @@ class Family:
 
 @dataclass(frozen=True)
 class Named:
-    """A case of today's run, or an entry, by what collection knows of it."""
+    """A case of the candidate's run, or an entry, by what collection knows of it."""
 
     test: str
     model: str | None
@@ -72,7 +72,7 @@ class Named:
 
 @dataclass(frozen=True)
 class Rename:
-    """The entry that stands for one of today's cases."""
+    """The entry that stands for one of the candidate's cases."""
 
     test: str
     by_name: bool
@@ -90,15 +90,17 @@ def find(
     renames = _across_sweeps(cases, entries)
     taken = {rename.test for rename in renames.values()}
     saved = _by_family(entry for entry in entries if entry.test not in taken)
-    today = _by_family(_with_models((case for case in cases if case.test not in renames), saved))
-    new = {family: members for family, members in today.items() if family not in saved}
-    gone = {family: members for family, members in saved.items() if family not in today and is_gone(family)}
-    matches = {family: (family, True) for family in today if family in saved} | _clear_matches(new, gone)
+    candidate = _by_family(_with_models((case for case in cases if case.test not in renames), saved))
+    new = {family: members for family, members in candidate.items() if family not in saved}
+    gone = {
+        family: members for family, members in saved.items() if family not in candidate and is_gone(family)
+    }
+    matches = {family: (family, True) for family in candidate if family in saved} | _clear_matches(new, gone)
     for family, (old, by_name) in matches.items():
-        batches = {case.batch for case in today[family]}
+        batches = {case.batch for case in candidate[family]}
         unused = [entry for entry in saved[old] if entry.batch not in batches]
         own_ids = {entry.test for entry in saved[old]}
-        for case in (case for case in today[family] if case.test not in own_ids):
+        for case in (case for case in candidate[family] if case.test not in own_ids):
             same = [entry for entry in saved[old] if entry.batch == case.batch]
             nearest = sorted(
                 unused, key=lambda entry: (abs((entry.batch or 0) - (case.batch or 0)), entry.test)
@@ -110,8 +112,8 @@ def find(
 
 def _across_sweeps(cases: Sequence[Named], entries: Sequence[Named]) -> dict[str, Rename]:
     """An id names threads or an option only while they have several values, so one case can have two ids."""
-    saved, todays_ids = {entry.test: entry for entry in entries}, {case.test for case in cases}
-    free = {entry.unswept: entry for entry in entries if entry.test not in todays_ids}
+    saved, candidate_ids = {entry.test: entry for entry in entries}, {case.test for case in cases}
+    free = {entry.unswept: entry for entry in entries if entry.test not in candidate_ids}
     # A run that a flag narrows to one value has the same id whichever value that is.
     unmatched = [case for case in cases if case.test not in saved or saved[case.test].unswept != case.unswept]
     found = {case.test: entry for case in unmatched if (entry := free.pop(case.unswept, None))}

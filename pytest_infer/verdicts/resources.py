@@ -6,10 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import split_label
 from pytest_infer.results.schema import Check, Result, Verdict
-from pytest_infer.verdicts.differences import like
 from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
 from pytest_infer.wording import figure, percent, signed
 
@@ -43,30 +42,29 @@ _ADVISED_ROOM = 1.2
 
 
 def checks(
-    loads: Sequence[Measurement],
-    today: Result,
+    loads: Sequence[Timings],
+    candidate: Result,
     saved: Result,
     tolerances: Tolerances,
     *,
     other_inputs_mb: float | None = None,
 ) -> list[Check]:
-    """Noise only adds to a resource, so each is judged by the best of these loads.
+    """Judges each resource by the best of these loads, since noise only adds to one.
 
-    `other_inputs_mb` is the size of today's timed inputs, if they come from other data than the baseline's.
+    `other_inputs_mb` is the size of the timed inputs, if they come from other data than the baseline's.
     """
-    before = saved.measurement(loads[0].prefix)
-    if (today.batch, today.threads) != (saved.batch, saved.threads):
+    before = saved.timings.get(loads[0].label)
+    if before is None or (candidate.batch, candidate.threads) != (saved.batch, saved.threads):
         return []
-    same_machine = today.machine == like(today.machine, saved.machine)
+    same_machine = candidate.machine == saved.machine
     comparable = {PEAK: True, GROWTH: True, "load_ms": same_machine}
     # Another GPU makes a runtime choose other kernels, whose scratch memory can be of any size.
-    comparable["peak_device_mb"] = today.machine.get("device") == saved.machine.get("device")
+    comparable["peak_device_mb"] = candidate.machine.get("device") == saved.machine.get("device")
     comparable["first_ms"] = same_machine and other_inputs_mb is None
     found = []
     for metric, allowance in _ALLOWANCES.items():
         name = loads[0].name(metric)
-        theirs = metric in before.metrics and metric not in before.better
-        if not (comparable[metric] and theirs) or name in today.better:
+        if not (comparable[metric] and metric in before.metrics):
             continue
         share = allowance.share if same_machine or metric != PEAK else _OTHER_MACHINE_SHARE
         each = []
@@ -81,11 +79,11 @@ def checks(
     return found
 
 
-def model_size(today: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
-    """A larger file fails only if the marker gives `model_mb` a tolerance. Reports show it either way."""
-    if any("model_mb" not in each.metrics or "model_mb" in each.better for each in (today, saved)):
+def model_size(candidate: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
+    """Checks the model's size. A larger file fails only if the marker gives `model_mb` a tolerance."""
+    if any("model_mb" not in each.metrics or "model_mb" in each.scores for each in (candidate, saved)):
         return []
-    value, baseline = today.metrics["model_mb"], saved.metrics["model_mb"]
+    value, baseline = candidate.metrics["model_mb"], saved.metrics["model_mb"]
     own = tolerances.by_metric.get("model_mb")
     return [_check("model_mb", value, baseline, own.of(baseline) if own else None, "the model's files", 1)]
 
@@ -102,15 +100,15 @@ def calls_in(metrics: Mapping[str, float]) -> float:
     return max(1, metrics.get("calls") or metrics.get("requests", 0) + metrics.get("token_gaps", 0))
 
 
-def _like_for_like(metric: str, load: Measurement, saved: Mapping[str, float]) -> tuple[float, float, float]:
-    """Today's value, the baseline's and the floor, without what depends on the length or luck of a run."""
+def _like_for_like(metric: str, load: Timings, saved: Mapping[str, float]) -> tuple[float, float, float]:
+    """Both sides' values and the floor, without what depends on the length or luck of a run."""
     value, baseline, floor = load.metrics[metric], saved[metric], _ALLOWANCES[metric].floor
     if metric == PEAK:
         return value - load.metrics.get(GROWTH, 0), baseline - saved.get(GROWTH, 0), floor
     if metric == GROWTH:
         calls = calls_in(load.metrics)
         return value, baseline * calls / calls_in(saved), floor + _HARMLESS_MB_PER_CALL * calls
-    return value - load.cpu_waits_ms.get(metric, 0), baseline, floor
+    return value - load.raw.cpu_waits_ms.get(metric, 0), baseline, floor
 
 
 def _check(

@@ -1,4 +1,4 @@
-"""Compares today's accuracy, and other scores, with a baseline's."""
+"""Compares the candidate's accuracy, and other scores, with a baseline's."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import base64
 import math
 import statistics
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from pytest_infer.errors import InputError
+from pytest_infer.results.measurement import Score, ScoredOn, Scores
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
-from pytest_infer.verdicts.differences import differences, like
+from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.paired.intervals import student_t
 from pytest_infer.verdicts.stored import unjudged
 from pytest_infer.verdicts.tolerances import Tolerances, flag_advice, marker_advice, rounded_up_percent
@@ -51,80 +51,47 @@ def unpack(text: str, count: int) -> list[bool]:
     return [bit == "1" for bit in f"{int.from_bytes(data, 'big'):0{size * 8}b}"[:count]]
 
 
-@dataclass(frozen=True)
-class Score:
-    """One side's value of a score."""
-
-    value: float
-    samples: int | None = None
-    """How many samples it is over. A recorded metric has no count."""
-    right: str | None = None
-    """Which samples were right, from `pack`."""
-
-    @classmethod
-    def of(cls, result: Result, metric: str) -> Score:
-        data = data_behind(result, metric)
-        return cls(result.metrics[metric], data.get("samples"), data.get("right"))
-
-    def among(self, positions: Sequence[int]) -> Score:
-        """The share that was right of the samples at these positions."""
-        assert self.right
-        assert self.samples
-        every = unpack(self.right, self.samples)
-        right = [every[position] for position in positions]
-        return Score(sum(right) / len(right), len(right), pack(right))
+def among(score: Score, positions: Sequence[int]) -> Score:
+    """The share that was right of the samples at these positions."""
+    assert score.right
+    assert score.on.samples
+    every = unpack(score.right, score.on.samples)
+    right = [every[position] for position in positions]
+    return replace(score, value=sum(right) / len(right), right=pack(right), on=ScoredOn(samples=len(right)))
 
 
-def data_behind(result: Result, metric: str) -> Mapping[str, Any]:
-    return result.scored_on.get(_stored_as(result, metric), {})
-
-
-def model_behind(result: Result, metric: str) -> Mapping[str, Any]:
-    """As `Result.scored_by`. Where a score's own model was not kept, the timed one stands in for it."""
-    timed = {"model": result.model_sha256, "options": result.options} if result.model_sha256 else {}
-    return result.scored_by.get(metric) or timed
-
-
-def _stored_as(result: Result, metric: str) -> str:
-    """Older baselines have `sqnr_db` and name only the data behind the cosine of the same pass."""
-    prefix, plain = split_label(metric)
-    return prefix + "cosine" if plain == "sqnr_db" and metric not in result.scored_on else metric
-
-
-def same_data(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    """`dataset_v1` is the fingerprint as older baselines have it."""
-    if ours.get("samples") != theirs.get("samples"):
-        return False
-    if ours.get("dataset") == theirs.get("dataset"):
-        return True
-    sides = ((ours, theirs), (theirs, ours))
-    return any("dataset_v1" in new and new["dataset_v1"] == old.get("dataset") for new, old in sides)
-
-
-def check_stored(metric: str, today: Result, saved: Result, tolerances: Tolerances) -> Check:
-    """Compares two stored values, where nothing can be scored again."""
-    if metric not in saved.metrics:
-        return Check(metric=metric, kind="stored", verdict="new")
-    if today.is_emulator_timing(metric):
+def check_stored(
+    metric: str, candidate: Result, saved: Result, theirs: Score, tolerances: Tolerances, *, same_data: bool
+) -> Check:
+    """Compares a score with a stored one, where nothing can be scored again."""
+    ours = candidate.scores[metric]
+    if candidate.is_emulator_timing(metric):
         return unjudged(metric, "checks on timings need the real device")
-    if not same_data(data_behind(today, metric), data_behind(saved, metric)):
-        return unjudged(metric, other_data(metric, today, saved))
-    machines = (
-        today.machine and saved.machine and differences(today.machine, like(today.machine, saved.machine))
-    )
-    if machines and today.kind_of(metric) == "timing":
+    if not same_data:
+        return unjudged(metric, other_data(ours, theirs))
+    machines = candidate.machine and saved.machine and differences(candidate.machine, saved.machine)
+    if machines and candidate.kind_of(metric) == "timing":
         return unjudged(metric, f"not compared: the baseline was measured under other conditions: {machines}")
-    return check(metric, today, saved, Score.of(today, metric), Score.of(saved, metric), tolerances)
+    return check(metric, candidate, saved, ours, theirs, tolerances)
 
 
-def other_data(metric: str, today: Result, saved: Result) -> str:
-    changed = differences(data_behind(today, metric), data_behind(saved, metric), ("dataset", "samples"))
+def saved_score(entry: Result, metric: str) -> Score | None:
+    """An entry's value of a score, or None if it has no such metric."""
+    if metric in entry.scores or (holder := entry.measurements.holder_of(metric)) is None:
+        return entry.scores.get(metric)
+    # A metric that had no direction then was still taken on the data and the model of the scores beside it.
+    beside = next(iter(holder.scores.values()), None) if isinstance(holder, Scores) else None
+    return replace(beside or Score(value=0), value=entry.metrics[metric], right=None)
+
+
+def other_data(ours: Score, theirs: Score) -> str:
+    changed = differences(vars(ours.on), vars(theirs.on), ("dataset", "samples"))
     return f"scores are not compared, since the data is not the baseline's: {changed}"
 
 
 def check(
     metric: str,
-    today: Result,
+    candidate: Result,
     saved: Result,
     ours: Score,
     theirs: Score,
@@ -136,10 +103,10 @@ def check(
 ) -> Check:
     """Judges two scores on the same data.
 
-    `repeats` are all of today's values, if the model's answers vary. `basis` says where `theirs` is from,
+    `repeats` are all of the candidate's values, if its answers vary. `basis` says where `theirs` is from,
     if it is not the stored value.
     """
-    rule = _Rule(metric, today, ours.samples, tolerances)
+    rule = _Rule(metric, candidate, ours.on.samples, tolerances)
     value, before = statistics.fmean(repeats) if repeats else ours.value, theirs.value
     noise = noise_allowance(repeats)
     allowed, loss = rule.allowed(before) + noise, rule.loss(before, value)
@@ -155,13 +122,11 @@ def check(
         ]
         if repeats:
             lines.append(f"The model's answers vary, so that is the mean of {len(repeats)} passes.")
-        elif ours.right and theirs.right and ours.samples:
-            ids = sample_ids() or [str(position) for position in range(min(ours.samples, _MAX_SAMPLES))]
+        elif ours.right and theirs.right and ours.on.samples:
+            ids = sample_ids() or [str(position) for position in range(min(ours.on.samples, _MAX_SAMPLES))]
             lines.append(_flips(ours.right, theirs.right, ids))
         if not basis and (
-            changed := differences(
-                today.machine | today.runtime, like(today.machine, saved.machine) | saved.runtime
-            )
+            changed := differences(candidate.machine | candidate.runtime, saved.machine | saved.runtime)
         ):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
         message = "\n  ".join(lines + ([rule.advice(passing)] if passing else []))
@@ -199,7 +164,7 @@ class _Rule:
 
     @property
     def _higher(self) -> bool:
-        return self.result.better[self.metric] == "higher"
+        return self.result.scores[self.metric].better == "higher"
 
     @property
     def _is_relative(self) -> bool:
@@ -208,7 +173,7 @@ class _Rule:
     @property
     def _is_agreement_db(self) -> bool:
         prefix, plain = split_label(self.metric)
-        return plain == "sqnr_db" and prefix + "cosine" in self.result.better
+        return plain == "sqnr_db" and prefix + "cosine" in self.result.scores
 
     @property
     def _is_perplexity(self) -> bool:
@@ -229,8 +194,7 @@ class _Rule:
             return abs(before) * (share / (1 + share) if self._higher else share) or _DEFAULT_TOLERANCE
         tolerance = _DEFAULT_TOLERANCE if self.tolerances.accuracy is None else self.tolerances.accuracy
         if self._is_agreement_db:
-            # Half the squared relative error equals 1 - cosine at an equal scale, so one tolerance suits
-            # both.
+            # At an equal scale, half the squared relative error is 1 - cosine, so one tolerance suits both.
             return before + 10 * math.log10(10 ** (-max(before, -_MAX_DB) / 10) + 2 * tolerance or _TINY)
         if self._is_perplexity:
             # The tolerance is that of the loss, whose exponential this is.
@@ -277,8 +241,8 @@ def _rounded_up(loss: float) -> float:
     return math.ceil(loss / step - _ROUNDING) * step
 
 
-def _flips(today: str, saved: str, ids: Sequence[str]) -> str:
-    states = list(zip(ids, unpack(saved, len(ids)), unpack(today, len(ids)), strict=True))
+def _flips(candidate: str, saved: str, ids: Sequence[str]) -> str:
+    states = list(zip(ids, unpack(saved, len(ids)), unpack(candidate, len(ids)), strict=True))
     lost = [name for name, before, now in states if before and not now]
     gained = sum(now and not before for _, before, now in states)
     return (

@@ -1,4 +1,4 @@
-"""The stored check: today's timings against those that a baseline stored.
+"""The stored check: the candidate's timings against those that a baseline stored.
 
 Live benchmarks, logs, estimates and the `compare` command all go through `checks`.
 """
@@ -10,12 +10,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_infer.results import timed_on
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import TOKEN_MEDIANS
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts import percentiles, placement
-from pytest_infer.verdicts.differences import differences, like
+from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.tolerances import (
     Tolerances,
     allowance,
@@ -43,36 +42,32 @@ _STEADY = {"relative_time": "a call, relative to the core's speed,", "min_ms": "
 
 
 def checks(
-    measured: Measurement, today: Result, saved: Result, tolerances: Tolerances, *, resized: bool = False
+    measured: Timings, candidate: Result, saved: Result, tolerances: Tolerances, *, resized: bool = False
 ) -> list[Check]:
-    """Judges one benchmark of `today`. `measured` is that benchmark, or a repeat of it on a fresh load.
+    """Judges one benchmark of `candidate`. `measured` is that benchmark, or a repeat of it on a fresh load.
 
     With `resized`, the model or `preprocess` gave the same samples other shapes, which is no excuse.
     """
-    metric, before = measured.speed_metric, saved.measurement(measured.prefix)
-    if metric is None:
+    if (metric := measured.speed_metric) is None:
         return []
     name = measured.name(metric)
-    if today.is_emulator_timing(name):
+    if candidate.is_emulator_timing(name):
         return [unjudged(name, "checks on timings need the real device")]
-    new = [
-        Check(metric=measured.name(each), kind="stored", verdict="new")
-        for each in measured.speed_metrics
-        if each not in before.metrics or each in before.better
-    ]
-    if new and new[0].metric == name:
-        return new
+    before = saved.timings.get(measured.label) or Timings(operation=measured.operation)
+    added = [new(measured.name(each)) for each in measured.speed_metrics if each not in before.metrics]
+    if metric not in before.metrics:
+        return added
     if resized:
         before = replace(before, timed_on=measured.timed_on)
-    if changed := _changed_conditions(measured, today, before, saved):
+    if changed := _changed_conditions(measured, candidate, before, saved):
         return [unjudged(name, f"not compared: the baseline was measured under other conditions: {changed}")]
     if min(measured.metrics[metric], before.metrics[metric]) <= 0:
         return [unjudged(name, f"{name} is not above 0, so it cannot be compared")]
     tolerance = tolerances.stored
     if tolerance is None:
         # An estimate has no noise.
-        exact = today.source == "estimated"
-        tolerance = Tolerances.paired if exact else default_tolerance(saved.history.get(name, ()))
+        exact = candidate.source == "estimated"
+        tolerance = Tolerances.paired if exact else default_tolerance(before.history)
 
     def sides(judged: str, default: float) -> _Sides:
         # A metric's own tolerance may be as tight as a paired check can bear, so here it can only loosen.
@@ -84,7 +79,9 @@ def checks(
     medians = (
         each for each in TOKEN_MEDIANS if each in measured.speed_metrics and each in before.speed_metrics
     )
-    found = [sides(each, tolerance).check_tokens(each) for each in medians if before.metrics[each] > 0] + new
+    found = [
+        sides(each, tolerance).check_tokens(each) for each in medians if before.metrics[each] > 0
+    ] + added
     if metric in TOKEN_MEDIANS:
         return found
     if (server := sides("p50_ms", tolerance)).is_server:
@@ -93,17 +90,17 @@ def checks(
     found.insert(0, speed.check_qps() if metric == "qps" else speed.check_lower(metric))
     if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
         found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
-    if today.source == "estimated":
+    if candidate.source == "estimated":
         sizes = (name for name in _ESTIMATED_SIZES if measured.metrics.get(name) and before.metrics.get(name))
         found += [sides(name, tolerance).check_lower(name) for name in sizes]
-        found = [_of_an_estimate(check, today, saved) for check in found]
+        found = [_of_an_estimate(check, candidate, saved) for check in found]
     return found
 
 
-def _of_an_estimate(check: Check, today: Result, saved: Result) -> Check:
-    """An estimate leaves out the layers on the CPU, so moving one there would look like a gain."""
-    if (moved := placement.newly_fallen(today, saved)) and check.verdict != "regressed":
-        if today.kind_of(check.metric) == "resource":
+def _of_an_estimate(check: Check, candidate: Result, saved: Result) -> Check:
+    """Corrects a check of an estimate, to which a layer that moved to the CPU would look like a gain."""
+    if (moved := placement.newly_fallen(candidate, saved)) and check.verdict != "regressed":
+        if candidate.kind_of(check.metric) == "resource":
             return unjudged(
                 check.metric, "not compared: the estimate leaves out layers that the baseline's has"
             )
@@ -112,12 +109,12 @@ def _of_an_estimate(check: Check, today: Result, saved: Result) -> Check:
             f"baseline, and the estimate leaves them out: {moved}"
         )
         return replace(check, verdict="regressed", change=None, message=message)
-    is_whole_gain = check.verdict == "improved" and not today.fallbacks
-    if not moved and len(today.fallbacks) < len(saved.fallbacks) and not is_whole_gain:
+    is_whole_gain = check.verdict == "improved" and not candidate.fallbacks
+    if not moved and len(candidate.fallbacks) < len(saved.fallbacks) and not is_whole_gain:
         return unjudged(
             check.metric, "not compared: the baseline's estimate left out more layers than this one"
         )
-    if today.has_incomplete_estimate and check.verdict in ("ok", "improved"):
+    if candidate.has_incomplete_estimate and check.verdict in ("ok", "improved"):
         return replace(check, verdict="ok", change=None)
     return check
 
@@ -128,6 +125,10 @@ def overall(loads: Sequence[Check]) -> Check:
         return min(not_red, key=lambda check: check.verdict == "inconclusive")
     best = min(loads, key=lambda check: abs(check.change or 0))
     return explained(best, [f"It was so on each of {len(loads)} loads."])
+
+
+def new(metric: str) -> Check:
+    return Check(metric=metric, kind="stored", verdict="new")
 
 
 def unjudged(metric: str, reason: str) -> Check:
@@ -146,18 +147,20 @@ def unhindered_qps(metrics: Mapping[str, float], rate: str = "qps") -> float:
     return metrics[rate] / (1 - metrics.get("cpu_wait", 0))
 
 
-def _changed_conditions(measured: Measurement, today: Result, before: Measurement, saved: Result) -> str:
+def _changed_conditions(measured: Timings, candidate: Result, before: Timings, saved: Result) -> str:
     ours, theirs = (
         {
-            **like(today.machine, row.machine),
+            **row.machine,
             "batch": row.batch,
             "threads": row.threads,
             "inputs": each.timed_on,
         }
-        for row, each in ((today, measured), (saved, before))
+        for row, each in ((candidate, measured), (saved, before))
     )
     if None in (ours["inputs"], theirs["inputs"]):
         del ours["inputs"], theirs["inputs"]
+    if measured.operation == before.operation:
+        ours["method"], theirs["method"] = measured.method, before.method
     return differences(ours, theirs)
 
 
@@ -165,20 +168,18 @@ def _changed_conditions(measured: Measurement, today: Result, before: Measuremen
 class _Sides:
     """Two benchmarks that were measured under the same conditions."""
 
-    measured: Measurement
+    measured: Timings
     saved: Mapping[str, float]
     tolerance: float
     flag: str
 
     @property
-    def today(self) -> Mapping[str, float]:
+    def candidate(self) -> Mapping[str, float]:
         return self.measured.metrics
 
     @property
     def is_server(self) -> bool:
-        return timed_on.scenario_of(self.measured.timed_on or "") == "server" and self._both(
-            "p50_ms", "min_ms"
-        )
+        return self.measured.scenario == "server" and self._both("p50_ms", "min_ms")
 
     def check_qps(self) -> Check:
         """Fails if an undisturbed call and the mean both slowed, or if the mean slowed by far more.
@@ -187,8 +188,8 @@ class _Sides:
         measure of that call has noise of its own, so all of them must show the slowdown.
         """
         tolerance = self.tolerance
-        mean = unhindered_qps(self.saved) / unhindered_qps(self.today) - 1
-        raw = self.saved["qps"] / self.today["qps"] - 1
+        mean = unhindered_qps(self.saved) / unhindered_qps(self.candidate) - 1
+        raw = self.saved["qps"] / self.candidate["qps"] - 1
         calls = [(self._change(metric), call) for metric, call in _STEADY.items() if self._both(metric)]
         calls = calls or [(mean, "the mean call")]
         (least, least_call), (steadiest, steadiest_call) = min(calls), calls[0]
@@ -230,10 +231,10 @@ class _Sides:
         """As `check_qps`, with the median for the mean, and the fastest request for an undisturbed call."""
         fastest_metric = metric.replace("_ms", "_min_ms")
         raw = self._change(metric)
-        if abs(self.today[metric] - self.saved[metric]) < _SHORTEST_CHANGE_MS:
+        if abs(self.candidate[metric] - self.saved[metric]) < _SHORTEST_CHANGE_MS:
             return self._check(metric, "ok")
         # Waits for the CPU stretch a whole request, and so the fastest one too.
-        unhindered = (1 - self.today.get("cpu_wait", 0)) / (1 - self.saved.get("cpu_wait", 0))
+        unhindered = (1 - self.candidate.get("cpu_wait", 0)) / (1 - self.saved.get("cpu_wait", 0))
         fastest = self._change(fastest_metric) if self._both(fastest_metric) else raw
         median, fastest = ((1 + change) * min(1, unhindered) - 1 for change in (raw, fastest))
         if (passing := max(min(fastest, median), math.sqrt(1 + median) - 1)) > self.tolerance:
@@ -247,35 +248,35 @@ class _Sides:
 
     def check_tail(self) -> Check:
         limit_ms = self.saved["p99_ms"] * (1 + self.tolerance)
-        if self.today["p99_ms"] <= limit_ms:
+        if self.candidate["p99_ms"] <= limit_ms:
             return self._check("p99_ms", "ok")
-        calls, cpu_wait = int(self.today.get("calls", 0)), self.today.get("cpu_wait", 0)
+        calls, cpu_wait = int(self.candidate.get("calls", 0)), self.candidate.get("cpu_wait", 0)
         slow_calls = self.measured.calls_slower_than(limit_ms)
-        if slow_calls is None or "mean_ms" not in self.today:
+        if slow_calls is None or "mean_ms" not in self.candidate:
             needed = percentiles.calls_needed(99)
             if calls >= needed and cpu_wait < _BUSY_CPU_WAIT:
                 return self._regressed("p99_ms", None)
             return self._unsettled("p99_ms", f", but it takes {needed} undisturbed calls to tell")
         count = f", with {slow_calls} of {calls} calls above the {figure(limit_ms)} ms allowed"
         # This many slow calls could come from waits for the CPU alone, so they are not counted.
-        forgiven = int(cpu_wait * self.today["mean_ms"] * calls / (limit_ms - self.saved["p99_ms"]))
+        forgiven = int(cpu_wait * self.candidate["mean_ms"] * calls / (limit_ms - self.saved["p99_ms"]))
         if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
             return self._regressed("p99_ms", None, count)
         doubt = self._busy() if forgiven else "that is too few to tell; raise --infer-duration"
         return self._unsettled("p99_ms", f"{count}, but {doubt}")
 
     def _both(self, *metrics: str) -> bool:
-        return all(side.get(metric, 0) > 0 for side in (self.today, self.saved) for metric in metrics)
+        return all(side.get(metric, 0) > 0 for side in (self.candidate, self.saved) for metric in metrics)
 
     def _change(self, metric: str) -> float:
-        return self.today[metric] / self.saved[metric] - 1
+        return self.candidate[metric] / self.saved[metric] - 1
 
     def _values(self, metric: str) -> str:
-        values = f"{figure(self.today[metric])} against the stored {figure(self.saved[metric])}"
+        values = f"{figure(self.candidate[metric])} against the stored {figure(self.saved[metric])}"
         return f"{values} ({percent(self._change(metric))})"
 
     def _busy(self) -> str:
-        share = self.today.get("cpu_wait", 0)
+        share = self.candidate.get("cpu_wait", 0)
         return f"the machine was busy: the engine waited for its cores {share:.0%} of the time"
 
     def _passed(self, metric: str, slowdown: float) -> Check:
@@ -283,7 +284,7 @@ class _Sides:
 
     def _regressed(self, metric: str, least: float | None, details: str = "") -> Check:
         """`least` is the least value of the flag that would pass. The tail has no flag of its own."""
-        name, ratio = self.measured.name(metric), self.today[metric] / self.saved[metric]
+        name, ratio = self.measured.name(metric), self.candidate[metric] / self.saved[metric]
         # A stored value is noisy, so the metric's own tolerance leaves room.
         passing = passing_change(metric, (1 / ratio if metric == "qps" else ratio) * (1 + _MIN_TOLERANCE) - 1)
         advice = (
@@ -293,7 +294,9 @@ class _Sides:
         )
         text = f"regressed: {self._values(metric)}{details}, and {allowance(metric, self.tolerance)}."
         has_advice = least is not None or self.flag.startswith("--infer-")
-        return replace(self._check(metric, "regressed", text + f"\n  {advice}" * has_advice), passing=passing)
+        return replace(
+            self._check(metric, "regressed", f"{text}\n  {advice}" if has_advice else text), passing=passing
+        )
 
     def _unsettled(self, metric: str, details: str) -> Check:
         return self._check(metric, "inconclusive", f"is not settled: {self._values(metric)}{details}")
@@ -304,7 +307,7 @@ class _Sides:
             metric=name,
             kind="stored",
             verdict=verdict,
-            value=self.today[metric],
+            value=self.candidate[metric],
             baseline=self.saved[metric],
             change=self._change(metric),
             tolerance=self.tolerance,

@@ -32,13 +32,13 @@ def _is_loose(check: Check, result: Result) -> bool:
     """True for a stored check of a speed, where no paired check stands beside it."""
     if check.kind != "stored" or check.tolerance is None or result.kind_of(check.metric) != "timing":
         return False
-    is_recorded = check.metric in result.better
+    is_recorded = check.metric in result.scores
     share = check.tolerance / abs(check.baseline or 1) if is_recorded else check.tolerance
     if share <= _TIGHT_TOLERANCE:
         return False
     if is_recorded:
         return True
-    for timed in result.benchmarks():
+    for timed in result.benchmarks:
         if check.metric in (speeds := [timed.name(metric) for metric in timed.speed_metrics]):
             return not any(each.kind == "paired" and each.metric in speeds for each in result.checks)
     return False

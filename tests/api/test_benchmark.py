@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pytest_infer.api.settling import BenchmarkPlan
+from pytest_infer.api.timings import measure_until_settled
+from pytest_infer.measure.benchmark_plan import BenchmarkPlan
 from pytest_infer.verdicts.limits import LimitSet
 
 
@@ -45,8 +46,8 @@ def measure(*loads, max_s=60, prefix="", **limits):
     engines = map(FakeEngine, loads)
     settings = SimpleNamespace(duration_s=1, max_duration_s=max_s)
     parsed = LimitSet.parse(limits).limits if limits else ()
-    plan = BenchmarkPlan([{"x": np.ones(1)}], settings, lambda text: None, prefix, limits=parsed)
-    measured, checks = plan.measure_until_settled(next(engines), lambda: next(engines))
+    plan = BenchmarkPlan([{"x": np.ones(1)}], settings, lambda text: None, prefix.removesuffix("_"))
+    measured, checks = measure_until_settled(plan, parsed, next(engines), lambda: next(engines))
     assert next(engines, None) is None
     verdicts = {limit.metric: check.verdict for limit, check in checks.items()}
     return SimpleNamespace(metrics=measured.metrics, notes=measured.notes, verdicts=verdicts)

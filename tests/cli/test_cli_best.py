@@ -1,10 +1,9 @@
 """`pytest-infer best`."""
 
-from dataclasses import replace
-
 import pytest
 from command import command
 from report_samples import timed
+from result_rows import changed
 
 from pytest_infer.reports import files
 from pytest_infer.results.run import Run
@@ -49,12 +48,12 @@ def test_selectors_and_any_whole_percentile_work(best):
 
 
 def test_a_score_may_come_from_another_test_of_the_same_configuration(best):
-    speeds = [replace(each, metrics={"qps": each.metrics["qps"]}, better={}) for each in CASES]
+    speeds = [changed(each, metrics={"qps": each.metrics["qps"]}, better={}) for each in CASES]
     scores = [
-        replace(each, id=f"t.py::score{at}", metrics={"top1": 0.8}) for at, each in enumerate(CASES[2:4])
+        changed(each, id=f"t.py::score{at}", metrics={"top1": 0.8}) for at, each in enumerate(CASES[2:4])
     ]
     said = best(
-        [*speeds, *scores, replace(scores[0], id="t.py::hard", metrics={"top1": 0.6})], "min_top1=0.75"
+        [*speeds, *scores, changed(scores[0], id="t.py::hard", metrics={"top1": 0.6})], "min_top1=0.75"
     )
     assert "best test_model[net-cpu-fp32-b4]" in said.text
     assert (said.text.count("top1 was not measured for it"), "top1 is 0.6000" in said.text) == (2, True)
@@ -84,11 +83,11 @@ def test_a_faulty_limit_is_an_error_and_not_a_no(best, limit, advice):
 
 def test_a_score_comes_from_no_other_file_of_the_same_name_and_from_no_failed_test(best):
     good = timed(source_sha256="a")
-    bad = replace(good, id="t.py::test_bad[b4]", source_sha256="b", metrics={"qps": 1e6}, better={})
+    bad = changed(good, id="t.py::test_bad[b4]", source_sha256="b", metrics={"qps": 1e6}, better={})
     said = best([good, bad], "min_top1=0.5")
     assert (said.status, "net of t.py::test_bad: none of 1 case" in said.text) == (1, True)
     said = best(
-        [replace(good, outcome="failed", metrics={"top1": 1}), replace(bad, source_sha256="a")],
+        [changed(good, outcome="failed", metrics={"top1": 1}), changed(bad, source_sha256="a")],
         "min_top1=0.5",
     )
     assert (said.status, "which measured its top1, failed" in said.text) == (1, True)
@@ -96,6 +95,6 @@ def test_a_score_comes_from_no_other_file_of_the_same_name_and_from_no_failed_te
 
 def test_a_model_whose_cases_all_crashed_has_no_best(best):
     said = best(
-        [*CASES, replace(timed("other"), outcome="failed", metrics={}, better={}, quantiles_ms={}, checks=[])]
+        [*CASES, changed(timed("other"), outcome="failed", metrics={}, better={}, quantiles_ms={}, checks=[])]
     )
     assert (said.status, "other: none of 1 case kept" in said.text) == (1, True)

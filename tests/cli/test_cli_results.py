@@ -8,12 +8,13 @@ import pytest
 from command import command, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from result_rows import changed, result_of
 
 from pytest_infer.cli import convert, main
 from pytest_infer.results import results_file
 from pytest_infer.results.layers import Layer
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Check
 
 MACHINE = {"cpu": "one"}
 MACE_LOG = """\
@@ -40,7 +41,7 @@ def case(name="a", ms=10.0, top1=0.9, **facts):
         "better": {"top1": "higher"},
         "timed_on": {"": "x 1x4"},
     }
-    return Result(**usual | facts)
+    return result_of(**usual | facts)
 
 
 def saved(name, *results, **how):
@@ -248,9 +249,10 @@ def test_compare(new, flags, status, words):
     ids=["slower model", "slower core", "faster yardstick", "old has none", "new has none", "zeros"],
 )
 def test_compare_tells_a_slower_core_from_a_slower_model(ms, before, after, verdict):
-    old, new = case(), case(ms=ms)
-    for result, relative_time in [(old, before), (new, after)]:
-        result.metrics |= {} if relative_time is None else {"relative_time": relative_time}
+    old, new = (
+        each if value is None else changed(each, metrics={**each.metrics, "relative_time": value})
+        for each, value in [(case(), before), (case(ms=ms), after)]
+    )
     said = command("compare", saved("old.json", old), saved("new.json", new), "-o", "out.json")
     verdicts = {
         check.metric: check.verdict for check in results_file.read(Path("out.json")).results[0].checks

@@ -124,12 +124,12 @@ def test_real_calls_are_timed_in_slices_and_the_layer_is_named_at_a_smaller_batc
     suite.write(
         "conftest.py",
         """
-        from pytest_infer.api import pairs, profiling
-        from pytest_infer.measure.paired import pairing, turns
+        from pytest_infer.comparison.paired import builds, layers
+        from pytest_infer.measure.paired import calls, turns
 
-        for module in pairs, pairing, turns:
+        for module in builds, calls, turns:
             module.LONG_CALL_NS = 500_000
-        profiling._SINGLE_CALL_NS = 0
+        layers._SINGLE_CALL_NS = 0
         in_slices = turns.Turns._in_slices
 
         def noted(*arguments):

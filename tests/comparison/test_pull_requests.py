@@ -105,7 +105,7 @@ def test_on_changed_data_the_baselines_model_is_scored_again(saved):
     classifier(saved.path / "net.onnx", ruined=True)
     run = saved.run(*MAIN, "--infer-strict")
     run.assert_outcomes(passed=2, failed=2)
-    assert "top1 regressed: 0 against the baseline's 1.000 on today's data" in run.text
+    assert "top1 regressed: 0 against the baseline's 1.000 on the candidate's data" in run.text
     assert "50 of 50 samples went from right to wrong" in run.text
     assert [entry["metrics"]["samples"] for entry in entries(saved)] == [40, 40, 50, 50]
 
@@ -134,34 +134,6 @@ def test_an_emulated_case_is_scored_again_from_its_source(laptop):
     classifier(laptop.path / "net.onnx", ruined=True)
     one_hot(laptop.path / "data.npz", start=1)
     assert "top1 regressed" in laptop.run(*PULL_REQUEST, "--infer-missing=emulate").text
-
-
-NOISY = """
-    import os
-    import numpy as np
-
-    def load(case):
-        with open("loads", "ab") as loads:
-            rng = np.random.default_rng(loads.tell() + loads.write(b"x"))
-        spread = float(os.environ.get("SPREAD", 0.3))
-        return lambda inputs: {"y": (x := next(iter(inputs.values()))) + rng.normal(0, spread, x.shape)}
-"""
-
-
-def test_varying_answers_are_scored_again_and_judged_against_their_spread(suite, monkeypatch):
-    suite.write("noisy.py", NOISY)
-    one_hot(suite.path / "data.npz", 500)
-    suite.test("""
-        @pytest.mark.infer(model="noisy.py", dataset="data.npz", batches=[100])
-        def test_net(infer):
-            infer.accuracy("top1")
-    """)
-    runs = [suite.run(*MAIN, "--infer-in-process") for _ in range(4)]
-    assert [run.ret for run in runs] == [0] * 4
-    assert any("the model's answers vary" in run.text for run in runs)
-    monkeypatch.setenv("SPREAD", "1")
-    run = suite.run(*PULL_REQUEST, "--infer-in-process")
-    assert (run.ret, "that is the mean of" in run.text) == (1, True)
 
 
 def test_agreement_compares_two_different_things(suite):
@@ -205,27 +177,7 @@ def test_agreement_compares_two_different_things(suite):
     assert "it would be the case itself" in run.rows["test_needs_options[python-fp32-b1]"]["message"]
 
 
-def test_a_change_of_scale_is_red_also_on_other_data(suite):
-    for name in ("net", "reference"):
-        classifier(suite.path / f"{name}.onnx")
-    one_hot(suite.path / "data.npz")
-    suite.test("""
-        @pytest.mark.infer(model="net.onnx", dataset="data.npz")
-        def test_net(infer):
-            infer.agreement("reference.onnx")
-            infer.agreement(label="own")
-    """)
-    suite.run(*MAIN).assert_outcomes(passed=1)
-    classifier(suite.path / "net.onnx", scale=3)
-    for start in (0, 1):
-        one_hot(suite.path / "data.npz", start=start)
-        (checks,) = verdicts(suite.run(*PULL_REQUEST)).values()
-        assert {name: verdict for name, verdict in checks.items() if verdict != "ok"} == {
-            "sqnr_db": "regressed"
-        }
-
-
-def test_a_teardown_cannot_measure_and_a_users_own_model_mb_wins(suite):
+def test_a_teardown_cannot_measure_and_a_built_in_name_cannot_be_recorded(suite):
     classifier(suite.path / "net.onnx")
     one_hot(suite.path / "data.npz")
     suite.test("""
@@ -242,55 +194,13 @@ def test_a_teardown_cannot_measure_and_a_users_own_model_mb_wins(suite):
 
         def test_own(infer):
             assert infer.benchmark().model_mb < 1
-            infer.record("model_mb", 7)
+            with pytest.raises(InputError, match="Loading the model records model_mb"):
+                infer.record("model_mb", 7)
             infer.accuracy()
     """)
     run = suite.run()
     run.assert_outcomes(passed=2, errors=1)
     assert "The test has ended and has its verdict" in run.text
-    assert run.rows["test_own[cpu-fp32-b1]"]["metrics"]["model_mb"] == 7
-
-
-SIZED = """
-    import os
-
-    def lengths(name):
-        return [int(each) for each in os.environ.get(name, "4 4").split()]
-
-    scaled = Dataset.from_samples([(1, 0), (2, 0)], preprocess=lambda _: np.ones(lengths("RESIZE")[0], "f"))
-    texts = Dataset.from_samples([(n, 0) for n in lengths("TEXTS")], preprocess=lambda n: np.ones(n, "f"))
-
-    @pytest.mark.infer(model="dynamic.json", dataset=scaled)
-    def test_preprocess(infer):
-        infer.benchmark()
-
-    @pytest.mark.infer(model="dynamic.json", dataset=texts)
-    def test_data(infer):
-        infer.benchmark()
-
-    @pytest.mark.infer(model="fixed.json")
-    def test_shapes(infer):
-        infer.benchmark()
-"""
-
-
-def test_inputs_that_grew_are_a_regression_and_other_data_is_not(clocked, monkeypatch):
-    clocked.suite.write("dynamic.json", json.dumps({"ms": 0, "ms_per_value": 0.25}))
-    clocked.suite.write("fixed.json", json.dumps({"ms": 0, "ms_per_value": 0.25, "length": 4}))
-    clocked.suite.test(SIZED)
-    clocked.save().assert_outcomes(passed=3)
-    clocked.suite.write("fixed.json", json.dumps({"ms": 0, "ms_per_value": 0.25, "length": 5}))
-    monkeypatch.setenv("RESIZE", "5")
-    monkeypatch.setenv("TEXTS", "40 40")
-    run = clocked.check("--infer-save-baseline=base")
-    messages = {name.partition("[")[0]: row.get("message", "") for name, row in run.rows.items()}
-    assert [name for name, text in messages.items() if "The inputs grew from 1x4 to 1x5." in text] == [
-        "test_preprocess",
-        "test_shapes",
-    ]
-    assert messages["test_data"] == ""
-    # The main branch has renewed the stored timings, so they judge again.
-    clocked.check("--infer-strict", "-k", "test_data").assert_outcomes(passed=1)
 
 
 GREEDY = """

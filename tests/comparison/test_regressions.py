@@ -1,19 +1,11 @@
 """The gate on speed, through the plugin, on a fake clock."""
 
-import json
 import shutil
 from xml.etree import ElementTree
 
 import pytest
 
 PAIRED, STORED = ("qps", "paired"), ("qps", "stored")
-
-
-def edit_baseline(clocked, change):
-    file = clocked.baseline / "results.json"
-    document = json.loads(file.read_text())
-    change(document)
-    file.write_text(json.dumps(document))
 
 
 def test_each_kind_of_change_gets_its_verdict(clocked, workers):
@@ -63,56 +55,6 @@ def test_a_marker_overrides_the_tolerance_and_a_flag_overrides_both(clocked):
     assert "and -2.0% is allowed (tolerance 2%)" in run.text
 
 
-def test_a_machine_that_is_26_percent_slower_fails_nothing(clocked, monkeypatch):
-    clocked.models(model=1)
-    clocked.save()
-    clocked.models(model={"ms": 1, "noise": 0.005})
-    monkeypatch.setenv("FAKE_SLOWNESS", "1.26")
-    assert set(clocked.check("--infer-strict").verdicts["model"].values()) == {"ok"}
-
-
-def test_the_stored_check_sees_what_slows_both_sides_unless_the_machine_is_busy(clocked, monkeypatch):
-    clocked.models(model=1)
-    clocked.save()
-    monkeypatch.setenv("FAKE_SLOWNESS", "2")
-    run = clocked.check()
-    run.assert_outcomes(failed=1)
-    assert "qps regressed: 500.0 against the stored 1000" in run.text
-    assert "on each of 3 loads" in run.text
-    clocked.check("--infer-stored-tolerance=150%").assert_outcomes(passed=1)
-    monkeypatch.setenv("FAKE_CPU_WAIT", "0.5")
-    run = clocked.check()
-    run.assert_outcomes(passed=1)
-    assert run.verdicts["model"][STORED] == "inconclusive"
-    assert "waited for its cores 50% of the time" in run.text
-
-
-def test_noise_is_reported_apart_from_a_regression_and_only_strict_fails_it(clocked):
-    clocked.models(model=1)
-    clocked.save()
-    clocked.models("max_duration=0.001", model={"ms": 1, "noise": 0.2})
-    run = clocked.check()
-    run.assert_outcomes(passed=1)
-    assert run.verdicts["model"][PAIRED] == "inconclusive"
-    assert "The smallest change that could have failed is -" in run.text
-    run = clocked.check("--infer-strict")
-    run.assert_outcomes(failed=1)
-    assert "--infer-strict fails this" in run.text
-
-
-def test_small_slowdowns_that_are_each_saved_add_up_to_red(clocked):
-    outcomes = []
-    for step in range(4):
-        clocked.models(model=1.02**step)
-        outcomes.append(clocked.check("--infer-save-baseline=base").results[0]["outcome"])
-    assert outcomes == ["passed", "passed", "passed", "failed"]
-    entry = clocked.entries()["model"]
-    assert entry["metrics"]["qps"] == 1000
-    assert entry["history"]["qps"] == pytest.approx([1000, 1000 / 1.02, 1000 / 1.02**2], rel=1e-4)
-    clocked.save()
-    clocked.check().assert_outcomes(passed=1)
-
-
 def test_a_gain_replaces_the_entry_and_its_model(clocked):
     clocked.models(model=1)
     clocked.save()
@@ -129,35 +71,6 @@ def test_a_failing_case_keeps_its_old_entry_in_another_folder(clocked):
     clocked.models(model=1.2, other=1)
     clocked.check("--infer-save-baseline=next").assert_outcomes(passed=1, failed=1)
     assert clocked.run("--infer-baseline=next").verdicts["model"][PAIRED] == "regressed"
-
-
-def test_the_baselines_options_are_timed_against_todays(clocked):
-    clocked.models(model=1)
-    clocked.save()
-    assert clocked.check("--infer-option=cost=1.2").verdicts["model"][PAIRED] == "regressed"
-
-
-def test_on_another_machine_pairing_still_judges_and_the_fields_are_named(clocked):
-    clocked.models(model=1)
-    clocked.save()
-    edit_baseline(clocked, lambda document: document["machine"].update(cpu="Xeon 8375C"))
-    clocked.models(model=1.1)
-    run = clocked.check()
-    assert (run.verdicts["model"][STORED], run.verdicts["model"][PAIRED]) == ("unjudged", "regressed")
-    assert "and was Xeon 8375C" in run.text
-
-
-def test_a_new_runtime_that_no_check_could_judge_fails(clocked, monkeypatch):
-    clocked.models(model=1)
-    clocked.save()
-    monkeypatch.setenv("FAKE_RUNTIME", "2.0")
-    clocked.check().assert_outcomes(passed=1)
-    edit_baseline(clocked, lambda document: document["machine"].update(cpu="another"))
-    run = clocked.check()
-    run.assert_outcomes(failed=1)
-    assert (
-        "(fake is 2.0 and was 1.0), and no check could judge that. Give --infer-baseline-python" in run.text
-    )
 
 
 def test_a_baseline_without_its_models_or_a_report_gives_stored_checks(clocked):

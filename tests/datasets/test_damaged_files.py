@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pytest_infer.comparison.saved import update
+from pytest_infer.comparison.folder import update
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import SampleStore
 from pytest_infer.errors import InputError
@@ -77,7 +77,7 @@ def read_or_explain(dataset, path, content):
             samples = store.open(dataset)
             indices = samples.subset(None)
             assert sum(batch.count for batch in samples.batches(indices, 1)) == len(samples)
-            assert samples.fingerprints(indices)
+            assert samples.fingerprint(indices)
         except InputError as error:
             return str(error)
     return None

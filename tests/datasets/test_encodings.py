@@ -111,7 +111,7 @@ def test_the_fix_that_the_error_names_works(tmp_path, file, content, bare_path):
     def fingerprint(dataset):
         with closing(SampleStore(tmp_path / ".scratch")) as store:
             samples = store.open(as_dataset(dataset, tmp_path))
-            return samples.fingerprints(samples.subset(None))["dataset"]
+            return samples.fingerprint(samples.subset(None))
 
     (tmp_path / file).write_text(content, encoding="utf-8")
     expected = fingerprint(bare_path)

@@ -15,16 +15,22 @@ def zeros(sample):
 
 @pytest.fixture
 def prints(tmp_path):
-    """A dataset's fingerprints, which must be the same before and after any process preprocesses it."""
+    """A dataset's fingerprint, which must be the same before and after any process preprocesses it.
+
+    The samples must also match `first`, which is the fingerprint that the first release gave them.
+    """
     names = iter(range(1000))
 
-    def of(dataset):
+    def of(dataset, first=None):
         name, stores = str(next(names)), [SampleStore(tmp_path / "scratch") for _ in range(3)]
         unread, writer, reader = stores[0].open(dataset), *(each.open(dataset, name) for each in stores[1:])
         indices = unread.subset(None)
-        found = unread.fingerprints(indices)
+        found = unread.fingerprint(indices)
         list(writer.batches(indices, 1))
-        assert writer.fingerprints(indices) == reader.fingerprints(indices) == found
+        assert writer.fingerprint(indices) == reader.fingerprint(indices) == found
+        if first:
+            assert reader.has_fingerprint(indices, first, 1)
+            assert reader.has_fingerprint(indices, first, 2) == (first == found)
         for store in stores:
             store.close()
         return found
@@ -57,8 +63,7 @@ def test_a_named_file_counts_by_its_content_and_not_its_folder(tmp_path, prints,
         (tmp_path / folder).mkdir()
         (file := tmp_path / folder / "a.npy").write_text(content)
         found.append(prints(make(file)))
-    assert found[0]["dataset"] == found[1]["dataset"] != found[2]["dataset"]
-    assert not {each["dataset"] for each in found} & {each["dataset_v1"] for each in found}
+    assert found[0] == found[1] != found[2]
 
 
 def test_text_stays_text_whichever_files_exist(tmp_path, prints, monkeypatch):
@@ -68,9 +73,8 @@ def test_text_stays_text_whichever_files_exist(tmp_path, prints, monkeypatch):
     before = prints(dataset)
     Path("LICENSE").write_text("terms")
     assert prints(dataset) == before
-    assert list(before) == ["dataset"]
     Path("gone.png").write_text("back")
-    assert prints(dataset)["dataset_v1"] == before["dataset"]
+    assert prints(dataset, first=before) != before
 
 
 def test_a_file_is_read_once_and_only_for_a_fingerprint(tmp_path, monkeypatch):
@@ -81,18 +85,17 @@ def test_a_file_is_read_once_and_only_for_a_fingerprint(tmp_path, monkeypatch):
     samples = store.open(Dataset.from_samples([((file, at), 0) for at in range(9)], preprocess=zeros))
     list(samples.batches(range(9), 3))
     assert not opened
-    assert samples.fingerprints(range(9)) != samples.fingerprints(range(8))
+    assert samples.fingerprint(range(9)) != samples.fingerprint(range(8))
     assert opened == [file]
     store.close()
 
 
 def test_column_order_counts_where_the_model_can_see_it(tmp_path, prints):
-    def of(text, **arguments):
-        return prints(table(tmp_path / "t.csv", text, **arguments))
+    def of(text, first=None, **arguments):
+        return prints(table(tmp_path / "t.csv", text, **arguments), first)
 
-    plain, swapped = of("a,b,label\n1,2,0\n"), of("b,a,label\n2,1,0\n")
-    assert plain["dataset"] != swapped["dataset"]
-    assert plain["dataset_v1"] == swapped["dataset_v1"] == "2e9a3adaf1591c2e"
+    plain, swapped = (of(text, "2e9a3adaf1591c2e") for text in ("a,b,label\n1,2,0\n", "b,a,label\n2,1,0\n"))
+    assert plain != swapped
     assert plain == of("label,a,b\n0,1,2\n") == of("\ufeffA;b;label\r\n1;2;0\r\n")
     assert plain == of("a,b,label\n1,2,0\n", preprocess=zeros) != of("label,a,b\n0,1,2\n", preprocess=zeros)
     assert of("t,a,b,label\nx,1,2,0\n") == of("a,b,t,label\n1,2,x,0\n")
@@ -101,13 +104,14 @@ def test_column_order_counts_where_the_model_can_see_it(tmp_path, prints):
 def test_key_order_counts_only_where_the_users_code_can_see_it(prints):
     one, other = [({"a": 1, "b": 2}, 0)], [({"b": 2, "a": 1}, 0)]
     assert prints(Dataset.from_samples(one)) == prints(Dataset.from_samples(other))
-    assert prints(Dataset.from_samples(one)) == {"dataset": "d20c56cf7bebc2de"}
+    assert prints(Dataset.from_samples(one)) == "d20c56cf7bebc2de"
     for code in ({"preprocess": zeros}, {"collate": zeros}):
-        first, second = (prints(Dataset.from_samples(each, **code)) for each in (one, other))
-        assert first["dataset"] != second["dataset"]
-        assert first["dataset_v1"] == second["dataset_v1"] == "d20c56cf7bebc2de"
+        first, second = (
+            prints(Dataset.from_samples(each, **code), "d20c56cf7bebc2de") for each in (one, other)
+        )
+        assert first != second
 
 
 def test_arrays_keep_the_fingerprint_that_stored_baselines_hold(prints):
     dataset = Dataset.from_arrays({"b": np.eye(2), "a": np.eye(2)}, ["cat", "dog"], preprocess=zeros)
-    assert prints(dataset) == {"dataset": "5eae570fe1335491"}
+    assert prints(dataset) == "5eae570fe1335491"

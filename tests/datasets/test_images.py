@@ -172,7 +172,7 @@ def test_an_image_is_turned_upright_and_decoded_once(store, tmp_path):
         assert (batch.inputs.shape, batch.inputs.dtype) == ((1, 4, 2, 3), "uint8")
         assert batch.metas == [{"index": 0, "id": "a.jpg", "path": path, "size": (2, 4)}]
         path.unlink(missing_ok=True)
-    assert samples.fingerprints([0]) == moved.fingerprints([0])
+    assert samples.fingerprint([0]) == moved.fingerprint([0])
 
 
 def test_imagenet_preprocess_crops_the_centre_and_normalises():

@@ -177,7 +177,7 @@ def test_the_fingerprint_covers_just_the_raw_samples_and_labels(tmp_path_factory
         make, data = (Dataset.from_samples, [pairs]) if as_pairs else (Dataset.from_arrays, [x, y])
         samples = store.open(make(*data, preprocess=preprocess))
         list(samples.batches([0], 1))
-        return samples.fingerprints([0, 1])
+        return samples.fingerprint([0, 1])
 
     original = fingerprint(rows, 0)
     assert original == fingerprint([*rows, 5], 0, preprocess=lambda x: x + 1)

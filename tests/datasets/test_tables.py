@@ -18,7 +18,7 @@ def read(folder, content, name="data.csv", **options):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with contextlib.closing(SampleStore(folder / "scratch")) as store:
         samples = store.open(Dataset.from_table(folder / name, **options))
-        return list(samples.batches(samples.subset(None), 1)), samples.fingerprints(samples.subset(None))
+        return list(samples.batches(samples.subset(None), 1)), samples.fingerprint(samples.subset(None))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from pytest_infer.engine.pool import ProcessKind, ProcessPool
 from pytest_infer.engine.site import Site
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import EngineError
+from pytest_infer.measure.paired.calls import Calls
 from pytest_infer.measure.paired.pairing import Pairing
 from pytest_infer.measure.paired.turns import Turns
 from pytest_infer.models.model import Model
@@ -189,7 +190,7 @@ def test_a_second_side_may_be_refused_but_may_not_crash(pool, fault, failure):
         engine.prepare([INPUTS])
         return engine
 
-    pairing = Pairing((side, side), batches=1, max_s=0.01)
+    pairing = Pairing(lambda _: side(), Calls(batches=1), max_s=0.01)
     if failure:
         with pytest.raises(EngineError, match=failure):
             pairing.pair()

@@ -85,7 +85,7 @@ def test_exported_times_have_qps_only_with_a_batch_size(saved_log):
         "enqueue_ms": 0.25,
     }
     assert {name: run.metrics[name] for name in expected} == pytest.approx(expected)
-    assert run.quantiles_ms[""] == [1.01, *((100 + percent) / 100 for percent in range(1, 101))]
+    assert run.quantiles_of("") == [1.01, *((100 + percent) / 100 for percent in range(1, 101))]
 
 
 @pytest.mark.parametrize(("calls", "kept"), [(130, 30), (20, 20)])
@@ -116,8 +116,8 @@ def test_bytemlperf_scores_only_its_first_batch_size(saved_log):
     assert first.metrics == {
         **{"qps": 200, "mean_ms": 5, "p99_ms": 5.75, "f1": 0.885, "exact_match": 0.8125, "samples": 50}
     }
-    assert first.better == {"f1": "higher", "exact_match": "higher"}
-    assert first.scored_on["f1"] == {"dataset": "open_squad", "samples": 50}
+    assert first.to_json()["better"] == {"f1": "higher", "exact_match": "higher"}
+    assert first.to_json()["scored_on"]["f1"] == {"dataset": "open_squad", "samples": 50}
     assert second.metrics == {"qps": 800, "mean_ms": 20, "p99_ms": 22.25}
 
 
@@ -126,7 +126,7 @@ def test_bytemlperf_json_keeps_the_vendors_qps(saved_log):
     assert run.metrics == {
         **{"qps": 900, "mean_ms": 4.5, "p99_ms": 5.5, "top1": 0.625, "build_ms": 1500, "coverage": 0.975}
     }
-    assert run.scored_on == {"top1": {"dataset": "10% of the data"}}
+    assert run.to_json()["scored_on"] == {"top1": {"dataset": "10% of the data"}}
 
 
 @pytest.mark.parametrize("value", ["NaN", '"fast"', "true", "-1", "[]", "1e999"])
@@ -142,7 +142,7 @@ def test_mace_has_no_percentiles_and_its_worst_output_counts(saved_log):
         **{"qps": 80, "load_ms": 80.5, "first_ms": 310.25, "mean_ms": 25, "calls": 50},
         **{"cosine": 0.99625, "sqnr_db": 20, "top1_agreement": 0.875},
     }
-    assert run.better == {"cosine": "higher", "top1_agreement": "higher"}
+    assert run.to_json()["better"] == {"cosine": "higher", "top1_agreement": "higher"}
     assert list(run.fallbacks) == ["pad_1"]
     assert run.layers == [
         Layer(name="stem", type="Conv2D", ms=20, macs=1_769_472, device="gpu", shapes="-> 2x64x64x8"),
@@ -228,7 +228,7 @@ _CRASHES = {
 def test_a_failed_run_has_the_tools_words_and_no_figures(saved_log, words):
     path = saved_log(_CRASHES[words])
     (run,) = logs.read(path)
-    assert (run.outcome, run.metrics, run.layers, run.better) == ("failed", {}, [], {})
+    assert (run.outcome, run.metrics, run.layers, run.scores) == ("failed", {}, [], {})
     assert words in run.message
     assert len(run.message) < 1000
     with pytest.raises(EngineError) as raised:

@@ -2,7 +2,6 @@
 
 import base64
 import shutil
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import matplotlib
@@ -10,11 +9,11 @@ import pytest
 from prerequisites import absent, require_module
 from pypdf import PdfReader
 from report_samples import AWKWARD, MACHINE, regressed, sparse, timed, unmeasured, with_text_everywhere, zoo
+from result_rows import changed, result_of
 
 from pytest_infer.reports import files
 from pytest_infer.reports.pages import build, plots
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Result
 from pytest_infer.wording import printable
 
 SECTIONS = ["Failures", "Verdicts", "Changes from the baseline", "Speed and accuracy", "Layers"]
@@ -132,7 +131,7 @@ def test_the_plots_have_the_runs_figures():
     ]
     assert latency.series[0].points == [(2, 2.0), (8, 4.0)]
     assert [each.points for each in trade_off.series] == [[(1000, 0.76), (2000, 0.76)], [(4000, 0.7)]]
-    assert spreads.rows[-1].values_ms == rows[0].quantiles_ms[""]
+    assert spreads.rows[-1].values_ms == rows[0].quantiles_of("")
     (row,) = changes.rows
     assert [row.change, *row.interval, row.allowed] == pytest.approx([-0.31, -0.33, -0.29, 1 / 1.05 - 1])
 
@@ -140,7 +139,7 @@ def test_the_plots_have_the_runs_figures():
 def test_accuracy_from_another_test_meets_its_speed():
     rows = [timed(precision=precision, better={}) for precision in ("fp32", "int8")]
     rows += [
-        replace(
+        changed(
             row, id=f"test_f1[{row.precision}]", metrics={"f1": f1}, better={"f1": "higher"}, quantiles_ms={}
         )
         for row, f1 in zip(rows, (0.9, 0.8), strict=True)
@@ -149,7 +148,7 @@ def test_accuracy_from_another_test_meets_its_speed():
 
 
 def test_plots_never_mix_sources_or_show_an_emulated_timing():
-    rows = [replace(row, model="net") for row in unmeasured()] + [timed(batch=1), timed(batch=2)]
+    rows = [changed(row, model="net") for row in unmeasured()] + [timed(batch=1), timed(batch=2)]
     charts = [chart for chart in charts_of(rows) if chart.title == "Throughput against batch size"]
     assert [(chart.subject, chart.y_label) for chart in charts] == [
         ("net (estimated)", "samples per second (estimated)"),
@@ -168,7 +167,7 @@ def test_a_logs_runs_make_one_line_across_batch_sizes():
 
 
 def test_the_machine_that_read_a_log_is_not_said_to_have_run_it():
-    rows = [Result(id="a.log", source="imported", machine=facts) for facts in ({}, {"device": "Orin"})]
+    rows = [result_of(id="a.log", source="imported", machine=facts) for facts in ({}, {"device": "Orin"})]
     (table,) = build.build(Run(rows, MACHINE)).sections[-1].tables
     assert table.title == "Stated for 1 imported case"
     assert [[cell.text for cell in row] for row in table.rows] == [["device", "Orin"]]
@@ -197,19 +196,19 @@ def test_the_pdf_has_the_same_sections_and_plots(tmp_path):
 
 
 def test_the_pdf_shows_text_as_text(tmp_path):
-    rows = [Result(id=f"t{i}", outcome="failed", message=text) for i, text in enumerate(AWKWARD)]
-    rows += [Result(id="thai", notes=["ไทย \U0001f600"]), *with_text_everywhere("<b>$\\frac{$模\a")]
+    rows = [result_of(id=f"t{i}", outcome="failed", message=text) for i, text in enumerate(AWKWARD)]
+    rows += [result_of(id="thai", notes=["ไทย \U0001f600"]), *with_text_everywhere("<b>$\\frac{$模\a")]
     text = "".join(pdf_of(rows, tmp_path)[0].split())
     for words in [*map(printable, AWKWARD), r"\u0e44\u0e17\u0e22\U0001f600", "<b>$\\frac{$模\\x0715"]:
         assert "".join(words.split()) in text
 
 
 def test_the_pdf_takes_sparse_rows_and_endless_text(tmp_path):
-    endless = Result(
+    endless = result_of(
         id="x" * 20_000, outcome="failed", message=("y" * 5000 + "\n") * 500, notes=["模" * 9000]
     )
-    wide = Result(id="wide", metrics={f"{i}" * 900: 1.0 for i in range(9)})
-    wide.better = dict.fromkeys(wide.metrics, "higher")
+    wide = result_of(id="wide", metrics={f"{i}" * 900: 1.0 for i in range(9)})
+    wide = changed(wide, better=dict.fromkeys(wide.metrics, "higher"))
     text, _ = pdf_of([*sparse(), endless, wide], tmp_path)
     assert all(part in text for part in ["4.250", "estimated", "[476 lines left out]"])
     assert "No results" in pdf_of([], tmp_path)[0]

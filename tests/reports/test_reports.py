@@ -37,7 +37,7 @@ def test_a_breach_reaches_junit_the_json_report_and_the_hook(suite, workers):
     assert properties == [("own", "kept"), ("infer.cost", "16")]
 
     report = json.loads((suite.path / "new/folder/r.json").read_text())
-    assert report["schema"] == 1
+    assert report["schema"] == 2
     assert report["machine"]
     assert report["results"] == run.results
     assert [(row["batch"], row["outcome"], row["source"]) for row in run.results] == [

@@ -5,17 +5,18 @@ from contextlib import suppress
 
 import pytest
 from report_samples import profiled
+from result_rows import result_of
 
 from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal import footnotes, layers, table
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Check
 
 
 def result(name, outcome="passed", verdicts=None, **metrics):
     checks = [Check(metric=key, kind="limit", verdict=value) for key, value in (verdicts or {}).items()]
     scores = {key: "higher" for key in metrics if key not in ("qps", "calls") and not key.endswith("_ms")}
-    return Result(id=f"test_a.py::{name}", outcome=outcome, metrics=metrics, better=scores, checks=checks)
+    return result_of(id=f"test_a.py::{name}", outcome=outcome, metrics=metrics, better=scores, checks=checks)
 
 
 def words(lines):
@@ -62,7 +63,7 @@ def test_columns_that_do_not_fit_go_on_below():
 
 
 def test_tests_of_one_name_are_told_apart_by_their_files():
-    rows = [Result(id="a.py::test_it"), Result(id="b.py::test_it")]
+    rows = [result_of(id="a.py::test_it"), result_of(id="b.py::test_it")]
     assert case_names(rows) == ["a.py::test_it", "b.py::test_it"]
 
 

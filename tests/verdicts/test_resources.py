@@ -1,12 +1,10 @@
 """Memory, leaks and load times against stored ones, on plain values."""
 
-from dataclasses import replace
-
 import pytest
+from result_rows import changed, result_of
 
 from pytest_infer import settings
-from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.schema import Result
+from pytest_infer.results.measurement import RawTimings, Timings
 from pytest_infer.verdicts import resources
 from pytest_infer.verdicts.tolerances import Tolerances
 
@@ -14,8 +12,11 @@ USUAL = {"peak_rss_mb": 100, "rss_growth_mb": 0, "load_ms": 500, "first_ms": 5, 
 
 
 def red(*loads, saved=None, own=None, machine=None, waits_ms=None):
-    today, entry = Result(id="", machine=machine or {}), Result(id="", metrics=USUAL | (saved or {}))
-    measured = [Measurement(metrics=USUAL | load, cpu_waits_ms=waits_ms or {}) for load in loads]
+    today, entry = result_of(id="", machine=machine or {}), result_of(id="", metrics=USUAL | (saved or {}))
+    measured = [
+        Timings(operation="benchmark", metrics=USUAL | load, raw=RawTimings(cpu_waits_ms=waits_ms or {}))
+        for load in loads
+    ]
     checks = resources.checks(measured, today, entry, Tolerances(by_metric=settings.tolerances(own or {})))
     return [check.metric for check in checks if check.verdict == "regressed"]
 
@@ -63,8 +64,8 @@ def test_a_resources_own_tolerance_replaces_its_default():
 
 
 def test_a_larger_file_is_shown_and_fails_only_with_a_tolerance():
-    saved = Result(id="", metrics={"model_mb": 10})
-    today = replace(saved, metrics={"model_mb": 30})
+    saved = result_of(id="", metrics={"model_mb": 10})
+    today = changed(saved, metrics={"model_mb": 30})
     (check,) = resources.model_size(today, saved, Tolerances())
     assert (check.verdict, check.change, resources.moved(check)) == ("ok", 2, True)
     (check,) = resources.model_size(

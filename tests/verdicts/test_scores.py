@@ -5,28 +5,30 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from result_rows import result_of
 
 from pytest_infer import InputError
 from pytest_infer import settings as options
-from pytest_infer.results.schema import Result
+from pytest_infer.results.measurement import Score
 from pytest_infer.verdicts import scores
 from pytest_infer.verdicts.directions import direction
 from pytest_infer.verdicts.limits import LimitSet
-from pytest_infer.verdicts.scores import Score
 from pytest_infer.verdicts.tolerances import Tolerances, require_sensible
 
 
 def row(metric, value, better, samples):
     behind = {metric: {"samples": samples}} if samples else {}
     directions = {metric: better} | ({"cosine": "higher"} if metric == "sqnr_db" else {})
-    return Result(id="", metrics={metric: value}, better=directions, scored_on=behind)
+    return result_of(id="", metrics=dict.fromkeys(directions, value), better=directions, scored_on=behind)
 
 
 def check(metric, before, value, better="higher", samples=None, own=None, **tolerances):
     tolerances = Tolerances(by_metric=options.tolerances(own or {}), **tolerances)
-    return scores.check_stored(
-        metric, *(row(metric, v, better, samples) for v in (value, before)), tolerances
-    )
+    return stored_check(metric, *(row(metric, v, better, samples) for v in (value, before)), tolerances)
+
+
+def stored_check(metric, candidate, saved, tolerances):
+    return scores.check_stored(metric, candidate, saved, saved.scores[metric], tolerances, same_data=True)
 
 
 @settings(derandomize=True, deadline=None)
@@ -140,14 +142,7 @@ def test_directions(metric, stated, limits, expected):
 
 def test_todays_direction_beats_the_baselines():
     today, saved = row("misses", 0.9, "lower", 10), row("misses", 0.1, "higher", 10)
-    assert scores.check_stored("misses", today, saved, Tolerances()).verdict == "regressed"
-
-
-def test_a_released_fingerprint_matches_and_a_new_one_is_exact():
-    today = {"dataset": "new", "dataset_v1": "old", "samples": 4}
-    assert scores.same_data(today, {"dataset": "old", "samples": 4})
-    assert not scores.same_data(today, {"dataset": "reordered", "dataset_v1": "old", "samples": 4})
-    assert not scores.same_data(today, {**today, "samples": 5})
+    assert stored_check("misses", today, saved, Tolerances()).verdict == "regressed"
 
 
 @pytest.mark.parametrize(("drop", "fewest", "most"), [(0, 0, 1), (0.1, 990, 1000)])
@@ -155,7 +150,7 @@ def test_varying_answers_are_judged_against_their_spread(drop, fewest, most):
     rng, result, red = random.Random(0), row("ssim", 0.8, "higher", 500), 0
     for _ in range(1000):
         repeats = [rng.gauss(0.8 - drop, 0.008) for _ in range(10)]
-        sides = Score(repeats[0], 500), Score(rng.gauss(0.8, 0.008), 500)
+        sides = Score(value=repeats[0]), Score(value=rng.gauss(0.8, 0.008))
         red += (
             scores.check("ssim", result, result, *sides, Tolerances(), repeats=repeats).verdict == "regressed"
         )

@@ -1,66 +1,96 @@
-"""The other side of one case, as a baseline with one entry."""
+"""The baseline of one case under `--infer-against`: what the same test gives in another revision."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.server import Message
+from pytest_infer.comparison.folder import kept_models
+from pytest_infer.comparison.none import NoBaseline
 from pytest_infer.comparison.revision import dependencies, isolation, samples
-from pytest_infer.comparison.revision.recording import TimedSide, changed_variables, relative_to
+from pytest_infer.comparison.revision.recording import TimedRecord, changed_variables, relative_to
 from pytest_infer.comparison.revision.revision import Revision
-from pytest_infer.comparison.saved.store import Baseline
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.models.model import Model
 from pytest_infer.results.schema import Result
+from pytest_infer.verdicts.match import Match, match_of
+from pytest_infer.verdicts.renames import Rename
 
 
-class OtherCase:
-    """Has the other revision run the test that stands for today's, or takes what it gave from the cache."""
+class RevisionBaseline(NoBaseline):
+    """One case of another revision. `counterpart` names its test there, and is None if the case is new."""
 
-    def __init__(self, revision: Revision, runner: Runner, test: str, *, needs_evidence: bool) -> None:
+    is_stored = False
+
+    def __init__(
+        self, revision: Revision, runner: Runner, result: Result, counterpart: Rename | None
+    ) -> None:
         self.title = revision.title
-        self.notes: list[str] = []
-        self.failure: str | None = None
-        """Why the other side's test failed, if it did."""
-        self._revision, self._runner = revision, runner
-        self._todays_data = self._identity()
+        self._revision, self._runner, self._result, self._counterpart = revision, runner, result, counterpart
+        self._entry: Result | None = None
+        self._timed: dict[str, TimedRecord] = {}
+        self._sources: Sequence[str] = ()
+
+    def prepare(self) -> Sequence[str]:
+        """Has the other revision's pytest run the case, or takes what it gave from the cache."""
+        if self._counterpart is None:
+            return ()
+        test, data = self._counterpart.test, self._identity()
+        # The other side has the device and its memory to itself.
+        self._runner.unload()
         try:
-            record = revision.run({"test": test, **self._case()}, self._place(), self._samples)
+            record = self._revision.run({"test": test, **self._case(data)}, self._place(), self._samples)
         except EngineError as error:
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
         self._require_own_model(record.get("model_file"))
-        self._sources: Sequence[str] = record.get("sources", ())
-        self.same_samples = not record.get("other_samples")
         row = Result.from_json(record["result"])
-        self.entry: Result | None = None
         if row.outcome == "skipped" and not row.metrics:
-            self.notes.append(f"at {self.title} this case did not run, so it is new: {row.message}")
-        elif not needs_evidence or record.get("own_data") == self._todays_data:
-            self.entry = self._as_entry(row, record)
-        self._timed = {prefix: TimedSide(**side) for prefix, side in record["timed"].items()}
-        self.baseline = Baseline(revision.home / "results.json", {})
+            return [f"at {self.title} this case did not run, so it is new: {row.message}"]
+        # Where the names of two tests do not show that one succeeds the other, their data must.
+        if not self._counterpart.by_name and record.get("own_data") != data:
+            return ()
+        self._entry, self._sources = replace(row, checks=[]), record.get("sources", ())
+        self._timed = {label: TimedRecord(**side) for label, side in record["timed"].items()}
+        self.former_test = None if test == self._result.test else test
+        self.same_samples = not record.get("other_samples")
+        self.failure = f"at {self.title} this test failed: {row.message}" if row.outcome == "failed" else None
+        notes = [] if self.same_samples else [record["other_samples"]]
+        if record.get("threads", self._runner.settings.threads) != self._runner.settings.threads:
+            notes.append(f"{self.title} has threads={record['threads']}, and was run with the candidate's")
+        return notes
 
-    def timed(self, prefix: str) -> TimedSide | None:
-        return self._timed.get(prefix)
+    def match(self) -> Match:
+        if (entry := self._entry) is None:
+            return Match()
+        if self.failure and not (entry.gated_scores or entry.benchmarks):
+            return Match(reason=self.failure)
+        return match_of(self._result, entry)
 
-    def build(self, side: TimedSide) -> Build:
+    def kept_model(self, sha256: str | None) -> Path | None:
+        return kept_models.find(self._revision.home / "models", sha256) if sha256 else None
+
+    def inputs_for(self, label: str) -> Sequence[Arrays] | None:
+        return side.batches if self.same_samples and (side := self._timed.get(label)) else None
+
+    def build_for(self, label: str) -> Build | None:
         """The other side's build, to be loaded where its own code is."""
+        if (side := self._timed.get(label)) is None:
+            return None
         revision, spec = self._revision, self._runner.spec
-        path = self.baseline.model(side.sha256) or Path(side.path)
+        path = self.kept_model(side.sha256) or Path(side.path)
         source = side.source if Path(side.source).exists() else path
         model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
         environment = Environment(revision.python)
-        # A file that our own backend loads can share today's processes, which evens out their biases.
-        if side.sha256 is None or side.modules or side.variables or self._todays_variables():
+        # A file that our own backend loads can share the candidate's processes, which evens out their biases.
+        if side.sha256 is None or side.modules or side.variables or self._candidate_variables():
             assert revision.checkout
             variables = {
                 name: value
@@ -73,18 +103,19 @@ class OtherCase:
                 fixed_paths=tuple(side.import_paths),
                 folder=side.folder,
                 startup=str(isolation.STARTUP_FILE),
-                forkable=side.variables == self._todays_variables(),
+                forkable=side.variables == self._candidate_variables(),
             )
         spec = replace(spec, model=model, options=side.options)
         return Build(spec, path, environment=environment, owner=f"{self.title}'s ")
 
-    def is_unchanged(self, side: TimedSide, batches: Sequence[Arrays]) -> bool:
-        """True if today's engine can be shown to do the very same work, so that pairs would show nothing."""
-        revision, today = self._revision, self._runner.own_build
+    def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
+        if (side := self._timed.get(label)) is None:
+            return False
+        revision, candidate = self._revision, self._runner.own_build
         same_setup = (side.sha256, side.options, side.variables) == (
-            today.sha256,
-            today.spec.options,
-            self._todays_variables(),
+            candidate.sha256,
+            candidate.spec.options,
+            self._candidate_variables(),
         )
         if revision.python or not same_setup or not _equal(side.batches, batches):
             return False
@@ -93,7 +124,7 @@ class OtherCase:
             return True
         checkout = revision.home / "tree"
         # Code that a fixture wrote, or that an installed copy holds, is in no file that git compares.
-        same_entry = str(today.path) == side.path or side.path.removeprefix(f"{checkout}/") in used
+        same_entry = str(candidate.path) == side.path or side.path.removeprefix(f"{checkout}/") in used
         if not (used and used == list(side.modules) and (side.sha256 or same_entry)):
             return False
         # The tests count too, since a fixture may write what the model's code then reads.
@@ -108,7 +139,7 @@ class OtherCase:
                 "absolute path. To merge that fix, run once with --infer-against= alone."
             )
 
-    def _todays_variables(self) -> dict[str, str | None]:
+    def _candidate_variables(self) -> dict[str, str | None]:
         changed = changed_variables(self._revision.invocation.variables)
         return {name: value for name, value in changed.items() if self._revision.variables.get(name) != value}
 
@@ -120,18 +151,18 @@ class OtherCase:
     def _batch(self) -> int:
         return self._runner.spec.batch if self._runner.has_model else 1
 
-    def _case(self) -> Message:
+    def _case(self, data: str | None) -> Message:
         """What the two sides must share in order to be comparable."""
         settings = self._runner.settings
         return {
             "batch": self._batch,
             "samples": settings.samples,
             "threads": settings.threads,
-            "data": self._todays_data,
+            "data": data,
         }
 
     def _place(self) -> Message:
-        """The other side runs on the devices that this test has leased, while this test waits."""
+        """Says where the other side is to run: on the devices that this test has leased, while it waits."""
         runner = self._runner
         if not runner.has_model:
             return {"devices": None}
@@ -145,23 +176,9 @@ class OtherCase:
         try:
             return samples.export(runner.dataset, data, runner.settings.samples, self._batch)
         except TypeError as error:
-            return {"problem": f"the samples changed, and today's cannot be sent to the other side: {error}"}
-
-    def _as_entry(self, entry: Result, record: Mapping[str, Any]) -> Result:
-        if entry.outcome == "failed":
-            self.failure = f"at {self.title} this test failed: {entry.message}"
-        if record.get("threads", self._runner.settings.threads) != self._runner.settings.threads:
-            self.notes.append(f"{self.title} has threads={record['threads']}, and was run with today's")
-        if not self.same_samples:
-            self.notes.append(record["other_samples"])
-        elif (data := self._runner.samples()) is not None:
-            # Its labels may be numbered otherwise, but its samples are today's.
-            todays = data.fingerprints(data.subset(self._runner.settings.samples))
-            for behind in entry.scored_on.values():
-                behind.pop("dataset_v1", None)
-                behind.update(todays)
-        entry.checks = []
-        return entry
+            return {
+                "problem": f"the samples changed, and the new ones cannot be sent to the other side: {error}"
+            }
 
 
 def _equal(ours: Sequence[Arrays], theirs: Sequence[Arrays]) -> bool:

@@ -20,7 +20,7 @@ _SOURCE_FOLDERS = ("src", ".", "lib", "python")
 def variables(
     start: Mapping[str, str], tree: Path, checkout: Path, cache: Path, *, own_python: bool
 ) -> dict[str, str]:
-    """`start` has the variables that pytest started with, before any of today's code could change them."""
+    """The other side's variables. `start` has pytest's, from before any conftest could change them."""
     inherited = {
         name: value for name, value in git.without_local(start).items() if not name.startswith("PYTEST_XDIST")
     }

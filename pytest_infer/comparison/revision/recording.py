@@ -1,4 +1,4 @@
-"""What the other side notes while it runs a case, and what today's side reads back."""
+"""What the other side notes while it runs a case, and what the candidate's side reads back."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.comparison.revision import samples
+from pytest_infer.comparison.sink import Sink
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
@@ -22,8 +23,8 @@ _PYTESTS_OWN = ("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "PYTEST_XDIST")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TimedSide:
-    """All that it takes to time one of the other side's benchmarks again, in pairs with today's."""
+class TimedRecord:
+    """All that it takes to time one of the other side's benchmarks again, in pairs with the candidate's."""
 
     path: str
     """The build. A model file is kept under `sha256` too, since a fixture's may not last."""
@@ -47,44 +48,49 @@ class TimedSide:
         return files + [self.path] * is_python_file(self.path)
 
 
-@dataclass
-class Recording:
-    """The other side's notes on the case that it is running."""
+@dataclass(kw_only=True)
+class Recording(Sink):
+    """The sink of the other side's pytest, which also notes how to time its case again."""
 
     checkout: Path
     start_variables: Mapping[str, str]
-    todays_data: str | None
+    candidate_data: str | None
     """From `samples.identity`."""
     ask_for_samples: Callable[[], Mapping[str, Any]]
     own_data: str | None = None
     other_samples: str | None = None
     """Why the two sides could not be given the same samples."""
-    timed: dict[str, TimedSide] = field(default_factory=dict)
+    records: dict[str, TimedRecord] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)
     model_file: str | None = None
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
-        """The dataset to use in place of the test's own."""
-        if own is None or self.todays_data is None:
-            self.other_samples = "only one side has a dataset" if own or self.todays_data else None
+        """The test's own dataset, with the candidate's samples in it if those are other ones."""
+        if own is None or self.candidate_data is None:
+            self.other_samples = "only one side has a dataset" if own or self.candidate_data else None
             return own
         self.own_data = samples.identity(session.samples(own), count, batch)
-        if self.own_data == self.todays_data:
+        if self.own_data == self.candidate_data:
             return own
         answer = self.ask_for_samples()
         self.other_samples = answer.get("problem")
         return own if self.other_samples else samples.adopt(own, answer)
 
-    def note_engine(self, runner: Runner) -> list[str]:
+    def scored(self, runner: Runner) -> None:
+        self._note_engine(runner)
+
+    def _note_engine(self, runner: Runner) -> list[str]:
         modules = relative_to(self.checkout, runner.engine().module_files())
         self.modules.update(modules)
         if isinstance(source := runner.spec.source, Path):
             self.model_file = str(source.resolve())
         return modules
 
-    def note_benchmark(self, runner: Runner, prefix: str, batches: Sequence[Arrays]) -> None:
-        build = runner.own_build
-        self.timed[prefix] = TimedSide(
+    def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
+        super().timed(runner, label, batches)
+        if (build := runner.own_build).is_server:
+            return
+        self.records[label] = TimedRecord(
             path=str(build.path),
             sha256=build.sha256,
             source=str(build.spec.model_file()),
@@ -95,7 +101,7 @@ class Recording:
             variables=changed_variables(self.start_variables),
             import_paths=list(map(str, sys.path)),
             folder=str(Path.cwd()),
-            modules=self.note_engine(runner),
+            modules=self._note_engine(runner),
         )
 
 

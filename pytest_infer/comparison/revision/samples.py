@@ -1,4 +1,4 @@
-"""Hands today's raw samples to the other side, which prepares them with its own `preprocess`."""
+"""Hands the candidate's raw samples to the other side, which prepares them with its own `preprocess`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "pairs", "encoding", 
 def identity(samples: Samples, count: int | None, batch: int) -> str:
     """Equal for two datasets if a case would score and time the same raw samples of each."""
     indices = sorted({*samples.subset(count), *timed_indices(len(samples), batch)})
-    return f"{len(samples)}:{samples.fingerprints(indices)['dataset']}"
+    return f"{len(samples)}:{samples.fingerprint(indices)}"
 
 
 def export(dataset: Dataset, samples: Samples, count: int | None, batch: int) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def export(dataset: Dataset, samples: Samples, count: int | None, batch: int) ->
 
 
 def adopt(own: Dataset, exported: Mapping[str, Any]) -> Dataset:
-    """The other side's dataset, with today's samples in it."""
+    """The other side's dataset, with the candidate's samples in it."""
     arguments = dict(exported["arguments"])
     if "sequence" in arguments:
         arguments["sequence"] = _SomeOf(arguments["sequence"], exported["length"])

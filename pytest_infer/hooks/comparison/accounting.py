@@ -10,18 +10,17 @@ import pytest
 
 from pytest_infer.backends import registry
 from pytest_infer.errors import InputError, Unavailable
-from pytest_infer.fixtures.baselines import baseline_of
+from pytest_infer.fixtures.baselines import baseline_source_of
 from pytest_infer.fixtures.names import project_of, stable_name
-from pytest_infer.fixtures.revisions import OTHER_CASES, revision_of
 from pytest_infer.fixtures.stash import (
     PLAN_FIXTURE,
     RENAMES,
+    SESSION,
     SOURCES,
     UNSWEPT,
     Plan,
     params_of,
     refuse,
-    session_of,
 )
 from pytest_infer.hooks.option_axis import is_among
 from pytest_infer.results.schema import Result
@@ -84,7 +83,7 @@ class Accounting:
     ) -> Generator[None]:
         yield
         try:
-            self._entries = self._other_sides_cases(session, items)
+            self._entries = self._baseline_cases(session, items)
         except InputError as error:
             items.clear()
             refuse(self._config, str(error))
@@ -119,25 +118,14 @@ class Accounting:
                 setattr(report, SKIPPED_ATTRIBUTE, [former, str(skip)])
         return report
 
-    def _other_sides_cases(self, session: pytest.Session, items: list[pytest.Item]) -> list[Result]:
+    def _baseline_cases(self, session: pytest.Session, items: list[pytest.Item]) -> list[Result]:
         config = self._config
-        if baseline := baseline_of(config):
-            return [
-                entry for entry in baseline.entries.values() if entry.target == self._sources.resolve().target
-            ]
-        # A revision in the ini file must cost a run of other tests nothing.
-        measures = any("infer" in getattr(item, "fixturenames", ()) for item in items)
-        if (
-            config.getoption("collectonly")
-            or session.testsfailed
-            or not (measures or "against" in self._sources.flags)
-        ):
+        if config.getoption("collectonly") or session.testsfailed:
             return []
-        revision = revision_of(config)
-        assert revision
-        cases = revision.cases()
-        session_of(config).progress.clear()
-        config.stash[OTHER_CASES] = {case.id for case in cases}
+        measures = any("infer" in getattr(item, "fixturenames", ()) for item in items)
+        cases = baseline_source_of(config).cases(will_measure=measures)
+        if SESSION in config.stash:
+            config.stash[SESSION].progress.clear()
         return cases
 
     def _add(self, item: pytest.Function, collector: pytest.Collector) -> None:
@@ -163,7 +151,7 @@ class Accounting:
             places = [place for root in self._roots if (place := root / file).exists()]
             if not places or not all(place in self._file_names for place in places):
                 return not places
-            # The file has another name today, as in a copy of the project without `.git`.
+            # The file has another name now, as in a copy of the project without `.git`.
             file = self._file_names[places[0]]
         path = [file, *family.function.split("::")[:-1]]
         containers = ("::".join(path[: depth + 1]) for depth in range(1, len(path)))

@@ -19,13 +19,12 @@ import pytest
 
 from pytest_infer.child.server import module_files
 from pytest_infer.comparison.revision.recording import Recording, relative_to
-from pytest_infer.fixtures.baselines import STAGING
 from pytest_infer.fixtures.names import stable_name
 from pytest_infer.fixtures.stash import (
     FORCED_FLAGS,
     LIMITS,
     PLAN_FIXTURE,
-    RECORDING,
+    SINK,
     SOURCES,
     Plan,
     params_of,
@@ -36,7 +35,7 @@ from pytest_infer.settings import options_for
 from pytest_infer.storage import frames
 
 _MAX_PROBLEM_CHARS = 3000
-# This side only measures. Today's side compares, and writes whatever is to be written.
+# This side only measures. The candidate's side compares, and writes whatever is to be written.
 _OFF: dict[str, Any] = {"reports": (), "strict": False, "drop_missing": False, "in_process": False}
 _OFF |= dict.fromkeys(("against", "baseline", "save_baseline", "baseline_python"))
 # The revision's own `addopts` must neither start workers, nor leave cases out, nor wait for a debugger.
@@ -50,7 +49,7 @@ _OPTIONS = {
     "maxfail": 0,
 }
 _OPTIONS |= dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "looponfail"), False) | {"xmlpath": None}
-# pytest empties this folder, so the other side would put its own files in the place of today's.
+# pytest empties this folder, so the other side would put its own files in the place of the candidate's.
 _OPTIONS["basetemp"] = None
 
 
@@ -58,7 +57,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=descriptor)
     channel.setblocking(True)
-    server = OtherSide(channel)
+    server = RevisionServer(channel)
     start = server.start
     os.chdir(start["folder"])
     # `python -m pytest` has this folder on its path, and plain `pytest` does not mind it at the end.
@@ -74,8 +73,8 @@ def serve(descriptor: int) -> None:
     server.send({"problem": f"Its pytest ended with status {int(status)}.", "see_output": True})
 
 
-class OtherSide:
-    """Replaces pytest's loop over the tests with one over the requests of today's side."""
+class RevisionServer:
+    """Replaces pytest's loop over the tests with one over the requests of the candidate's side."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._source = channel, channel.makefile("rb")
@@ -91,7 +90,7 @@ class OtherSide:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
-        # The plugin may have been named on today's command line only, or be absent from this interpreter.
+        # Only the candidate's command line may have named the plugin, or this interpreter may lack it.
         plugin = import_module("pytest_infer.plugin")
         if not early_config.pluginmanager.is_registered(plugin):
             early_config.pluginmanager.register(plugin, plugin.__name__)
@@ -102,7 +101,6 @@ class OtherSide:
         config.stash[FORCED_FLAGS] = (
             self.start["flags"] | _OFF | {"lease_dir": Path(self.start["leases"]), "borrows_devices": True}
         )
-        config.stash[STAGING] = self._home / "models"
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -136,9 +134,15 @@ class OtherSide:
         self._reports.append(report)
 
     def _run(self, item: pytest.Item, request: Mapping[str, Any]) -> dict[str, Any]:
-        recording = Recording(self.checkout, self._start_variables, request["data"], self._ask_for_samples)
-        item.config.stash[RECORDING] = recording
-        # Its limits are not today's concern, and settling them would take time.
+        recording = item.config.stash[SINK] = Recording(
+            models=self._home / "models",
+            wants_fingerprints=True,
+            checkout=self.checkout,
+            start_variables=self._start_variables,
+            candidate_data=request["data"],
+            ask_for_samples=self._ask_for_samples,
+        )
+        # Its limits are not the candidate's concern, and settling them would take time.
         item.stash[LIMITS] = {}
         params = params_of(item)
         plan: Plan | None = params.get(PLAN_FIXTURE)
@@ -159,14 +163,14 @@ class OtherSide:
         return {
             "result": result.to_json(),
             "failed": result.outcome == "failed",
-            "timed": {prefix: asdict(side) for prefix, side in recording.timed.items()},
+            "timed": {label: asdict(side) for label, side in recording.records.items()},
             "model_file": recording.model_file,
             "own_data": recording.own_data,
             "other_samples": recording.other_samples,
             "threads": plan.settings.threads if plan else request["threads"],
             "sources": sorted({*self._sources(), *recording.modules}),
             "needs": [
-                *(path for side in recording.timed.values() for path in side.needed_files()),
+                *(path for side in recording.records.values() for path in side.needed_files()),
                 *map(str, kept),
             ],
         }
@@ -198,7 +202,7 @@ class OtherSide:
 
 
 def _is_marked_to_skip(item: pytest.Item) -> bool:
-    """Such a test is no case of this side, so today's side does not miss it by skipping it too."""
+    """True if a mark skips the test. It is then no case of this side, and the candidate may skip it too."""
     marks = item.iter_markers("skipif")
     conditions = (each for mark in marks for each in (*mark.args, mark.kwargs.get("condition")))
     return any(item.iter_markers("skip")) or any(each and not isinstance(each, str) for each in conditions)

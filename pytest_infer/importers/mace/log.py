@@ -11,8 +11,8 @@ from pytest_infer.importers.reader import (
     CALLS_PER_S,
     LogExcerpt,
     Reader,
+    add_metrics,
     damaged,
-    directions,
     failed,
     known,
     new_run,
@@ -171,7 +171,9 @@ class _Run:
             return damaged(
                 run, f"an output's validation is missing, or is no number ({self._last_validation!r})"
             )
-        run.metrics = timings | ({CALLS_PER_S: 1e3 / timings["mean_ms"]} if timings.get("mean_ms") else {})
+        add_metrics(
+            run, timings | ({CALLS_PER_S: 1e3 / timings["mean_ms"]} if timings.get("mean_ms") else {})
+        )
         run.fallbacks = self._fallbacks
         run.layers, unlisted = self._tables.layers(
             self.settings.get("device", "").lower() or None, self._fallbacks
@@ -234,8 +236,7 @@ class _Run:
         """Each metric is that of its worst output, as in `agreement()`."""
         for name in ("cosine", "sqnr_db", "top1_agreement"):
             if self._outputs and all(name in scores for _, scores in self._outputs):
-                run.metrics[name] = min(scores[name] for _, scores in self._outputs)
-                run.better |= directions([name])
+                add_metrics(run, {name: min(scores[name] for _, scores in self._outputs)})
         if len(self._outputs) > 1:
             worst, _ = min(self._outputs, key=lambda output: output[1]["cosine"])
             run.note(f"the output that agrees least is {worst!r}")

@@ -9,7 +9,8 @@ from typing import Any
 from pytest_infer.importers.reader import CALLS_PER_S, json_number, json_records, new_run
 from pytest_infer.importers.trtexec import queries
 from pytest_infer.importers.trtexec.layers import NO_COMPUTE_TYPES, ON_GPU, layer
-from pytest_infer.results.schema import Result, quantile_ranks
+from pytest_infer.results.measurement import Timings, quantile_ranks
+from pytest_infer.results.schema import Result
 
 MARK = re.compile(r'"(?:startComputeMs|startEnqMs|averageMs|Layers)"')
 
@@ -47,8 +48,8 @@ def _times(calls: list[dict[str, Any]]) -> Result:
         raise ValueError("its last call ends before its first starts")
     ordered, count = sorted(times.latencies_ms), len(times.latencies_ms)
     quantiles_ms = [ordered[rank] for rank in quantile_ranks(count)]
-    run = new_run("trtexec", "times", quantiles_ms={"": quantiles_ms})
-    run.metrics = {
+    run = new_run("trtexec", "times")
+    metrics = {
         CALLS_PER_S: count / max(times.wall_ms, 1e-9) * 1e3,
         "mean_ms": sum(ordered) / count,
         "min_ms": ordered[0],
@@ -57,6 +58,7 @@ def _times(calls: list[dict[str, Any]]) -> Result:
         "calls": count,
         **{f"{stage}_ms": total_ms / count for stage, total_ms in times.totals_ms.items()},
     }
+    run.add(Timings(operation="ingest", metrics=metrics, quantiles_ms={"": quantiles_ms}))
     if count < len(calls):
         run.note(f"the {warming} calls of the first {_DEFAULT_WARM_UP_MS} ms are left out as the warm-up")
     return run

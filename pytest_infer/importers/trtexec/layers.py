@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from pytest_infer.importers.log_text import COUNT, NUMBER, OPEN_END
+from pytest_infer.importers.reader import add_metrics
 from pytest_infer.importers.trtexec import queries
 from pytest_infer.results.layers import Layer
 from pytest_infer.results.schema import Result
@@ -119,6 +120,6 @@ class Placement:
         elif on_gpu and any("ForeignNode" in name for name in on_dla):
             run.note("no coverage: the log does not say how many layers each DLA segment holds")
         else:
-            run.metrics["coverage"] = len(on_dla) / (len(on_dla) + len(on_gpu))
+            add_metrics(run, {"coverage": len(on_dla) / (len(on_dla) + len(on_gpu))})
         if run.layers:
             run.note("a profile attributes most of the DLA's time to the copy that follows it")

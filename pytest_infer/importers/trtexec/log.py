@@ -10,6 +10,7 @@ from pytest_infer.importers.reader import (
     CALLS_PER_S,
     LogExcerpt,
     Reader,
+    add_metrics,
     damaged,
     failed,
     known,
@@ -165,7 +166,8 @@ class _Run:
             return damaged(run, fault)
         if self._core() is not None and self.placement.is_all_on_gpu():
             return failed(run, "trtexec was asked for the DLA, and placed every layer on the GPU.")
-        run.metrics, run.layers = self._metrics(), self.profile.layers
+        add_metrics(run, self._metrics())
+        run.layers = self.profile.layers
         if self._core() is not None or self.placement.has_dla_layers():
             self.placement.describe(run, is_whole=bool(self.banners))
         self._add_notes(run)

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from pytest_infer.measure.timing import Latencies
 
+WHOLE = "whole"
+"""The series of whole calls or whole requests, which every workload has."""
 # In normal data, this turns the median distance from the median into a standard deviation.
 _MAD_TO_DEVIATION = 1.4826
 _ROBUST_COUNT = 5
@@ -21,11 +23,11 @@ class Pair:
     """One load of each side, timed in turns. Loads differ in speed, so this is the unit of evidence."""
 
     log_ratio: float
-    """The log of today's typical call over the other side's."""
+    """The log of the candidate's typical call over the other side's."""
     error: float = 0.0
     """The standard error that the noise of the calls gives that log. It leaves out the loads' own bias."""
     turns: Sequence[tuple[Latencies, Latencies]] = field(default=(), repr=False)
-    """Today's calls and the other side's, in ns, for each round of turns."""
+    """The candidate's calls and the other side's, in ns, for each round of turns."""
     elapsed_s: float = 0.0
     """How long this pair and those before it took, with their loads."""
     out_of_time: bool = False

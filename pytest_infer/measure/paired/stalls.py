@@ -1,4 +1,4 @@
-"""Looks for stalls in today's own calls, so that a model without any need not pay for a paired tail."""
+"""Looks for stalls in the candidate's own calls, so that one without any need not pay for a paired tail."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import Timings
 
+TAIL_METRICS = ("p99_ms", "mean_ms")
 # The machine's speed wanders, so each call is compared with its neighbours on the same batch.
 _NEIGHBOURS, _MAX_PARTS = 50, 100
 _STALL_FACTOR = 2
@@ -21,7 +22,7 @@ _PROBE_CALLS, _PROBE_MS = 300, 1000
 
 @dataclass(frozen=True)
 class Tail:
-    """One metric of today's tail, from calls that today's model made alone."""
+    """One metric of the candidate's tail, from calls that it made alone."""
 
     factor: float = 1.0
     """The metric, as a multiple of the typical call."""
@@ -30,17 +31,15 @@ class Tail:
     calls: int = 0
 
 
-def tails_of(
-    measured: Measurement, batches: int, time_net: Callable[[int], Sequence[int]]
-) -> dict[str, Tail]:
+def tails_of(measured: Timings, batches: int, time_net: Callable[[int], Sequence[int]]) -> dict[str, Tail]:
     """`p99_ms` and `mean_ms` of a benchmark.
 
     If other processes may have caused its slow calls, a short probe that leaves their time out decides.
     """
-    if measured.net_latencies_ns:
-        return _tails(measured.net_latencies_ns, batches)
-    if measured.latencies_ns is not None:
-        tails = _tails(measured.latencies_ns, batches)
+    if measured.raw.net_latencies_ns:
+        return _tails(measured.raw.net_latencies_ns, batches)
+    if (latencies_ns := measured.raw.series_ns.get("")) is not None:
+        tails = _tails(latencies_ns, batches)
         smooth = all(tail.factor < _NOTABLE_FACTOR for tail in tails.values())
         if smooth or measured.metrics.get("cpu_wait", 0) < _QUIET_CPU_WAIT:
             return tails

@@ -43,7 +43,7 @@ class Side(Protocol):
 
 
 Round = tuple[Latencies, Latencies]
-"""The calls of one turn each, in ns: today's, then the other side's."""
+"""The calls of one turn each, in ns: the candidate's, then the other side's."""
 
 
 @dataclass(frozen=True)

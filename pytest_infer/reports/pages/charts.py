@@ -25,6 +25,7 @@ from pytest_infer.reports.rows import (
     shortened,
     with_source,
 )
+from pytest_infer.results.json_keys import series_key
 from pytest_infer.results.metrics import percentile_of, token_series_of
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted
@@ -55,11 +56,11 @@ class _Benchmark:
         return next((value for value in values if value > 0), None)
 
     def latencies_ms(self) -> list[float]:
-        result = self.case.result
-        values = result.quantiles_ms.get(self.prefix) or [
+        result, ends = self.case.result, (self.prefix + "min_ms", self.prefix + "max_ms")
+        values = result.quantiles_of(self.prefix) or [
             value
-            for name, value in result.measurement(self.prefix).metrics.items()
-            if name in ("min_ms", "max_ms") or ((parts := percentile_of(name)) and not parts[0])
+            for name, value in result.metrics.items()
+            if name in ends or ((parts := percentile_of(name)) and parts[0] == self.prefix)
         ]
         return sorted(value for value in values if value > 0)
 
@@ -73,9 +74,11 @@ def speed(cases: Sequence[CaseRow]) -> Section:
     scored: defaultdict[tuple[object, ...], list[Result]] = defaultdict(list)
     for case in cases:
         result = case.result
-        if result.better:
+        if result.scores:
             scored[_configuration(result)].append(result)
-        for prefix in dict.fromkeys(["", *result.timed_on, *result.quantiles_ms]):
+        timed = result.timings.values()
+        series = (series_key(each.prefix, name) for each in timed for name in ("", *each.quantiles_ms))
+        for prefix in dict.fromkeys(["", *series]):
             benchmark = _Benchmark(case, prefix)
             if result.source != "emulated" and (
                 benchmark.timing("qps", "mean_ms", "tokens_per_s") or benchmark.latencies_ms()
@@ -201,7 +204,7 @@ def _trade_off(
     def scores(benchmark: _Benchmark) -> dict[str, float]:
         """The case's own scores, or those of the first test that scored the same configuration."""
         result = benchmark.case.result
-        if not result.better and result.model:
+        if not result.scores and result.model:
             result = next(iter(scored.get(_configuration(result), ())), result)
         return {name: result.metrics[name] for name in result.gated_scores if name in result.metrics}
 

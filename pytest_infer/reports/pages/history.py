@@ -63,7 +63,7 @@ def _charts(cases: Sequence[tuple[CaseRow, Track]], labels: Sequence[str]) -> li
     for case, track in cases:
         # A second score that never moved needs only its row.
         if (
-            track.metric in case.result.better.keys() - leading
+            track.metric in case.result.scores.keys() - leading
             and len({each.value for each in track.values}) == 1
         ):
             continue
@@ -91,8 +91,12 @@ def _line(case: CaseRow, track: Track) -> HistoryLine:
 
 
 def _row(case: CaseRow, track: Track, labels: Sequence[str]) -> list[Cell]:
-    is_score = track.metric in case.result.better
-    sign = 1 if (case.result.better.get(track.metric) or direction_of(track.metric)) == "higher" else -1
+    is_score = track.metric in case.result.scores
+    sign = (
+        1
+        if (case.result.scores[track.metric].better if is_score else direction_of(track.metric)) == "higher"
+        else -1
+    )
 
     def change(before: Value, after: Value) -> float:
         return (

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.measure.paired.pair import WHOLE
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts.limits import Limit
 from pytest_infer.verdicts.paired.intervals import CONFIDENCE, Interval
 from pytest_infer.verdicts.paired.tail import TailFinding
-from pytest_infer.verdicts.paired.trial import TokenTrial, Trial
+from pytest_infer.verdicts.paired.trial import Trial
 from pytest_infer.verdicts.paired.typical import Finding
 from pytest_infer.verdicts.tolerances import (
     Tolerances,
@@ -26,68 +27,55 @@ from pytest_infer.wording import percent
 
 # A tail differs from run to run, so the tolerance that is advised leaves room.
 _TAIL_MARGIN = 1.25
-_SUBJECTS = {"qps": "the typical call", "p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
-_TOKEN_SUBJECTS = {"ttft": "the first token", "tpot": "each later token"}
+_TAIL_SUBJECTS = {"p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
+# The series that stands for each speed metric, and what messages call it.
+_SERIES = {
+    "qps": (WHOLE, "the typical call"),
+    "ttft_ms": ("ttft", "the first token"),
+    "tpot_ms": ("tpot", "each later token"),
+}
 
 
-def tolerance_by_metric(tolerances: Tolerances, saved: Measurement) -> dict[str, float]:
-    """The mean has the tail's tolerance. It is there for stalls too rare for p99, and is as noisy."""
-    own = {each: tolerances.share_for(saved.name(each), saved.metrics.get(each)) for each in _SUBJECTS}
-    typical = tolerances.paired if own["qps"] is None else own["qps"]
-    # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
-    tail = max(typical, tolerances.tail)
-    return {"qps": typical} | {
-        each: tail if (share := own[each]) is None else share for each in ("p99_ms", "mean_ms")
+def trial_tolerances(tolerances: Tolerances, measured: Timings, saved: Timings) -> dict[str, float]:
+    """The tolerances of a `Trial`: one for each series that the candidate has, and for the tail of calls."""
+
+    def own(metric: str, default: float) -> float:
+        value = saved.metrics.get(metric) or measured.metrics.get(metric)
+        return default if (share := tolerances.share_for(measured.name(metric), value)) is None else share
+
+    found = {_SERIES[metric][0]: own(metric, tolerances.paired) for metric in measured.speed_metrics}
+    if WHOLE in found:
+        # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
+        # The mean is there for stalls too rare for p99, and is as noisy.
+        found |= {metric: own(metric, max(found[WHOLE], tolerances.tail)) for metric in _TAIL_SUBJECTS}
+    return found
+
+
+def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float], given: Tolerances) -> list[Check]:
+    """The checks of a finished trial, those of typical values first. `allowed` has its tolerances."""
+    subjects = {metric: each for metric, each in _SERIES.items() if each[0] in trial.findings}
+    found = {
+        subject: _typical_check(measured, metric, subject, trial.findings[series], allowed[series], given)
+        for metric, (series, subject) in subjects.items()
     }
+    red = [subject for subject, check in found.items() if check.verdict == "regressed"]
+    if len(red) == 1:
+        remarks = [_remark(subject, check) for subject, check in found.items() if subject != red[0]]
+        found[red[0]] = explained(found[red[0]], remarks)
+    tails = (
+        _tail_check(measured.name(metric), _TAIL_SUBJECTS[metric], tail.finding(), allowed[metric], given)
+        for metric, tail in trial.tails.items()
+    )
+    every = [*found.values(), *tails]
+    # Pairing stops at a regression, so the other metrics are then open only for lack of pairs.
+    stopped = any(check.verdict == "regressed" for check in every)
+    return [check for check in every if not (stopped and check.verdict == "inconclusive")]
 
 
-def checks(
-    measured: Measurement, trial: Trial, by_metric: Mapping[str, float], tolerances: Tolerances
-) -> list[Check]:
-    """The typical call's check comes first."""
-    return [
-        _typical_check(measured, "qps", _SUBJECTS["qps"], trial.typical, by_metric["qps"], tolerances),
-        *(
-            _tail_check(
-                measured.name(metric), _SUBJECTS[metric], each.finding(), by_metric[metric], tolerances
-            )
-            for metric, each in trial.tails.items()
-        ),
-    ]
-
-
-def tolerance_by_series(
-    tolerances: Tolerances, measured: Measurement, saved: Measurement
-) -> dict[str, float]:
-    """For `ttft` and `tpot`, as far as today's generation has them."""
-    names = {series: f"{series}_ms" for series in _TOKEN_SUBJECTS if f"{series}_ms" in measured.metrics}
-    own = {
-        series: tolerances.share_for(saved.name(name), saved.metrics.get(name) or measured.metrics[name])
-        for series, name in names.items()
-    }
-    return {series: tolerances.paired if share is None else share for series, share in own.items()}
-
-
-def token_checks(
-    measured: Measurement, trial: TokenTrial, by_series: Mapping[str, float], tolerances: Tolerances
-) -> list[Check]:
-    """A regression also says how the other part of a request did."""
-    found = trial.findings
-    checks = {
-        series: _typical_check(
-            measured, f"{series}_ms", _TOKEN_SUBJECTS[series], each, by_series[series], tolerances
-        )
-        for series, each in found.items()
-    }
-    red = [series for series, check in checks.items() if check.verdict == "regressed"]
-    if len(red) != 1 or len(checks) == 1:
-        return list(checks.values())
-    (other,) = checks.keys() - {red[0]}
-    state = "is not settled" if checks[other].verdict == "inconclusive" else "did not get slower"
-    remark = f"{_TOKEN_SUBJECTS[other].capitalize()} {state} ({percent(found[other].interval.ratio - 1)})."
-    checks[red[0]] = explained(checks[red[0]], [remark])
-    # Pairing stops at a regression, so the other part is left open only for lack of pairs.
-    return [check for check in checks.values() if check.verdict != "inconclusive"]
+def _remark(subject: str, check: Check) -> str:
+    """Says how the other part of a request did."""
+    state = "is not settled" if check.verdict == "inconclusive" else "did not get slower"
+    return f"{subject.capitalize()} {state} ({percent(check.change or 0)})."
 
 
 def progress(seen: Interval) -> str:
@@ -96,7 +84,7 @@ def progress(seen: Interval) -> str:
 
 
 def _typical_check(
-    measured: Measurement,
+    measured: Timings,
     metric: str,
     subject: str,
     finding: Finding,

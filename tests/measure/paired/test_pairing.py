@@ -9,10 +9,11 @@ from itertools import count
 import numpy as np
 import pytest
 
-from pytest_infer.measure.paired.pair import Pair
+from pytest_infer.measure.paired.calls import Calls
+from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.paired.pairing import Pairing
 from pytest_infer.measure.paired.stalls import Tail, tails_of
-from pytest_infer.results.measurement import Measurement
+from pytest_infer.results.measurement import RawTimings, Timings
 from pytest_infer.verdicts.paired.trial import Trial
 
 
@@ -92,25 +93,29 @@ class Engine:
     close = suspend
 
 
-def judged(machine, today, other, tolerance=0.02, batches=1, max_s=60, **how):
-    alone = Engine(machine, today)
-    calls = max(5, min(1000, int(1 / today.call_s)))
+def judged(machine, candidate, other, tolerance=0.02, batches=1, max_s=60, loaded=(None, 0), **how):
+    alone = Engine(machine, candidate)
+    calls = max(5, min(1000, int(1 / candidate.call_s)))
     latencies_ns = np.array([alone.time_net(1, index % batches)[0] for index in range(calls)])
-    tails = tails_of(Measurement(latencies_ns=latencies_ns), batches, None)
-    trial = Trial({"qps": tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, tails)
-    loads = (lambda: Engine(machine, today), lambda: Engine(machine, other))
-    pairing = Pairing(loads, batches, max_s, lambda: machine.now_s, **how)
+    tails = tails_of(
+        Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), batches, None
+    )
+    trial = Trial({WHOLE: tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, tails)
+    models, calls = (candidate, other), Calls(batches, known_call_ns=loaded[1], **how)
+    pairing = Pairing(
+        lambda side: Engine(machine, models[side]), calls, max_s, lambda: machine.now_s, loaded[0]
+    )
     while trial.is_open:
-        trial.add(pair := pairing.pair(trial.calls_wanted))
-    trial.elapsed_s = pair.elapsed_s
+        trial.add(pairing.pair(trial.calls_wanted))
+    trial.elapsed_s, trial.typical = pairing.elapsed_s, trial.findings[WHOLE]
     return trial
 
 
-def reds(today, other, runs=10, machine=Machine, **how):
+def reds(candidate, other, runs=10, machine=Machine, **how):
     """How often each metric was the first to regress."""
     counts = Counter()
     for seed in range(runs):
-        trial = judged(machine(seed), today, other, **how)
+        trial = judged(machine(seed), candidate, other, **how)
         verdicts = {"qps": trial.typical.verdict} | {name: each.verdict for name, each in trial.tails.items()}
         counts.update([name for name, verdict in verdicts.items() if verdict == "regressed"][:1])
     return counts
@@ -151,17 +156,17 @@ def test_a_model_without_stalls_pays_for_no_tail():
 
 
 def test_one_hiccup_does_not_leave_a_slow_model_unsettled():
-    trial = Trial({"qps": 0.05, "p99_ms": 0.5}, {"p99_ms": Tail(1.05, 2, 5)})
-    for count_of_pairs, today_ns in enumerate([(200, 100), (100, 100), (100, 100)], 1):
+    trial = Trial({WHOLE: 0.05, "p99_ms": 0.5}, {"p99_ms": Tail(1.05, 2, 5)})
+    for count_of_pairs, candidate_ns in enumerate([(200, 100), (100, 100), (100, 100)], 1):
         assert trial.is_open
-        turns = [(np.array([call_ns]), np.array([100])) for call_ns in today_ns]
-        trial.add(Pair(0, turns=turns, out_of_time=count_of_pairs == 3))
+        turns = [(np.array([call_ns]), np.array([100])) for call_ns in candidate_ns]
+        trial.add({WHOLE: Pair(0, turns=turns, out_of_time=count_of_pairs == 3)})
     assert (trial.is_open, trial.tails["p99_ms"].verdict) == (False, "ok")
 
 
 def test_a_tail_that_grew_within_the_tolerance_is_known_to_have_grown():
-    today, other = (Model(0.001, stall_every=20, stall_s=stall_s) for stall_s in (0.014, 0.01))
-    found = judged(Machine(0), today, other, 0.005).tails["p99_ms"].finding()
+    candidate, other = (Model(0.001, stall_every=20, stall_s=stall_s) for stall_s in (0.014, 0.01))
+    found = judged(Machine(0), candidate, other, 0.005).tails["p99_ms"].finding()
     assert found.verdict == "ok"
     assert 1 < found.low <= found.ratio < 1.5
 
@@ -182,16 +187,16 @@ def test_what_may_poll_is_never_sliced():
 
 
 @pytest.mark.parametrize(
-    ("today", "other", "verdict"),
+    ("candidate", "other", "verdict"),
     [
         (Model(0.2, sleep_s=0.025), Model(0.2), "regressed"),
         (Model(0.2), Model(0.2, sleep_s=0.025), "improved"),
         (Model(0.22, polls=True), Model(0.2), "regressed"),
     ],
 )
-def test_a_model_that_sleeps_or_polls_gets_whole_calls(today, other, verdict):
+def test_a_model_that_sleeps_or_polls_gets_whole_calls(candidate, other, verdict):
     machine = Machine(0)
-    assert judged(machine, today, other, **FILES).typical.verdict == verdict
+    assert judged(machine, candidate, other, **FILES).typical.verdict == verdict
     assert machine.sliced == 2
 
 
@@ -219,7 +224,8 @@ def test_a_costly_load_gets_more_calls_than_a_cheap_one():
     def calls(load_s):
         machine, model = Machine(0), Model(0.004, load_s=load_s)
         machine.speed = lambda: machine.rng.lognormvariate(0, 0.03)
-        return len(Pairing((lambda: Engine(machine, model),) * 2, 1, 60, lambda: machine.now_s).pair().turns)
+        pairing = Pairing(lambda side: Engine(machine, model), Calls(1), 60, lambda: machine.now_s)
+        return len(pairing.pair()[WHOLE].turns)
 
     assert calls(1) > 3 * calls(0.001)
 

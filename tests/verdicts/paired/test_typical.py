@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from prerequisites import import_required
 
-from pytest_infer.measure.paired.pair import Pair
+from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.verdicts.paired.intervals import Prior, Sample
 from pytest_infer.verdicts.paired.trial import Trial
 
@@ -21,12 +21,12 @@ NOISES = {
 
 def settled(log_ratios, tolerance=0.02, pair_s=0.3, steady=False):
     """The finding after as many of these pairs as it takes, with a minute allowed."""
-    trial, count = Trial({"qps": tolerance}), 0
+    trial, count = Trial({WHOLE: tolerance}), 0
     while trial.is_open:
         count += 1
         late = (count + 1) * pair_s > 60
-        trial.add(Pair(next(log_ratios), elapsed_s=count * pair_s, out_of_time=late, steady=steady))
-    return trial.typical
+        trial.add({WHOLE: Pair(next(log_ratios), elapsed_s=count * pair_s, out_of_time=late, steady=steady)})
+    return trial.findings[WHOLE]
 
 
 def verdicts(noise, slowdown, runs, **how):

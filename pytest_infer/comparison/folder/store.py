@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from pytest_infer.comparison.saved import kept_models, update
+from pytest_infer.comparison.folder import kept_models, update
 from pytest_infer.errors import InputError
 from pytest_infer.results import results_file
 from pytest_infer.results.run import Run
@@ -18,14 +18,14 @@ from pytest_infer.storage.folder_lock import folder_lock
 from pytest_infer.verdicts.match import Entries
 from pytest_infer.verdicts.renames import Named
 
-_RESULTS = "results.json"
+RESULTS = "results.json"
 _MODELS = "models"
 _LOCK = ".lock"
 
 
 @dataclass(frozen=True)
-class Baseline:
-    """The saved results that a run is compared with, and their models. Get one from `Baseline.open`."""
+class BaselineFolder:
+    """The saved results that a run is compared with, and their models. Get one from `BaselineFolder.open`."""
 
     file: Path
     entries: dict[Key, Result]
@@ -34,9 +34,9 @@ class Baseline:
     host: str = ""
 
     @classmethod
-    def open(cls, path: Path, *, may_be_absent: bool = False) -> Baseline:
+    def open(cls, path: Path, *, may_be_absent: bool = False) -> BaselineFolder:
         """`path` is a baseline's folder, or any results file."""
-        file = path if path.is_file() else path / _RESULTS
+        file = path if path.is_file() else path / RESULTS
         if file.exists() or file.is_symlink():
             rows = results_file.read(file).results
             # A report's failed case must not pass as new in the next run.
@@ -49,7 +49,7 @@ class Baseline:
         )
 
     @classmethod
-    def received(cls, file: Path, text: str, kept: Sequence[str], host: str) -> Baseline:
+    def received(cls, file: Path, text: str, kept: Sequence[str], host: str) -> BaselineFolder:
         """A worker's view: the controller's entries, with models beside `file` on this host."""
         return cls(
             file,
@@ -93,15 +93,15 @@ def reading(path: Path) -> AbstractContextManager[object]:
 
 def require_savable(folder: Path, reports: Iterable[Path] = ()) -> None:
     """Finds out before the run what would stop the save after it, or undo it."""
-    if (folder / _RESULTS).resolve() in [path.resolve() for path in reports]:
+    if (folder / RESULTS).resolve() in [path.resolve() for path in reports]:
         raise InputError(
-            f"The report would overwrite the baseline {folder / _RESULTS}. Give --infer-report another path."
+            f"The report would overwrite the baseline {folder / RESULTS}. Give --infer-report another path."
         )
     if folder.is_file() or folder.suffix.lower() == ".json":
         raise InputError(
             f"--infer-save-baseline takes a folder, not the file {folder}. For a file, use --infer-report."
         )
-    Baseline.open(folder, may_be_absent=True)
+    BaselineFolder.open(folder, may_be_absent=True)
     try:
         atomic.require_writable(folder)
     except OSError as error:
@@ -112,7 +112,7 @@ def save(
     folder: Path,
     results: Sequence[Result],
     staged: Path,
-    against: Baseline | None,
+    against: BaselineFolder | None,
     drop: Sequence[Result] | None = None,
 ) -> int:
     """Merges passing results into a baseline, and returns how many entries changed.
@@ -133,7 +133,7 @@ def save(
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / _LOCK):
             # Read again, since another run may have saved meanwhile.
-            current = Baseline.open(folder, may_be_absent=True)
+            current = BaselineFolder.open(folder, may_be_absent=True)
             entries = _merged(current, results, against)
             if drop is not None:
                 entries |= {each.key: update.without_unmeasured(entries[each.key], each) for each in results}
@@ -145,7 +145,9 @@ def save(
     return sum(entry != current.entries.get(key) for key, entry in entries.items())
 
 
-def _merged(current: Baseline, results: Sequence[Result], against: Baseline | None) -> dict[Key, Result]:
+def _merged(
+    current: BaselineFolder, results: Sequence[Result], against: BaselineFolder | None
+) -> dict[Key, Result]:
     entries = dict(current.entries)
     if against is None:
         return entries | {result.key: update.accepted(result) for result in results}
@@ -185,7 +187,9 @@ def _begins_a_sweep(result: Result, old: Result) -> bool:
     )
 
 
-def _write(baseline: Baseline, entries: Iterable[Result], staged: Path, against: Baseline | None) -> None:
+def _write(
+    baseline: BaselineFolder, entries: Iterable[Result], staged: Path, against: BaselineFolder | None
+) -> None:
     """Adds models before the file that names them and removes them after it, so a kill breaks nothing."""
     ordered = sorted(entries, key=lambda entry: [str(part) for part in entry.key])
     needed = {sha256 for entry in ordered for sha256 in entry.kept_models}

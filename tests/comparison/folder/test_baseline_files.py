@@ -12,24 +12,24 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from result_rows import result_of
 
 from pytest_infer import InputError
-from pytest_infer.comparison.saved import store, update
-from pytest_infer.comparison.saved.store import Baseline
+from pytest_infer.comparison.folder import store, update
+from pytest_infer.comparison.folder.store import BaselineFolder
 from pytest_infer.results import results_file
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Result
 
 
 def timed(staged, name, content, **fields):
     sha256 = hashlib.sha256(content).hexdigest()
     staged.mkdir(exist_ok=True)
     (staged / sha256).write_bytes(content)
-    return Result(id=name, model_sha256=sha256, timed_on={"": "1x4"}, metrics={"qps": 10.0}, **fields)
+    return result_of(id=name, model_sha256=sha256, timed_on={"": "1x4"}, metrics={"qps": 10.0}, **fields)
 
 
 def models_in(folder):
-    opened = Baseline.open(folder)
+    opened = BaselineFolder.open(folder)
     return {entry.id: opened.model(entry.model_sha256).read_bytes() for entry in opened.entries.values()}
 
 
@@ -73,7 +73,7 @@ def test_keys_do_not_depend_on_the_starting_folder_but_do_on_the_target(clocked,
     [
         ("", "is damaged"),
         ('{"schema": 1, "results": [{"id": "x", "metr', "is damaged"),
-        ('{"schema": 2, "results": []}', "Upgrade pytest-infer"),
+        ('{"schema": 3, "results": []}', "Upgrade pytest-infer"),
         ('{"schema": 1}', "is damaged"),
         (
             '{"schema": 1, "results": [{"id": "x", "model_sha256": "../../model.onnx"}]}',
@@ -181,7 +181,7 @@ def test_a_save_leaves_the_models_that_a_running_job_needs(tmp_path):
     folder, staged = tmp_path / "base", tmp_path / "staged"
     store.save(folder, [timed(staged, "a", b"old")], staged, None)
     with store.reading(folder):
-        opened = Baseline.open(folder)
+        opened = BaselineFolder.open(folder)
         store.save(folder, [timed(staged, "a", b"new")], staged, None)
         assert [opened.model(each.model_sha256).read_bytes() for each in opened.entries.values()] == [b"old"]
     store.save(folder, [timed(staged, "a", b"new")], staged, None)
@@ -195,6 +195,18 @@ def test_a_file_that_an_editor_saved_reads_the_same(tmp_path, encoding):
     assert results_file.read(tmp_path / "r.json").results == results
 
 
+JSON_KEYS = [
+    "metrics",
+    "better",
+    "scored_on",
+    "scored_by",
+    "rescored",
+    "timed_on",
+    "timed_data",
+    "history",
+    "quantiles_ms",
+    "differences",
+]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (
@@ -205,10 +217,10 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=300, suppress_health_check=list(HealthCheck), deadline=None)
-@given(st.sampled_from(list(vars(Result(id="")))), VALUES)
-def test_any_damage_is_refused_or_harmless(tmp_path, key, value):
+@given(st.sampled_from([*vars(result_of()), *JSON_KEYS]), VALUES, st.sampled_from([1, 2]))
+def test_any_damage_is_refused_or_harmless(tmp_path, key, value, schema):
     row = update.accepted(timed(tmp_path, "a", b"x")).to_json() | {key: value}
-    (tmp_path / "results.json").write_text(json.dumps({"schema": 1, "results": [row]}))
+    (tmp_path / "results.json").write_text(json.dumps({"schema": schema, "results": [row]}))
     with suppress(InputError):
         (entry,) = results_file.read(tmp_path / "results.json").results
         assert json.loads(

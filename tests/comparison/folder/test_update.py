@@ -1,12 +1,11 @@
 """What a passing run changes in an entry, on plain values."""
 
-from dataclasses import replace
-
 import pytest
+from result_rows import changed, result_of
 
-from pytest_infer.comparison.saved import store, update
-from pytest_infer.comparison.saved.store import Baseline
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.comparison.folder import store, update
+from pytest_infer.comparison.folder.store import BaselineFolder
+from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import stored
 
 OLD, NEW = "a" * 64, "b" * 64
@@ -27,7 +26,7 @@ def result(
         "model_sha256": model,
         "checks": [Check(metric=m, kind=kind, verdict=verdict) for m, kind, verdict in verdicts if verdict],
     }
-    return Result(**row | fields)
+    return result_of(**row | fields)
 
 
 def after(*runs, first=None):
@@ -46,7 +45,7 @@ def test_a_gain_in_one_metric_does_not_let_a_loss_in_another_through():
     )
     better = after(result(97, 0.95, model=NEW, paired="ok", score="improved"))
     assert (better.metrics, better.model_sha256) == ({"qps": 100, "top1": 0.95}, OLD)
-    assert better.scored_by["top1"]["model"] == NEW
+    assert better.scores["top1"].by.model == NEW
 
 
 def test_a_gain_with_a_worse_tail_does_not_lower_the_bar():
@@ -65,22 +64,22 @@ def test_a_gain_in_speed_does_not_raise_the_memory_that_passes():
 
 def test_an_older_entry_gains_the_new_metrics_and_a_model_to_score():
     entry = after(result(more={"rss_growth_mb": 0.1}), first=result(scored_by={}))
-    assert (entry.metrics["rss_growth_mb"], entry.scored_by) == (0.1, {"top1": {"model": OLD}})
+    assert (entry.metrics["rss_growth_mb"], entry.scores["top1"].by.model) == (0.1, OLD)
 
 
 def test_slow_runs_that_pass_do_not_widen_the_stored_tolerance():
     entry = after(*(result(qps) for qps in (101, 99, 100, 102)))
-    assert stored.default_tolerance(entry.history["qps"]) == 0.3
+    assert stored.default_tolerance(entry.timings[""].history) == 0.3
     for qps in [78, 100] * 15:
         entry = update.advanced(entry, result(qps), entry)
-        assert stored.default_tolerance(entry.history["qps"]) == 0.3
-    assert stored.default_tolerance(after(*(result(qps) for qps in [68, 100] * 9)).history["qps"]) <= 0.5
+        assert stored.default_tolerance(entry.timings[""].history) == 0.3
+    assert stored.default_tolerance(after(*(result(qps) for qps in [68, 100] * 9)).timings[""].history) <= 0.5
 
 
 def test_on_new_data_the_bar_is_what_the_old_model_scores():
     entry = after(result(top1=0.79, model=NEW, data="d2", rescored={"top1": {"baseline": 0.8}}))
-    assert (entry.metrics["top1"], entry.scored_on["top1"]["dataset"]) == (0.8, "d2")
-    assert (entry.scored_by["top1"]["model"], entry.rescored) == (OLD, {})
+    assert (entry.metrics["top1"], entry.scores["top1"].on.dataset) == (0.8, "d2")
+    assert (entry.scores["top1"].by.model, "rescored" in entry.to_json()) == (OLD, False)
 
 
 def test_what_could_not_be_judged_is_renewed():
@@ -96,7 +95,7 @@ def test_what_could_not_be_judged_is_renewed():
             machine={"cpu": "b"},
         )
     )
-    assert (entry.metrics, entry.machine, entry.history) == (
+    assert (entry.metrics, entry.machine, entry.to_json()["history"]) == (
         {"qps": 50, "top1": 0.5},
         {"cpu": "b"},
         {"qps": [50]},
@@ -121,10 +120,9 @@ def test_a_run_does_not_undo_a_better_one_that_saved_meanwhile(verdict):
 
 
 def saved_to(folder, results, against=None, drop=None):
-    for each in results:
-        each.model_sha256, each.scored_by = None, {}
-    store.save(folder, results, folder, against and Baseline.open(against), drop)
-    return {entry.id: entry for entry in Baseline.open(folder).entries.values()}
+    results = [changed(each, model_sha256=None, scored_by={}) for each in results]
+    store.save(folder, results, folder, against and BaselineFolder.open(against), drop)
+    return {entry.id: entry for entry in BaselineFolder.open(folder).entries.values()}
 
 
 def test_a_renamed_entry_moves_and_keeps_its_bar(tmp_path):
@@ -143,7 +141,7 @@ def test_saving_to_another_folder_keeps_failing_cases_and_what_other_runs_saved(
 
 def test_dropping_removes_entries_and_metrics_that_are_no_longer_measured(tmp_path):
     saved_to(tmp_path, [result(id=name) for name in "ab"])
-    scored = replace(result(id="a"), metrics={"top1": 0.9}, timed_on={})
+    scored = changed(result(id="a"), metrics={"top1": 0.9}, timed_on={})
     assert saved_to(tmp_path, [scored], tmp_path)["a"].metrics == {"qps": 100, "top1": 0.9}
     entries = saved_to(tmp_path, [scored], tmp_path, drop=[result(id="b")])
     assert {name: entry.metrics for name, entry in entries.items()} == {"a": {"top1": 0.9}}

@@ -1,4 +1,4 @@
-"""Profiles builds, always apart from any timed section."""
+"""Finds the layers in which two paired builds differ."""
 
 from __future__ import annotations
 
@@ -6,23 +6,14 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
-from pytest_infer.api.context import Context
-from pytest_infer.api.returns import Profile
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.comparison.paired.sides import PairedBuilds
+from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.binding import bind_batch, some_samples
-from pytest_infer.engine.runner import Runner
-from pytest_infer.engine.spec import Build
-from pytest_infer.errors import InputError, Unsupported
-from pytest_infer.measure.batches import timing_batches
-from pytest_infer.measure.profile import attributed
+from pytest_infer.measure import profiling
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layers import Layer, merged
-from pytest_infer.results.measurement import Measurement
 
-_SECONDS = 0.5
 # The sides take turns, so that a busy moment cannot pass for a slow layer.
 _ROUNDS, _ROUND_S = 3, 0.02
 _MIN_CALLS, _MAX_CALLS = 3, 20
@@ -30,26 +21,6 @@ _MIN_CALLS, _MAX_CALLS = 3, 20
 _SINGLE_CALL_NS = 300_000_000
 # Naming the layer is to cost a fraction of the verdict. A round on fresh loads costs more than the first.
 _MIN_BUDGET_S, _BUDGET_SHARE, _FRESH_COST = 0.2, 0.25, 1.5
-
-
-def profile(context: Context, given: object) -> Profile:
-    """`infer.profile()` of the case itself."""
-    runner, recorder = context.runner, context.recorder
-    context.engine()
-    inputs = timing_batches(runner, given)[0]
-    runner.unload()
-    try:
-        kernels, inputs = _kernels(runner, runner.own_build, inputs, _SECONDS)
-    except Unsupported as error:
-        if unmeasured := [each for each in recorder.limits if each.metric not in recorder.result.metrics]:
-            raise InputError(
-                f"{error} Skipping here would leave {unmeasured[0]} unchecked. Call profile() after "
-                "measuring, or in a test of its own."
-            ) from None
-        raise
-    return Profile(
-        recorder.add(Measurement(layers=_named(kernels, runner.own_build.onnx_file(), inputs))).layers
-    )
 
 
 def changes(sides: PairedBuilds, samples: int | None = None) -> list[layer_changes.LayerChange]:
@@ -64,7 +35,7 @@ def changes(sides: PairedBuilds, samples: int | None = None) -> list[layer_chang
             break
         rounds.append([_side_kernels(sides, side, samples) for side in (0, 1)])
     new, old = (
-        _named(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
+        profiling.as_layers(_fastest([kernels for kernels, _ in side]), build.onnx_file(), side[0][1])
         for build, side in zip(sides.builds, zip(*rounds, strict=True), strict=True)
     )
     return layer_changes.changes(new, old)
@@ -90,7 +61,7 @@ def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[
     build, inputs = sides.builds[side], sides.batches[side][0]
     if (warm := sides.warm_engine(side)) is None:
         sides.close()
-        return _kernels(sides.runner, build, inputs, _ROUND_S)
+        return profiling.kernels_of(sides.runner, build, inputs, _ROUND_S)
     engine, call_ns = warm
     sides.runner.progress(f"profiling {build}")
     calls = min(_MAX_CALLS, max(_MIN_CALLS, int(_ROUND_S * 1e9 / call_ns)))
@@ -100,27 +71,9 @@ def _side_kernels(sides: PairedBuilds, side: int, samples: int | None) -> tuple[
         return engine.profile(inputs, calls=1 if call_ns > _SINGLE_CALL_NS else calls), inputs
 
 
-def _kernels(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> tuple[list[Layer], Arrays]:
-    runner.progress(f"profiling {build}")
-    engine = runner.load_afresh(build)
-    try:
-        inputs = bind_batch(inputs, engine.info.inputs)
-        return engine.profile(inputs, seconds), inputs
-    finally:
-        engine.close()
-
-
 def _fastest(profiles: Sequence[Sequence[Layer]]) -> list[Layer]:
     times_ms = [{layer.name: layer.ms for layer in merged(each)} for each in profiles]
     return [
         replace(layer, ms=min(each.get(layer.name, layer.ms) for each in times_ms))
         for layer in merged(profiles[0])
     ]
-
-
-def _named(kernels: Sequence[Layer], graph: Path | None, inputs: Arrays) -> list[Layer]:
-    if graph is None:
-        return merged(kernels)
-    from pytest_infer.models.onnx.layers import read_nodes
-
-    return attributed(kernels, read_nodes(graph, {name: values.shape for name, values in inputs.items()}))

@@ -1,0 +1,25 @@
+"""What happens once a test's own code has ended."""
+
+from __future__ import annotations
+
+from pytest_infer.api import drops, keep_float
+from pytest_infer.api.context import Context
+from pytest_infer.comparison import whole_case
+
+
+def measure_drops(context: Context) -> None:
+    """Measures what limits on drops need, and looks for advice if a derived precision breaches one."""
+    if context.scorings:
+        keep_float.advise(context, drops.measure(context))
+
+
+def conclude(context: Context, *, completed: bool, unsupported: str | None = None) -> None:
+    """Judges the case as a whole, and raises its failures. `unsupported` is why it could not run, if so."""
+    recorder = context.recorder
+    if completed or unsupported:
+        context.prepare_baseline()
+    if completed:
+        recorder.add_judgement(whole_case.completed(context.case, runtime_judged=recorder.runtime_judged))
+    elif unsupported:
+        recorder.add_judgement(whole_case.unsupported(context.case, unsupported))
+    recorder.raise_failures()

@@ -1,0 +1,89 @@
+"""The two protocols of a comparison. Each has three forms: none, a saved folder, and a git revision.
+
+A pytest process chooses its `BaselineSource` once. That gives each test the `Baseline` of its own case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts.acceptance import Acceptances
+from pytest_infer.verdicts.match import Match
+from pytest_infer.verdicts.renames import Rename
+
+if TYPE_CHECKING:
+    from pytest_infer.backends.protocol import Arrays
+    from pytest_infer.engine.runner import Runner
+    from pytest_infer.engine.spec import Build
+
+SavingCommand = Callable[[Path], Sequence[str]]
+"""Gives the command that saves one case into the baseline at a path, with this run's other flags."""
+
+
+class Baseline(Protocol):
+    """What one case is compared with: its entry, its models and its inputs. Call `prepare()` first."""
+
+    title: str
+    """What messages call it, such as "the baseline" or "main (1a2b3c4d5e)"."""
+    is_stored: bool
+    """True if an earlier run measured it, perhaps on another machine. False if this run does."""
+    former_test: str | None
+    """The test that stands for this case there, where that is not its own."""
+    same_samples: bool
+    """True if it is known to have had the candidate's samples, whatever their fingerprints say."""
+    failure: str | None
+    """Why its own test failed, if that ran now and did."""
+
+    def prepare(self) -> Sequence[str]:
+        """Finds the case's entry, and returns notes. This is the one step that may run another pytest."""
+
+    def match(self) -> Match | None:
+        """The case's entry, or why it has none. None if this run compares nothing."""
+
+    def kept_model(self, sha256: str | None) -> Path | None:
+        """One of its model files, verified, or None if it does not have that."""
+
+    def build_for(self, label: str) -> Build | None:
+        """What it timed under this label, ready to load beside the candidate. None if that is not at hand."""
+
+    def inputs_for(self, label: str) -> Sequence[Arrays] | None:
+        """The batches that its own code made of the candidate's samples, if it has those."""
+
+    def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
+        """True if it is known to do the very same work as the candidate, so that pairs would show nothing."""
+
+
+class BaselineSource(Protocol):
+    """What a whole run is compared with."""
+
+    @property
+    def acceptances(self) -> Acceptances:
+        """What the commits of the change under review accept."""
+
+    def cases(self, *, will_measure: bool) -> list[Result]:
+        """Its cases. One that is costly to list may give none to a run that will not measure."""
+
+    def for_case(self, runner: Runner, result: Result, rename: Rename | None) -> Baseline:
+        """The baseline of one case. `rename` names the test that may stand for it."""
+
+    def how_to_accept(self, result: Result, regressions: Sequence[Check], saving: SavingCommand) -> str:
+        """The advice that ends a regression's message."""
+
+    def missing(self, ran: Sequence[Result], reasons: Mapping[str, str]) -> list[Result]:
+        """Its cases that a complete run did not cover. `reasons` says, by test, why one did not run."""
+
+    def require_a_match(self, results: Sequence[Result]) -> None:
+        """Raises an InputError if the results show that this is the wrong baseline for the run."""
+
+    def save(
+        self, folder: Path, passed: Sequence[Result], staged: Path, drop: Sequence[Result] | None
+    ) -> int:
+        """Saves a baseline as `store.save` does, and returns how many of its entries changed."""
+
+    def for_workers(self) -> dict[str, Any]:
+        """What xdist's workers need in order to compare with the same thing."""
+
+    def close(self) -> None: ...

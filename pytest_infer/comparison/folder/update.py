@@ -1,0 +1,240 @@
+"""What a passing run changes in a baseline's entry. Nothing here lowers the bar without being told to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pytest_infer.results import migrate
+from pytest_infer.results.by_label import Measurements
+from pytest_infer.results.measurement import Measurement, ModelIdentity, Rescored, Score, Scores, Timings
+from pytest_infer.results.metrics import TOKEN_MEDIANS, direction_of, split_label
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import stored
+
+_MAX_HISTORY = 20
+_DIGITS = 6
+_NAMES = ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe")
+
+
+def accepted(result: Result) -> Result:
+    """The candidate as an entry, without what varies from run to run and means nothing later."""
+    dropped = {name for name in result.metrics if name == "build_ms" or result.is_emulator_timing(name)}
+    return replace(
+        result,
+        id=result.test or result.id,
+        renamed_from=None,
+        supersedes=None,
+        accepted={},
+        device=None,
+        host=None,
+        worker=None,
+        attempt=None,
+        measurements=Measurements(tuple(map(_as_stored, result.measurements))).without(dropped),
+        layers=[],
+        checks=[],
+        notes=[],
+        message=None,
+    )
+
+
+def carried(entry: Result) -> Result:
+    """An entry of another baseline, or a row of a report that served as one, as an entry of this one."""
+    return entry if any(each.history for each in entry.timings.values()) else accepted(entry)
+
+
+def restored(row: Result) -> Result:
+    """A failed row of a report, as an entry: it has the values that it was itself compared with."""
+    values = {c.metric: c.baseline for c in row.checks if c.kind == "stored" and c.baseline is not None}
+    dropped = []
+    for name in values:
+        prefix, plain = split_label(name)
+        # These describe the failed row's calls, and would excuse the slowdown that they show.
+        if plain == "qps":
+            dropped += [prefix + each for each in ("min_ms", "relative_time", "cpu_wait")]
+        elif plain in TOKEN_MEDIANS:
+            dropped.append(name.removesuffix("_ms") + "_min_ms")
+
+    def restore(measured: Measurement) -> Measurement:
+        metrics = {name: values.get(measured.name(name), value) for name, value in measured.metrics.items()}
+        if not isinstance(measured, Scores):
+            return replace(measured, metrics=metrics)
+        # Its models are those that failed, so they must not stand in for the baseline's.
+        scores = {
+            name: Score(value=metrics[name], better=each.better, on=each.on)
+            if measured.name(name) in values
+            else replace(each, by=ModelIdentity(), rescored=Rescored())
+            for name, each in measured.scores.items()
+        }
+        return replace(measured, metrics=metrics, scores=scores)
+
+    return replace(row, measurements=Measurements(tuple(map(restore, row.measurements))).without(dropped))
+
+
+def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
+    """The entry after a run that passed. `judged` is the entry that the run was compared with.
+
+    That differs from `saved` if another run has saved since. Speed and each score are updated separately,
+    so that a gain in one lets no loss in another through.
+    """
+    candidate = accepted(result)
+    saved = migrate.in_terms_of(saved, result.machine)
+    if result.supersedes and saved == judged:
+        return candidate
+    entry = replace(saved, **{name: getattr(candidate, name) for name in _NAMES})
+    for measured in candidate.measurements:
+        if isinstance(measured, Scores):
+            for metric in measured.scores:
+                _advance_score(entry, measured, metric, result, saved, judged)
+    if not saved.comparable_timings or (judged and _timings_of(judged) == _timings_of(saved)):
+        _advance_timings(entry, candidate, result, other_batch=saved.batch != candidate.batch)
+    return entry
+
+
+def without_unmeasured(entry: Result, result: Result) -> Result:
+    """The entry without the scores and benchmarks that its test has stopped measuring."""
+    kept = entry.measurements.without_timings(entry.timings.keys() - result.timings.keys())
+    return replace(entry, measurements=kept.without(entry.scores.keys() - result.metrics.keys()))
+
+
+def _as_stored(measured: Measurement) -> Measurement:
+    metrics = {
+        n: value if isinstance(value, int) else _rounded(value) for n, value in measured.metrics.items()
+    }
+    if isinstance(measured, Scores):
+        scores = {
+            name: replace(each, value=each.value if each.rescored.mean is None else each.rescored.mean)
+            for name, each in measured.scores.items()
+        }
+        scores = {name: replace(each, rescored=Rescored()) for name, each in scores.items()}
+        return replace(measured, metrics=metrics, scores=scores, differences={})
+    if isinstance(measured, Timings):
+        rates = (
+            []
+            if measured.timed_on is None
+            else [stored.unhindered_qps(measured.metrics, measured.rate_metric)]
+        )
+        return replace(measured, metrics=metrics, quantiles_ms={}, history=list(map(_rounded, rates)))
+    return replace(measured, metrics=metrics)
+
+
+def _advance_score(
+    entry: Result, measured: Scores, metric: str, result: Result, saved: Result, judged: Result | None
+) -> None:
+    """Sets one score of `entry` to the candidate's, or to the bar that the candidate did not beat."""
+    name, score = measured.name(metric), measured.scores[metric]
+    verdict = next((c.verdict for c in result.checks if c.metric == name and c.kind != "limit"), None)
+    old, rescored = saved.scores.get(name), result.scores[name].rescored
+    if old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name):
+        gain = (score.value - old.value) * (-1 if score.better == "lower" else 1)
+        if not (verdict in ("new", "improved") and gain > 0):
+            # The value stays. An entry that has no model to score again gains the candidate's.
+            score = replace(score, value=old.value, right=old.right, by=old.by if old.by.model else score.by)
+    elif old and (judged is None or judged.scores.get(name) != old):
+        # Another run has changed this score since, and the candidate's cannot be compared with that.
+        return
+    elif rescored.baseline is not None and verdict != "improved":
+        by = old.by if old and old.by.model else score.by
+        score = replace(score, value=rescored.baseline, right=rescored.right, by=by)
+    figures = {each: value for each, value in measured.metrics.items() if each not in measured.scores}
+    entry.add(replace(measured, metrics=figures, scores={metric: score}))
+
+
+def _alike(measured: Scores, score: Score, saved: Result, name: str) -> bool:
+    """True if an entry's score is on the same data as this one, and was not made by another method."""
+    holder = saved.measurements.holder_of(name)
+    other_method = holder and holder.operation == measured.operation and holder.method != measured.method
+    return score.on.is_same(saved.scores[name].on) and not other_method
+
+
+def _timings_of(entry: Result) -> object:
+    timed = {label: each.timed_on for label, each in entry.comparable_timings.items()}
+    speeds = {name: entry.metrics[name] for name in _speeds(entry.comparable_timings.values())}
+    return entry.model_sha256, entry.options, timed, speeds
+
+
+def _speeds(timings: Iterable[Timings]) -> list[str]:
+    return [each.name(name) for each in timings for name in each.speed_metrics]
+
+
+def _advance_timings(entry: Result, candidate: Result, result: Result, *, other_batch: bool) -> None:
+    def is_unjudged(kind: str, timings: Iterable[Timings]) -> bool:
+        speeds = _speeds(timings)
+        return any(c.kind == kind and c.metric in speeds and c.verdict == "unjudged" for c in result.checks)
+
+    timed = candidate.comparable_timings
+    faster, first = _faster(result), not entry.comparable_timings
+    elsewhere = other_batch or (entry.machine, entry.threads) != (candidate.machine, candidate.threads)
+    if not timed and not first:
+        return
+    if timed and (faster or first or elsewhere):
+        # The entry has one machine and one timed model, so benchmarks that did not run now cannot stay.
+        entry.measurements = entry.measurements.without_timings(
+            entry.comparable_timings.keys() - timed.keys()
+        )
+        entry.machine, entry.runtime, entry.threads = candidate.machine, candidate.runtime, candidate.threads
+    more_complete = candidate.source == "estimated" and len(candidate.fallbacks) < len(entry.fallbacks)
+    new_model = (
+        faster or first or more_complete or not entry.model_sha256 or is_unjudged("paired", timed.values())
+    )
+    if new_model:
+        for name in ("model_sha256", "source_sha256", "options", "computed_in", "fallbacks"):
+            setattr(entry, name, getattr(candidate, name))
+    for figures in (each for each in candidate.measurements if not isinstance(each, Scores | Timings)):
+        # What a load reports belongs to the model, so it stays for as long as that does.
+        stays = figures.operation == "load" and not new_model
+        new = {n: v for n, v in figures.metrics.items() if not (stays and figures.name(n) in entry.metrics)}
+        entry.add(replace(figures, metrics=new))
+    improved = {check.metric for check in result.checks if check.verdict == "improved"}
+    for label, measured in timed.items():
+        old = entry.comparable_timings.get(label)
+        # The label may have been a benchmark's and be a generation's now, or the other way round.
+        alike = old and (old.rate_metric, old.method) == (measured.rate_metric, measured.method)
+        if old and alike and not (elsewhere or is_unjudged("stored", [measured])):
+            # A resource stays until it improves by itself, even where the speed is replaced.
+            resources = {n for n in old.metrics if candidate.kind_of(old.name(n)) == "resource"}
+            gains = {n for n in resources if old.name(n) in improved}
+            measured = _merged(old, measured, (resources if faster else set(old.metrics)) - gains, faster)
+        entry.measurements = entry.measurements.with_timings(measured)
+
+
+def _merged(old: Timings, new: Timings, kept: Iterable[str], faster: bool) -> Timings:
+    """One label's timings after a run that was judged. `kept` are the metrics whose stored values stay."""
+    metrics = {**old.metrics, **new.metrics, **{name: old.metrics[name] for name in kept}}
+    if faster:
+        return replace(new, metrics=metrics)
+    if old.timed_on != new.timed_on:
+        return replace(old, metrics=metrics)
+    history = _history(old.history, new.history)
+    return replace(old, metrics=metrics, history=history, timed_data=new.timed_data or old.timed_data)
+
+
+def _history(on_record: Sequence[float], latest: Sequence[float]) -> Sequence[float]:
+    """Adds a run's rate, unless that would widen the stored tolerance and so let slower runs pass."""
+    longer = [*on_record, *latest][-_MAX_HISTORY:]
+    return longer if stored.default_tolerance(longer) <= stored.default_tolerance(on_record) else on_record
+
+
+def _faster(result: Result) -> bool:
+    """True if the candidate's timings are better than the entry's, and worse in no way."""
+    speeds = [check for check in result.checks if check.metric in _speeds(result.comparable_timings.values())]
+    speeds = [check for check in speeds if check.kind == "paired"] or speeds
+    # One part of a request may get faster alone, if the other is not the least bit slower.
+    verdicts = {
+        check.verdict
+        for check in speeds
+        if not (
+            split_label(check.metric)[1] in TOKEN_MEDIANS
+            and check.verdict == "ok"
+            and (check.change or 0) <= 0
+        )
+    }
+    # A faster model with a worse tail would lower the bar for the next one's tail.
+    worse_tail = any(
+        direction_of(check.metric) == "lower" and (check.low or 0) > 0 for check in result.checks
+    )
+    return not worse_tail and "improved" in verdicts and verdicts <= {"improved", "new"}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.{_DIGITS}g}")

@@ -1,0 +1,82 @@
+"""The baseline of a run that is compared with nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_infer.comparison.baseline import Baseline, SavingCommand
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts.acceptance import Acceptances
+from pytest_infer.verdicts.match import Match
+from pytest_infer.verdicts.renames import Rename
+
+if TYPE_CHECKING:
+    from pytest_infer.backends.protocol import Arrays
+    from pytest_infer.engine.runner import Runner
+    from pytest_infer.engine.spec import Build
+
+
+class NoBaseline:
+    """A `Baseline` that has nothing. The other forms start from its answers."""
+
+    title = "the baseline"
+    is_stored = True
+    former_test: str | None = None
+    same_samples = False
+    failure: str | None = None
+
+    def prepare(self) -> Sequence[str]:
+        return ()
+
+    def match(self) -> Match | None:
+        return None
+
+    def kept_model(self, sha256: str | None) -> Path | None:
+        return None
+
+    def build_for(self, label: str) -> Build | None:
+        return None
+
+    def inputs_for(self, label: str) -> Sequence[Arrays] | None:
+        return None
+
+    def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
+        return False
+
+
+class NoSource:
+    """A `BaselineSource` that has nothing. The other forms start from its answers."""
+
+    @property
+    def acceptances(self) -> Acceptances:
+        return Acceptances((), ())
+
+    def cases(self, *, will_measure: bool) -> list[Result]:
+        return []
+
+    def for_case(self, runner: Runner, result: Result, rename: Rename | None) -> Baseline:
+        return NoBaseline()
+
+    def how_to_accept(self, result: Result, regressions: Sequence[Check], saving: SavingCommand) -> str:
+        return ""
+
+    def missing(self, ran: Sequence[Result], reasons: Mapping[str, str]) -> list[Result]:
+        return []
+
+    def require_a_match(self, results: Sequence[Result]) -> None:
+        pass
+
+    def save(
+        self, folder: Path, passed: Sequence[Result], staged: Path, drop: Sequence[Result] | None
+    ) -> int:
+        from pytest_infer.comparison.folder import store
+
+        return store.save(folder, passed, staged, None, drop)
+
+    def for_workers(self) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,137 @@
+"""Pairs two builds, for a paired check or for `compare()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pytest_infer.backends import registry
+from pytest_infer.backends.info import Takes
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.sequential import LONG_CALL_NS
+from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
+from pytest_infer.measure import timing
+from pytest_infer.measure.paired.calls import Calls
+from pytest_infer.measure.paired.pair import Pair
+from pytest_infer.measure.paired.pairing import OTHER, Pairing, Workload
+from pytest_infer.measure.paired.tokens import Requests
+from pytest_infer.measure.prompts import Prompts, texts_in
+
+BothSides = tuple[Sequence[Arrays], Sequence[Arrays]]
+"""The candidate's inputs, then the other side's."""
+
+
+class PairedBuilds:
+    """The candidate's build and another, timed against each other on fresh pairs of loads.
+
+    Get one from `on_batches` or `on_prompts`, and close it afterwards.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        other: Build,
+        batches: BothSides,
+        workload: Workload[Any],
+        prepare: Callable[[LoadedEngine, Sequence[Arrays]], object],
+        *,
+        reuses_engine: bool = False,
+    ) -> None:
+        self.runner, self.batches = runner, batches
+        self.builds = (runner.own_build, other)
+        self.other_runtime: dict[str, str] = {}
+        self._workload, self._prepare = workload, prepare
+        if not reuses_engine:
+            runner.unload()
+        self._pairing: Pairing[LoadedEngine] = Pairing(
+            self._load,
+            workload,
+            runner.settings.max_duration_s,
+            loaded=runner.engine() if reuses_engine else None,
+            keeps_loads=isinstance(workload, Requests) and workload.one_round,
+        )
+
+    @classmethod
+    def on_batches(
+        cls, runner: Runner, other: Build, batches: BothSides, warm_call_ns: float = 0
+    ) -> PairedBuilds:
+        """Pairs calls. `warm_call_ns` is that of the runner's own engine, if it was just timed on these."""
+        builds, count = (runner.own_build, other), min(map(len, batches))
+        shapes = sorted({index for side in batches for index in timing.distinct_shapes(side[:count])})
+        computes_only = all(_computes_only(runner, build) for build in builds)
+        are_files = not any(build.is_code for build in builds)
+        # Code, a device or another shape may go on getting faster, which would favour the side that is warm.
+        reuse = computes_only and are_files and len(shapes) == 1 and warm_call_ns >= LONG_CALL_NS
+        threads = runner.settings.threads
+        calls = Calls(count, shapes, threads, computes_only, are_files, warm_call_ns if reuse else 0.0)
+        return cls(runner, other, batches, calls, _prepare_batches, reuses_engine=reuse)
+
+    @classmethod
+    def on_prompts(
+        cls, runner: Runner, other: Build, prompts: Prompts, others: Sequence[Arrays] | None = None
+    ) -> PairedBuilds:
+        """Pairs generations. `others` are the other side's own prompts, if it has as many of its own."""
+        are_servers = runner.own_build.is_server and other.is_server
+        requests = Requests(list(map(len, prompts.texts)), prompts.max_tokens, prompts.streams, are_servers)
+        return cls(
+            runner,
+            other,
+            (prompts.batches, others or prompts.batches),
+            requests,
+            lambda engine, batches: engine.prepare_prompts(texts_in(batches), prompts.max_tokens),
+        )
+
+    def pair(self, min_calls: int = 0) -> dict[str, Pair]:
+        return self._pairing.pair(min_calls)
+
+    def close(self) -> None:
+        self._pairing.close()
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._pairing.elapsed_s
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self._pairing.alternating:
+            notes.append(
+                "the two engines did not run side by side, so their loads alternated, which is less precise"
+            )
+        if isinstance(self._workload, Requests) and 2 * self._workload.requests < len(self.batches[0]):
+            notes.append(
+                "the pairs timed fewer than half of the prompts, spread from the longest to the shortest"
+            )
+        return notes
+
+    def warm_engine(self, side: int) -> tuple[LoadedEngine, float] | None:
+        """A side's engine of the last pair and its typical call in ns, if it is still loaded."""
+        engine = self._pairing.engines.get(side)
+        call_ns = self._workload.calls_ns[side] if isinstance(self._workload, Calls) else 0
+        return (engine, call_ns) if engine and call_ns and not engine.closed else None
+
+    def _load(self, side: int) -> LoadedEngine:
+        engine = self.runner.load_afresh(self.builds[side])
+        if side == OTHER:
+            self.other_runtime = dict(engine.info.runtime)
+        self._prepare(engine, self.batches[side])
+        return engine
+
+
+def _prepare_batches(engine: LoadedEngine, given: Sequence[Arrays]) -> None:
+    batches = [bind_batch(inputs, engine.info.inputs) for inputs in given]
+    # The first call on each shape is slow, and these calls also show a side that gives NaN.
+    for index in timing.distinct_shapes(batches):
+        engine.run(batches[index])
+    engine.prepare(batches)
+
+
+def _computes_only(runner: Runner, build: Build) -> bool:
+    """True for a built-in runtime on the CPU. A user's code may poll a clock, which looks like computing."""
+    backend = runner.allocator.stand_in(build.spec.backend)
+    on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
+    ours = registry.info(backend).takes not in (Takes.CODE, Takes.UNKNOWN)
+    return on_cpu and ours and runner.session.has_linux_children

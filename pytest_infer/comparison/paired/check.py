@@ -1,0 +1,168 @@
+"""The paired check: times the baseline's model in turns with the candidate, until the verdict is settled."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.comparison.case import ComparedCase, Judgement
+from pytest_infer.comparison.inputs import InputChange
+from pytest_infer.comparison.paired import layers
+from pytest_infer.comparison.paired.builds import PairedBuilds
+from pytest_infer.engine.binding import bind_batch
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.spec import Build
+from pytest_infer.errors import InferError, InputError, Unsupported
+from pytest_infer.measure.generation_plan import GenerationPlan
+from pytest_infer.measure.paired.pair import WHOLE
+from pytest_infer.measure.paired.stalls import Tail, tails_of
+from pytest_infer.measure.timing_plan import TimingPlan
+from pytest_infer.results import layer_changes
+from pytest_infer.results.layers import listed_fallbacks
+from pytest_infer.results.measurement import Timings
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.paired import checks as rules
+from pytest_infer.verdicts.paired.trial import Trial
+from pytest_infer.verdicts.tolerances import explained
+
+_CODE_IS_NOT_PAIRED = (
+    "no paired check was made of this model's code, since a baseline keeps no code, so only a large slowdown "
+    "would show. To get one, run with --infer-against=main"
+)
+_SERVER_IS_NOT_PAIRED = (
+    "no paired check was made, since the earlier server cannot be started again, so only a large slowdown "
+    "would show. To get one, run both servers and call infer.compare()"
+)
+
+
+def judge(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None) -> Judgement:
+    """Pairs the candidate with what the baseline timed, unless that would show nothing or cannot be done."""
+    baseline, own, saved = case.baseline, case.runner.own_build, case.saved_timings(measured.label)
+    if own.is_server:
+        return Judgement(notes=[_SERVER_IS_NOT_PAIRED])
+    if saved is None or saved.timed_on is None or saved.rate_metric != measured.rate_metric:
+        return Judgement()
+    resized = bool(inputs and inputs.same_samples)
+    if baseline.is_unchanged(measured.label, plan.batches) and not resized:
+        return _unchanged(case, measured)
+    notes = [_CODE_IS_NOT_PAIRED] if own.is_code and baseline.is_stored else []
+    if notes and not (resized or case.runner.settings.baseline_python):
+        return Judgement(notes=notes)
+    if (build := baseline.build_for(measured.label)) is None:
+        return _unpaired(case, measured, "the baseline did not keep its model")
+    return against(case, measured, plan, inputs, build) + Judgement(notes=notes)
+
+
+def against(
+    case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None, other: Build
+) -> Judgement:
+    """Pairs the candidate with this build of the baseline's."""
+    runner, entry = case.runner, case.entry
+    assert entry
+    allowed = rules.trial_tolerances(case.tolerances, measured, entry.timings[measured.label])
+    trial = Trial(allowed, _own_tails(runner.engine(), measured, plan) if WHOLE in allowed else {})
+    is_warm = inputs is None
+    try:
+        if inputs and not inputs.same_samples and _accepts(runner, other, plan.batches):
+            inputs = None
+        with closing(_paired_builds(case, measured, plan, inputs, other, is_warm=is_warm)) as sides:
+            runner.progress(f"timing against {other}")
+            while trial.is_open:
+                trial.add(sides.pair(trial.calls_wanted))
+                runner.progress(rules.progress(next(iter(trial.findings.values())).interval))
+            is_slower = WHOLE in allowed and trial.findings[WHOLE].verdict == "regressed"
+            causes = _slower_layers(sides, case.result, entry) if is_slower else []
+    except (InputError, Unsupported) as error:
+        return _unpaired(case, measured, f"the baseline's model cannot run this case. {error}")
+    checks = rules.checks(measured, trial, allowed, case.tolerances)
+    if red := next((check for check in checks if check.verdict == "regressed"), None):
+        checks[checks.index(red)] = explained(red, [str(inputs), *causes] if inputs else causes)
+    notes = sides.notes
+    if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
+        notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
+    return Judgement(checks, notes, covers_runtime=sides.other_runtime != case.result.runtime)
+
+
+def _paired_builds(
+    case: ComparedCase,
+    measured: Timings,
+    plan: TimingPlan,
+    inputs: InputChange | None,
+    other: Build,
+    *,
+    is_warm: bool,
+) -> PairedBuilds:
+    """Gives each side its inputs: its own where they come from the same samples, and else the candidate's.
+
+    `is_warm` means that the candidate's engine is still loaded from its own benchmark.
+    """
+    runner, own = case.runner, case.baseline.inputs_for(measured.label)
+    if isinstance(plan, GenerationPlan):
+        saved = case.saved_timings(measured.label)
+        # Another revision's `preprocess` may have made shorter prompts of the same samples.
+        same_samples = plan.prompts.indices is not None and saved and saved.timed_data == measured.timed_data
+        return PairedBuilds.on_prompts(runner, other, plan.prompts, own if same_samples else None)
+    if inputs:
+        return PairedBuilds.on_batches(runner, other, (inputs.candidate, inputs.saved))
+    warm_ns = measured.raw.net_latencies_ns if is_warm else ()
+    batches = (plan.batches, own or plan.batches)
+    return PairedBuilds.on_batches(runner, other, batches, statistics.median(warm_ns) if warm_ns else 0)
+
+
+def _own_tails(engine: LoadedEngine, measured: Timings, plan: TimingPlan) -> dict[str, Tail]:
+    """The candidate's tail when it ran alone. A tool that gives only a mean has none."""
+    if engine.summarises:
+        return {}
+    return tails_of(
+        measured, 1 if engine.self_timed else len(plan.batches), partial(engine.time_net, batch=0)
+    )
+
+
+def _accepts(runner: Runner, build: Build, batches: Sequence[Arrays]) -> bool:
+    """False if a model's own shapes refuse the candidate's inputs."""
+    runner.unload()
+    with closing(runner.load_afresh(build)) as engine:
+        try:
+            for inputs in batches:
+                bind_batch(inputs, engine.info.inputs)
+        except InputError:
+            return False
+    return True
+
+
+def _unchanged(case: ComparedCase, measured: Timings) -> Judgement:
+    if case.baseline.is_stored:
+        # The runtime or the machine may still have changed, which the stored check sees.
+        return Judgement(notes=["not paired: the model, options and interpreter are the baseline's"])
+    note = f"not paired: the model, its code, options and inputs are those of {case.baseline.title}"
+    names = map(measured.name, measured.speed_metrics)
+    return Judgement(
+        [Check(metric=name, kind="paired", verdict="ok", unchanged=True) for name in names], [note]
+    )
+
+
+def _unpaired(case: ComparedCase, measured: Timings, reason: str) -> Judgement:
+    message = f"not paired: {reason}"
+    if case.entry and case.entry.batch != case.result.batch:
+        # A new batch size is new, and no worse for an entry that could not stand in for it.
+        return Judgement(notes=[message])
+    name = measured.name(str(measured.speed_metric))
+    return Judgement([Check(metric=name, kind="paired", verdict="unjudged", message=message)])
+
+
+def _slower_layers(sides: PairedBuilds, result: Result, entry: Result) -> list[str]:
+    """Lines that name the layers behind a slowdown."""
+    lines = []
+    # Whatever goes wrong here must not hide the slowdown.
+    with suppress(InferError):
+        samples = layers.fewer_samples(sides)
+        lines = layer_changes.describe(layers.changes(sides, samples))
+        lines += [f"(profiled at batch {samples}, to save time)"] if lines and samples else []
+    if moved := {name: why for name, why in result.fallbacks.items() if name not in entry.fallbacks}:
+        lines.append(f"newly off the device: {listed_fallbacks(moved)}")
+    return ["The layers behind it, largest first:", *(f"  {line}" for line in lines)] if lines else []

@@ -1,0 +1,39 @@
+"""Where a test leaves what a later comparison needs of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.session import Session
+
+
+@dataclass
+class Sink:
+    """Takes the models of a run that saves a baseline. Another revision's pytest has one that takes more."""
+
+    models: Path | None = None
+    """Where to copy the models that are to be kept. A model that a fixture made may not outlast its test."""
+    wants_fingerprints: bool = False
+    """False if nothing will store or compare the results, since a fingerprint takes reading every sample."""
+
+    def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
+        """The dataset that the test is to use. `own` is the one that it names."""
+        return own
+
+    def keep(self, model: Path, sha256: str | None) -> None:
+        if self.models and sha256:
+            from pytest_infer.comparison.folder import kept_models
+
+            kept_models.stage(self.models, model, sha256)
+
+    def scored(self, runner: Runner) -> None:
+        """Called once the runner's own engine has been scored."""
+
+    def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
+        """Called once the runner's own engine has been timed on a real device."""
+        self.keep(runner.own_build.path, runner.own_build.sha256)

@@ -1,0 +1,80 @@
+"""Times one load's generations, for `infer.generate()`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pytest_infer.backends.protocol import Arrays
+from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.measure.prompts import Prompts
+from pytest_infer.measure.timing_plan import NO_GOAL, Goal
+from pytest_infer.measure.token_timing import TokenTiming
+from pytest_infer.results import timed_on
+from pytest_infer.results.measurement import IN_BURSTS, RawTimings, Timings
+from pytest_infer.settings import Settings
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    """The `TimingPlan` of one `infer.generate()`."""
+
+    prompts: Prompts
+    settings: Settings
+    is_server: bool
+    label: str = ""
+    texts: dict[int, str] = field(default_factory=dict)
+    """What each prompt gave as it stands. Only the first load spends time on these."""
+
+    inputs_mb = 0.0
+    is_paired_alike = True
+
+    @property
+    def batches(self) -> Sequence[Arrays]:
+        return self.prompts.batches
+
+    def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
+        asked, least_s, max_s = self.prompts, self.settings.duration_s, self.settings.max_duration_s
+        self._warm_up(engine)
+        timed = TokenTiming(engine, len(asked.texts), asked.max_tokens, asked.streams)
+        timed.extend(len(asked.texts))
+        self.texts.update(timed.texts | self.texts)
+        while timed.seconds < least_s:
+            timed.extend(math.ceil(timed.requests * (least_s / timed.seconds - 1)))
+        while True:
+            measured = self._so_far(engine, timed, goal)
+            wanted = math.ceil(goal.shortfall(measured) * timed.requests)
+            affordable = int(timed.requests * (max_s / timed.seconds - 1))
+            if not wanted or affordable < max(len(asked.texts), asked.streams):
+                return measured
+            timed.extend(min(wanted, affordable))
+
+    def _warm_up(self, engine: LoadedEngine) -> None:
+        """Warms the engine up. Where timed prompts get a tag, it also generates each text without one."""
+        prompts = self.prompts.texts
+        warm_up = engine.prepare_prompts(prompts, self.prompts.max_tokens)
+        self.texts.setdefault(prompts.index(max(prompts, key=len)), warm_up["text"])
+        for prompt in range(len(prompts)) if warm_up["tags_prompts"] else ():
+            if prompt not in self.texts:
+                self.texts[prompt] = engine.generate_text(prompt)
+
+    def _so_far(self, engine: LoadedEngine, timed: TokenTiming, goal: Goal) -> Timings:
+        # The memory and the load of a server's client say nothing about the server.
+        asked, usage = self.prompts, {} if self.is_server else engine.usage()
+        # The first call is that of an earlier `accuracy()`, if there was one at all.
+        usage.pop("first_ms", None)
+        return Timings(
+            operation="generate",
+            label=self.label,
+            metrics=timed.metrics() | goal.metrics(timed.series_ns) | usage,
+            timed_on=timed_on.describe_prompts(asked.texts, asked.max_tokens, asked.streams),
+            quantiles_ms=timed.quantiles_ms(),
+            notes=[*timed.notes, IN_BURSTS] if timed.in_bursts else timed.notes,
+            raw=RawTimings(
+                series_ns=dict(timed.series_ns),
+                texts=[self.texts[prompt] for prompt in range(len(asked.texts))],
+                cpu_waits_ms=engine.cpu_waits_ms(),
+                in_bursts=timed.in_bursts,
+            ),
+        )

@@ -1,0 +1,69 @@
+"""Judges limits on one load's timings, and says how many more calls would settle them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytest_infer.results.measurement import IN_BURSTS, Timings
+from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.schema import Check
+from pytest_infer.verdicts import limits, percentiles
+from pytest_infer.verdicts.limits import Limit
+
+_UNITS = {"": "calls", "ttft": "requests", "tpot": "requests", "itl": "token gaps"}
+
+
+def on_percentiles(marked: Iterable[Limit], label: str) -> dict[Limit, tuple[str, float]]:
+    """Each limit on a percentile under this label, with its series and its percent."""
+    series_of = {"".join(f"{part}_" for part in (label, series) if part): series for series in _UNITS}
+    return {
+        limit: (series_of[parts[0]], parts[1])
+        for limit in marked
+        if (parts := percentile_of(limit.metric)) and parts[0] in series_of
+    }
+
+
+def checks(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
+    """A check for each limit that is on one of these timings."""
+    found = _judged(marked, measured)
+    if not measured.raw.in_bursts:
+        return found
+    # A burst would keep any limit on the later tokens, however slow the model is.
+    of_later_tokens = re.compile(f"{re.escape(measured.prefix)}(tpot|itl)_.+")
+    return found | {
+        limit: _doubted(limit, check, IN_BURSTS)
+        for limit, check in found.items()
+        if check.verdict != "breached" and of_later_tokens.fullmatch(limit.metric)
+    }
+
+
+def shortfall(marked: Iterable[Limit], measured: Timings) -> float:
+    """How many more calls the unsettled limits on percentiles ask for, as a share of those made."""
+    found, shares = _judged(marked, measured), [0.0]
+    for limit, (series, percent) in on_percentiles(found, measured.label).items():
+        if found[limit].verdict == "inconclusive":
+            count = len(measured.raw.series_ns[series])
+            # Each check risks a false verdict, so there are few: once there are enough calls, they double.
+            lacking = percentiles.calls_needed(percent) - count
+            shares.append(min(lacking + 5, count * 4) / count if lacking > 0 else 1.0)
+    return max(shares)
+
+
+def _judged(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
+    values = {measured.name(name): value for name, value in measured.metrics.items()}
+    found = {limit: limits.judge(limit, values[limit.metric]) for limit in marked if limit.metric in values}
+    for limit, (series, percent) in on_percentiles(found, measured.label).items():
+        if limit.bound == "max" and (times_ns := measured.raw.series_ns.get(series)) is not None:
+            counts = len(times_ns), int((times_ns > limit.value * 1e6).sum())
+            check = limits.judge_percentile(limit, percent, values[limit.metric], *counts, _UNITS[series])
+            if check.verdict == "ok" and measured.raw.queue_grows:
+                doubt = "queries arrive faster than they are answered, so a longer run would breach it"
+                check = _doubted(limit, check, doubt)
+            found[limit] = check
+    return found
+
+
+def _doubted(limit: Limit, check: Check, doubt: str) -> Check:
+    return replace(check, verdict="inconclusive", message=f"{limit} is not settled: {doubt}")

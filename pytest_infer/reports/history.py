@@ -104,12 +104,12 @@ def tracks(run: Run) -> list[Track]:
 
 def _renamed(runs: Sequence[Run], position: int) -> dict[str, str]:
     """The former id of each case that is new in this run, where no baseline has recorded one."""
-    before, today = (list(map(Named.of, runs[at].results)) for at in (max(0, position - 1), position))
-    if not (gone := {each.test for each in before} - {each.test for each in today}):
+    before, latest = (list(map(Named.of, runs[at].results)) for at in (max(0, position - 1), position))
+    if not (gone := {each.test for each in before} - {each.test for each in latest}):
         return {}
     # A test that comes back was only left out of a run.
     gone -= {result.test or result.id for run in runs[position:] for result in run.results}
-    found = renames.find(today, before, lambda _: True)
+    found = renames.find(latest, before, lambda _: True)
     return {test: rename.test for test, rename in found.items() if rename.by_name and rename.test in gone}
 
 

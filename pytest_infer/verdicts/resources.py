@@ -71,7 +71,7 @@ def checks(
         for load in (load for load in loads if metric in load.metrics):
             value, baseline, floor = _like_for_like(metric, load, before.metrics)
             # The process holds the timed inputs, and the runtime may hold a copy.
-            floor += 2 * (other_inputs_mb or 0) * (metric == PEAK)
+            floor += 2 * (other_inputs_mb or 0) if metric == PEAK else 0
             own = tolerances.by_metric.get(name)
             allowed = own.of(baseline) if own else max(share * baseline, floor)
             each.append(_check(name, value, baseline, allowed, allowance.subject, len(loads)))

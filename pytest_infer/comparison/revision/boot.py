@@ -14,7 +14,7 @@ def main() -> None:
     sys.path[:] = dict.fromkeys(
         [*(entry for entry in sys.path if Path(entry).resolve() != here), *sys.argv[3:]]
     )
-    # Both sides run today's plugin, whichever release the other revision or interpreter has.
+    # Both sides run the candidate's plugin, whichever release the other revision or interpreter has.
     runpy.run_path(str(here.parents[1] / "child" / "boot.py"))["import_package"](int(sys.argv[2]))
     import_module("pytest_infer.hooks.comparison.other_side").serve(int(sys.argv[1]))
 

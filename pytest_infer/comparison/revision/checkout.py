@@ -65,7 +65,7 @@ def write(tree: Path, commit: str, folder: Path, repository: Path | None = None)
 def _write_submodule(tree: Path, git_dir: Path, commit: str, folder: Path) -> None:
     repository = tree if (tree / ".git").exists() else git_dir
     if not repository.exists():
-        # The user has not initialised it, so today's side does without it too.
+        # The user has not initialised it, so the candidate does without it too.
         return
     if not git.has_commit(repository, commit):
         raise InputError(
@@ -75,7 +75,7 @@ def _write_submodule(tree: Path, git_dir: Path, commit: str, folder: Path) -> No
     write(tree, commit, folder, repository)
 
 
-def _replace_pointer(file: Path, todays: Path, git_dir: Path) -> None:
+def _replace_pointer(file: Path, in_work_tree: Path, git_dir: Path) -> None:
     """Where no filter is set up, an LFS file may still be in git's store, or unchanged in the work tree."""
     if file.is_symlink() or not file.is_file() or file.stat().st_size > _MAX_POINTER_BYTES:
         return
@@ -85,5 +85,5 @@ def _replace_pointer(file: Path, todays: Path, git_dir: Path) -> None:
         stored = git_dir / "lfs/objects" / oid[:2] / oid[2:4] / oid
         if stored.is_file():
             shutil.copyfile(stored, file)
-        elif todays.is_file() and model_files.file_sha256(todays) == oid:
-            shutil.copyfile(todays, file)
+        elif in_work_tree.is_file() and model_files.file_sha256(in_work_tree) == oid:
+            shutil.copyfile(in_work_tree, file)

@@ -73,7 +73,7 @@ def merge_base(tree: Path, ref: str) -> str:
             fix = f"Did you mean --infer-against={known}?"
         else:
             fix = "Check its spelling, or fetch it, as with `git fetch origin main:main`."
-        also = f" The clone is shallow too. {_FULL_HISTORY}" * shallow
+        also = f" The clone is shallow too. {_FULL_HISTORY}" if shallow else ""
         raise InputError(f"--infer-against: git knows no revision {ref!r} in {tree}. {fix}{also}")
     try:
         return run(tree, "merge-base", commit, "HEAD")

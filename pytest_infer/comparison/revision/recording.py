@@ -45,7 +45,7 @@ class TimedRecord:
         """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
         named = (str(value) for value in (*self.options.values(), *self.variables.values()))
         files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
-        return files + [self.path] * is_python_file(self.path)
+        return [*files, self.path] if is_python_file(self.path) else files
 
 
 @dataclass(kw_only=True)

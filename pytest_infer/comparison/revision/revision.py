@@ -34,7 +34,7 @@ _QUIT_S = 30
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
-    """How today's pytest was started, as far as the other side is to be started alike."""
+    """How the candidate's pytest was started, as far as the other side is to be started alike."""
 
     folder: Path
     paths: Sequence[Path]
@@ -73,7 +73,7 @@ class Revision:
 
     @cached_property
     def checkout(self) -> Path:
-        """The commit's files, with today's untracked ones among them."""
+        """The commit's files, with the candidate's untracked ones among them."""
         with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
             untracked.mirror(self.tree, self._untracked[0], self.home / "tree")
         return self.home / "tree"
@@ -109,7 +109,7 @@ class Revision:
     def run(
         self, case: Mapping[str, Any], place: Mapping[str, Any], answer: Callable[[], Message]
     ) -> Message:
-        """The record of one case. `place` says where to run it, and `answer` gives today's samples."""
+        """The record of one case. `place` says where to run it. `answer` gives the candidate's samples."""
 
         def measure() -> Message:
             self._start()
@@ -148,7 +148,7 @@ class Revision:
         }
 
     def _counterpart(self, path: Path) -> Path:
-        """The checkout's file or folder for one of today's, or the nearest folder that it has."""
+        """The checkout's file or folder for one of the candidate's, or the nearest folder that it has."""
         path, root = path.resolve(), self.home / "tree"
         place = root / path.relative_to(self.tree) if path.is_relative_to(self.tree) else root
         return next(each for each in (place, *place.parents) if each.exists())

@@ -19,7 +19,7 @@ _FADING_PAIRS = 12
 
 @dataclass(frozen=True)
 class Interval:
-    """Today's time over the other side's: above 1, today is slower."""
+    """The candidate's time over the other side's: above 1, it is slower."""
 
     ratio: float
     low: float

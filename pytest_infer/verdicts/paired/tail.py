@@ -13,11 +13,11 @@ from pytest_infer.measure.paired.stalls import Tail
 from pytest_infer.measure.timing import Latencies, percentile
 from pytest_infer.results.schema import Verdict
 
-# Each is a guess at the share of the slowest turns that are today's, if today's tail is worse.
+# Each is a guess at the candidate's share of the slowest turns, if its tail is worse.
 _BETS = np.array([0.65, 0.8, 0.98])
 # Chance gives such odds once in this many tries, however often they are looked at.
 _RED_ODDS, _BOUND_ODDS = 7000, 40
-# Lower odds do where the other side has had time for this many of today's stalls, and has had none.
+# Lower odds do where the other side has had time for this many of the candidate's stalls, and has had none.
 _UNANSWERED_ODDS, _UNANSWERED_STALLS = 150, 11
 _BOUND_STEPS = 12
 # One bad load must not decide alone. Within a tight tolerance, its own speed makes all its turns look slow.
@@ -38,14 +38,14 @@ class TailFinding:
     """The ratio is at least this, where the pairs show that it is above 1."""
     pairs: int
     calls: int
-    """How many of today's calls were looked at for stalls."""
+    """How many of the candidate's calls were looked at for stalls."""
 
 
 class TailTrial:
-    """Pools the calls of all pairs. `own` is what today's model showed alone.
+    """Pools the calls of all pairs. `own` is what the candidate showed alone.
 
     If both sides had the same tail, the slowest turns would fall to either side as a coin does. The verdict
-    is red once so many are today's that chance is ruled out.
+    is red once so many are the candidate's that chance is ruled out.
     """
 
     def __init__(self, metric: str, tolerance: float, own: Tail) -> None:
@@ -91,7 +91,7 @@ class TailTrial:
         self._last_calls = len(sides_ns[0])
         self._pair_ratios.append(self._value(sides_ns[0]) / self._value(sides_ns[1]))
         self._ratio = self._value(self._sides_ns[0]) / self._value(self._sides_ns[1])
-        # A pair that missed today's stalls was too short for them.
+        # A pair that missed the candidate's stalls was too short for them.
         self._lengthening |= self._ratio <= self._allowed
         if self._ratio > self._allowed >= self._own.factor:
             self._forgive_a_lone_hiccup(pair)
@@ -112,35 +112,35 @@ class TailTrial:
 
     def _forgive_a_lone_hiccup(self, pair: Pair) -> None:
         """A slow model may never make the hundred calls that it takes for p99 to leave one call out."""
-        today_ns, other_ns = self._sides_ns
-        if len(today_ns) >= (2 if pair.out_of_time else _CALLS_FOR_A_HICCUP):
-            ratio = self._value(np.sort(today_ns)[:-1]) / self._value(other_ns)
+        candidate_ns, other_ns = self._sides_ns
+        if len(candidate_ns) >= (2 if pair.out_of_time else _CALLS_FOR_A_HICCUP):
+            ratio = self._value(np.sort(candidate_ns)[:-1]) / self._value(other_ns)
             self._ratio = ratio if ratio <= self._allowed else self._ratio
 
     def _is_unanswered(self) -> bool:
-        """If the machine caused the stalls that today's model had alone, the other side has some too."""
-        today_ns, other_ns = self._sides_ns
+        """If the machine caused the stalls that the candidate had alone, the other side has some too."""
+        candidate_ns, other_ns = self._sides_ns
         own = self._own
         if own.factor <= self._allowed or min(own.calls, len(other_ns)) < _UNANSWERED_STALLS * own.spacing:
             return False
-        return int(other_ns.max()) * self._allowed < percentile(today_ns, 99)
+        return int(other_ns.max()) * self._allowed < percentile(candidate_ns, 99)
 
     def _is_clear(self) -> bool:
-        """False while the pairs may simply not have met the stalls that today's model had alone."""
-        today_ns, other_ns = self._sides_ns
+        """False while the pairs may simply not have met the stalls that the candidate had alone."""
+        candidate_ns, other_ns = self._sides_ns
         # The other side's slowest call is left out, since one hiccup would excuse any stall.
         theirs_ns = self._value(np.sort(other_ns)[: max(1, len(other_ns) - 1)])
-        ours_ns = self._own.factor * percentile(today_ns, 50)
+        ours_ns = self._own.factor * percentile(candidate_ns, 50)
         if ours_ns <= self._allowed * max(theirs_ns, percentile(other_ns, 50)):
             return True
         # Stalls may come only late in a load, so it takes one long pair, or else many short ones.
-        if len(today_ns) >= _AMPLE * self._calls_to_clear:
+        if len(candidate_ns) >= _AMPLE * self._calls_to_clear:
             return True
         ratio = max(self._ratio, self._pair_ratios[-1])
         return self._last_calls >= self._calls_to_clear and ratio <= math.sqrt(self._allowed)
 
     def _odds(self, scale: float) -> float:
-        """The odds against today's tail being no more than `scale` times the other side's."""
+        """The odds against the candidate's tail being no more than `scale` times the other side's."""
         ranked = []
         for slowest_ns in self._slowest_ns:
             turns = [
@@ -152,8 +152,8 @@ class TailTrial:
         return max(by_turn, _best_odds(ratio > scale for ratio in self._pair_ratios))
 
 
-def _best_odds(are_todays: Iterable[bool]) -> float:
-    """The most that a gambler who bets on today's side, at even odds, would have had at any point."""
-    wins = np.fromiter(are_todays, bool)[:, None]
+def _best_odds(are_candidates: Iterable[bool]) -> float:
+    """The most that a gambler who bets on the candidate, at even odds, would have had at any point."""
+    wins = np.fromiter(are_candidates, bool)[:, None]
     log_wealth = np.cumsum(np.log(2 * np.where(wins, _BETS, 1 - _BETS)), axis=0)
     return float(np.exp(np.minimum(log_wealth, 100)).mean(axis=1).max())

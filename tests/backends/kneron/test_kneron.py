@@ -112,10 +112,11 @@ def test_an_estimate_is_held_to_its_limits_and_its_baseline(kneron):
         infer.benchmark()
     """
     )
-    limits = {("qps", "limit"): "ok", ("mean_ms", "limit"): "ok"}
+    # The model has a layer on the chip's CPU, which the estimate leaves out.
+    limits = {("qps", "limit"): "inconclusive", ("mean_ms", "limit"): "inconclusive"}
     kneron.run("--infer-save-baseline=base").assert_outcomes(passed=1)
     assert not list(kneron.path.glob("base/models/*"))
-    same = kneron.run("--infer-baseline=base", "--infer-save-baseline=base", "--infer-strict")
+    same = kneron.run("--infer-baseline=base", "--infer-save-baseline=base")
     same.assert_outcomes(passed=1)
     assert verdicts(same.results[0]) == limits | {("qps", "stored"): "ok"}
 

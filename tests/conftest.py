@@ -1,4 +1,5 @@
 import compileall
+import gc
 import json
 import os
 import re
@@ -8,10 +9,12 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from forks import programs
+from forks.engines import SpawnedEngineForker
 from forks.runs import ForkServers
 from locations import DOUBLES
 from prerequisites import absent, require_shared
@@ -28,6 +31,11 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         for folder in (*pytest_infer.__path__, DOUBLES, Path(programs.__file__).parent):
             compileall.compile_dir(folder, quiet=2)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks every test and import, and a pytest in this process makes several.
+    gc.freeze()
 
 
 class Suite:
@@ -113,6 +121,8 @@ def suite(pytester, fork_servers, monkeypatch, tmp_path_factory):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    # matplotlib would list the machine's fonts anew for each cache.
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path_factory.getbasetemp() / "matplotlib"))
     leases = tmp_path_factory.mktemp("leases")
     plugins = ["-p", "infer", "-p", "xdist"]
     return Suite(
@@ -124,6 +134,37 @@ def suite(pytester, fork_servers, monkeypatch, tmp_path_factory):
 def new_engines(suite):
     """Starts engines as new interpreters, for tests of how they start and end, and of their memory."""
     suite.new_engines = True
+
+
+@pytest.fixture(scope="module")
+def forked_engines():
+    """Forks the engines that a command starts from the test's own process."""
+    if sys.platform != "linux":
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        # It forks only under the variables that it started with, and `suite` sets this one.
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        with closing(SpawnedEngineForker()):
+            yield
+
+
+@pytest.fixture(scope="session")
+def quick_commands(tmp_path_factory):
+    """A folder with a `pytest` and a `pytest-infer` that are forked, for the PATH of a shell script."""
+    if sys.platform != "linux":
+        yield Path(sys.executable).parent
+        return
+    folder = tmp_path_factory.mktemp("commands")
+    scripts = {
+        "pytest": "from forks.runs import run_pytest; run_pytest(sys.argv[1:])",
+        "pytest-infer": "from forks.runs import run_command; run_command()",
+    }
+    with programs.serving(for_pytest=True) as python:
+        for name, code in scripts.items():
+            (folder / name).write_text(f"#!{python}\nimport sys\n{code}\n")
+            (folder / name).chmod(0o755)
+        yield folder
 
 
 @pytest.fixture(scope="session")

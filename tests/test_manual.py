@@ -112,12 +112,12 @@ def test_the_reference_has_every_setting():
     assert [each.flag for each in settings.SETTINGS if not re.search(rf"`{each.flag}[=`]", reference)] == []
 
 
-def test_the_quickstart(suite, monkeypatch):
-    """.ci/install follows it with its first step, which installs."""
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv(
-        "PYTEST_ADDOPTS", f"-p infer -o infer_lease_dir={suite.path.parent / 'quickstart-leases'}"
-    )
+def test_the_quickstart(suite, quick_commands, monkeypatch):
+    """.ci/install follows it with its first step, which installs, and with the default durations."""
+    for folder in (Path(sys.executable).parent, quick_commands):
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    leases = suite.path.parent / "quickstart-leases"
+    monkeypatch.setenv("PYTEST_ADDOPTS", f"-p infer -o infer_lease_dir={leases} -o infer_duration=0.2")
     quickstart.follow(suite.path, install=False)
 
 

@@ -20,6 +20,8 @@ from pytest_infer.cli.init.dummy_inputs import GuessedInput
 from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.devices import locks
 
+pytestmark = pytest.mark.usefixtures("forked_engines")
+
 WORKLOAD = {"model": "net-onnx", "test_perf": True, "test_accuracy": True, "test_numeric": True, "clients": 3}
 
 

@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import onnx_models
 import pytest
@@ -46,11 +45,11 @@ def gitlab():
 
 
 @pytest.mark.parametrize("job", [lambda: github("github-hosted.yml"), gitlab], ids=["github", "gitlab"])
-def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, job):
+def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, quick_commands, job):
     pytest.importorskip("matplotlib")
-    for name, module in {"pytest": ["pytest", *suite.arguments], "pytest-infer": ["pytest_infer"]}.items():
+    for name, arguments in {"pytest": suite.arguments, "pytest-infer": []}.items():
         suite.write(
-            f".venv/bin/{name}", f'#!/bin/sh\nexec {sys.executable} -m {" ".join(module)} "$@"\n'
+            f".venv/bin/{name}", f'#!/bin/sh\nexec {quick_commands / name} {" ".join(arguments)} "$@"\n'
         ).chmod(0o755)
     onnx_models.mlp("m.onnx")
     suite.write("pytest.ini", "[pytest]\ninfer_baseline = baseline")

@@ -129,7 +129,7 @@ def test_settings_have_the_same_effect_on_workers(suite):
 
 
 @two_cores
-def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite):
+def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite, quick_commands):
     suite.write("model.py", RECORDER)
     suite.test("""
         pytestmark = pytest.mark.infer(model="model.py", duration=0.2, timeout=1)
@@ -142,9 +142,9 @@ def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite):
         def test_two_cores(infer):
             infer.benchmark()
     """)
-    runs = [
-        start(suite, "-n3", f"--infer-devices={CORES[0]},{CORES[1]}", "--infer-timeout=20") for _ in range(2)
-    ]
+    flags = ["-n3", f"--infer-devices={CORES[0]},{CORES[1]}", "--infer-timeout=20"]
+    command = [quick_commands / "pytest", *suite.arguments, *flags]
+    runs = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     assert all("8 passed" in run.communicate(timeout=300)[0] for run in runs)
     sections = {}
     for line in (suite.path / "calls").read_text().splitlines():
@@ -160,12 +160,14 @@ def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite):
 def test_waiting_for_a_device_is_not_a_hang(suite):
     suite.write("model.py", "def load(case):\n    return lambda inputs: {}")
     suite.test("""
-        import time
+        import os, time
 
         @pytest.mark.infer(model="model.py", batches=[1, 2], timeout=2)
         def test_it(infer):
             infer.benchmark()
-            time.sleep(2.5)
+            if not os.path.exists("held"):
+                os.mkdir("held")
+                time.sleep(2.5)
     """)
     suite.run("-n2", f"--infer-devices={CORES[0]}").assert_outcomes(passed=2)
 

@@ -2,9 +2,11 @@
 
 import atexit
 import fcntl
+import gc
 import importlib
 import io
 import os
+import pkgutil
 import runpy
 import sys
 import tempfile
@@ -15,6 +17,23 @@ from pathlib import Path
 _START_VARIABLES = ("LD_", "PYTHON", "LANG", "LC_")
 # The libraries read these when they are imported. A process with more threads cannot be forked safely.
 IMPORT_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+# These import no runtime until it is used.
+_PRELOADED_PACKAGES = (
+    "api",
+    "backends.kneron",
+    "backends.mace",
+    "backends.onnxruntime",
+    "backends.tensorrt",
+    "child",
+    "comparison",
+    "datasets",
+    "engine",
+    "fixtures",
+    "hooks",
+    "measure",
+    "models",
+    "reports.terminal",
+)
 
 
 def start_variables(environment):
@@ -26,6 +45,31 @@ def command(module, *arguments):
     tests = str(Path(__file__).parents[1])
     code = f"import sys; sys.path[0] = {tests!r}; from {module} import main; del sys.path[0]; main()"
     return [sys.executable, "-c", code, *arguments]
+
+
+def preload():
+    """Imports what most runs of pytest and their engines need."""
+    from _pytest.config import default_plugins
+
+    import pytest_infer
+
+    names = [f"_pytest.{name}" for name in default_plugins]
+    names += ["pytest", "pdb", "unittest.mock", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
+    names += ["numpy.random", "onnx", "filelock", "tabulate", "pytest_infer.plugin"]
+    names += ["xdist.remote", "xdist.scheduler", "xdist.workermanage"]
+    names += ["onnxruntime", "onnxruntime.quantization", "onnxruntime.transformers.onnx_model"]
+    names += ["_pytest._argcomplete", "encodings.ascii", "msgspec", "numpy.ma", "xdist.newhooks"]
+    names += [f"pytest_infer.{name}" for name in ("backends.emulation", "reports.files", "reports.pending")]
+    for package in _PRELOADED_PACKAGES:
+        package = importlib.import_module(f"pytest_infer.{package}")
+        names += [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    for name in names:
+        importlib.import_module(name)
+    for name in pytest_infer.__all__:
+        getattr(pytest_infer, name)
+    # Without this, `-p xdist` warns that it is too late to rewrite the package's assertions.
+    sys.modules["xdist"].__doc__ = "PYTEST_DONT_REWRITE"
+    gc.freeze()
 
 
 def enter(environment, folder):

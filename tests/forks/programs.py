@@ -1,4 +1,4 @@
-"""A quick `python` for the doubles of vendors' programs, which are started anew for each call.
+"""A quick `python` for the doubles of vendors' programs, and for the commands of shell scripts.
 
 It is a small client. A server forks the process that runs the script, on the client's streams, and that
 process ends if the client is killed.
@@ -37,7 +37,7 @@ posix._exit(int(channel.recv(32) or 1))
 
 
 @contextmanager
-def serving():
+def serving(*, for_pytest=False):
     """Gives the path of a program that runs a script as `python` does."""
     if sys.platform != "linux":
         yield sys.executable
@@ -52,7 +52,7 @@ def serving():
         client.write_text(_CLIENT.format(python=sys.executable, address=address))
         client.chmod(0o755)
         with subprocess.Popen(
-            interpreter.command(__name__, str(listener.fileno())),
+            interpreter.command(__name__, str(listener.fileno()), *["pytest"] * for_pytest),
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             env={**os.environ, **interpreter.IMPORT_VARIABLES},
@@ -62,6 +62,9 @@ def serving():
 
 
 def main():
+    if "pytest" in sys.argv:
+        interpreter.preload()
+        importlib.import_module("forks.runs")
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()
@@ -87,6 +90,7 @@ def _run_for(client):
     threading.Thread(target=_end_with, args=[client], daemon=True).start()
     interpreter.adopt(streams, [0, 1, 2])
     interpreter.enter({os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}, folder)
+    sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     status = interpreter.status_of(interpreter.run_script, arguments)
     # Whoever reads the output need not wait until this process has given back its memory.

@@ -1,7 +1,5 @@
 """Forks runs of pytest, and their xdist workers. A run has its own process, environment and folder."""
 
-import gc
-import importlib
 import json
 import os
 import pkgutil
@@ -19,19 +17,7 @@ from execnet.gateway_io import popen_bootstrapline
 from forks import interpreter
 from forks.engines import EngineForker
 
-# These import no runtime until it is used.
-_PRELOADED_PACKAGES = (
-    "backends.onnxruntime",
-    "child",
-    "datasets",
-    "engine",
-    "fixtures",
-    "api",
-    "hooks",
-    "measure",
-    "models",
-    "reports.terminal",
-)
+_AUTO_WORKERS = 3
 
 
 class ForkServer:
@@ -98,28 +84,6 @@ class ForkServers:
     def close(self):
         for server in self._servers.values():
             server.close()
-
-
-def preload():
-    from _pytest.config import default_plugins
-
-    import pytest_infer
-
-    names = [f"_pytest.{name}" for name in default_plugins]
-    names += ["pytest", "pdb", "unittest.mock", "xdist.plugin", "xdist.dsession", "xdist.looponfail"]
-    names += ["numpy.random", "onnx", "filelock", "tabulate", "pytest_infer.plugin"]
-    names += ["xdist.remote", "xdist.scheduler", "xdist.workermanage"]
-    names += ["onnxruntime", "onnxruntime.quantization", "onnxruntime.transformers.onnx_model"]
-    for package in _PRELOADED_PACKAGES:
-        package = importlib.import_module(f"pytest_infer.{package}")
-        names += [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
-    for name in names:
-        importlib.import_module(name)
-    for name in pytest_infer.__all__:
-        getattr(pytest_infer, name)
-    # Without this, `-p xdist` warns that it is too late to rewrite the package's assertions.
-    sys.modules["xdist"].__doc__ = "PYTEST_DONT_REWRITE"
-    gc.freeze()
 
 
 def serve():
@@ -191,21 +155,35 @@ def fork_workers(count, forker):
     gateway_io.Popen2IOMaster = WorkerIO
 
 
+def _most_workers(arguments):
+    counts = [int(word[2:]) for word in arguments if re.fullmatch(r"-n\d", word)]
+    return _AUTO_WORKERS if "auto" in arguments else max(counts, default=0)
+
+
 def become_pytest(arguments, environment, folder, new_engines):
     interpreter.enter(environment, folder)
     for descriptor, (name, mode) in enumerate([(os.devnull, "r"), ("stdout", "w"), ("stderr", "w")]):
         with Path(name).open(mode) as file:
             os.dup2(file.fileno(), descriptor)
     sys.path[:0] = [str(Path(path).absolute()) for path in environment["PYTHONPATH"].split(os.pathsep)]
+    run_pytest(arguments, new_engines)
+
+
+def run_pytest(arguments, new_engines=False):
     # xdist gives its workers the path that it saw when it was imported.
     sys.modules["xdist.plugin"]._sys_path[:] = sys.path
     forker = None if new_engines else EngineForker()
-    fork_workers(max(int(word[2:]) if re.fullmatch(r"-n\d", word) else 0 for word in arguments), forker)
+    fork_workers(_most_workers(arguments), forker)
     sys.argv[1:] = arguments
     runpy.run_module("pytest", run_name="__main__", alter_sys=True)
 
 
+def run_command():
+    EngineForker()
+    runpy.run_module("pytest_infer", run_name="__main__", alter_sys=True)
+
+
 def main():
-    preload()
+    interpreter.preload()
     if request := serve():
         interpreter.finish(lambda: become_pytest(**request))

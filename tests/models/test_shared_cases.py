@@ -37,13 +37,13 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_reported_case(suite, shared, case):
+def test_a_reported_case(suite, shared, quick_python, case):
+    python = quick_python
     if case.startswith("tflite"):
+        python = sys.executable
         require_module("tensorflow")
         require_module("ai_edge_litert")
-    subprocess.run(
-        [sys.executable, shared / "cases/models" / case / "make.py"], check=True, capture_output=True
-    )
+    subprocess.run([python, shared / "cases/models" / case / "make.py"], check=True, capture_output=True)
     rows = suite.run("test_case.py").rows
     assert rows
     for name, row in rows.items():

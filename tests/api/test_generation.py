@@ -46,6 +46,10 @@ def model(prompt_ms=100, token_ms=10, last_ms=None):
 
 def verdicts(run, kind):
     (row,) = run.results
+    return verdicts_of(row, kind)
+
+
+def verdicts_of(row, kind):
     timings = ("ttft_ms", "tpot_ms")
     return [
         check["verdict"] for check in row["checks"] if check["kind"] == kind and check["metric"] in timings
@@ -161,24 +165,27 @@ def test_what_cannot_be_timed_says_why(suite):
         assert said in run.rows[f"test_talker[{name}-python-fp32-b1]"]["message"]
 
 
-@pytest.mark.parametrize(
-    ("change", "expected", "said"),
-    [
-        ({"prompt_ms": 120}, ["regressed", "ok"], "Each later token did not get slower"),
-        ({"token_ms": 12}, ["ok", "regressed"], "The first token did not get slower"),
-        ({"prompt_ms": 120, "token_ms": 12}, ["regressed", "regressed"], "tpot_ms regressed"),
-        ({"prompt_ms": 101}, ["ok", "ok"], "1 passed"),
-    ],
-)
-def test_a_pull_request_is_judged_on_the_first_token_and_the_later_ones_apart(suite, change, expected, said):
+def test_a_pull_request_is_judged_on_the_first_token_and_the_later_ones_apart(suite):
+    changes = {
+        "first": ({"prompt_ms": 120}, ["regressed", "ok"], "Each later token did not get slower"),
+        "later": ({"token_ms": 12}, ["ok", "regressed"], "The first token did not get slower"),
+        "both": ({"prompt_ms": 120, "token_ms": 12}, ["regressed", "regressed"], "tpot_ms regressed"),
+        "slight": ({"prompt_ms": 101}, ["ok", "ok"], ""),
+    }
     repository = Repository(suite)
-    repository.write("tests/model.py", model())
-    suite.test(TEST, "project/tests/test_net.py")
+    for name in changes:
+        repository.write(f"tests/{name}.py", model())
+    models = f"models={[f'{name}.py' for name in changes]}"
+    suite.test(TEST.replace('model="model.py"', models), "project/tests/test_net.py")
     repository.branch()
-    repository.write("tests/model.py", model(**change))
+    for name, (change, _, _) in changes.items():
+        repository.write(f"tests/{name}.py", model(**change))
     run = repository.run()
-    assert verdicts(run, "paired") == expected
-    assert said in run.text
+    run.assert_outcomes(failed=3, passed=1)
+    for name, (_, expected, said) in changes.items():
+        row = run.rows[f"test_talker[{name}-python-fp32-b1]"]
+        assert verdicts_of(row, "paired") == expected
+        assert said in row.get("message", "")
 
 
 def test_a_baseline_judges_stored_timings_and_keeps_its_bar(suite):

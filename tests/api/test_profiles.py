@@ -54,7 +54,7 @@ def test_dynamic_quantisation_and_unnamed_layers(suite):
     onnx_models.mlp(suite.path / "mlp.onnx")
     product = [make_node("MatMul", ["x", "x"], ["y"])]
     onnx_models.save(suite.path / "bare.onnx", product, [tensor("x", [1, 6, 6])], [tensor("y", [1, 6, 6])])
-    suite.write("code.py", "load = lambda case: dict")
+    suite.write("plain.py", "load = lambda case: dict")
     suite.test("""
         @pytest.mark.infer(model="mlp.onnx", precisions=["fp32", "int8"])
         def test_mlp(infer):
@@ -65,7 +65,7 @@ def test_dynamic_quantisation_and_unnamed_layers(suite):
         def test_unnamed(infer):
             assert infer.profile()["MatMul_y"].macs == 6**3
 
-        @pytest.mark.infer(model="code.py")
+        @pytest.mark.infer(model="plain.py")
         def test_code(infer):
             infer.profile()
     """)

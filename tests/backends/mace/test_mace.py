@@ -270,7 +270,7 @@ def test_failures_are_explained_and_leave_nothing_running(mace, phones):
         ("retry", "", "errcode: Out of resources"),
         ("full-disk", "", "wrote 4095 values for output 'y'"),
         ("no-kernels", 'options={"runtime": "gpu"}', "no operator runs on the GPU of A1"),
-        ("hang", "timeout=5", "The engine hung"),
+        ("hang", "timeout=3", "The engine hung"),
         ("", 'options={"runtme": "gpu"}', "Did you mean 'runtime'?"),
         ("", 'model="net.onnx"', "takes a deployment YAML"),
         ("", 'model="wrong_abi.yml"', "the device runs arm64-v8a, armeabi-v7a"),

@@ -1,6 +1,7 @@
 import re
 from importlib.metadata import version
 
+import onnx.reference  # noqa: F401 - pytester forgets what a test imports, and onnx cannot be imported twice.
 import pytest
 from command import command, refusal
 

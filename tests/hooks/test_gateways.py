@@ -22,7 +22,7 @@ def gateway(clocked, tmp_path):
         def pytest_configure_node(node):
             if "infer_staging" in node.workerinput:
                 node.workerinput["infer_staging"] += "/elsewhere"
-            if "infer_baseline" in node.workerinput:
+            if node.workerinput["infer_baseline"]:
                 node.workerinput["infer_baseline"]["file"] += "/elsewhere"
         """,
     )

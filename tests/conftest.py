@@ -17,7 +17,7 @@ from forks import programs
 from forks.engines import SpawnedEngineForker
 from forks.runs import ForkServers
 from locations import DOUBLES
-from prerequisites import absent, require_shared
+from prerequisites import absent, require_full_tier, require_shared
 
 import pytest_infer
 
@@ -177,6 +177,13 @@ def quick_python():
 @pytest.fixture(params=["-n0", "-n2"])
 def workers(request):
     return request.param
+
+
+@pytest.fixture
+def workers_in_full_tier(workers):
+    """Leaves `-n2` to the full tier, for a slow test to which distribution adds little."""
+    if workers != "-n0":
+        require_full_tier()
 
 
 @pytest.fixture(scope="session")

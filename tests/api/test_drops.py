@@ -51,6 +51,7 @@ def test_the_suggested_keep_float_passes(suite, kind, limit, call):
     assert "raise --infer-max-duration" in run("", "--infer-max-duration=0.01").text
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_a_drop_of_any_score_in_its_own_direction(suite, workers):
     suite.write(
         "m.py",

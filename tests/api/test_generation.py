@@ -56,6 +56,7 @@ def verdicts_of(row, kind):
     ]
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_the_metrics_are_those_of_vllm_and_no_timed_prompt_is_cached(suite, workers):
     suite.write("model.py", model(last_ms=70))
     suite.write("prompts.txt", "\ufeffHi\r\n\r\nHello there\r\n")

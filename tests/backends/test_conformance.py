@@ -21,6 +21,8 @@ def require_pass(run, precisions, batches=3, others=7):
     ids=["cpu", "python", "onnxruntime"],
 )
 def test_real_runtimes(suite, arguments, precisions):
+    if arguments[0] == "onnxruntime":
+        require_full_tier()
     require_pass(suite.run_kit(f"--infer-backend={arguments[0]}", *arguments[1:]), precisions)
 
 
@@ -55,6 +57,8 @@ def test_other_releases_of_tensorrt(doubles, monkeypatch, version, backend, prec
 
 @pytest.mark.parametrize(("backend", "provider"), [("cuda", "CUDA"), ("dcu", "MIGraphX")])
 def test_gpu_providers(doubles, monkeypatch, backend, provider):
+    if backend != "cuda":
+        require_full_tier()
     monkeypatch.setenv("FAKE_PROVIDER", f"{provider}ExecutionProvider")
     require_pass(doubles.run_kit(f"--infer-backend={backend}"), 2)
 

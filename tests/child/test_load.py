@@ -105,6 +105,7 @@ def test_the_wording_that_baselines_store_stays():
     assert str(Traffic(2, "server", 200.0)) == "scenario server, 200 queries a second, 2 streams"
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_every_kind_of_load_goes_into_a_baseline_and_leaves_no_files(sleeper, workers):
     sleeper.write("audit.config", "*.*.min_query_count = 1000000")
     source = """

@@ -47,6 +47,7 @@ SYMPTOMS = {
 }
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_each_death_of_a_runtime_fails_one_test_and_the_next_runs(suite, workers):
     suite.write("fragile.py", FRAGILE)
     text = "pytestmark = pytest.mark.infer(model='fragile.py')\n"

@@ -122,6 +122,7 @@ def test_without_xdist_and_with_warnings_as_errors(suite):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="there is nothing to take away")
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_without_what_only_linux_has(suite, workers, monkeypatch):
     suite.write("other/sitecustomize.py", NOT_LINUX)
     monkeypatch.setenv("PYTHONPATH", str(suite.path / "other"), prepend=os.pathsep)

@@ -70,6 +70,7 @@ def test_a_sweep_of_nothing_or_of_too_much_is_refused(options, said):
         cases(options=options)
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_limits_select_on_the_new_axes_and_the_charts_follow(clocked, workers):
     clocked.suite.write("net.json", json.dumps({"ms": 1}))
     clocked.suite.test("""

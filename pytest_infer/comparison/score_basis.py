@@ -62,7 +62,7 @@ class BasisFinder:
         ours = self._measured.gated[name]
         if change := method_change(self._case, (self._measured, saved), (ours.by, theirs.by)):
             try:
-                return self._by_present_method(name, ours, change)
+                return self._by_present_method(name, ours, theirs, change)
             except NoBasis:
                 self.remarks += change.as_it_is
         case = self._case
@@ -72,13 +72,31 @@ class BasisFinder:
             return Basis(ours, theirs, rescored=has_old_fingerprint and not change)
         return self._on_other_data(name, ours, theirs, same_data=same_data)
 
-    def _by_present_method(self, name: str, ours: Score, change: MethodChange) -> Basis:
+    def _by_present_method(self, name: str, ours: Score, saved: Score, change: MethodChange) -> Basis:
         if change.is_same_model:
+            if change.of_recipe and self._has_fallen(name, saved):
+                self._note(
+                    "the baseline's own model now scores less too, so the loss is not the new recipe's"
+                )
+                return Basis(ours, saved)
             self.remarks += change.renewed
             return Basis(ours, ours)
         theirs = self._rescored(name, change.saved, lambda: change.present_build(self._case), "present")
         self.remarks += change.measured_again
         return Basis(ours, theirs, " by the present method", rescored=True)
+
+    def _has_fallen(self, name: str, saved: Score) -> bool:
+        """True if the entry's own model no longer reaches its stored score, as when `preprocess` changed."""
+        case, ours = self._case, self._measured.gated[name]
+        if not data.is_same_data(case.runner, ours.on, saved.on):
+            return False
+        try:
+            again = self._rescored(name, saved.by, lambda: self._kept_build(saved.by), "kept")
+        except NoBasis:
+            return False
+        return (
+            scores.check(name, case.result, self._entry, again, saved, case.tolerances).verdict == "regressed"
+        )
 
     def _on_other_data(self, name: str, ours: Score, theirs: Score, *, same_data: bool) -> Basis:
         """The basis where the data or the batch size is not the entry's."""

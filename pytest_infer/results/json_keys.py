@@ -67,7 +67,12 @@ def _write_scores(measured: Scores, keys: dict[str, dict[str, Any]]) -> None:
         name = measured.name(metric)
         keys["better"][name] = score.better
         behind: dict[str, Row] = {
-            "scored_on": {"dataset": score.on.dataset, "samples": score.on.samples, "right": score.right},
+            "scored_on": {
+                "dataset": score.on.dataset,
+                "dataset_v1": score.on.alias,
+                "samples": score.on.samples,
+                "right": score.right,
+            },
             "scored_by": vars(score.by),
             "rescored": vars(score.rescored),
         }
@@ -123,7 +128,10 @@ def _score(name: str, row: Row, fingerprint: int) -> Score:
         better=row["better"][name],
         right=on.get("right"),
         on=ScoredOn(
-            dataset=dataset, samples=on.get("samples"), fingerprint=fingerprint if dataset else FINGERPRINT
+            dataset=dataset,
+            alias=on.get("dataset_v1"),
+            samples=on.get("samples"),
+            fingerprint=fingerprint if dataset else FINGERPRINT,
         ),
         by=ModelIdentity(**known_fields(ModelIdentity, by)),
         rescored=Rescored(**known_fields(Rescored, rescored)),

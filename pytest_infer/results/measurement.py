@@ -73,11 +73,16 @@ class ScoredOn:
     """The fingerprint of the samples and their labels."""
     fingerprint: int = FINGERPRINT
     """The oldest version of the fingerprint that `dataset` may be."""
+    alias: str | None = None
+    """The same data's fingerprint of an earlier version, where a stored file has both."""
     samples: int | None = None
     """How many samples the score is over. A recorded metric has no count."""
 
     def is_same(self, other: ScoredOn) -> bool:
-        return (self.dataset, self.samples) == (other.dataset, other.samples)
+        shared = self.dataset in (other.dataset, other.alias or other.dataset) or other.dataset == (
+            self.alias or ""
+        )
+        return shared and self.samples == other.samples
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -175,7 +175,9 @@ def _field_types() -> dict[str, Any]:
 
     count: Any = Annotated[int, Meta(gt=0)]
     positive: Any = Annotated[float, Meta(gt=0)]
-    scored_on: Any = defstruct("ScoredOn", [("dataset", str, ""), ("samples", count, 1), ("right", str, "")])
+    scored_on: Any = defstruct(
+        "ScoredOn", [("dataset", str, ""), ("dataset_v1", str, ""), ("samples", count, 1), ("right", str, "")]
+    )
     difference: Any = defstruct("Difference", [("metrics", dict[str, float]), ("counts", dict[str, count])])
     digest: Any = Annotated[str, Meta(pattern=rf"\A{SHA256.pattern}\Z")] | None
     digests = [(role, digest, None) for role in ("model", "source", "reference")]

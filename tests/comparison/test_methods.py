@@ -13,6 +13,7 @@ from pytest_infer.models.derive import int8, recipes
 from pytest_infer.results import measurement
 from pytest_infer.results.by_label import Measurements
 
+ROWS = np.random.default_rng(0).random((8, 16), "f")
 TOP1, PAIRED, STORED = ("top1", "stored"), ("qps", "paired"), ("qps", "stored")
 
 
@@ -83,8 +84,7 @@ def derived(case):
         return outputs["y"].max()
 
     onnx_models.mlp(case.model)
-    rows = np.random.default_rng(0).random((8, 16), "f")
-    case.body, case.dataset, case.precision = body, Dataset.from_arrays(rows, [0] * 8), "int8"
+    case.body, case.dataset, case.precision = body, Dataset.from_arrays(ROWS, [0] * 8), "int8"
     return case
 
 
@@ -109,6 +109,13 @@ def test_the_same_source_renews_an_entry_of_another_recipe(derived, of_old_recip
     assert (run.passed, run.result.supersedes, "another recipe" in run.text) == (True, True, True)
     assert of_old_recipe.entry.metrics["level"] == pytest.approx(before / 2, rel=0.05)
     assert "another recipe" not in derived.run(of_old_recipe).text
+
+
+def test_a_new_recipe_does_not_excuse_what_preprocess_lost(derived, of_old_recipe):
+    derived.dataset = Dataset.from_arrays(ROWS, [0] * 8, preprocess=lambda row: row / 2)
+    run = derived.run(of_old_recipe)
+    assert run.verdicts["level", "stored"] == "regressed"
+    assert "so the loss is not the new recipe's" in run.text
 
 
 def test_another_source_is_compared_with_the_kept_one_as_the_present_recipe_derives_it(

@@ -9,7 +9,7 @@ from result_rows import result_of
 
 from pytest_infer import InputError
 from pytest_infer import settings as options
-from pytest_infer.results.measurement import Score
+from pytest_infer.results.measurement import Score, ScoredOn
 from pytest_infer.verdicts import scores
 from pytest_infer.verdicts.directions import direction
 from pytest_infer.verdicts.limits import LimitSet
@@ -143,6 +143,14 @@ def test_directions(metric, stated, limits, expected):
 def test_todays_direction_beats_the_baselines():
     today, saved = row("misses", 0.9, "lower", 10), row("misses", 0.1, "higher", 10)
     assert stored_check("misses", today, saved, Tolerances()).verdict == "regressed"
+
+
+def test_a_stored_score_with_two_fingerprints_matches_an_older_one_and_a_new_one_is_exact():
+    both = ScoredOn(dataset="new", alias="old", samples=4)
+    assert both.is_same(ScoredOn(dataset="old", samples=4))
+    assert ScoredOn(dataset="old", samples=4).is_same(both)
+    assert not both.is_same(ScoredOn(dataset="reordered", alias="old", samples=4))
+    assert not both.is_same(ScoredOn(dataset="new", samples=5))
 
 
 @pytest.mark.parametrize(("drop", "fewest", "most"), [(0, 0, 1), (0.1, 990, 1000)])

@@ -21,7 +21,7 @@ def require_pass(run, precisions, batches=3, others=7):
     ids=["cpu", "python", "onnxruntime"],
 )
 def test_real_runtimes(suite, arguments, precisions):
-    if arguments[0] == "onnxruntime":
+    if arguments[0] != "cpu":
         require_full_tier()
     require_pass(suite.run_kit(f"--infer-backend={arguments[0]}", *arguments[1:]), precisions)
 

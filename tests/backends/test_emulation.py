@@ -114,6 +114,7 @@ def test_fp16_rounds_activations_and_names_the_layer_that_overflows(laptop, back
         assert "fp16 overflows at layer grow (MatMul): it reaches 70000" in row["message"]
 
 
+@pytest.mark.usefixtures("workers_in_full_tier")
 def test_nobody_can_take_an_emulated_row_for_a_measured_one(laptop, workers):
     onnx_models.identity(laptop.path / "model.onnx")
     laptop.test("""

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx_models
 import pytest
+from prerequisites import require_full_tier
 
 from pytest_infer.devices.cores import usable_cores
 
@@ -271,6 +272,9 @@ def descendants_of(pid):
 @linux
 @pytest.mark.parametrize("count", [0, 1])
 def test_after_kill_9_no_engine_and_no_lease_is_left(suite, count):
+    if count:
+        # execnet gives a worker 5 s to end by itself once its controller is gone.
+        require_full_tier()
     suite.write("model.py", STUCK)
     suite.test(STUCK_SUITE)
     run = start(suite, f"-n{count}", f"--infer-devices={CORES[0]}")

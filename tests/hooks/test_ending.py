@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from command import command
+from prerequisites import require_full_tier
 
 SUITE = """
     import os, pathlib, time
@@ -47,6 +48,9 @@ def outcomes(report):
 @posix
 @pytest.mark.parametrize(("workers", "send"), [("-n0", "kill"), ("-n1", "kill"), ("-n1", "killpg")])
 def test_after_sigterm_the_finished_rows_are_reported_as_incomplete(suite, monkeypatch, workers, send):
+    if (workers, send) == ("-n1", "kill"):
+        # execnet gives a worker that got no signal 5 s to end by itself.
+        require_full_tier()
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(suite.path / "summary"))
     run = run_signalled(suite, f"os.{send}(os.getpgrp(), {signal.SIGTERM:d})", workers)
     assert run.returncode == 2

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from locations import DOUBLES
+from prerequisites import require_full_tier
 
 from pytest_infer.backends.kneron import script
 from pytest_infer.backends.kneron.backend import KneronBackend
@@ -49,6 +50,7 @@ def kneron(suite, workspace):
 
 
 def test_the_conformance_kit(suite, workspace):
+    require_full_tier()
     run = suite.run_kit("--infer-backend=kneron", "-k", "not (outputs_are_right and b8)")
     run.assert_outcomes(passed=10, skipped=5)
     assert {row["source"] for row in run.results} == {"estimated"}

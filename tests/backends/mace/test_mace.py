@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 from locations import DOUBLES
+from prerequisites import require_full_tier
 
 from pytest_infer.backends.mace import adb
 from pytest_infer.backends.mace.backend import MaceBackend
@@ -111,6 +112,7 @@ def is_running(pid):
 
 
 def test_the_conformance_kit(suite, phones):
+    require_full_tier()
     run = suite.run_kit(
         "--infer-backend=mace", "-k", "not (outputs_are_right and (b1 or b3)) and not waits_for"
     )

@@ -33,6 +33,11 @@ def pytest_configure(config):
             compileall.compile_dir(folder, quiet=2)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full_tier"):
+        require_full_tier()
+
+
 def pytest_collection_finish():
     # Otherwise each full collection walks every test and import, and a pytest in this process makes several.
     gc.freeze()

@@ -50,7 +50,7 @@ def require_downloads():
 
 
 def require_full_tier():
-    """Keeps a slow variant of a test out of the quick run. It runs with the extra `test-all`."""
+    """Keeps a slow test out of the quick run. It runs with the extra `test-all`."""
     __tracebackhide__ = True
     if not is_installed("huggingface_hub"):
         absent(f"is slow, and runs only with the extra `test-all`: {INSTALL}")

@@ -12,6 +12,7 @@ def example(suite, new_engines):
     return suite
 
 
+@pytest.mark.full_tier
 def test_a_copy_of_the_example_passes_at_each_batch_size(example):
     run = example.run("test_fashion.py", "--infer-batches=4,8,16")
     run.assert_outcomes(passed=21)

@@ -112,6 +112,7 @@ def test_the_reference_has_every_setting():
     assert [each.flag for each in settings.SETTINGS if not re.search(rf"`{each.flag}[=`]", reference)] == []
 
 
+@pytest.mark.full_tier
 def test_the_quickstart(suite, quick_commands, monkeypatch):
     """.ci/install follows it with its first step, which installs, and with the default durations."""
     for folder in (Path(sys.executable).parent, quick_commands):

@@ -136,6 +136,7 @@ def test_requests_are_in_flight_at_once(suite):
     suite.run().assert_outcomes(passed=1)
 
 
+@pytest.mark.full_tier
 def test_what_cannot_be_timed_says_why(suite):
     bodies = {
         "short": ("yield 'a'", "yielded 1 of the 4 tokens"),
@@ -166,6 +167,7 @@ def test_what_cannot_be_timed_says_why(suite):
         assert said in run.rows[f"test_talker[{name}-python-fp32-b1]"]["message"]
 
 
+@pytest.mark.full_tier
 def test_a_pull_request_is_judged_on_the_first_token_and_the_later_ones_apart(suite):
     changes = {
         "first": ({"prompt_ms": 120}, ["regressed", "ok"], "Each later token did not get slower"),

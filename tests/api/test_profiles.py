@@ -74,6 +74,7 @@ def test_dynamic_quantisation_and_unnamed_layers(suite):
     assert "gives no profile" in run.text
 
 
+@pytest.mark.full_tier
 def test_a_regression_and_a_comparison_name_the_slower_layer(suite):
     suite.test("""
         pytestmark = pytest.mark.infer(model="deep.onnx")

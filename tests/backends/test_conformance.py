@@ -80,6 +80,7 @@ def test_the_guides_backend_passes_through_its_entry_point(suite):
     require_pass(suite.run_kit("--infer-backend=reference"), 1)
 
 
+@pytest.mark.full_tier
 def test_the_kit_catches_a_backend_that_lies(suite):
     suite.write(
         "liar.py",

@@ -33,6 +33,7 @@ def numpy_only(tmp_path):
     return folder
 
 
+@pytest.mark.full_tier
 def test_a_python_model_runs_where_only_numpy_is_installed(suite, numpy_only):
     python = numpy_only / "bin/python"
     assert subprocess.run([python, "-I", "-c", "import pytest_infer"], capture_output=True).returncode == 1

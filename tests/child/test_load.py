@@ -36,6 +36,7 @@ def sleeper(suite):
     return suite
 
 
+@pytest.mark.full_tier
 def test_a_server_fails_above_its_capacity_and_passes_well_below(sleeper):
     sleeper.test("""
         pytestmark = [
@@ -78,6 +79,7 @@ def test_a_growing_queue_is_told_from_a_steady_one(utilisation, grows):
         assert keeps_rising(((np.array(waits) + 1) * 1e6).astype(np.int64)) == grows
 
 
+@pytest.mark.full_tier
 def test_a_servers_baseline_judges_latency_since_its_qps_is_fixed(sleeper):
     source = """
         @pytest.mark.infer(model="sleeper.py", options={{"ms": {ms}}}, duration=0.5)

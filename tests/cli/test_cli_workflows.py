@@ -45,6 +45,7 @@ def gitlab():
 
 
 @pytest.mark.parametrize("job", [lambda: github("github-hosted.yml"), gitlab], ids=["github", "gitlab"])
+@pytest.mark.full_tier
 def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, quick_commands, job):
     pytest.importorskip("matplotlib")
     for name, arguments in {"pytest": suite.arguments, "pytest-infer": []}.items():

@@ -88,6 +88,7 @@ def test_an_older_onnxruntime_in_another_venv_runs_the_baselines_side(suite, old
     assert f"onnxruntime is {onnxruntime.__version__} and was {OLD_RUNTIME}" in run.text
 
 
+@pytest.mark.full_tier
 def test_code_is_never_kept_and_is_paired_only_through_another_interpreter(suite, tmp_path):
     suite.write("model.py", "def load(case):\n    return lambda inputs: {}")
     suite.test("""
@@ -119,6 +120,7 @@ def slow_network(path, products):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="slices need Linux")
+@pytest.mark.full_tier
 def test_real_calls_are_timed_in_slices_and_the_layer_is_named_at_a_smaller_batch(suite):
     # The lengths are lowered, so that every call counts as long on any machine.
     suite.write(

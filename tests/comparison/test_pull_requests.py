@@ -220,6 +220,7 @@ GREEDY = """
 """
 
 
+@pytest.mark.full_tier
 def test_memory_leaks_and_load_time_are_gated(suite, monkeypatch):
     suite.write("greedy.py", GREEDY)
     suite.test("""

@@ -82,6 +82,7 @@ def board(suite):
     return suite
 
 
+@pytest.mark.full_tier
 def test_n_auto_gives_a_worker_for_each_visible_device(board, monkeypatch):
     assert "created: 3/3 workers" in board.run("-n", "auto").text
     assert "created: 1/1 worker" in board.run("-n", "auto", "--infer-devices=2").text
@@ -195,6 +196,7 @@ def test_a_new_lease_folder_is_open_to_every_user_and_sticky(tmp_path):
     assert (tmp_path / "leases").stat().st_mode & 0o7777 == 0o1777
 
 
+@pytest.mark.full_tier
 def test_one_gpu_has_one_lock_whatever_names_it(doubles, monkeypatch):
     models.stack(doubles.path / "model.onnx", width=8)
     doubles.test("""

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from pytest_infer.backends import jetson
-from pytest_infer.verdicts.differences import like
+from pytest_infer.results import migrate
+from pytest_infer.results.schema import Result
 
 FILES = {
     "proc/device-tree/model": "NVIDIA Jetson AGX Orin Developer Kit\0",
@@ -57,6 +58,10 @@ def test_an_abort_with_cores_offline_names_the_cure(orin):
 def test_another_machine_has_no_such_facts(tmp_path, monkeypatch):
     monkeypatch.setattr(jetson, "ROOT", tmp_path)
     assert (jetson.facts(), jetson.offline_cores_advice()) == ({}, None)
+
+
+def like(machine, stored):
+    return migrate.in_terms_of(Result(id="", machine=stored), machine).machine
 
 
 def test_a_released_baseline_of_the_same_board_or_phone_is_still_compared():

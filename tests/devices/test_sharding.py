@@ -51,6 +51,7 @@ def start(suite, *arguments):
     return subprocess.Popen(command, cwd=suite.path, start_new_session=True, preexec_fn=heed, **output)
 
 
+@pytest.mark.full_tier
 def test_any_number_of_workers_gives_the_same_rows_keys_and_work(suite):
     onnx_models.small_cnn(suite.path / "model.onnx")
     rng = np.random.default_rng(0)
@@ -130,6 +131,7 @@ def test_settings_have_the_same_effect_on_workers(suite):
 
 
 @two_cores
+@pytest.mark.full_tier
 def test_timed_sections_on_a_device_never_overlap_even_between_two_runs(suite, quick_commands):
     suite.write("model.py", RECORDER)
     suite.test("""

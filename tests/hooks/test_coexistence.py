@@ -106,6 +106,7 @@ def test_pytest_timeout_ends_a_hung_engine_and_the_next_case_runs(suite):
     assert "Timeout" in run.rows["test_hangs[python-fp32-b1]"]["message"]
 
 
+@pytest.mark.full_tier
 def test_without_xdist_and_with_warnings_as_errors(suite):
     suite.arguments[suite.arguments.index("xdist")] = "no:xdist"
     suite.test(f"""{SUITE}

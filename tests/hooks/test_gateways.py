@@ -38,6 +38,7 @@ def gateway(clocked, tmp_path):
         server.kill()
 
 
+@pytest.mark.full_tier
 def test_a_suite_runs_and_is_gated_over_a_socket_gateway(clocked, gateway, tmp_path):
     def deploy(*left_out):
         ignore = shutil.ignore_patterns(*left_out)

@@ -173,6 +173,7 @@ def test_the_machine_that_read_a_log_is_not_said_to_have_run_it():
     assert [[cell.text for cell in row] for row in table.rows] == [["device", "Orin"]]
 
 
+@pytest.mark.full_tier
 def test_only_the_verdicts_grow_with_the_run():
     def sizes(document):
         return {

@@ -121,6 +121,7 @@ def test_the_conformance_kit(suite, phones):
     assert not list(phones.glob("*/tmp/pytest-infer/*"))
 
 
+@pytest.mark.full_tier
 def test_figures_fallbacks_and_a_profile_on_the_chosen_phone(mace, phones):
     deploy(mace, runtime="cpu+gpu")
     mace.test(
@@ -173,6 +174,7 @@ def verdicts(run):
     return {(check["metric"], check["kind"]): check["verdict"] for check in run.results[0]["checks"]}
 
 
+@pytest.mark.full_tier
 def test_a_mean_is_held_to_its_limits_and_its_baseline(mace, phones):
     mace.test(
         HEADER
@@ -258,6 +260,7 @@ def test_a_tensors_name_reaches_the_phone_as_text(mace, phones):
     assert not list(phones.rglob("hit"))
 
 
+@pytest.mark.full_tier
 def test_failures_are_explained_and_leave_nothing_running(mace, phones):
     deploy(mace, "wrong_abi", abis="[x86]")
     deploy(mace, "unbuilt", abis="[arm64-v8a]")

@@ -114,6 +114,7 @@ def test_a_url_cannot_hold_a_key(url):
 
 
 @pytest.mark.usefixtures("workers_in_full_tier")
+@pytest.mark.full_tier
 def test_a_server_is_gated_and_nothing_that_is_stored_holds_its_key(suite, monkeypatch, workers):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     suite.write("prompts.jsonl", '{"id": 1, "Prompt": "Say hello."}\n')

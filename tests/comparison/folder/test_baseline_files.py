@@ -141,6 +141,7 @@ def saver(*arguments):
     return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
 
 
+@pytest.mark.full_tier
 def test_a_kill_at_any_step_leaves_a_whole_baseline(tmp_path):
     folder, staged, seen = tmp_path / "base", tmp_path / "staged", []
     for step in range(1, 100):

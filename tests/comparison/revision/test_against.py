@@ -93,6 +93,7 @@ FINDER = """
 
 
 @pytest.mark.parametrize("install", ["path", "finder", "copy"])
+@pytest.mark.full_tier
 def test_the_other_side_never_imports_an_install_of_the_working_tree(project, monkeypatch, install):
     project.write("pytest.ini", "[pytest]\n")
     # A script that a fixture starts must get the other revision's code too.
@@ -221,6 +222,7 @@ def test_each_side_has_its_own_conftest_and_gets_the_suites_options(project):
     assert "qps regressed: -23%" in project.run("--flavour", "plain", "-n2").text
 
 
+@pytest.mark.full_tier
 def test_another_interpreter_runs_the_other_side(project):
     project.write("src/pkg/network.py", "import dependency\nCOST_MS, SIGN = dependency.COST_MS, 1")
     project.branch()

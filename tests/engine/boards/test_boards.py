@@ -209,6 +209,7 @@ def test_other_runtimes(suite, board, backend, module):
     run.assert_outcomes(passed=2)
 
 
+@pytest.mark.full_tier
 def test_a_python_model_takes_its_files_and_is_gated_against_a_revision(suite, board):
     suite.write("pytest.ini", "[pytest]\npythonpath = src")
     suite.write("src/lib/__init__.py", "")
@@ -266,6 +267,7 @@ def test_each_device_of_each_board_gets_a_worker_and_can_be_named(suite, board):
 
 
 @pytest.mark.parametrize(("ending", "cause"), [("SIGKILL", "was closed"), ("SIGSTOP", "was silent for 2 s")])
+@pytest.mark.full_tier
 def test_a_lost_board_fails_one_case_and_keeps_no_process(suite, board, board_cache, ending, cause):
     """The relay stands for the network, which drops or goes silent in the first case's benchmark."""
     relay = suite.write("relay", f'#!/bin/sh\nexport RELAY=$$\ncat | setsid {sys.executable} "$@" | cat\n')

@@ -29,6 +29,7 @@ def right(row, metric):
     return round(row["metrics"][metric] * row["metrics"]["samples"], 6), row["metrics"]["samples"]
 
 
+@pytest.mark.full_tier
 def test_mnist(suite, shared):
     def read(name, offset):
         return np.frombuffer(gzip.decompress((shared / "data/mnist" / name).read_bytes()), np.uint8)[offset:]

@@ -18,6 +18,7 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: 
     is_emulated = recorder.result.source == "emulated"
     plan = BenchmarkPlan(timing_batches(runner, inputs), runner.settings, runner.progress, label, traffic)
     measured = time_and_judge(context, plan, lambda: data.timed_data(runner, inputs))
+    context.precision.ran(plan.batches)
     if not any(plan.batches):
         recorder.note("timed with no inputs; give the test dataset=, or Model(shapes=)")
     if traffic and not is_emulated:

@@ -83,6 +83,9 @@ def compare(
     measured = recorder.add(
         Measurement(operation="compare", label=label, metrics=metrics, notes=notes), doubtful
     )
+    if prompts:
+        context.precision.generated(prompts)
+    context.precision.ran(batches)
     return EmulatedComparison(measured.metrics) if emulated else Comparison(measured.metrics, changes)
 
 

@@ -11,6 +11,7 @@ def measure_drops(context: Context) -> None:
     """Measures what limits on drops need, and looks for advice if a derived precision breaches one."""
     if context.scorings:
         keep_float.advise(context, drops.measure(context))
+    context.precision.conclude([each.reference for each in context.scorings if each.reference])
 
 
 def conclude(context: Context, *, completed: bool, unsupported: str | None = None) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from pytest_infer.api.precision import PrecisionChecks
 from pytest_infer.api.recorder import Recorder
 from pytest_infer.comparison.baseline import Baseline
 from pytest_infer.comparison.case import ComparedCase
@@ -48,6 +50,10 @@ class Context:
         """What a comparison takes."""
         assert self._is_prepared
         return ComparedCase(self.runner, self.recorder.result, self.baseline)
+
+    @cached_property
+    def precision(self) -> PrecisionChecks:
+        return PrecisionChecks(self.runner, self.recorder, enabled=self.sink.is_candidate)
 
     def prepare_baseline(self) -> None:
         """Has the baseline find this case's entry, once. Against a revision, that runs its test."""

@@ -15,6 +15,7 @@ def generate(context: Context, prompts: Prompts, label: str) -> Generation:
     context.engine()
     plan = GenerationPlan(prompts, runner.settings, runner.own_build.is_server, label)
     measured = time_and_judge(context, plan, lambda: _timed_data(context, prompts))
+    context.precision.generated(prompts)
     if recorder.result.source == "emulated":
         return EmulatedGeneration(measured.metrics, measured.raw.series_ns, measured.raw.texts)
     context.generations.append(prompts)

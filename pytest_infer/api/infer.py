@@ -44,7 +44,9 @@ class Infer:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
         with self._measuring(inputs, judged=False) as context:
             engine = context.engine()
-            return engine.run(bind(inputs, engine.info.inputs))
+            outputs = engine.run(bound := bind(inputs, engine.info.inputs))
+            context.precision.ran([bound])
+            return outputs
 
     def accuracy(
         self,
@@ -64,7 +66,9 @@ class Infer:
         # A misspelt metric is refused before anything loads.
         new_scorer()
         with self._measuring() as context:
-            return scores.accuracy(context, new_scorer, output, better, label)
+            measured = scores.accuracy(context, new_scorer, output, better, label)
+            context.precision.scored()
+            return measured
 
     def benchmark(
         self,
@@ -125,7 +129,9 @@ class Infer:
         if options is not None:
             options = settings.checked(settings.backend_options, options, "agreement(options=)")
         with self._measuring() as context:
-            return scores.agreement(context, model, options, output, postprocess, label)
+            measured = scores.agreement(context, model, options, output, postprocess, label)
+            context.precision.scored()
+            return measured
 
     def compare(
         self,

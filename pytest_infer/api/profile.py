@@ -27,4 +27,5 @@ def profile(context: Context, given: object) -> Profile:
         raise
     layers = profiling.as_layers(kernels, runner.own_build.onnx_file(), inputs)
     recorder.add_layers(layers)
+    context.precision.ran([inputs])
     return Profile(layers)

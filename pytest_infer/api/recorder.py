@@ -120,7 +120,7 @@ class Recorder:
             result.computed_in = info.computed_in
             result.note(
                 f"{info.precision} is computed in {info.computed_in} on this device: only the weights are "
-                f"rounded, so neither an overflow nor a speed-up of real {info.precision} shows"
+                f"rounded, and the speed is not that of real {info.precision}"
             )
         if not engine.isolated:
             result.note("ran inside pytest's process, with no guard against a crash or hang")

@@ -147,3 +147,11 @@ class HasTextGenerator(Protocol):
     @property
     @abstractmethod
     def text_generator(self) -> TextGenerator: ...
+
+
+class WatchesPrecision(Protocol):
+    """A built-in engine that leaves the precision to a user's code."""
+
+    @abstractmethod
+    def ignores_precision(self) -> bool:
+        """True if the case has a lower precision, and the code has not read it so far."""

@@ -17,15 +17,14 @@ from pytest_infer.backends.onnxruntime.engine import (
     inputs_of,
     open_session,
 )
+from pytest_infer.backends.overflow import FP16_OVERFLOW, Peak
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
 from pytest_infer.backends.tensorrt import dla_rules
 from pytest_infer.backends.tensorrt.options import TrtOptions
 from pytest_infer.errors import EngineError, Unsupported
 from pytest_infer.models.derive.recipes import SYMMETRIC_INT8
 
-_REVISION = 1  # Raise it when the rounding or the rules change.
-# Values from here on round to infinity in fp16.
-_FP16_OVERFLOW = 65520
+_REVISION = 2  # Raise it when the rounding or the rules change.
 # Fusing quantise nodes would bring in this CPU's own kernels, which saturate without VNNI.
 _SETTINGS = SessionSettings(config_entries={"session.disable_quant_qdq": "1"})
 
@@ -120,9 +119,7 @@ class EmulatedEngine(OrtEngine):
         outputs = super().run(inputs)
         # Every layer is checked, because a later one, such as a sigmoid, can hide an overflow.
         for name, layer in self._probes.items():
-            if (peak := float(outputs.pop(name))) >= _FP16_OVERFLOW:
-                raise EngineError(
-                    f"fp16 overflows at {layer}: it reaches {peak:.6g}, and fp16 ends at 65504. Rescale that "
-                    "layer or the inputs, or run the model in another precision."
-                )
+            if (peak := float(outputs.pop(name))) >= FP16_OVERFLOW:
+                fix = "Rescale that layer or the inputs, or run the model in another precision."
+                raise Peak(layer, peak).error(fix)
         return outputs

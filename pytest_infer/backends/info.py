@@ -61,5 +61,7 @@ class BackendInfo:
     """If a load may turn out to run on a vendor's simulator: that simulator's key in `EngineInfo.runtime`."""
     describe_version: str | None = None
     """For a runtime that is no package: the `module:function` that gives its name and version."""
+    overflow_check: str | None = None
+    """If its models are not ONNX: the `module:Class` of a backend that fails a call which overflows fp16."""
     client_modules: tuple[str, ...] = ()
     """For a server: the modules that talk to it, which the extra of the backend's name installs."""

@@ -43,6 +43,18 @@ def uses_gpu(path: Path | str) -> bool:
     return False
 
 
+class _UnreadCase(Case):
+    """A case that turns into a plain `Case` when its precision is read, so that later reads cost nothing."""
+
+    __qualname__ = Case.__qualname__
+
+    def __getattribute__(self, name: str) -> Any:
+        # `vars` takes the second, and copying or pickling the third.
+        if name in ("precision", "__dict__", "__reduce_ex__"):
+            object.__setattr__(self, "__class__", Case)
+        return object.__getattribute__(self, name)
+
+
 class PythonBackend:
     """Runs any framework through a `.py` file. The file's `load(case)` must honour the case itself."""
 
@@ -67,10 +79,13 @@ class PythonBackend:
         exec(compile(built.read_bytes(), built, "exec", dont_inherit=True), vars(module))
         if not callable(getattr(module, "load", None)):
             raise InputError(f"{built} has no function `load`. {_CONTRACT}")
-        call = module.load(case)
+        given = case if case.precision == "fp32" else _UnreadCase(**vars(case))
+        call = module.load(given)
         if not (callable(call) or _generates(call)):
             raise InputError(f"load() in {built} returned {type(call).__name__}. {_CONTRACT}")
-        return self._engine(module, call, case)
+        engine = self._engine(module, call, case)
+        engine.given_case = given
+        return engine
 
     def _engine(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> PythonEngine:
         return PythonEngine(module, call, case)
@@ -114,6 +129,9 @@ def _generates(model: object) -> bool:
 class PythonEngine:
     """What a `.py` model's `load` returned."""
 
+    given_case: Case
+    """The object that `load` was given."""
+
     def __init__(self, module: types.ModuleType, call: Callable[[Arrays], Any], case: Case) -> None:
         self._module = module
         self._call = call
@@ -141,6 +159,9 @@ class PythonEngine:
                 'Return a dict of arrays, such as {"logits": scores}.'
             )
         return {str(name): np.asarray(value) for name, value in outputs.items()}
+
+    def ignores_precision(self) -> bool:
+        return type(self.given_case) is _UnreadCase
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
         return partial(self._call, inputs)

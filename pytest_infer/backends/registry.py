@@ -72,6 +72,7 @@ _BUILT_IN = {
         runs_on_boards=True,
         options=OptionsInfo(texts=("delegate", "delegate.*", "signature")),
         suffix=".tflite",
+        overflow_check=f"{_HERE}.litert.overflow:LiteRtOverflowCheck",
     ),
     "mace": BackendInfo(
         f"{_HERE}.mace.backend:MaceBackend", Takes.OWN_FORMAT, options=OptionsInfo(texts=("model",))
@@ -154,6 +155,7 @@ DEFAULT = "cpu"
 DEFAULT_FOR_CODE = "python"
 """The backend for a `.py` model. It needs no runtime."""
 DEFAULT_EMULATOR = f"{_HERE}.emulation:Emulator"
+ONNX_OVERFLOW_CHECK = f"{_HERE}.onnxruntime.overflow:OnnxOverflowCheck"
 ONNX_EXPORTER = f"{_HERE}.torch.backend:OnnxExporter"
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from pytest_infer.backends import registry
 from pytest_infer.backends.info import Takes
 from pytest_infer.backends.python import uses_gpu
-from pytest_infer.errors import InputError
+from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import is_language_model, is_python_file, is_torch
+from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.server_url import is_server
 
 
@@ -54,3 +55,12 @@ def needs_export(name: str, model: Path | str) -> bool:
         )
     # A third-party backend may read PyTorch's files itself.
     return is_factory(model) and takes is Takes.UNKNOWN
+
+
+def overflow_check_for(name: str, built: Path, onnx_file: Path | None) -> tuple[str, Path]:
+    """The backend that checks an fp16 build of this one for overflow, and the file that it loads."""
+    if own := registry.info(name).overflow_check:
+        return own, built
+    if onnx_file and (outline := read_outline(onnx_file)) and "fp16" in outline.precisions:
+        return registry.ONNX_OVERFLOW_CHECK, onnx_file
+    raise Unsupported("that needs the fp16 model as an ONNX or LiteRT file")

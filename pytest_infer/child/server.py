@@ -161,7 +161,11 @@ class EngineServer:
             "times_itself": has(self._engine, abilities.SupportsTime),
             "profiles": has(self._engine, abilities.SupportsProfile),
             "generates": has(self._engine, abilities.HasTextGenerator),
+            "ignores_precision": self.op_ignores_precision(),
         }
+
+    def op_ignores_precision(self) -> bool:
+        return has(self._engine, abilities.WatchesPrecision) and self._engine.ignores_precision()
 
     def op_run(self, inputs: Arrays) -> Arrays:
         with nullcontext() if "first_ms" in self._once_ms else self._timing_once("first_ms"):

@@ -20,6 +20,8 @@ class Sink:
     """Where to copy the models that are to be kept. A model that a fixture made may not outlast its test."""
     wants_fingerprints: bool = False
     """False if nothing will store or compare the results, since a fingerprint takes reading every sample."""
+    is_candidate = True
+    """False in another revision's pytest, whose own faults must not keep it from being measured."""
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
         """The dataset that the test is to use. `own` is the one that it names."""

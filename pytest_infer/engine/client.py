@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,6 +88,7 @@ class LoadedEngine:
         self.generates: bool = loaded["generates"]
         self.summarises: bool = loaded["summarises"]
         """True for a tool that gives no call's time, only a summary."""
+        self._ignores_precision: bool = loaded["ignores_precision"]
         self._traffic_runs = 0
         self.self_timed: bool = self.summarises or loaded["times_itself"]
         """True for a tool that warms up and times by itself, and that is slow to start."""
@@ -252,6 +253,12 @@ class LoadedEngine:
         """How much of `load_ms` and `first_ms` the process spent waiting for other processes."""
         return {} if self.self_timed else dict(self._request("cpu_waits", "running"))
 
+    def ignores_precision(self) -> bool:
+        """True for a user's code that was loaded for a lower precision, and has not read which."""
+        if self._ignores_precision and not self.closed:
+            self._ignores_precision = self._request("ignores_precision", "running")
+        return self._ignores_precision
+
     def module_files(self) -> list[str]:
         return list(self._request("module_files", "running"))
 
@@ -271,7 +278,10 @@ class LoadedEngine:
         rss_mb = None
         try:
             if self._connection.usable and hasattr(self, "reported"):
-                rss_mb = self._connection.request({"op": "unload"}, f"closing {self.title}", self._timeout_s)
+                request = partial(self._connection.request, doing=f"closing {self.title}")
+                if self._ignores_precision:
+                    self._ignores_precision = request({"op": "ignores_precision"}, timeout_s=self._timeout_s)
+                rss_mb = request({"op": "unload"}, timeout_s=self._timeout_s)
         finally:
             self._pool.give_back(self._connection, rss_mb)
 

@@ -71,6 +71,11 @@ class Loader:
         """Loads the build, whatever batch size its inputs take."""
         return self._open(build, self._kind(build), new_process=new_process)
 
+    def load_on(self, backend: str, build: Build) -> LoadedEngine:
+        """Loads the build with this backend, which runs here even if the case runs on a board."""
+        spec = replace(build.spec, is_reference=bool(self._settings.remotes))
+        return self._open(replace(build, spec=spec), ProcessKind(backend, self._settings.threads, "run"))
+
     def close(self) -> None:
         self._engines.close()
 

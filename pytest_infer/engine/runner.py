@@ -45,9 +45,10 @@ class Runner:
         self.given_inputs: object = None
         """The `inputs=` of the test's current call, which an export takes for examples."""
         self.board_name: str | None = None
+        self.own_loads: list[LoadedEngine] = []
+        """Each load that `engine()` has made. All but the last are closed."""
         self._spec = spec
         self._calibration = calibration
-        self._engine: LoadedEngine | None = None
         self._builder = Builder(session, allocator, settings, self._locate)
         self._loader = Loader(session, allocator, settings, self._locate, self.notes.append)
 
@@ -69,17 +70,17 @@ class Runner:
 
     def engine(self) -> LoadedEngine:
         """The case's own engine, loaded if it is not already."""
-        if self._engine is None or self._engine.closed:
-            self._engine = self.load(self.own_build)
-        return self._engine
+        if not self.own_loads or self.own_loads[-1].closed:
+            self.own_loads.append(self.load(self.own_build))
+        return self.own_loads[-1]
 
     def reload(self) -> LoadedEngine:
         self.unload()
         return self.engine()
 
     def unload(self) -> None:
-        if self._engine:
-            self._engine.close()
+        if self.own_loads:
+            self.own_loads[-1].close()
 
     def samples(self) -> Samples | None:
         return None if self.dataset is None else self.session.samples(self.dataset)
@@ -103,6 +104,10 @@ class Runner:
     def load_unchecked(self, build: Build, *, new_process: bool = False) -> LoadedEngine:
         """Like `load`, but it does not check the inputs."""
         return self._loader.load_unchecked(build, new_process=new_process)
+
+    def load_on(self, backend: str, build: Build) -> LoadedEngine:
+        """Loads a build with another backend than its own, on this machine and under the case's lease."""
+        return self._loader.load_on(backend, build)
 
     def close(self) -> None:
         self._loader.close()

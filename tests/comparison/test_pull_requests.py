@@ -145,7 +145,7 @@ def test_agreement_compares_two_different_things(suite):
             return lambda inputs: {"y": sign * next(iter(inputs.values()))}
         """,
     )
-    suite.write("sized.py", "load = lambda case: case.options['size'] and dict")
+    suite.write("sized.py", "load = lambda case: case.options['size'] and case.precision and dict")
     one_hot(suite.path / "data.npz")
     suite.test("""
         limits = pytest.mark.infer_limits(min_cosine=0.9)

@@ -61,6 +61,8 @@ class LiteRtEngine:
     """An interpreter on one signature. It quantises the caller's real numbers if the model needs that."""
 
     info: EngineInfo
+    keeps_tensors = False
+    """True if every layer's result can be read after a call."""
 
     def __init__(self, path: Path, subgraph: Subgraph, options: LiteRtOptions, case: Case) -> None:
         self._path, self._subgraph, self._options, self._case = path, subgraph, options, case
@@ -85,6 +87,7 @@ class LiteRtEngine:
                 experimental_delegates=delegates,
                 num_threads=self._case.threads,
                 experimental_op_resolver_type=runtime.OpResolverType[kernels],
+                experimental_preserve_all_tensors=self.keeps_tensors,
             )
         except (RuntimeError, ValueError) as error:
             raise EngineError(f"LiteRT cannot load {self._path}: {error}") from error

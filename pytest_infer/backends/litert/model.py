@@ -40,6 +40,8 @@ class LiteRtOperator:
     type: str
     output: str
     """The name of its first result, since an operator has none of its own."""
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,10 @@ def operators_of(path: Path) -> list[list[LiteRtOperator]]:
 
     def described(graph: Any, operator: Any) -> LiteRtOperator:
         output = graph.Tensors(operator.Outputs(0)).Name() if operator.OutputsLength() else None
-        return LiteRtOperator(types[operator.OpcodeIndex()], (output or b"").decode(errors="replace"))
+        # An optional tensor that is left out has the index -1.
+        inputs, outputs = ([at for at in items(operator, side) if at >= 0] for side in ("Inputs", "Outputs"))
+        name = (output or b"").decode(errors="replace")
+        return LiteRtOperator(types[operator.OpcodeIndex()], name, inputs, outputs)
 
     return [
         [described(graph, each) for each in items(graph, "Operators")] for graph in items(model, "Subgraphs")

@@ -64,7 +64,7 @@ class CpuBackend:
             precision=precision,
             inputs=inputs_of(session),
             outputs=outputs_of(session) if is_ort_format(built) else None,
-            computed_in="fp32" if _computes_in_fp32(precision, outline, settings) else None,
+            computed_in="fp32" if computes_in_fp32(precision, outline, settings) else None,
             coverage=1.0,
             runtime={"onnxruntime": import_runtime().__version__},
             notes=notes + left_out_notes(session),
@@ -86,7 +86,7 @@ def _int8_can_saturate() -> bool:
         return True
 
 
-def _computes_in_fp32(precision: str, outline: OnnxOutline, settings: SessionSettings) -> bool:
+def computes_in_fp32(precision: str, outline: OnnxOutline, settings: SessionSettings) -> bool:
     if precision == "fp16":
         return platform.machine().lower() not in _MACHINES_WITH_FP16
     if precision != "int8" or outline.has_int8_operators:

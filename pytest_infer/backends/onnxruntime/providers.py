@@ -13,6 +13,7 @@ from pytest_infer import settings
 from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.onnxruntime import plugins
 from pytest_infer.backends.onnxruntime.build import runnable_for, runnable_outline
+from pytest_infer.backends.onnxruntime.cpu import computes_in_fp32
 from pytest_infer.backends.onnxruntime.engine import (
     CPU_PROVIDER,
     SESSION_PARSERS,
@@ -70,13 +71,17 @@ class ProviderBackend:
             runtime[plugins.short_name(provider)] = str(getattr(package, "__version__", "unknown"))
             if provider == plugins.QNN_PROVIDER and not own.keys() & {"backend_path", "backend_type"}:
                 own["backend_path"] = package.get_qnn_htp_path()
-        reopen = partial(open_session, built, provider, case.threads, _session_settings(case.options), own)
+        chosen = _session_settings(case.options)
+        reopen = partial(open_session, built, provider, case.threads, chosen, own)
         session = reopen()
         outline = runnable_outline(built)
+        precision = outline.precision_for(case.precision)
+        in_fp32 = provider == CPU_PROVIDER and computes_in_fp32(precision, outline, chosen)
         info = EngineInfo(
             device=case.device,
             device_name=provider,
-            precision=outline.precision_for(case.precision),
+            precision=precision,
+            computed_in="fp32" if in_fp32 else None,
             inputs=inputs_of(session),
             outputs=outputs_of(session) if is_ort_format(built) else None,
             runtime=runtime,
@@ -114,7 +119,7 @@ class ProviderBackend:
 
     def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
         unread = f"{info.precision} is the model's precision; the provider does not say what it computes in"
-        return replace(info, notes=[*info.notes, unread])
+        return info if info.computed_in else replace(info, notes=[*info.notes, unread])
 
 
 class _GpuBackend(ProviderBackend):

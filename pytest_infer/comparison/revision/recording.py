@@ -52,6 +52,7 @@ class TimedRecord:
 class Recording(Sink):
     """The sink of the other side's pytest, which also notes how to time its case again."""
 
+    is_candidate = False
     checkout: Path
     start_variables: Mapping[str, str]
     candidate_data: str | None

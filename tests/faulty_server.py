@@ -19,11 +19,22 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().handle()
 
+    def is_refused(self):
+        """Notes the request's key, and answers one that has none on a guarded route."""
+        self.server.keys.append(key := self.headers.get("Authorization"))
+        if refused := self.command in self.server.guarded and not key:
+            self.answer(self.server.refusal, {"error": {"message": "Give a key."}})
+        return refused
+
     def do_GET(self):
+        if self.is_refused():
+            return
         self.answer(200, {"data": [{"id": name} for name in self.server.models]})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.is_refused():
+            return None
         server.requests.append(body)
         fault = server.fault if len(server.requests) > server.healthy_requests else None
         key = self.headers.get("Authorization", "")
@@ -83,6 +94,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
+        self.send_header("Location", f"{self.server.url}/moved")
         self.end_headers()
         self.wfile.write(data)
 
@@ -92,8 +104,8 @@ def serving(**behaviour):
     """`fault` begins after `healthy_requests`. It is a status, or one of the words in `Handler`."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     usual = {"fault": None, "healthy_requests": 0, "models": ["tiny"], "unknown_fields": set(), "prompt_s": 0}
-    usual |= {"tokens_a_chunk": 1, "caches": False, "reports_cache": True}
-    vars(server).update(usual | behaviour, requests=[], prompts=[], closing=threading.Event())
+    usual |= {"tokens_a_chunk": 1, "caches": False, "reports_cache": True, "guarded": (), "refusal": 401}
+    vars(server).update(usual | behaviour, requests=[], prompts=[], keys=[], closing=threading.Event())
     server.url = f"http://127.0.0.1:{server.server_port}/v1"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:

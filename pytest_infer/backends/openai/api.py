@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 import httpx_sse
@@ -16,6 +18,8 @@ from pytest_infer.errors import InferError, InputError
 from pytest_infer.wording import printable
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
+_NAME_THE_KEY = f'options={{"key_variable": "{_KEY_VARIABLE}"}}'
+_ASKS_FOR_KEY = (401, 403)
 _MAX_BODY_BYTES = 4_000_000
 _QUOTED_CHARS = 400
 # A server may quote only a part of the key, and a part this long is struck too.
@@ -35,7 +39,12 @@ class ErrorStatus(ServerError):
 
 
 class Api:
-    """It never retries a request, and follows no redirect."""
+    """Sends requests to one server, and follows no redirect.
+
+    A key that the test names goes with every request. `OPENAI_API_KEY` may be meant for another server, so
+    it goes only once this one has asked for a key, and only over TLS or loopback. The untimed request that
+    was refused is then sent again. No other request is.
+    """
 
     def __init__(self, root: str, key_variable: str | None) -> None:
         self.root = root
@@ -45,28 +54,38 @@ class Api:
             raise InputError(
                 "The option key_variable names no variable that is set. Give it a variable's name."
             )
-        if not re.fullmatch("[ -~]*", self._key):
-            raise InputError(f"{self._variable} holds a character that HTTP cannot send. Set it again.")
         # A compressed stream arrives in blocks, which would hide when each token was sent.
-        headers = {"Accept-Encoding": "identity"} | (
-            {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        )
+        headers = {"Accept-Encoding": "identity"}
         # llama.cpp may close a kept connection just as the next request starts, which would look like a cut.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = httpx.Client(headers=headers, limits=limits)
+        has_tls, is_local = urlsplit(root).scheme == "https", _is_loopback(urlsplit(root).hostname or "")
+        self._is_private = has_tls or is_local
+        # HTTP_PROXY would carry a request for loopback, and its key, off this machine in the clear.
+        self._client = httpx.Client(headers=headers, limits=limits, trust_env=has_tls or not is_local)
+        if key_variable:
+            self._start_sending_key()
+
+    def _start_sending_key(self) -> None:
+        if not re.fullmatch("[ -~]*", self._key):
+            raise InputError(f"{self._variable} holds a character that HTTP cannot send. Set it again.")
+        self._client.headers["Authorization"] = f"Bearer {self._key}"
+
+    @property
+    def _withholds_key(self) -> bool:
+        return bool(self._key) and "Authorization" not in self._client.headers
 
     def get(self, path: str, timeout_s: float) -> Any:
         """The JSON at a path, or None if it is no JSON."""
-        with self._response("GET", path, None, timeout_s) as response:
+        with self._response("GET", path, None, timeout_s, timed=False) as response:
             body = _body_of(response)
         try:
             return json.loads(body)
         except ValueError:
             return None
 
-    def events(self, path: str, body: Mapping[str, Any], timeout_s: float) -> Iterator[str]:
+    def events(self, path: str, body: Mapping[str, Any], timeout_s: float, *, timed: bool) -> Iterator[str]:
         """Yields the data of each server-sent event, up to and with `[DONE]`."""
-        with self._response("POST", path, body, timeout_s) as response:
+        with self._response("POST", path, body, timeout_s, timed=timed) as response:
             if "text/event-stream" not in response.headers.get("content-type", ""):
                 raise ServerError(
                     f"{self.root}{path} did not stream its reply, so no token can be timed. Check that the "
@@ -100,14 +119,18 @@ class Api:
 
     @contextmanager
     def _response(
-        self, method: str, path: str, body: Mapping[str, Any] | None, timeout_s: float
+        self, method: str, path: str, body: Mapping[str, Any] | None, timeout_s: float, *, timed: bool
     ) -> Iterator[httpx.Response]:
         url = self.root + path
         try:
-            with self._client.stream(method, url, json=body, timeout=timeout_s) as response:
-                if response.status_code != httpx.codes.OK:
-                    raise self._error_status(url, response.status_code, _body_of(response))
-                yield response
+            while True:
+                with self._client.stream(method, url, json=body, timeout=timeout_s) as response:
+                    if (status := response.status_code) == httpx.codes.OK:
+                        yield response
+                        return
+                    if timed or not (status in _ASKS_FOR_KEY and self._withholds_key and self._is_private):
+                        raise self._error_status(url, status, _body_of(response))
+                self._start_sending_key()
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise ServerError(
                 f"Cannot connect to {self.root}: {self.quoted(error)}. Start the server, or check the URL."
@@ -122,12 +145,23 @@ class Api:
                 f"The stream from {url} was cut ({self.quoted(error)}). See the server's log."
             ) from None
 
+    def _advice_on_key(self) -> str:
+        check = f"Check the key in {self._variable}"
+        if not self._withholds_key:
+            if self._key:
+                return f"{check}."
+            also = "" if self._is_private else f", and add {_NAME_THE_KEY} to the marker"
+            return f"Put its key in {self._variable}{also}."
+        why = "the warm-up needed none" if self._is_private else "the URL is neither https nor loopback"
+        return (
+            f"No key was sent, since {why}. {check}, and if it is this server's, add {_NAME_THE_KEY} to the "
+            "marker."
+        )
+
     def _error_status(self, url: str, status: int, body: str) -> ErrorStatus:
-        key = f"Check the key in {self._variable}." if self._key else f"Put its key in {self._variable}."
         advice = {
             400: "Check the prompt's length. Without a chat template, set the option endpoint=completions.",
-            401: key,
-            403: key,
+            **dict.fromkeys(_ASKS_FOR_KEY, self._advice_on_key()),
             404: "Check the URL, which usually ends in /v1, and the option model.",
             429: "Lower concurrency=, or the server's other load.",
             503: "Wait until the server has loaded its model.",
@@ -137,6 +171,13 @@ class Api:
         reason = httpx.codes.get_reason_phrase(status)
         message = f"{url} answered with status {status} {reason}. {advice} It said: {self.quoted(body)}"
         return ErrorStatus(message, status, body)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _body_of(response: httpx.Response) -> str:

@@ -94,7 +94,7 @@ class Completions(TextGenerator):
 
     def _stream(self, request: Request) -> Iterator[str]:
         reply = _Reply()
-        for data in self._api.events(self._path, self._body(request), request.timeout_s):
+        for data in self._api.events(self._path, self._body(request), request.timeout_s, timed=request.timed):
             if data == "[DONE]":
                 reply.ended = True
                 continue

@@ -2,12 +2,15 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
+import httpx
 import pytest
 from command import command
 from faulty_server import serving
 
 from pytest_infer import Case, InputError, Model
+from pytest_infer.backends.openai.api import Api
 from pytest_infer.backends.openai.backend import ServerEngine
 from pytest_infer.child.generation import Generations
 from pytest_infer.errors import InferError
@@ -61,10 +64,77 @@ def test_a_chunk_with_only_a_role_is_no_first_token_and_one_with_two_tokens_is_o
 )
 def test_a_fault_fails_and_is_never_retried_and_never_shows_the_key(monkeypatch, fault, said, streams):
     monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
-    with serving(fault=fault, healthy_requests=2) as server, pytest.raises(InferError, match=said) as failure:
+    with (
+        serving(fault=fault, healthy_requests=2, guarded=["GET"]) as server,
+        pytest.raises(InferError, match=said) as failure,
+    ):
         timed(server.url, streams=streams, timeout_s=1 if fault == "stalled" else 20)
     assert len(server.requests) <= 2 + streams
     assert KEY[:10] not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("guarded", "refusal", "without_key"), [([], 401, 6), (["GET", "POST"], 401, 1), (["POST"], 403, 2)]
+)
+def test_the_default_key_goes_only_once_the_server_has_asked(monkeypatch, guarded, refusal, without_key):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving(guarded=guarded, refusal=refusal) as server:
+        timed(server.url)
+    assert server.keys[:without_key] == [None] * without_key
+    assert set(server.keys[without_key:]) == ({f"Bearer {KEY}"} if guarded else set())
+    assert len(server.requests) == 5
+
+
+def test_a_key_that_the_test_names_goes_with_every_request(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving() as server:
+        timed(server.url, key_variable="OPENAI_API_KEY")
+    assert set(server.keys) == {f"Bearer {KEY}"}
+
+
+@pytest.mark.parametrize(("status", "said"), [(401, "key_variable"), (307, "the URL that it redirects to")])
+def test_neither_a_timed_request_nor_a_redirect_brings_out_the_key(monkeypatch, status, said):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving(fault=status, healthy_requests=2) as server, pytest.raises(InferError, match=said):
+        timed(server.url)
+    assert server.keys == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("root", "variable", "is_sent"),
+    [
+        ("https://models.invalid/v1", None, True),
+        ("http://localhost:8000/v1", None, True),
+        ("http://[::1]:8000/v1", None, True),
+        ("http://models.invalid/v1", "OPENAI_API_KEY", True),
+        ("http://models.invalid/v1", None, False),
+        ("http://127.0.0.1.invalid/v1", None, False),
+    ],
+)
+def test_the_default_key_needs_tls_or_loopback(monkeypatch, root, variable, is_sent):
+    def answer(request):
+        keys.append(request.headers.get("Authorization"))
+        return httpx.Response(200 if keys[-1] else 401, json=[])
+
+    keys = []
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=httpx.MockTransport(answer)))
+    with closing(Api(root, variable)) as api:
+        if is_sent:
+            api.get("/models", 1)
+        else:
+            with pytest.raises(InferError, match='"key_variable": "OPENAI_API_KEY"'):
+                api.get("/models", 1)
+    assert any(keys) == is_sent
+
+
+def test_a_proxy_does_not_see_the_key_of_a_server_on_loopback(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving(guarded=["POST"]) as server, serving() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        monkeypatch.setenv("no_proxy", "")
+        timed(server.url)
+    assert (proxy.keys, server.keys[-1]) == ([], f"Bearer {KEY}")
 
 
 @pytest.mark.parametrize("reports_cache", [True, False])

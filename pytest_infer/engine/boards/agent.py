@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import platform
 import queue
+import shutil
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -43,7 +44,14 @@ class _Agent(Progress):
         self._connections: dict[int, Connection] = {}
         self._numbers = count()
         self._allocators: dict[str, DeviceAllocator] = {}
-        self._wire = Wire(channel, silence_s, self._deliver, _leave)
+        self._scratch: Path | None = None
+        self._wire = Wire(channel, silence_s, self._deliver, self._leave)
+
+    def _leave(self, cause: str) -> NoReturn:
+        """Removes the run's files and exits. The kernel then ends the engines and frees the leases."""
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(0)
 
     def _deliver(self, message: Message) -> None:
         if message["op"] == "cancel":
@@ -88,9 +96,10 @@ class _Agent(Progress):
             cache_size_bytes=cache_size_bytes, lease_dir=Path(lease_dir) if lease_dir else None
         )
         self._host = EngineHost(settings, uuid.uuid4().hex, self)
+        self._scratch = self._host.scratch_folder
         if borrows_devices:
-            self._host.lease_folder = self._host.scratch_folder / "leases"
-        self._store = FileStore(self._host.cache_folder, self._host.scratch_folder, self._host.claim)
+            self._host.lease_folder = self._scratch / "leases"
+        self._store = FileStore(self._host.cache_folder, self._scratch, self._host.claim)
         return {"machine": machine.fingerprint(), "python": platform.python_version()}
 
     def op_stop(self) -> None:
@@ -162,14 +171,14 @@ class _Agent(Progress):
     def op_discard(self, process: int) -> None:
         self._host.pool.discard(self._connections.pop(process))
 
-    def op_lacking(self, digests: Sequence[str]) -> list[str]:
-        return self._store.lacking(digests)
+    def op_lacking(self, digests: Sequence[str], transient: Sequence[str]) -> list[str]:
+        return self._store.lacking(digests, transient)
 
-    def op_write(self, sha256: str, content: bytes, offset: int, is_last: bool) -> None:
-        self._store.write(sha256, content, offset, is_last)
+    def op_write(self, sha256: str, content: bytes, offset: int, is_last: bool, transient: bool) -> None:
+        self._store.write(sha256, content, offset, is_last, transient)
 
-    def op_arrange(self, digests: Message, folders: Sequence[str]) -> str:
-        return str(self._store.arrange(digests, folders))
+    def op_arrange(self, digests: Message, folders: Sequence[str], transient: Sequence[str]) -> str:
+        return str(self._store.arrange(digests, folders, transient))
 
     def op_survey(self, path: str) -> Message:
         return self._store.survey(Path(path))
@@ -178,11 +187,6 @@ class _Agent(Progress):
         with Path(path).open("rb") as file:
             file.seek(offset)
             return file.read(size)
-
-
-def _leave(cause: str) -> NoReturn:
-    """Exits at once. The kernel then ends the engines and frees the leases."""
-    os._exit(0)
 
 
 def serve(channel: Any, silence_s: float) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_infer.backends import registry
 from pytest_infer.child.server import Ask, Message
-from pytest_infer.engine.boards import needed_files
+from pytest_infer.engine.boards import needed_files, transient_files
 from pytest_infer.engine.boards.link import Link
 from pytest_infer.engine.boards.spec import BoardSpec
 from pytest_infer.engine.boards.transfer import Transfer
@@ -71,10 +71,14 @@ class Board:
         folder, paths = Path(environment.folder or Path.cwd()), environment.project_paths()
         files = needed_files.of_model(model, folder, paths)
         if not is_python_file(model):
-            copy_of = self.transfer.send(files, [model] if model.is_dir() else [])
+            # A model's folder is its weights, but for what hides in it.
+            hidden = [file for file in files if model.is_dir() and file.name.startswith(".")]
+            copy_of = self.transfer.send(
+                files, [model] if model.is_dir() else [], transient_files.among(hidden)
+            )
             return SentModel(copy_of(model), BoardPool(self, None))
         paths = [path for path in paths if any(file.is_relative_to(path) for file in files)]
-        copy_of = self.transfer.send(files, [folder, *paths])
+        copy_of = self.transfer.send(files, [folder, *paths], transient_files.among(files))
         project = {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
         return SentModel(copy_of(model), BoardPool(self, project), [_what_went(model, files)])
 
@@ -90,7 +94,7 @@ class Board:
         def answer_board(question: Message) -> Message:
             if "step" not in question:
                 file = Path((calibration := answer(question))["path"])
-                return calibration | {"path": self.transfer.send([file], [])(file)}
+                return calibration | {"path": self.transfer.send([file], [], transient=[file])(file)}
             made = run_here(job | {"step": question, "cpus": []}, answer)
             return made | (
                 {"path": self.send(Path(made["path"]), Environment()).path} if "path" in made else {}

@@ -17,7 +17,7 @@ _MAX_NAME_CHARS = 255
 def of_model(path: Path, folder: Path, import_paths: Sequence[Path]) -> list[Path]:
     """`folder` is the working folder, and `import_paths` are the project's own."""
     if not is_python_file(path):
-        return _with_weights(path)
+        return with_weights(path)
     roots = [path.parent, *import_paths]
     files, waiting = {path}, [path]
     while waiting:
@@ -28,7 +28,8 @@ def of_model(path: Path, folder: Path, import_paths: Sequence[Path]) -> list[Pat
     return sorted(files)
 
 
-def _with_weights(path: Path) -> list[Path]:
+def with_weights(path: Path) -> list[Path]:
+    """The files of a folder, or a file and those that hold its weights."""
     openvino_weights = [path.with_suffix(".bin")] if path.suffix.lower() == ".xml" else []
     return [*model_files.files_of(path), *filter(Path.is_file, openvino_weights)]
 
@@ -97,4 +98,4 @@ def _data_files(text: str, bases: set[Path]) -> Iterator[Path]:
         with suppress(OSError, ValueError):
             path = Path(os.path.normpath(base / text))
             if path.exists() and not any(each.is_relative_to(path) for each in bases):
-                yield from _with_weights(path)
+                yield from with_weights(path)

@@ -1,4 +1,7 @@
-"""The files that a board has been sent. Each is kept in its cache under the digest of its content."""
+"""The files that a board has been sent, each under the digest of its content.
+
+They are kept in its cache. Transient ones are kept in the run's folder instead, and go with it.
+"""
 
 from __future__ import annotations
 
@@ -31,21 +34,25 @@ class FileStore:
 
     def __init__(self, cache: Path, scratch: Path, claim: Callable[[str], None]) -> None:
         self._cache, self._scratch = Cache(cache, _SETTING, claim), scratch
+        self._transient = Cache(scratch / "sent", _SETTING)
         self._named = full_disk.cache_folder(cache, _SETTING)
 
-    def _file(self, sha256: str, make: Callable[[Path], object] = _absent) -> Path:
-        return self._cache.entry({"sent file": sha256}, make).folder / _CONTENT
+    def _file(
+        self, sha256: str, make: Callable[[Path], object] = _absent, *, transient: bool = False
+    ) -> Path:
+        cache = self._transient if transient else self._cache
+        return cache.entry({"sent file": sha256}, make).folder / _CONTENT
 
-    def lacking(self, digests: Sequence[str]) -> list[str]:
+    def lacking(self, digests: Sequence[str], transient: Sequence[str]) -> list[str]:
         lacking = []
         for sha256 in digests:
             try:
-                self._file(sha256)
+                self._file(sha256, transient=sha256 in transient)
             except _Absent:
                 lacking.append(sha256)
         return lacking
 
-    def write(self, sha256: str, content: bytes, offset: int, is_last: bool) -> None:
+    def write(self, sha256: str, content: bytes, offset: int, is_last: bool, transient: bool) -> None:
         """A file enters the cache only when it is whole, so a cut link leaves nothing half written there."""
         part = self._scratch / sha256
         try:
@@ -58,10 +65,10 @@ class FileStore:
         if is_last:
             if model_files.file_sha256(part) != sha256:
                 raise EngineError("A file changed while it was being sent. Run the test again.")
-            self._file(sha256, lambda folder: shutil.move(str(part), folder / _CONTENT))
+            self._file(sha256, lambda folder: shutil.move(str(part), folder / _CONTENT), transient=transient)
             part.unlink(missing_ok=True)
 
-    def arrange(self, digests: Mapping[str, str], folders: Sequence[str]) -> Path:
+    def arrange(self, digests: Mapping[str, str], folders: Sequence[str], transient: Sequence[str]) -> Path:
         """A folder that has each of these files under its relative name, and these subfolders."""
 
         def make(root: Path) -> None:
@@ -71,9 +78,10 @@ class FileStore:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 # ONNX refuses external data that has other names too, and code may write to its files.
                 place = os.link if len(digests) == 1 else shutil.copyfile
-                place(self._file(sha256), root / name)
+                place(self._file(sha256, transient=sha256 in transient), root / name)
 
-        return self._cache.entry({"sent files": dict(digests), "folders": list(folders)}, make).folder
+        cache = self._transient if transient else self._cache
+        return cache.entry({"sent files": dict(digests), "folders": list(folders)}, make).folder
 
     def survey(self, built: Path) -> dict[str, Any]:
         """Lists what a build made here. Its files join the store, so that they need never be sent back."""

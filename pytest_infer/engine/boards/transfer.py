@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -25,26 +25,36 @@ class Transfer:
         self._link, self._cache, self._show = link, cache, show
         self._roots: dict[PurePosixPath, Path] = {}
 
-    def send(self, files: Sequence[Path], folders: Sequence[Path]) -> Callable[[Path], str]:
-        """Copies them, in their places relative to each other. Returns what gives a path's copy."""
+    def send(
+        self, files: Sequence[Path], folders: Sequence[Path], transient: Collection[Path] = ()
+    ) -> Callable[[Path], str]:
+        """Copies them, in their places relative to each other. Returns what gives a path's copy.
+
+        Those of the files that are `transient` leave the board when the run ends.
+        """
         root = Path(os.path.commonpath([*folders, *(file.parent for file in files)]))
         digests = {file.relative_to(root).as_posix(): model_files.file_sha256(file) for file in files}
         names = {sha256: name for name, sha256 in digests.items()}
-        for sha256 in self._link.call("lacking", "looking for files", digests=list(names)):
-            self._send_file(root / names[sha256], sha256)
+        leaving = [digests[file.relative_to(root).as_posix()] for file in transient]
+        for sha256 in self._link.call("lacking", "looking for files", digests=list(names), transient=leaving):
+            self._send_file(root / names[sha256], sha256, transient=sha256 in leaving)
         relative = sorted(folder.relative_to(root).as_posix() for folder in folders)
-        theirs = PurePosixPath(self._link.call("arrange", "storing files", digests=digests, folders=relative))
+        theirs = PurePosixPath(
+            self._link.call("arrange", "storing files", digests=digests, folders=relative, transient=leaving)
+        )
         self._roots[theirs] = root
         return lambda path: str(theirs / path.relative_to(root).as_posix())
 
-    def _send_file(self, path: Path, sha256: str) -> None:
+    def _send_file(self, path: Path, sha256: str, *, transient: bool) -> None:
         doing, size = f"sending {path.name}", path.stat().st_size
         unconfirmed: deque[int] = deque()
         with path.open("rb") as file:
             for offset in range(0, max(size, 1), _CHUNK_BYTES):
                 self._show(f"{doing}: {offset / max(size, 1):.0%}")
                 chunk = {"content": file.read(_CHUNK_BYTES), "is_last": offset + _CHUNK_BYTES >= size}
-                unconfirmed.append(self._link.post("write", sha256=sha256, offset=offset, **chunk))
+                unconfirmed.append(
+                    self._link.post("write", sha256=sha256, offset=offset, transient=transient, **chunk)
+                )
                 while len(unconfirmed) > (0 if chunk["is_last"] else _WINDOW):
                     self._link.wait(unconfirmed.popleft(), doing)
 

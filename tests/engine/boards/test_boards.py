@@ -244,6 +244,38 @@ def test_a_python_model_takes_its_files_and_is_gated_against_a_revision(suite, b
     assert "net.py went to the board with ../src/lib/__init__.py" in run.text
 
 
+@pytest.mark.full_tier
+@pytest.mark.parametrize("ending", ["pass", "os._exit(1)"])
+def test_of_the_ignored_files_only_weights_stay_on_a_board(suite, board, board_cache, ending):
+    suite.write(".gitignore", ".env\n*.npy")
+    suite.write(".env", "TOKEN=made-up-token")
+    suite.write("net.cfg", "SCALE=1")
+    np.save(suite.path / "weights.npy", np.eye(2))
+    suite.write(
+        "net.py",
+        """
+        def load(case):
+            assert all(open(name, "rb").read() for name in (".env", "net.cfg", "weights.npy"))
+            return lambda inputs: inputs
+        """,
+    )
+    suite.test(f"""
+        import os
+
+        @pytest.mark.infer(model="net.py")
+        def test_it(infer):
+            infer.run({{"x": np.ones((1, 2))}})
+            {ending}
+    """)
+    for words in (["init", "-q"], ["add", "."]):
+        subprocess.run(["git", *words], check=True)
+    assert suite.run(board()).ret == (ending != "pass")
+    wait_until(lambda: not any(board_cache.glob("*/runs/*")))
+    left = b"".join(file.read_bytes() for file in board_cache.rglob("*") if file.is_file())
+    assert [mark in left for mark in (b"made-up-token", b"\x93NUMPY", b"SCALE=1")] == [False, True, True]
+    assert (board_cache / "pytest-infer").stat().st_mode & 0o077 == 0
+
+
 def test_a_reference_runs_here_so_agreement_checks_the_board(suite, board):
     models.stack(suite.path / "model.onnx", width=8)
     suite.test(

@@ -30,6 +30,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    """As `printable`, for a message that has line breaks and tabs of its own."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
 def percent(share: float) -> str:
     """A relative change, as every message and report writes it."""
     return f"{round(share * 100, 1 if abs(share) < 0.1 else 0) + 0.0:+.{1 if abs(share) < 0.1 else 0}f}%"

@@ -79,8 +79,11 @@ class _Job:
         return Path(answer["path"]) if "path" in answer else answer["value"]
 
     def cached(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
+        from pytest_infer.settings import secrets
         from pytest_infer.storage.cache import Cache
 
+        # The entry lists its key, which a backend may have made of the options.
+        secrets.remember(self.case.options)
         start_ns = perf_counter_ns()
         entry = Cache(self.cache, claim=lambda name: self.ask({"claim": name})).entry(key, make)
         # A build costs what it cost when it was made, whoever made it and however long we waited.

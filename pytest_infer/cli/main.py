@@ -93,7 +93,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _fail(message: str) -> int:
-    from pytest_infer.wording import printable
+    from pytest_infer.settings.secrets import for_terminal
 
-    print("pytest-infer: error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("pytest-infer: error:", for_terminal(message), file=sys.stderr)
     return _ERROR

@@ -11,6 +11,7 @@ from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.models.model import changed
+from pytest_infer.settings.secrets import unmasked
 
 _OWNER = "the baseline's "
 
@@ -36,12 +37,14 @@ def from_source(runner: Runner, spec: CaseSpec, path: Path, options: Mapping[str
     """Builds the baseline's own source file as the candidate's is built, by the present recipe."""
     variants = {spec.precision: path} if spec.precision in spec.model.variants else {}
     model = changed(spec.model, path, variants=variants)
-    return replace(runner.build(replace(spec, model=model, options=options)), owner=_OWNER)
+    spec = replace(spec, model=model, options=unmasked(options, spec.options))
+    return replace(runner.build(spec), owner=_OWNER)
 
 
 def as_baseline_build(runner: Runner, spec: CaseSpec, path: Path, options: Mapping[str, Any]) -> Build:
     """A model that is built already, with its own options, in the baseline's interpreter."""
     python = runner.settings.baseline_python
+    options = unmasked(options, spec.options)
     # `shapes=` describes the candidate, and may not fit this model.
     spec = replace(spec, model=changed(spec.model, variants=None, shapes=None), options=options)
     return Build(spec, path, environment=Environment(str(python) if python else None), owner=_OWNER)

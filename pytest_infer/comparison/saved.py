@@ -64,7 +64,7 @@ class SavedBaseline(NoBaseline):
             return False
         # The kept copy is not needed now, but damage to it should be found before it is.
         self._folder.model(entry.model_sha256, required=False)
-        return entry.options == own.spec.options and self._runner.settings.baseline_python is None
+        return entry.options == own.spec.stored_options and self._runner.settings.baseline_python is None
 
     @property
     def _entry(self) -> Result:

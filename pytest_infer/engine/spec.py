@@ -19,6 +19,7 @@ from pytest_infer.models.model import Model, is_address, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.models.server_url import is_server
+from pytest_infer.settings import secrets
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,16 @@ class CaseSpec:
     """True for what a case is checked against, where that runs here and the case on a board."""
 
     def __post_init__(self) -> None:
+        secrets.remember(self.options)
         refuse_secrets(self.backend, self.options)
 
     def __str__(self) -> str:
         return f"{self.model.name} ({self.backend}, {self.precision}, batch {self.batch})"
+
+    @property
+    def stored_options(self) -> dict[str, Any]:
+        """The options as a result holds them. Compare these, since a new key is no change of model."""
+        return dict(secrets.masked(self.options))
 
     @property
     def source(self) -> Path | str:
@@ -112,7 +119,12 @@ class Build:
     def runs_as(self, other: Build) -> bool:
         """True if both are the same model, with the same backend, precision, options and machine."""
         ours, theirs = (
-            (each.source_sha256 or each.path, each.spec.backend, each.spec.precision, each.spec.options)
+            (
+                each.source_sha256 or each.path,
+                each.spec.backend,
+                each.spec.precision,
+                each.spec.stored_options,
+            )
             for each in (self, other)
         )
         return ours == theirs and self.spec.is_reference == other.spec.is_reference

@@ -178,7 +178,9 @@ class Controller:
         try:
             yield
         except InputError as error:
-            self._errors.append(str(error))
+            from pytest_infer.settings.secrets import for_terminal
+
+            self._errors.append(for_terminal(str(error)))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -15,7 +15,7 @@ from pytest_infer import settings
 from pytest_infer.backends import registry
 from pytest_infer.backends.secret_options import refuse_secrets
 from pytest_infer.errors import InputError
-from pytest_infer.settings import Settings
+from pytest_infer.settings import Settings, secrets
 
 _MAX_SETS = 256
 _MAX_LABEL_CHARS = 24
@@ -36,6 +36,7 @@ class OptionSet:
 def option_sets(run: Settings, backend: str) -> list[OptionSet]:
     by_own: dict[str, Mapping[str, Any]] = {}
     for options in run.option_sets or [run.options]:
+        secrets.remember(options)
         refuse_secrets(backend, settings.options_for(backend, options))
         choices = {key: _values(backend, key, value) for key, value in options.items()}
         for values in itertools.product(*choices.values()):
@@ -47,7 +48,7 @@ def option_sets(run: Settings, backend: str) -> list[OptionSet]:
                 raise InputError(
                     f"The options make more than {_MAX_SETS} cases of one test. Sweep fewer values."
                 )
-    labels: list[dict[str, str]] = list(map(json.loads, by_own))
+    labels = _labels([settings.options_for(backend, each) for each in by_own.values()])
     swept = {key for each in labels for key in each if any(other.get(key) != each[key] for other in labels)}
     without_label = ("default",) if swept else ()
     return [
@@ -58,7 +59,7 @@ def option_sets(run: Settings, backend: str) -> list[OptionSet]:
 
 def is_among(value: object, backend: str, key: str, given: object) -> bool:
     """True if an option that was given so has a case with this value."""
-    return value in _values(backend, key, given)
+    return value in secrets.masked({key: list(_values(backend, key, given))})[key]
 
 
 def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
@@ -68,6 +69,8 @@ def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
     if (owner and settings.name(owner) != backend) or key in known.lists or not _matches(key, known.swept):
         return [value]
     if isinstance(value, str):
+        if secrets.is_secret(key, value):
+            return [value]
         listed = re.fullmatch(r"\[(.*)]", value)
         if not listed and ("," not in value or _matches(key.lower(), (*known.texts, *_PATHS))):
             return [value]
@@ -80,6 +83,20 @@ def _values(backend: str, addressed_key: str, value: Any) -> Sequence[Any]:
 
 def _matches(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _labels(sets: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """The labels of each set's options. Sets that differ only in their secrets are told apart by a number."""
+    shown = [dict(sorted(_as_labels(secrets.masked(each)).items())) for each in sets]
+    numbered = []
+    for at, (options, labels) in enumerate(zip(sets, shown, strict=True)):
+        twins = [each for each, theirs in zip(sets, shown, strict=True) if theirs == labels]
+        differing = {key for key in labels if any(twin[key] != options[key] for twin in twins)}
+        number = shown[: at + 1].count(labels)
+        numbered.append(
+            {key: f"{text}{number}" if key in differing else text for key, text in labels.items()}
+        )
+    return numbered
 
 
 def _as_labels(options: Mapping[str, Any]) -> dict[str, str]:

@@ -90,6 +90,10 @@ class Outcomes:
             report.longrepr = explained = error.getrepr(style="value", chain=False)
             if explained.reprcrash:
                 explained.reprcrash.message = f"{public_name(error.value)}: {error.value}"
+        if "infer" in getattr(item, "fixturenames", ()):
+            from pytest_infer.hooks.redaction import redact
+
+            redact(report, is_our_error=bool(error and isinstance(error.value, InferError)))
         # The setup's report says which case is running, should its worker die.
         if CONTEXT in item.stash and (call.when != "teardown" or not report.passed):
             _attach(item, report, error)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer.results.metrics import TOKEN_MEDIANS
+from pytest_infer.settings import secrets
 
 if TYPE_CHECKING:
     import numpy as np
@@ -97,6 +98,9 @@ class ModelIdentity:
     """What `agreement()` compared it with by default, which a baseline keeps too."""
     options: Mapping[str, Any] = field(default_factory=dict)
     keep_float: Sequence[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", secrets.masked(self.options))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ the last release wrote to tests/released/.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from pytest_infer.results.json_keys import Row, series_key
 from pytest_infer.results.measurement import FINGERPRINT, METHODS
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import SCHEMA, Result
+from pytest_infer.settings import secrets
 
 # Schema 1 has no versions. These are the ones that it stood for, in 56b03ec and in bce5c45.
 _FIRST_METHODS = dict.fromkeys(METHODS, 1)
@@ -36,6 +37,37 @@ def upgraded(row: Row, schema: int) -> Row:
         row = _STEPS[step](row)
     # A program that writes or edits results may leave the list of measurements alone.
     return _with_all_listed(row, METHODS, FINGERPRINT)
+
+
+def without_secrets(results: Iterable[Result], rows: Iterable[Row]) -> list[Result]:
+    """Takes the secrets that an earlier release stored out of the ids and messages of a file's results.
+
+    A `Result` masks its options itself, so only its row still shows which of them held one.
+    """
+    cleaned, counts = [], Counter[str]()
+    for result, row in zip(results, rows, strict=True):
+        if secret := {key for key, value in row.get("options", {}).items() if result.options[key] != value}:
+            keys = {label: key for label in result.swept if (key := label.partition("=")[0]) in secret}
+            # A number keeps apart the cases that differed only in a secret.
+            plain = _relabelled(result.id, keys, "")
+            counts[plain] += 1
+            number = str(counts[plain])
+            result = replace(
+                result,
+                id=_relabelled(result.id, keys, number),
+                test=result.test and _relabelled(result.test, keys, number),
+                swept=[_relabelled(label, keys, number) for label in result.swept],
+                message=secrets.struck(result.message),
+                notes=secrets.struck(result.notes),
+            )
+        cleaned.append(result)
+    return cleaned
+
+
+def _relabelled(text: str, keys: Mapping[str, str], number: str) -> str:
+    for label, key in keys.items():
+        text = text.replace(label, f"{key}={secrets.PLACEHOLDER}{number}")
+    return text
 
 
 def in_terms_of(entry: Result, machine: Mapping[str, str]) -> Result:

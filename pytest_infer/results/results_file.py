@@ -131,9 +131,9 @@ def _run(document: Any, path: Path) -> Run:
         for key in ("missing", "skipped")
     )
     return Run(
-        results,
+        migrate.without_secrets(results, rows),
         machine,
-        missing=missing or (),
+        missing=migrate.without_secrets(missing, document.get("missing", ())) or (),
         unused_limits=document.get("unused_limits", ()),
         used_limits=document.get("used_limits", ()),
         incomplete=document.get("incomplete"),

@@ -14,6 +14,7 @@ from pytest_infer.results.json_keys import known_fields
 from pytest_infer.results.layers import Layer
 from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, Scores, Timings
 from pytest_infer.results.metrics import info_of
+from pytest_infer.settings import secrets
 
 SCHEMA = 2
 
@@ -74,6 +75,7 @@ class Result:
     threads: int | None = None
     target: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    """With a placeholder for each secret."""
     swept: list[str] = field(default_factory=list)
     """The parts of the id that name its threads and options, which are there only if those are swept."""
     accepted: dict[str, str] = field(default_factory=dict)
@@ -97,6 +99,9 @@ class Result:
     notes: list[str] = field(default_factory=list)
     message: str | None = None
     """Why the case failed or skipped."""
+
+    def __post_init__(self) -> None:
+        self.options = secrets.masked(self.options)
 
     @property
     def key(self) -> Key:
@@ -217,6 +222,8 @@ class Result:
                 data[name] = [{k: v for k, v in vars(row).items() if v is not None} for row in value]
             else:
                 data[name] = value
+        for holder in (data, *data["checks"]):
+            holder.update({key: secrets.struck(holder[key]) for key in _FREE_TEXT if key in holder})
         return deepcopy(
             {k: value for k, value in data.items() if k in _ALWAYS or value not in (None, {}, [])}
         )
@@ -232,4 +239,5 @@ class Result:
         return cls(**known_fields(cls, data) | parts)
 
 
+_FREE_TEXT = ("message", "notes", "runtime", "fallbacks")
 _ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")

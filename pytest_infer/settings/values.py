@@ -37,8 +37,11 @@ def checked(parse: Callable[[Any], Any], value: object, where: str) -> Any:
     try:
         return parse(value)
     except ValueError as error:
+        from pytest_infer.settings.secrets import remember, struck
+
+        remember(value)
         advice = str(error) if str(error).endswith("?") else f"{error}."
-        raise InputError(f"{where} cannot be {value!r}: {advice}") from None
+        raise InputError(struck(f"{where} cannot be {value!r}: {advice}")) from None
 
 
 def _items(value: object) -> list[object]:
@@ -218,7 +221,11 @@ def backend_options(value: object) -> dict[str, Any]:
             raise ValueError(f"a {type(item).__name__} cannot be an option; use text, numbers or lists")
         return str(item)
 
-    return dict(json.loads(json.dumps({str(k): v for k, v in value.items()}, default=plain, allow_nan=False)))
+    from pytest_infer.settings.secrets import remember
+
+    options = json.loads(json.dumps({str(k): v for k, v in value.items()}, default=plain, allow_nan=False))
+    remember(options)
+    return dict(options)
 
 
 def option_sets(value: Sequence[object]) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 An entry is `<digest of its key>/`, with `entry.json` and the folder `files/`. It is built under another
 name and renamed when complete, so reading needs no lock and works in a read-only cache. The modification
-time of `entry.json` records when the entry was last used.
+time of `entry.json` records when the entry was last used. Only its user can enter an entry.
 """
 
 from __future__ import annotations
@@ -17,14 +17,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_infer.storage import full_disk
+from pytest_infer.settings import secrets
+from pytest_infer.storage import full_disk, private
 
 RECORD = "entry.json"
+_ENTRY_NAME = "[0-9a-f]" * 32
 
 
 def default_folder() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return (base if base.is_absolute() else Path.home() / ".cache") / "pytest-infer"
+
+
+def make_private(folder: Path) -> None:
+    """Makes the cache's folder, and closes what an earlier release left open to other users.
+
+    A folder that the user chose and made keeps its mode, since it may hold their own files too.
+    """
+    private.make(folder)
+    with suppress(RuntimeError):  # The user may have no home folder.
+        if folder.absolute() == default_folder():
+            private.restrict(folder)
+    for entry_dir in folder.glob(_ENTRY_NAME):
+        if os.path.exists(entry_dir / RECORD):  # noqa: PTH110 - Path.exists raises for another user's.
+            private.restrict(entry_dir)
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
@@ -61,7 +77,10 @@ class Cache:
     def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
         """The entry for a key of JSON values. If it is missing, `make` fills a folder, which is renamed."""
         key_json = json.dumps(dict(key), sort_keys=True)
-        entry_dir = self.folder / hashlib.sha256(key_json.encode()).hexdigest()[:32]
+        entry_dir = self._place_of(key_json)
+        if os.path.lexists(entry_dir) and not os.access(entry_dir, os.X_OK):
+            # Another user of this folder has built the same.
+            entry_dir = self._place_of(f"{key_json} of {private.user_id()}")
         if self._claim:
             self._claim(entry_dir.name)
         if found := _read(entry_dir):
@@ -73,7 +92,7 @@ class Cache:
 
         lock = FileLock(entry_dir.with_suffix(".lock"))
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            private.make(self.folder)
             lock.acquire()
         except (OSError, NotImplementedError) as error:
             raise self._named.unwritable(error) from error
@@ -81,6 +100,9 @@ class Cache:
             return _read(entry_dir) or self._make(entry_dir, key_json, make)
         finally:
             lock.release()
+
+    def _place_of(self, text: str) -> Path:
+        return self.folder / hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def _make(self, entry_dir: Path, key_json: str, make: Callable[[Path], object]) -> Entry:
         draft = entry_dir.with_suffix(".draft")
@@ -90,11 +112,13 @@ class Cache:
             self._remove_abandoned_drafts(besides=draft)
             for leftover in (draft, entry_dir):
                 shutil.rmtree(leftover, ignore_errors=True)
-            files.mkdir(parents=True)
+            private.make(draft)
+            files.mkdir()
             started_s, in_make = time.perf_counter(), True
             make(files)
             build_ms, in_make = (time.perf_counter() - started_s) * 1000, False
-            record = {"key": json.loads(key_json), "build_ms": build_ms, "sizes": _sizes(files)}
+            key = secrets.struck(secrets.masked(json.loads(key_json)))
+            record = {"key": key, "build_ms": build_ms, "sizes": _sizes(files)}
             (draft / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
             draft.rename(entry_dir)
         except Exception as error:
@@ -111,7 +135,7 @@ class Cache:
     def _remove_abandoned_drafts(self, besides: Path) -> None:
         from filelock import FileLock
 
-        for draft in set(self.folder.glob(f"{'[0-9a-f]' * 32}.draft")) - {besides}:
+        for draft in set(self.folder.glob(f"{_ENTRY_NAME}.draft")) - {besides}:
             try:
                 with FileLock(draft.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(draft, ignore_errors=True)

@@ -18,7 +18,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pytest_infer.errors import InputError
-from pytest_infer.storage import full_disk
+from pytest_infer.storage import full_disk, private
+from pytest_infer.storage.cache import make_private
 from pytest_infer.storage.folder_lock import folder_lock
 
 _RUNS = "runs"
@@ -29,7 +30,7 @@ _CLAIMS = "claims"
 
 
 class RunFolder:
-    """The temporary folder of one run. Processes that give the same `run_id` share it.
+    """The private, temporary folder of one run. Processes that give the same `run_id` share it.
 
     Each process holds a lock inside the folder, and a folder with no held lock is removed. So the last
     process to leave cleans up, and the next run cleans up after one that was killed. If the cache is
@@ -55,9 +56,9 @@ class RunFolder:
         self._root = root
         self.folder = root / _RUNS / name
         self._presence = FileLock(self.folder / f"{uuid.uuid4().hex}.user", thread_local=False)
-        root.mkdir(parents=True, exist_ok=True)
+        make_private(root)
         with FileLock(root / _RUNS_LOCK):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            private.make(self.folder)
             self._presence.acquire()
             _remove_dead_runs(root)
 
@@ -123,7 +124,7 @@ def _is_held(path: Path) -> bool:
 
 
 def _private_temporary_folder() -> Path:
-    user = os.geteuid() if hasattr(os, "geteuid") else 0
+    user = private.user_id()
     folder = Path(tempfile.gettempdir(), f"pytest-infer-of-{user}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != user:

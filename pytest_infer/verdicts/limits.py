@@ -15,6 +15,7 @@ from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.model import Model, is_selected
 from pytest_infer.results.metrics import built_in, count_behind, percentile_of, token_series_of, with_at_sign
 from pytest_infer.results.schema import Check, Verdict
+from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts import percentiles
 from pytest_infer.wording import figure
 
@@ -76,7 +77,8 @@ class LimitSet:
             settings.backend_options, arguments.get("options", {}), "infer_limits(options=)"
         )
         options = {
-            key.rpartition(":")[2]: tuple(map(_as_text, _listed(value))) for key, value in given.items()
+            key.rpartition(":")[2]: tuple(map(_as_text, _listed(value)))
+            for key, value in masked(given).items()
         }
         return cls(limits, selectors, _listed(arguments.get("model", ())), options)
 

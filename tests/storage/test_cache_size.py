@@ -113,7 +113,7 @@ def test_a_read_only_run_works_and_is_safe_from_those_who_can_write():
     with tempfile.TemporaryDirectory() as text:
         root, folder = Path(text), Path(text, "cache")
         root.chmod(0o777)
-        add(folder, "a")
+        add(folder, "a").folder.parent.chmod(0o755)
         folder.chmod(0o555)
         with start_run(folder, "read-only", env={**os.environ, "TMPDIR": text}) as run:
             assert run.stdout.readline() == "True False\n"

@@ -18,6 +18,7 @@ from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import Model, is_torch
+from pytest_infer.settings.secrets import masked
 from pytest_infer.wording import printable
 
 _BATCHES = (1, 4)
@@ -75,10 +76,20 @@ def run(arguments: argparse.Namespace) -> int:
         backend, settings.checked(settings.assignments, arguments.option, "--option")
     )
     refuse_secrets(backend, options)
+    written = {key: value for key, value in options.items() if masked(options)[key] == value}
+    left_out = [
+        f"the test leaves out the option {key}, which holds a secret: give pytest --infer-option={key}=..."
+        for key in options
+        if key not in written
+    ]
     path = _path_from(target.parent, model.path)
     if selection.only_backends_for(model.path) and not work:
-        _write(target, template.render_generation(path, name, arguments.backend and backend, options))
-        _advise(target, Fit(batches=(1,)), ["init does not load a language model, so run the test to try it"])
+        _write(target, template.render_generation(path, name, arguments.backend and backend, written))
+        _advise(
+            target,
+            Fit(batches=(1,)),
+            ["init does not load a language model, so run the test to try it", *left_out],
+        )
         return 0
     try:
         fit = smoke_run.fit(
@@ -92,8 +103,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise type(error)(f"{error}{hint}") from None
         fit = Fit(batches=work.batches, problem=f"{error}\nSet MODEL in the test, or run init with --model.")
     listed = None if backend == usual and usual in (registry.DEFAULT, registry.DEFAULT_FOR_CODE) else backend
-    _write(target, template.render(path, name, listed, fit, work, options))
-    _advise(target, fit, work.notes if work else [])
+    _write(target, template.render(path, name, listed, fit, work, written))
+    _advise(target, fit, [*(work.notes if work else []), *left_out])
     return 0
 
 

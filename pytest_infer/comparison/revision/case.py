@@ -21,6 +21,7 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.models.model import Model
 from pytest_infer.results.schema import Result
+from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts.match import Match, match_of
 from pytest_infer.verdicts.renames import Rename
 
@@ -47,7 +48,11 @@ class RevisionBaseline(NoBaseline):
         # The other side has the device and its memory to itself.
         self._runner.unload()
         try:
-            record = self._revision.run({"test": test, **self._case(data)}, self._place(), self._samples)
+            case, options = (
+                {"test": test, **self._case(data)},
+                self._runner.spec.options if self._runner.has_model else {},
+            )
+            record = self._revision.run(case, self._place(), self._samples, options)
         except EngineError as error:
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
         self._require_own_model(record.get("model_file"))
@@ -112,9 +117,9 @@ class RevisionBaseline(NoBaseline):
         if (side := self._timed.get(label)) is None:
             return False
         revision, candidate = self._revision, self._runner.own_build
-        same_setup = (side.sha256, side.options, side.variables) == (
+        same_setup = (side.sha256, masked(side.options), side.variables) == (
             candidate.sha256,
-            candidate.spec.options,
+            candidate.spec.stored_options,
             self._candidate_variables(),
         )
         if revision.python or not same_setup or not _equal(side.batches, batches):

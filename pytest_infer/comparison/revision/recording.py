@@ -17,6 +17,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import is_python_file
+from pytest_infer.settings import secrets
 
 # pytest sets these anew for each test and worker.
 _PYTESTS_OWN = ("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "PYTEST_XDIST")
@@ -104,6 +105,26 @@ class Recording(Sink):
             folder=str(Path.cwd()),
             modules=self._note_engine(runner),
         )
+
+
+def without_secrets(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A case's record as the cache keeps it. A conftest may have put a key in a variable too."""
+    timed = {
+        label: side | secrets.masked({"options": side["options"], "variables": side["variables"]})
+        for label, side in record.get("timed", {}).items()
+    }
+    return {**record, "timed": timed}
+
+
+def with_secrets(stored: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The reverse, with the candidate's options and variables. None if those lack one of the secrets."""
+    own, timed = {"options": options, "variables": dict(os.environ)}, {}
+    for label, side in stored["timed"].items():
+        filled = secrets.unmasked({key: side[key] for key in own}, own)
+        if secrets.has_placeholder(filled):
+            return None
+        timed[label] = side | filled
+    return {**stored, "timed": timed}
 
 
 def changed_variables(start: Mapping[str, str]) -> dict[str, str | None]:

@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_infer.child.server import Message
-from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, untracked
+from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
 from pytest_infer.devices import machine
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
@@ -107,15 +107,22 @@ class Revision:
         return [Result.from_json(row) for row in self._cached({"op": "list"}, self._start)["cases"]]
 
     def run(
-        self, case: Mapping[str, Any], place: Mapping[str, Any], answer: Callable[[], Message]
+        self,
+        case: Mapping[str, Any],
+        place: Mapping[str, Any],
+        answer: Callable[[], Message],
+        options: Mapping[str, Any],
     ) -> Message:
-        """The record of one case. `place` says where to run it. `answer` gives the candidate's samples."""
+        """The record of one case. `place` says where to run it.
+
+        `answer` gives the candidate's samples. Its `options` give the secrets that a cached record lacks.
+        """
 
         def measure() -> Message:
             self._start()
             return self._request({"op": "run", **case, **place}, f"running {case['test']}", answer)
 
-        return self._cached({"op": "run", **case}, measure)
+        return self._cached({"op": "run", **case}, measure, options)
 
     def close(self) -> None:
         if process := self._process:
@@ -169,7 +176,9 @@ class Revision:
             plugin,
         )
 
-    def _cached(self, request: Message, make: Callable[[], Message]) -> Message:
+    def _cached(
+        self, request: Message, make: Callable[[], Message], options: Mapping[str, Any] = {}
+    ) -> Message:
         key = hashlib.sha256(json.dumps([self._conditions, request], sort_keys=True).encode()).hexdigest()[
             :32
         ]
@@ -179,15 +188,17 @@ class Revision:
         with FileLock(file.with_suffix(".lock")):
             with suppress(OSError, EOFError, ValueError):
                 (record,) = frames.read_all(file)
-                if record["inputs"] == self._inputs_of(record) and all(map(os.path.exists, record["needs"])):
-                    return dict(record)
+                is_fresh = record["inputs"] == self._inputs_of(record) and all(
+                    map(os.path.exists, record["needs"])
+                )
+                if is_fresh and (whole := recording.with_secrets(record, options)):
+                    return whole
             record = make()
             # A failure may have been an accident, so it is tried again next time.
             if not record.get("failed"):
                 pieces: list[bytes] = []
-                frames.write(
-                    lambda piece: pieces.append(bytes(piece)), record | {"inputs": self._inputs_of(record)}
-                )
+                stored = recording.without_secrets(record) | {"inputs": self._inputs_of(record)}
+                frames.write(lambda piece: pieces.append(bytes(piece)), stored)
                 with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
                     atomic.write_bytes(file, b"".join(pieces))
             return record

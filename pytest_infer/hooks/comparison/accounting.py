@@ -24,7 +24,7 @@ from pytest_infer.fixtures.stash import (
 )
 from pytest_infer.hooks.option_axis import is_among
 from pytest_infer.results.schema import Result
-from pytest_infer.settings import options_for
+from pytest_infer.settings import options_for, secrets
 from pytest_infer.verdicts import renames
 from pytest_infer.verdicts.renames import Family, Named
 
@@ -138,7 +138,7 @@ class Accounting:
         test = stable_name(item)
         batch = params.get("infer_batch", plan.batch if PLAN_FIXTURE in params else None)
         model = plan.model.name if plan.model else None
-        options = options_for(plan.backend, plan.settings.options)
+        options = secrets.masked(options_for(plan.backend, plan.settings.options))
         self._cases[test] = Named(test, model, batch, plan.swept, plan.settings.threads, options)
         self._backends |= _DEFAULTS if plan.backend == registry.DEFAULT else {plan.backend}
         if any("backends" in mark.kwargs for mark in item.iter_markers("infer")):

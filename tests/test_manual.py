@@ -83,7 +83,7 @@ def test_text(infer):
 def test_the_examples_of_metrics(suite):
     classifier(suite.path / "topics.onnx")
     colours(suite.path / "topics.npz")
-    suite.write("detector.py", "load = lambda case: lambda inputs: {'rows': next(iter(inputs.values()))}")
+    suite.write("detector.py", "load = lambda case: case.precision and (lambda x: {'rows': x['input']})")
     topics, *detectors = examples("docs/metrics.md")
     suite.test(f"pytestmark = pytest.mark.infer(model='topics.onnx', dataset='topics.npz')\n{topics}")
     photos = """

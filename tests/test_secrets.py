@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from command import command
 
+from pytest_infer.cli import terminal
 from pytest_infer.fixtures.accepting import _without_secrets
 from pytest_infer.settings import secrets
 from pytest_infer.storage.cache import Cache
@@ -123,6 +124,12 @@ def test_a_secret_is_struck_in_part_and_escaped_but_not_from_other_words():
     secrets.remember({"auth": f"Bearer {KEY}", "password": "a b/c'd\\e", "secret": "test"})
     text = f"{KEY[:11]}... a%20b%2Fc%27d%5Ce test test_net pg://me:other@host"
     assert secrets.struck(text) == "REDACTED... REDACTED REDACTED test_net pg://me:REDACTED@host"
+
+
+def test_a_command_prints_no_secret(capsys):
+    secrets.remember({"token": KEY})
+    terminal.say(f"The runtime refused {KEY}.")
+    assert capsys.readouterr().out == "The runtime refused REDACTED.\n"
 
 
 def test_a_cache_entry_does_not_list_a_secret(tmp_path):

@@ -8,6 +8,7 @@ import textwrap
 from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal import changes, footnotes, layers, table
 from pytest_infer.results.run import Run
+from pytest_infer.settings.secrets import struck
 from pytest_infer.wording import printable
 
 _MIN_WIDTH = 40
@@ -21,7 +22,7 @@ def width() -> int:
 def say(text: str, lead: str = "") -> None:
     """Prints `lead`, then the text, wrapped and indented to line up after it. Paths are never split."""
     indent = " " * len(lead)
-    for paragraph in text.split("\n"):
+    for paragraph in struck(text).split("\n"):
         wrapper = textwrap.TextWrapper(width(), lead, indent, break_long_words=False, break_on_hyphens=False)
         print(wrapper.fill(printable(paragraph)) or lead.rstrip())
         lead = indent

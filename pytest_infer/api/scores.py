@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.returns import Metrics
 from pytest_infer.comparison import data, kept_builds, scores
-from pytest_infer.comparison.score_basis import Pass
+from pytest_infer.comparison.score_basis import Pass, ScorePass
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
@@ -19,13 +19,13 @@ from pytest_infer.measure import diagnosis, scoring
 from pytest_infer.measure.agreement.outputs import Agreement
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
+from pytest_infer.measure.scores.base import Scores as Scored
 from pytest_infer.models.model import Model, is_python_file
-from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, ScoredOn, Scores
+from pytest_infer.results.measurement import Measurement, ModelIdentity, PackedValues, Score, ScoredOn, Scores
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.directions import direction
 from pytest_infer.verdicts.limits import Limit
-from pytest_infer.verdicts.scores import pack
 from pytest_infer.wording import figure
 
 _NOTABLE_COSINE = 0.99
@@ -49,15 +49,16 @@ def accuracy(
             'language model accuracy("perplexity").'
         )
 
-    def score(engine: LoadedEngine) -> Pass:
-        scored, crc = scoring.score(runner, engine, samples, new_scorer, output)
+    def score(engine: LoadedEngine, indices: Sequence[int] | None = None) -> Pass:
+        indices = indices or data.scored_indices(runner)
+        scored, crc = scoring.score(runner, engine, samples, new_scorer, output, indices)
         stated = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
         for name in stated.keys() - scored.values.keys():
             raise InputError(
                 f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
             )
         prefix, marked = f"{label}_" if label else "", context.recorder.limits
-        right = {name: pack(each.tolist()) for name, each in scored.right.items()}
+        packed = _packed(scored, samples.label_offset) if context.sink.wants_fingerprints else {}
         directions = {
             name: direction(prefix, str(name), stated.get(name), marked, recorded=False)
             for name in scored.values
@@ -65,23 +66,24 @@ def accuracy(
         measured = Scores(
             operation="accuracy",
             label=label,
-            metrics={**scored.values, "samples": len(data.scored_indices(runner))},
+            metrics={**scored.values, "samples": len(indices)},
             scores={
-                name: Score(value=value, better=directions[name], right=right.get(name))
+                name: Score(value=value, better=directions[name], per_sample=packed.get(name))
                 for name, value in scored.values.items()
             },
             notes=scored.notes,
         )
-        return Pass(_with_data(context, measured), crc)
+        return Pass(_with_data(context, measured, indices), crc, scored.own)
 
-    def score_again(build: Build, saved: ModelIdentity | None) -> Pass:
+    def score_again(build: Build, saved: ModelIdentity | None, indices: Sequence[int] | None = None) -> Pass:
         with closing(runner.load_afresh(build)) as engine:
-            return score(engine)
+            return score(engine, indices)
 
     first = score(context.engine())
     context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
-    context.recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, score_again))
+    again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own)
+    context.recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     return Metrics(measured.metrics)
 
@@ -98,21 +100,24 @@ def agreement(
     runner, recorder = context.runner, context.recorder
     agreements: list[Agreement] = []
 
-    def agree(engine: LoadedEngine, reference: LoadedEngine) -> Pass:
+    def agree(engine: LoadedEngine, reference: LoadedEngine, indices: Sequence[int] | None = None) -> Pass:
+        indices = indices or data.scored_indices(runner)
         with closing(reference):
-            agreed, crc = scoring.agree(runner, engine, reference, output, postprocess)
+            agreed, crc = scoring.agree(runner, engine, reference, output, postprocess, indices)
         worst, worst_output = agreed.worst()
         notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
         if (sample := agreed.worst_sample()) and sample[0] < _NOTABLE_COSINE:
             notes.append(_worst_sample_note(*sample))
         if runner.dataset is None:
             notes.append("agreement is on one batch of random inputs; give the test dataset=")
+        by_sample = agreed.per_sample(len(indices)) if indices and context.sink.wants_fingerprints else {}
+        packed = {name: rows.packed() for name, rows in by_sample.items()}
         measured = Scores(
             operation="agreement",
             label=label,
             metrics=worst,
             scores={
-                name: Score(value=worst[name], better=better)
+                name: Score(value=worst[name], better=better, per_sample=packed.get(name))
                 for name, better in agreed.scores.items()
                 if name in worst
             },
@@ -120,9 +125,9 @@ def agreement(
             notes=notes + agreed.notes(),
         )
         agreements.append(agreed)
-        return Pass(_with_data(context, measured), crc)
+        return Pass(_with_data(context, measured, indices), crc)
 
-    def agree_again(build: Build, saved: ModelIdentity | None) -> Pass:
+    def agree_again(build: Build, saved: ModelIdentity | None, indices: Sequence[int] | None = None) -> Pass:
         reference = built
         if saved is not None and model is None:
             # The baseline's model agreed with its own fp32 form, and not with the candidate's.
@@ -133,7 +138,7 @@ def agreement(
                 raise InputError("its reference was not kept")
             reference = kept_builds.from_kept(runner, built.spec, kept, built.spec.options)
         with closing(runner.load_afresh(build)) as engine:
-            return agree(engine, runner.load_afresh(reference))
+            return agree(engine, runner.load_afresh(reference), indices)
 
     engine = context.engine()
     built, reference = load_reference(
@@ -143,7 +148,8 @@ def agreement(
     context.sink.scored(runner)
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
-    recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, agree_again))
+    again = ScorePass(agree_again, has_user_code=postprocess is not None or built.is_code)
+    recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
         if (sample := agreements[0].worst_sample()) and sample[0] < 1:
@@ -159,7 +165,7 @@ def _worst_sample_note(cosine: float, sample: str) -> str:
 def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     recorded = Scores(operation="record", scores={name: Score(value=value, better=better)})
-    measured = context.recorder.add(_with_data(context, recorded, counted=False))
+    measured = context.recorder.add(_with_data(context, recorded, None))
     context.recorder.add_judgement(scores.judge_once(context.case, measured))
 
 
@@ -214,14 +220,24 @@ def limits_on_itself(context: Context, reference: Build, measured: Measurement) 
     }
 
 
-def _with_data(context: Context, measured: Scores, *, counted: bool = True) -> Scores:
-    """Adds the fingerprint of the samples behind each score, if anything will read it."""
+def _packed(scored: Scored, label_offset: int) -> dict[str, PackedValues | None]:
+    """What a result stores of each score's samples."""
+    predictions = scored.own.per_sample(label_offset)
+    of_own = dict.fromkeys(scored.own.by_name, predictions.packed() if predictions else None)
+    return {name: rows.packed() for name, rows in scored.per_sample.items()} | of_own
+
+
+def _with_data(context: Context, measured: Scores, indices: Sequence[int] | None) -> Scores:
+    """Names the samples behind each score, if anything will read that. A recorded one has no `indices`."""
     if not context.sink.wants_fingerprints or (samples := context.runner.samples()) is None:
-        return _with_each(measured, right=None)
-    indices = data.scored_indices(context.runner)
-    return _with_each(
-        measured, on=ScoredOn(dataset=samples.fingerprint(indices), samples=len(indices) if counted else None)
-    )
+        return measured
+    if indices is None:
+        on = ScoredOn(dataset=samples.fingerprint(data.scored_indices(context.runner)))
+    else:
+        on = ScoredOn(
+            hashes=samples.hashes(indices), dataset=samples.fingerprint(indices), samples=len(indices)
+        )
+    return _with_each(measured, on=on)
 
 
 def _with_model(context: Context, measured: Scores, reference: Build | None = None) -> Scores:

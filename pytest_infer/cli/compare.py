@@ -132,9 +132,16 @@ def _checks(new: Result, match: Match, tolerances: Tolerances) -> list[Check]:
 
 
 def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) -> Check:
+    from pytest_infer.verdicts.shared_samples import SharedSamples
+
     if (theirs := scores.saved_score(old, name)) is None:
         return stored.new(name)
-    same_data = new.scores[name].on.is_same(theirs.on)
+    ours = new.scores[name]
+    same_data = ours.on.is_same(theirs.on)
+    shared = None if same_data else SharedSamples.of(ours.on, theirs.on)
+    if shared and (sides := shared.sides(ours, theirs)):
+        ids = [str(position) for position in shared.ours]
+        return scores.check(name, new, old, *sides, tolerances, sample_ids=lambda: ids, basis=shared.remark)
     return scores.check_stored(name, new, old, theirs, tolerances, same_data=same_data)
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InferError
 from pytest_infer.measure.batches import timed_indices
 from pytest_infer.models import model_files
 from pytest_infer.models.model import is_address
-from pytest_infer.results.measurement import Score, ScoredOn
+from pytest_infer.results.measurement import ScoredOn
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts import scores
 
 
 def scored_indices(runner: Runner) -> list[int]:
@@ -46,22 +46,13 @@ def _are(runner: Runner, indices: Sequence[int], saved: ScoredOn) -> bool:
     return samples is not None and samples.has_fingerprint(indices, saved.dataset, saved.fingerprint)
 
 
-def shared_samples(runner: Runner, ours: Score, theirs: Score) -> tuple[list[int], Score, Score] | None:
-    """The samples that both sides scored, and each side's share of right answers among them."""
-    if not (ours.right and theirs.right) or (old := saved_indices(runner, theirs.on)) is None:
-        return None
-    position = {index: at for at, index in enumerate(old)}
-    if not (indices := [index for index in scored_indices(runner) if index in position]):
-        return None
-    return indices, among(runner, ours, indices), scores.among(theirs, [position[index] for index in indices])
-
-
-def among(runner: Runner, score: Score, indices: Sequence[int] | None) -> Score:
-    """The candidate's score on some of its samples, or on all of them."""
-    if indices is None:
-        return score
-    position = {index: at for at, index in enumerate(scored_indices(runner))}
-    return scores.among(score, [position[index] for index in indices])
+def with_hashes(runner: Runner, saved: ScoredOn) -> ScoredOn:
+    """An entry's data with its samples' hashes. One that stored none gets them if its samples are found."""
+    if saved.hashes or (indices := saved_indices(runner, saved)) is None:
+        return saved
+    samples = runner.samples()
+    assert samples is not None
+    return replace(saved, hashes=samples.hashes(indices))
 
 
 def timed_data(runner: Runner, given: object, count: int | None = None) -> str:

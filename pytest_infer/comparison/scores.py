@@ -10,7 +10,7 @@ from functools import partial
 from pytest_infer.comparison import data
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.methods import method_change
-from pytest_infer.comparison.score_basis import Basis, BasisFinder, NoBasis, Pass, ScorePass
+from pytest_infer.comparison.score_basis import Basis, BasisFinder, NoBasis, ScorePass
 from pytest_infer.results.measurement import ModelIdentity, Rescored, Scores
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import scores
@@ -67,25 +67,20 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
         try:
             bases[name] = finder.basis(name)
         except NoBasis as lack:
-            is_new = name not in entry.metrics or entry.batch != result.batch
-            checks[name] = new(name) if is_new else unjudged(name, str(lack))
+            checks[name] = unjudged(name, str(lack)) if name in entry.metrics else new(name)
 
     def check(name: str, repeats: Sequence[float] = ()) -> Check:
         basis = bases[name]
-        ids = partial(data.sample_ids, case.runner, basis.indices)
+        ids = partial(data.sample_ids, case.runner, finder.indices(basis.shared))
         sides = (basis.ours, basis.theirs, case.tolerances)
         return scores.check(name, result, entry, *sides, repeats=repeats, sample_ids=ids, basis=basis.remark)
 
-    repeats = _repeat_while_in_doubt(case, Pass(measured, outputs_crc), score, bases, check)
+    repeats = _repeat_while_in_doubt(case, outputs_crc, score, finder, bases, check)
     checks |= {name: check(name, repeats.get(name, ())) for name in bases}
-    rescored = {
-        name: Rescored(baseline=basis.theirs.value, right=basis.theirs.right)
-        for name, basis in bases.items()
-        if basis.rescored
-    }
+    rescored = {name: basis.bar for name, basis in bases.items() if basis.bar}
     notes = []
     for name, values in repeats.items():
-        if bases[name].indices is None:
+        if bases[name].shared is None:
             rescored[name] = replace(rescored.get(name, Rescored()), mean=statistics.fmean(values))
         notes.append(
             f"the model's answers vary: {name} was {figure(min(values))} to {figure(max(values))} in "
@@ -96,8 +91,9 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
 
 def _repeat_while_in_doubt(
     case: ComparedCase,
-    first: Pass,
+    outputs_crc: int,
     score: ScorePass,
+    finder: BasisFinder,
     bases: Mapping[str, Basis],
     check: Callable[[str, Sequence[float]], Check],
 ) -> dict[str, list[float]]:
@@ -115,11 +111,9 @@ def _repeat_while_in_doubt(
 
     while any(map(in_doubt, changed)):
         case.runner.unload()
-        again = score(case.runner.own_build, None)
+        again = score.run(case.runner.own_build, None, None)
         for name in changed:
-            values[name].append(
-                data.among(case.runner, again.measured.gated[name], bases[name].indices).value
-            )
-        if again.outputs_crc == first.outputs_crc and all(len(set(each)) == 1 for each in values.values()):
+            values[name].append(finder.value_in(again, name, bases[name]))
+        if again.outputs_crc == outputs_crc and all(len(set(each)) == 1 for each in values.values()):
             break
     return {name: each for name, each in values.items() if len(set(each)) > 1}

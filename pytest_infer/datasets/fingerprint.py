@@ -25,6 +25,8 @@ class SampleDigest(NamedTuple):
     content: bytes
     files: Sequence[str] = ()
     """The files whose content belongs to the sample. They may be large, so they are hashed only on demand."""
+    unordered: bytes = b""
+    """The hash without the order of keys, where `content` has that. Only some code depends on the order."""
 
 
 class _Paths:
@@ -60,7 +62,8 @@ def sample_digest(sample: object, orders: Sequence[Sequence[str]], named: NamedF
     paths = _Paths(named)
     content = _digest(sample, paths)
     if orders := [keys for keys in orders if len(keys) > 1]:
-        content = hashlib.sha256(content + ascii(orders).encode()).digest()
+        ordered = hashlib.sha256(content + ascii(orders).encode()).digest()
+        return SampleDigest(ordered, tuple(paths.files), content)
     return SampleDigest(content, tuple(paths.files))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import heapq
@@ -25,6 +26,7 @@ from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.datasets.sources.images import ImageSource
 from pytest_infer.errors import InputError
+from pytest_infer.results.measurement import HASH_BYTES
 from pytest_infer.storage import frames
 from pytest_infer.storage.text import composed
 
@@ -55,12 +57,14 @@ class Samples:
         self.name: str = source.name
         self.labelled: bool = source.labelled
         self._preprocess, self._collate = dataset._preprocess, dataset._collate
-        self._label_offset = dataset._label_offset
+        self.label_offset = dataset._label_offset
+        self.has_user_code = self._preprocess is not None or self._collate is not None
         self._cache = cache if self._preprocess is not None or source.slow else None
         self._unencodable: dict[int, _Parts] = {}
         self._named = NamedFiles(source.folder)
         self._digests: dict[int, SampleDigest] = {}
         self._fingerprints: dict[bytes, str] = {}
+        self._hashes: dict[bytes, str] = {}
         self._release = weakref.finalize(self, _release, source, cache)
 
     def __len__(self) -> int:
@@ -100,7 +104,7 @@ class Samples:
             chosen = [int(index) for index in indices[start : start + size]]
             texts = self._texts(chosen, size) if as_text and self._preprocess is None else None
             inputs, labels, metas = texts or self._slice(chosen, size) or self._gather(chosen, size)
-            if self._label_offset and self.labelled:
+            if self.label_offset and self.labelled:
                 labels = [self._shift(label, index) for label, index in zip(labels, chosen, strict=True)]
             if mixed := self._source.labels_in_both_forms:
                 labels = [composed(x) if isinstance(x, str) and composed(x) in mixed else x for x in labels]
@@ -121,6 +125,24 @@ class Samples:
             self._fingerprints[key] = self._hashed(self._digests_of(list(map(int, indices))))
         return self._fingerprints[key]
 
+    def hashes(self, indices: Sequence[int]) -> str:
+        """A short hash of each raw sample with its label, as `ScoredOn.hashes` has them.
+
+        Unlike the fingerprint, it leaves out `label_offset` and the order of keys.
+        """
+        key, source = digest(np.asarray(indices, np.int64)), self._source
+        if key not in self._hashes:
+            if isinstance(source, ArraySource):
+                digests = list(source.row_digests(indices, self._digest_of_cell))
+            else:
+                found = list(self._sample_digests(indices))
+                digests = [self._with_files(each.unordered or each.content, each.files) for each in found]
+                digests = [hashlib.sha256(each).digest() for each in digests]
+                # This spares the fingerprint from reading every sample again.
+                self._fingerprints[key] = self._hashed(self._with_files(e.content, e.files) for e in found)
+            self._hashes[key] = base64.b64encode(b"".join(each[:HASH_BYTES] for each in digests)).decode()
+        return self._hashes[key]
+
     def has_fingerprint(self, indices: Sequence[int], stored: str | None, oldest_version: int) -> bool:
         """True if these samples have a stored fingerprint, which is of that version or a later one."""
         if stored is None or stored == self.fingerprint(indices):
@@ -136,7 +158,7 @@ class Samples:
         )
 
     def _hashed(self, digests: Iterable[bytes]) -> str:
-        hasher = hashlib.sha256(digest(self._label_offset))
+        hasher = hashlib.sha256(digest(self.label_offset))
         for each in digests:
             hasher.update(each)
         return hasher.hexdigest()[:_FINGERPRINT_DIGITS]
@@ -148,9 +170,20 @@ class Samples:
         ):
             yield source.digest(indices)
             return
+        yield from (self._with_files(each.content, each.files) for each in self._sample_digests(indices))
+
+    def _sample_digests(self, indices: Sequence[int]) -> Iterator[SampleDigest]:
         for index in indices:
-            sample = self._known_digest(index) or self._digest(index, source.read(index))
-            yield b"".join([sample.content, *map(self._named.digest, sample.files)])
+            yield self._known_digest(index) or self._digest(index, self._source.read(index))
+
+    def _digest_of_cell(self, cell: object) -> bytes:
+        if type(cell) in (int, float):
+            return b"%r;" % cell
+        found = sample_digest(cell, (), self._named)
+        return self._with_files(found.content, found.files)
+
+    def _with_files(self, content: bytes, files: Sequence[str]) -> bytes:
+        return b"".join([content, *map(self._named.digest, files)])
 
     def _known_digest(self, index: int) -> SampleDigest | None:
         """The digest that this process or another took before it preprocessed the sample."""
@@ -161,8 +194,8 @@ class Samples:
             content = self._cache.digest(index)
             return SampleDigest(content) if content else None
         if (record := self._cache.get(index)) is not None:
-            content, *files = record["digest"]
-            self._digests[index] = SampleDigest(bytes.fromhex(content), files)
+            content, unordered, *files = record["digest"]
+            self._digests[index] = SampleDigest(bytes.fromhex(content), files, bytes.fromhex(unordered))
         return self._digests.get(index)
 
     def _texts(self, indices: list[int], size: int) -> tuple[Inputs, list[Any], list[Any]] | None:
@@ -226,7 +259,7 @@ class Samples:
         # The digest comes first, because preprocess may change the sample in place.
         hashes = SampleDigest(b"") if isinstance(self._source, ArraySource) else self._digest(index, raw)
         sample = self._prepare(index, raw)
-        record: _Parts = {"digest": [hashes.content.hex(), *hashes.files]}
+        record: _Parts = {"digest": [hashes.content.hex(), hashes.unordered.hex(), *hashes.files]}
         unencodable = {}
         for part, value in sample.items():
             try:
@@ -267,9 +300,9 @@ class Samples:
 
     def _shift(self, label: Any, index: int) -> Any:
         if isinstance(label, numbers.Real):
-            return (label.item() if isinstance(label, np.generic) else label) + self._label_offset
+            return (label.item() if isinstance(label, np.generic) else label) + self.label_offset
         if isinstance(label, np.ndarray) and label.dtype.kind in "iu":
-            return label.astype(np.int64) + self._label_offset
+            return label.astype(np.int64) + self.label_offset
         raise InputError(
             f"label_offset= needs numbers, but sample {self._source.id(index)} of {self.name} has the "
             f"label {label!r}. Number the labels, or leave label_offset= out."

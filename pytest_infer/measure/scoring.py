@@ -31,14 +31,15 @@ def score(
     samples: Samples,
     new_scorer: Callable[[], Scorer],
     output: str | None,
+    indices: Sequence[int],
 ) -> tuple[Scores, int]:
-    """Also returns a checksum of the outputs."""
+    """Scores the samples at `indices`. Also returns a checksum of the outputs."""
     dataset_pass.require_rows_by_sample(engine, samples, output)
 
     def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
         crc = 0
         with closing(new_scorer()) as scorer:
-            for batch, inputs, outputs in _outputs(runner, engine, samples):
+            for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
                 crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
                 tokens = _tokens(engine, inputs, outputs) if scorer.reads_tokens else None
                 # A decoder also returns its cache, and one that tokenises returns its tokens.
@@ -64,6 +65,7 @@ def agree(
     reference: LoadedEngine,
     output: str | None,
     postprocess: Postprocess | None,
+    indices: Sequence[int],
 ) -> tuple[Agreement, int]:
     """Also returns a checksum of both sides' outputs."""
     crc = 0
@@ -111,7 +113,7 @@ def agree(
         return agreement, crc
     if postprocess:
         dataset_pass.require_rows_by_sample(engine, samples, output)
-    for batch, inputs, outputs in _outputs(runner, engine, samples):
+    for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
         add(batch, inputs, outputs)
     return agreement, crc
 
@@ -166,9 +168,9 @@ def _checksum(outputs: Arrays, crc: int) -> int:
 
 
 def _outputs(
-    runner: Runner, engine: LoadedEngine, samples: Samples
+    runner: Runner, engine: LoadedEngine, samples: Samples, indices: Sequence[int]
 ) -> Iterator[tuple[Batch, Arrays, Arrays]]:
-    done, indices = 0, samples.subset(runner.settings.samples)
+    done = 0
     for batch, inputs, outputs in dataset_pass.run_batches(
         engine, samples.batches(indices, engine.batch, as_text=engine.info.takes_text)
     ):

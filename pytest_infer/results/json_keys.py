@@ -6,16 +6,19 @@ A program reads a value by its full name, as in `metrics["cold_qps"]` or `better
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from pytest_infer.results.by_label import Measurements
 from pytest_infer.results.measurement import (
     FINGERPRINT,
+    RIGHT,
     Measurement,
     ModelIdentity,
+    PackedValues,
     Rescored,
     Score,
     ScoredOn,
@@ -71,10 +74,15 @@ def _write_scores(measured: Scores, keys: dict[str, dict[str, Any]]) -> None:
                 "dataset": score.on.dataset,
                 "dataset_v1": score.on.alias,
                 "samples": score.on.samples,
-                "right": score.right,
+                "hashes": score.on.hashes,
+                **_packed_keys(score.per_sample),
             },
             "scored_by": vars(score.by),
-            "rescored": vars(score.rescored),
+            "rescored": {
+                **vars(score.rescored),
+                "per_sample": None,
+                **_packed_keys(score.rescored.per_sample),
+            },
         }
         for key, values in behind.items():
             if present := _present(values):
@@ -126,16 +134,34 @@ def _score(name: str, row: Row, fingerprint: int) -> Score:
     return Score(
         value=row["metrics"][name],
         better=row["better"][name],
-        right=on.get("right"),
+        per_sample=_packed(on),
         on=ScoredOn(
             dataset=dataset,
             alias=on.get("dataset_v1"),
             samples=on.get("samples"),
+            # Every case of a dataset has the same long text.
+            hashes=sys.intern(on["hashes"]) if on.get("hashes") else None,
             fingerprint=fingerprint if dataset else FINGERPRINT,
         ),
         by=ModelIdentity(**known_fields(ModelIdentity, by)),
-        rescored=Rescored(**known_fields(Rescored, rescored)),
+        rescored=replace(Rescored(**known_fields(Rescored, rescored)), per_sample=_packed(rescored)),
     )
+
+
+def _packed_keys(packed: PackedValues | None) -> dict[str, str]:
+    if packed is None:
+        return {}
+    return (
+        {RIGHT: packed.text}
+        if packed.formula == RIGHT
+        else {"formula": packed.formula, "values": packed.text}
+    )
+
+
+def _packed(keys: Row) -> PackedValues | None:
+    if keys.get(RIGHT):
+        return PackedValues(RIGHT, keys[RIGHT])
+    return PackedValues(keys.get("formula", ""), keys["values"]) if keys.get("values") else None
 
 
 def _present(values: Row) -> dict[str, Any]:

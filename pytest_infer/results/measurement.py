@@ -27,6 +27,10 @@ METHODS = {
 """The present version of each operation's method. Raise one when an unchanged model would read otherwise."""
 FINGERPRINT = 2
 """The present version of the hash of a dataset's samples."""
+HASH_BYTES = 5
+"""The length of one sample's own hash. Two sets of 50,000 samples have a false match once in 400 times."""
+RIGHT = "right"
+"""The formula of a share of right answers, whose values are a bit for each sample."""
 
 IN_BURSTS = (
     "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
@@ -78,6 +82,8 @@ class ScoredOn:
     """The same data's fingerprint of an earlier version, where a stored file has both."""
     samples: int | None = None
     """How many samples the score is over. A recorded metric has no count."""
+    hashes: str | None = field(default=None, repr=False)
+    """Each sample's own hash, in the order that they were scored, in base64."""
 
     def is_same(self, other: ScoredOn) -> bool:
         shared = self.dataset in (other.dataset, other.alias or other.dataset) or other.dataset == (
@@ -103,6 +109,14 @@ class ModelIdentity:
         object.__setattr__(self, "options", secrets.masked(self.options))
 
 
+@dataclass(frozen=True)
+class PackedValues:
+    """What a score keeps of each sample, as a file has it. `SampleValues` packs and unpacks it."""
+
+    formula: str
+    text: str = field(repr=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rescored:
     """What scoring again gave, which a baseline stores in place of the first pass."""
@@ -110,9 +124,11 @@ class Rescored:
     mean: float | None = None
     """Over all of the candidate's passes, if its answers vary."""
     baseline: float | None = None
-    """The value of the baseline's model on the candidate's data."""
-    right: str | None = None
-    """Which of those samples the baseline's model got right."""
+    """The baseline's value on the candidate's data: its model's, or that of its stored answers."""
+    per_sample: PackedValues | None = None
+    """The values behind `baseline`."""
+    stays: bool | None = None
+    """True if the stored score is to stay on its own samples, because moving it would lower the bar."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,11 +141,15 @@ class Score:
     value: float
     better: str = "higher"
     """"higher", "lower", or "neither" for one that no baseline compares."""
-    right: str | None = None
-    """Which samples were right, a bit each."""
+    per_sample: PackedValues | None = None
     on: ScoredOn = ScoredOn()
     by: ModelIdentity = field(default_factory=ModelIdentity)
     rescored: Rescored = Rescored()
+
+    @property
+    def right(self) -> PackedValues | None:
+        """Which samples were right, if it is a share of right answers."""
+        return self.per_sample if self.per_sample and self.per_sample.formula == RIGHT else None
 
 
 @dataclass(frozen=True, kw_only=True)

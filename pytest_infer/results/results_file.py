@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 from pytest_infer.errors import InputError
-from pytest_infer.results import journal, migrate
+from pytest_infer.results import journal, migrate, sample_texts
 from pytest_infer.results.run import Origin, Run
 from pytest_infer.results.schema import SCHEMA, SHA256, Result
 from pytest_infer.storage import json_text
@@ -32,20 +32,22 @@ _OPTIONAL_TYPES = {
 
 def render(run: Run, *, sort_keys: bool = False) -> str:
     """The file's text. A result lists its machine only if that differs from the run's."""
+    results, missing = _rows(run.results, run), _rows(run.missing, run)
     document = {
         "schema": SCHEMA,
         "machine": dict(run.machine),
         **run.origin.to_json(),
-        "results": _rows(run.results, run),
+        "results": results,
     }
     optional = {
-        "missing": _rows(run.missing, run),
+        "missing": missing,
         "skipped": [
             {"id": each.id, "outcome": each.outcome, "message": each.message} for each in run.skipped
         ],
         "unused_limits": list(run.unused_limits),
         "used_limits": list(run.used_limits),
         "incomplete": run.incomplete,
+        sample_texts.KEY: sample_texts.moved_out([*results, *missing]),
     }
     document |= {key: value for key, value in optional.items() if value}
     return json.dumps(document, indent=2, allow_nan=False, sort_keys=sort_keys) + "\n"
@@ -88,7 +90,7 @@ def _recovered(path: Path) -> Run:
     entry: Any = defstruct("Entry", [("result", dict[str, Any]), ("limits", dict[str, bool])])
     if problem := _mismatch(lines[:1], tuple[dict[str, Any]]) or _mismatch(lines[1:], list[entry]):
         raise InputError(f"{path} is damaged, or is not a journal ({problem}). Run the tests again.")
-    return _run(journal.as_document(lines[0], lines[1:]), path)
+    return _run(journal.as_document(lines[0], lines[1:]), path, is_journal=True)
 
 
 def parse(content: bytes | str, path: Path) -> Run:
@@ -105,7 +107,7 @@ def _decoded(content: bytes | str, path: Path) -> Any:
         raise InputError(f"{path} is damaged: it is not JSON ({error}). {_FIX}") from None
 
 
-def _run(document: Any, path: Path) -> Run:
+def _run(document: Any, path: Path, *, is_journal: bool = False) -> Run:
     schema = document.get("schema") if isinstance(document, dict) else None
     if type(schema) is not int or schema < 1:
         raise InputError(f"{path} is not a results file: it has no schema number. Check the path. {_FIX}")
@@ -116,8 +118,12 @@ def _run(document: Any, path: Path) -> Run:
     machine, rows = document.get("machine", {}), document.get("results")
     if problem := _mismatch(machine, dict[str, str]) or _mismatch(rows, list[dict[str, Any]]):
         raise InputError(f"{path} is damaged: its machine or its results are malformed ({problem}). {_FIX}")
+    # Each line of a journal holds its own texts.
+    texts = None if is_journal else document.get(sample_texts.KEY, {})
+    if not is_journal and (problem := _mismatch(texts, dict[str, str])):
+        raise InputError(f"{path} is damaged: it has a wrong {sample_texts.KEY!r} ({problem}). {_FIX}")
     results = [
-        _result({"machine": machine, **row}, schema, f"{path} is damaged: result {number}")
+        _result({"machine": machine, **row}, schema, texts, f"{path} is damaged: result {number}")
         for number, row in enumerate(rows, 1)
     ]
     for key, expected in _OPTIONAL_TYPES.items():
@@ -125,7 +131,7 @@ def _run(document: Any, path: Path) -> Run:
             raise InputError(f"{path} is damaged: it has a wrong {key!r} ({problem}). {_FIX}")
     missing, skipped = (
         [
-            _result({"machine": machine, **row}, schema, f"{path} is damaged: {key} entry {number}")
+            _result({"machine": machine, **row}, schema, texts, f"{path} is damaged: {key} entry {number}")
             for number, row in enumerate(document.get(key, ()), 1)
         ]
         for key in ("missing", "skipped")
@@ -142,11 +148,13 @@ def _run(document: Any, path: Path) -> Run:
     )
 
 
-def _result(row: dict[str, Any], schema: int, subject: str) -> Result:
+def _result(row: dict[str, Any], schema: int, texts: dict[str, str] | None, subject: str) -> Result:
     for name, value in {"id": None, **row}.items():
         # Unknown fields pass, because a later release may add some under the same schema number.
         if problem := _mismatch(value, _field_types().get(name, Any)):
             raise InputError(f"{subject} has a wrong {name!r} ({problem}). {_FIX}")
+    if texts is not None:
+        sample_texts.put_back(row, texts)
     # The result is built from the row, because msgspec's converted copy has floats in place of ints.
     has_values = row.get("better", {}).keys() <= row.get("metrics", {}).keys()
     if not has_values or not _has_usable_timings(result := Result.from_json(migrate.upgraded(row, schema))):
@@ -175,8 +183,9 @@ def _field_types() -> dict[str, Any]:
 
     count: Any = Annotated[int, Meta(gt=0)]
     positive: Any = Annotated[float, Meta(gt=0)]
+    packed = [(key, str, "") for key in ("right", "formula", "values", "hashes")]
     scored_on: Any = defstruct(
-        "ScoredOn", [("dataset", str, ""), ("dataset_v1", str, ""), ("samples", count, 1), ("right", str, "")]
+        "ScoredOn", [("dataset", str, ""), ("dataset_v1", str, ""), ("samples", count, 1), *packed]
     )
     difference: Any = defstruct("Difference", [("metrics", dict[str, float]), ("counts", dict[str, count])])
     digest: Any = Annotated[str, Meta(pattern=rf"\A{SHA256.pattern}\Z")] | None
@@ -185,7 +194,7 @@ def _field_types() -> dict[str, Any]:
         "ScoredBy", [*digests, ("options", dict[str, Any], {}), ("keep_float", list[str], [])]
     )
     rescored: Any = defstruct(
-        "Rescored", [("mean", float, 0.0), ("baseline", float, 0.0), ("right", str, "")]
+        "Rescored", [("mean", float, 0.0), ("baseline", float, 0.0), ("stays", bool, False), *packed]
     )
     size: Any = Annotated[int, Meta(ge=0)]
     listed: Any = defstruct(

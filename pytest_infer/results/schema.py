@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_infer.results import json_keys
+from pytest_infer.results import json_keys, sample_texts
 from pytest_infer.results.by_label import Measurements
 from pytest_infer.results.json_keys import known_fields
 from pytest_infer.results.layers import Layer
@@ -227,6 +227,11 @@ class Result:
         return deepcopy(
             {k: value for k, value in data.items() if k in _ALWAYS or value not in (None, {}, [])}
         )
+
+    def to_brief_json(self) -> dict[str, Any]:
+        """As `to_json`, without the hashes and values of single samples, which only a comparison needs."""
+        sample_texts.leave_out(row := self.to_json())
+        return row
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Result:

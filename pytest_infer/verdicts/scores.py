@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import statistics
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_infer.errors import InputError
-from pytest_infer.results.measurement import Score, ScoredOn, Scores
+from pytest_infer.results.measurement import PackedValues, Score, Scores
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences
@@ -29,35 +26,6 @@ _MAX_DB, _TINY = 200, 1e-300
 _NAMED_SAMPLES = 10
 _MAX_SAMPLES = 10**7
 _ROUNDING = 1e-9
-
-
-def pack(right: Sequence[bool]) -> str:
-    """Which samples were right, as short text: a bit each, first sample first, deflated, in base64."""
-    bits = "".join("1" if each else "0" for each in right)
-    size = math.ceil(len(bits) / 8)
-    return base64.b64encode(
-        zlib.compress(int(bits.ljust(size * 8, "0"), 2).to_bytes(size, "big"), 9)
-    ).decode()
-
-
-def unpack(text: str, count: int) -> list[bool]:
-    size = math.ceil(count / 8)
-    try:
-        data = zlib.decompressobj().decompress(base64.b64decode(text, validate=True), size + 1)
-    except (ValueError, zlib.error):
-        data = b""
-    if len(data) != size:
-        raise InputError("The baseline's record of right samples is damaged. Restore the file, or save anew.")
-    return [bit == "1" for bit in f"{int.from_bytes(data, 'big'):0{size * 8}b}"[:count]]
-
-
-def among(score: Score, positions: Sequence[int]) -> Score:
-    """The share that was right of the samples at these positions."""
-    assert score.right
-    assert score.on.samples
-    every = unpack(score.right, score.on.samples)
-    right = [every[position] for position in positions]
-    return replace(score, value=sum(right) / len(right), right=pack(right), on=ScoredOn(samples=len(right)))
 
 
 def check_stored(
@@ -81,7 +49,7 @@ def saved_score(entry: Result, metric: str) -> Score | None:
         return entry.scores.get(metric)
     # A metric that had no direction then was still taken on the data and the model of the scores beside it.
     beside = next(iter(holder.scores.values()), None) if isinstance(holder, Scores) else None
-    return replace(beside or Score(value=0), value=entry.metrics[metric], right=None)
+    return replace(beside or Score(value=0), value=entry.metrics[metric], per_sample=None)
 
 
 def other_data(ours: Score, theirs: Score) -> str:
@@ -241,8 +209,11 @@ def _rounded_up(loss: float) -> float:
     return math.ceil(loss / step - _ROUNDING) * step
 
 
-def _flips(candidate: str, saved: str, ids: Sequence[str]) -> str:
-    states = list(zip(ids, unpack(saved, len(ids)), unpack(candidate, len(ids)), strict=True))
+def _flips(candidate: PackedValues, saved: PackedValues, ids: Sequence[str]) -> str:
+    from pytest_infer.measure.scores.per_sample import SampleValues
+
+    sides = (SampleValues.unpacked(each, len(ids)).table[:, 0].astype(bool) for each in (saved, candidate))
+    states = list(zip(ids, *sides, strict=True))
     lost = [name for name, before, now in states if before and not now]
     gained = sum(now and not before for _, before, now in states)
     return (

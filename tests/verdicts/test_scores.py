@@ -3,8 +3,6 @@
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from result_rows import result_of
 
 from pytest_infer import InputError
@@ -29,12 +27,6 @@ def check(metric, before, value, better="higher", samples=None, own=None, **tole
 
 def stored_check(metric, candidate, saved, tolerances):
     return scores.check_stored(metric, candidate, saved, saved.scores[metric], tolerances, same_data=True)
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.booleans(), min_size=1))
-def test_the_record_of_right_samples_round_trips(right):
-    assert scores.unpack(scores.pack(right), len(right)) == right
 
 
 @pytest.mark.parametrize(

@@ -127,15 +127,19 @@ def _advance_score(
     old, rescored = saved.scores.get(name), result.scores[name].rescored
     if old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name):
         gain = (score.value - old.value) * (-1 if score.better == "lower" else 1)
-        if not (verdict in ("new", "improved") and gain > 0):
+        gains_values = gain >= 0 and score.per_sample and not old.per_sample
+        if not (gains_values or (verdict in ("new", "improved") and gain > 0)):
             # The value stays. An entry that has no model to score again gains the candidate's.
-            score = replace(score, value=old.value, right=old.right, by=old.by if old.by.model else score.by)
+            by = old.by if old.by.model else score.by
+            score = replace(score, value=old.value, per_sample=old.per_sample, by=by)
     elif old and (judged is None or judged.scores.get(name) != old):
         # Another run has changed this score since, and the candidate's cannot be compared with that.
         return
+    elif old and rescored.stays and verdict != "improved":
+        score = old
     elif rescored.baseline is not None and verdict != "improved":
         by = old.by if old and old.by.model else score.by
-        score = replace(score, value=rescored.baseline, right=rescored.right, by=by)
+        score = replace(score, value=rescored.baseline, per_sample=rescored.per_sample, by=by)
     figures = {each: value for each, value in measured.metrics.items() if each not in measured.scores}
     entry.add(replace(measured, metrics=figures, scores={metric: score}))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -97,6 +97,23 @@ class ArraySource(Source):
                     block = block.astype("<i8")
                 hasher.update(b"".join(map(digest, block)) if block.dtype.hasobject else block.tobytes())
         return hasher.digest()
+
+    def row_digests(self, indices: Sequence[int], of_object: Callable[[Any], bytes]) -> Iterator[bytes]:
+        """Hashes each of these samples by itself. `of_object` hashes a cell that is not made of numbers."""
+        columns = [self._inputs[key] for key in sorted(self._inputs)]
+        columns += [] if self._labels is None else [self._labels]
+        row_bytes = sum(column.take(indices[:1]).nbytes for column in columns)
+        step = max(1, _HASH_BLOCK_BYTES // max(1, row_bytes))
+        for start in range(0, len(indices), step):
+            cells = []
+            for column in columns:
+                block = column.take(indices[start : start + step])
+                # A label is the same in a list as in an array of any width, and so is a text.
+                if block.dtype.kind in "OSU" or (column is self._labels and block.ndim == 1):
+                    cells.append(list(map(of_object, block.tolist())))
+                else:
+                    cells.append([row.tobytes() for row in block])
+            yield from (hashlib.sha256(b"".join(row)).digest() for row in zip(*cells, strict=True))
 
     def non_numbers(self, indices: Sequence[int]) -> Iterator[Any]:
         """The texts and objects among these samples and their labels. Only they can name a file."""

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.classification import ratio
 from pytest_infer.measure.scores.detections import Detections, inversion_notes
+from pytest_infer.measure.scores.per_sample import SampleValues
 
 _MIN_IOU = 0.5
 _NAMED_SAMPLES = 3
@@ -19,34 +19,38 @@ _NAMED_SAMPLES = 3
 
 class BoxAgreement:
     def __init__(self) -> None:
-        self._found = self._expected = self._matches = self._inverted = 0
-        self._iou_sum = self._max_score_diff = 0.0
+        self._inverted, self._max_score_diff = 0, 0.0
+        self._counts: list[tuple[int, int, int, float]] = []
+        """For each sample: the boxes that were found, expected and matched, and the matches' total IoU."""
         self._unmatched: list[tuple[str, int, int]] = []
         """A sample's id, and how many of its boxes are missing and extra."""
 
     def add(self, ours: Detections, theirs: Detections, sample_id: str) -> None:
         matches = list(_matches(ours, theirs))
-        for iou, score_diff in matches:
-            self._iou_sum += iou
-            self._max_score_diff = max(self._max_score_diff, score_diff)
-        self._found += len(ours)
-        self._expected += len(theirs)
-        self._matches += len(matches)
+        self._max_score_diff = max([self._max_score_diff, *(score_diff for _, score_diff in matches)])
+        self._counts.append((len(ours), len(theirs), len(matches), sum(iou for iou, _ in matches)))
         self._inverted += ours.inverted + theirs.inverted
         if len(matches) < max(len(ours), len(theirs)):
             self._unmatched.append((sample_id, len(theirs) - len(matches), len(ours) - len(matches)))
 
+    def per_sample(self) -> dict[str, SampleValues]:
+        found, expected, matches, ious = np.array(self._counts).T
+        quotients = {
+            "box_f1": (2 * matches, found + expected),
+            "box_precision": (matches, found),
+            "box_recall": (matches, expected),
+            "box_iou": (ious, matches),
+        }
+        return {name: SampleValues.of(name, *columns) for name, columns in quotients.items()}
+
     def metrics(self) -> dict[str, float]:
-        if not (self._found or self._expected):
+        if not any(map(any, self._counts)):
             raise InputError(
                 "Neither the model nor the reference found a box, so there is nothing to compare. "
                 "Give a dataset= with objects in it, or lower the threshold in postprocess."
             )
-        counts = (self._matches, self._found, self._expected)
-        metrics = {f"box_{name}": ratio(name, *counts) for name in ("f1", "precision", "recall")}
-        if not self._matches:
-            return metrics | {"box_iou": 0.0}
-        return metrics | {"box_iou": self._iou_sum / self._matches, "max_score_diff": self._max_score_diff}
+        metrics = {name: rows.value() or 0.0 for name, rows in self.per_sample().items()}
+        return metrics | ({"max_score_diff": self._max_score_diff} if metrics["box_iou"] else {})
 
     def notes(self) -> list[str]:
         worst = heapq.nlargest(_NAMED_SAMPLES, self._unmatched, key=lambda each: each[1] + each[2])

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.measure.agreement.similarity import MAX_SQNR_DB, sqnr_db
+from pytest_infer.measure.similarity import MAX_SQNR_DB, sqnr_db
 
 if TYPE_CHECKING:
     from pytest_infer.models.onnx.taps import Tap

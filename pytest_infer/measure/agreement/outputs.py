@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +18,23 @@ from pytest_infer.measure import logits
 from pytest_infer.measure.agreement.boxes import BoxAgreement
 from pytest_infer.measure.agreement.class_axis import Shape, class_axis
 from pytest_infer.measure.agreement.distributions import Distributions
-from pytest_infer.measure.agreement.similarity import similarity, sqnr_db
 from pytest_infer.measure.agreement.small_values import SmallValues
 from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess
 from pytest_infer.measure.scores.detections import FORMS, Detections, are_detections, read_detections
+from pytest_infer.measure.scores.formulas import FORMULAS
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
+from pytest_infer.measure.similarity import similarity, sqnr_db
 from pytest_infer.results.metrics import direction_of
 from pytest_infer.wording import figure
 
 # Keeps an error of exactly 1000 in its own decade, however the logarithm rounds.
 _LOG_ROUNDING = 1e-12
+_SUM_ROUNDING = 1e-9
 _NUMBERS = "fiub"
+# With more outputs, such as a decoder's cache, the values of single samples would make a baseline large.
+_MAX_OUTPUTS_BY_SAMPLE = 8
 
 # A baseline compares these. A cosine is blind to a change of scale, which `sqnr_db` sees.
 _SCORES = dict.fromkeys(
@@ -68,6 +74,8 @@ class _Totals:
     distributions: Distributions = field(default_factory=Distributions)
     of_tokens: bool = False
     """True for a language model's logits, in which padding does not count."""
+    by_sample: defaultdict[str, array[float]] = field(default_factory=lambda: defaultdict(lambda: array("d")))
+    """For each metric, one sample's row after another, as the metric's formula takes them."""
 
     def add_text(self, actual: NDArray[Any], reference: NDArray[Any], sample: str) -> None:
         """Takes the logits of one text's own tokens, a part at a time, since they can take gigabytes."""
@@ -76,6 +84,7 @@ class _Totals:
         for block in logits.blocks(actual):
             self._add_numbers(actual[block], reference[block], ())
         self._note_worst([similarity(*self.sums - before)["cosine"]], [sample])
+        self._keep_energies((self.sums - before)[1:])
 
     def add(
         self,
@@ -90,6 +99,7 @@ class _Totals:
             same = np.asarray(actual == reference)
             self.labels += same.size
             self.same_labels += int(same.sum())
+            self._keep_share("equal_share", same, ids)
         if actual.dtype.kind in _NUMBERS:
             self._add_numbers(actual, reference, ids)
             axis = class_axis(actual.shape, inputs)
@@ -100,6 +110,16 @@ class _Totals:
             self._note_worst(same.reshape(len(ids), -1).mean(axis=1), ids)
         self.rows += same.size
         self.same_rows += int(same.sum())
+        self._keep_share("top1_agreement", same, ids)
+
+    def _keep_share(self, metric: str, same: NDArray[Any], ids: Sequence[str]) -> None:
+        if ids and same.size and not same.size % len(ids):
+            for count in np.reshape(same, (len(ids), -1)).sum(axis=1).tolist():
+                self.by_sample[metric].extend((count, same.size // len(ids)))
+
+    def _keep_energies(self, energies: NDArray[Any]) -> None:
+        for metric in ("cosine", "sqnr_db"):
+            self.by_sample[metric].extend(energies.ravel().tolist())
 
     def _add_distributions(
         self, actual: NDArray[Any], reference: NDArray[Any], tokens: Tokens | None
@@ -124,6 +144,7 @@ class _Totals:
         self.small.add(terms, theirs)
         if ids:
             self._note_worst([similarity(*each)["cosine"] for each in by_sample.T], ids)
+            self._keep_energies(by_sample[1:].T)
         self.error_sum += float(error.sum())
         self.error_max = max(self.error_max, float(error.max()))
         self.values += error.size
@@ -257,6 +278,20 @@ class Agreement:
                 self.add(ours, theirs, inputs, dict.fromkeys(ours, (meta["id"],)))
         except InputError as error:
             raise InputError(f"agreement() cannot compare sample {meta['id']}. {error}") from None
+
+    def per_sample(self, count: int) -> dict[str, SampleValues]:
+        """The scores that follow from the values of these `count` samples, as lost small values do not."""
+        found = self._boxes.per_sample() if self._boxes else {}
+        for name in _SCORES if len(self._totals) <= _MAX_OUTPUTS_BY_SAMPLE else ():
+            outputs = [each.by_sample[name] for each in self._totals.values() if name in each.by_sample]
+            if outputs and all(len(each) == count * FORMULAS[name].columns for each in outputs):
+                found[name] = SampleValues.of(name, *(np.reshape(each, (count, -1)) for each in outputs))
+        worst = self.worst()[0]
+        return {
+            name: rows
+            for name, rows in found.items()
+            if math.isclose(rows.value() or 0, worst.get(name, math.nan), abs_tol=_SUM_ROUNDING)
+        }
 
     def differences(self) -> dict[str, dict[str, Any]]:
         return {

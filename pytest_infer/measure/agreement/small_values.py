@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_infer.measure.agreement.similarity import similarity
+from pytest_infer.measure.similarity import similarity
 from pytest_infer.wording import figure, listed
 
 # Values this many times smaller than the largest carry a thousandth of its weight in a cosine.

@@ -18,16 +18,19 @@ from pytest_infer.measure.scores.class_labels import VERY_LOW_SCORE, ClassAudit,
 from pytest_infer.measure.scores.classification import ClassCounts, RocArea
 from pytest_infer.measure.scores.coco import CocoBoxes
 from pytest_infer.measure.scores.mae_rmse import Residuals
+from pytest_infer.measure.scores.own_metrics import OwnMetric, OwnMetrics
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.perplexity import TOKENS, Perplexity
 from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
 from pytest_infer.measure.scores.retrieval import Retrieval
 from pytest_infer.measure.scores.segmentation import MeanIou
 from pytest_infer.measure.scores.squad import Answers
 from pytest_infer.measure.scores.transcripts import ErrorRates
+from pytest_infer.results.measurement import RIGHT
 from pytest_infer.results.metrics import direction_of, with_at_sign
 from pytest_infer.storage.text import composed
 
-Metric = str | Callable[[list[Any], list[Any]], Any]
+Metric = str | OwnMetric
 Postprocess = Callable[[Arrays, dict[str, Any]], Any]
 
 _TOP_K = re.compile(r"top([1-9][0-9]*)")
@@ -48,19 +51,17 @@ class Scorer:
         self._tallies = [kind(list(dict.fromkeys(filter(kind.gives, names)))) for kind in kinds]
         self.reads_tokens = Perplexity in kinds
         self.needs_labels = not metrics or any(metric != "perplexity" for metric in metrics)
-        self._callables = [metric for metric in metrics if callable(metric)]
+        self._own = OwnMetrics([metric for metric in metrics if callable(metric)])
         self._by_default = not metrics
         self._depth = max(self._depths, default=5 if self._by_default else 1)
         self._postprocess = postprocess
         self.postprocesses = postprocess is not None
         self._classes = 0
-        self._labels: list[Any] = []
-        self._predictions: list[Any] = []
         self._ranked: list[list[Any]] = []
         self._ranks = bool(self._depths) or self._by_default
         self._counts_classes = self._ranks or ClassCounts in kinds
         self._truths: list[Any] = []
-        """The labels as top-k compares them, where `_labels` has them as the dataset gave them."""
+        """The labels as top-k compares them. The user's own metrics get them as the dataset gave them."""
         self._audit = ClassAudit()
 
     def add(
@@ -95,7 +96,7 @@ class Scorer:
                 self._audit.add(prediction, truth)
             if self._ranks:
                 self._rank(prediction, truth)
-            if self._callables:
+            if self._own.callables:
                 self._keep(prediction, label, columns)
 
     def _rank(self, prediction: Any, truth: Any) -> None:
@@ -112,15 +113,15 @@ class Scorer:
 
     def _keep(self, prediction: Any, label: Any, columns: Sequence[Any] | None) -> None:
         """Holds a sample for the user's own metrics."""
-        self._labels.append(label)
+        self._own.labels.append(label)
         if self._postprocess is None:
             scores = as_scores(prediction) if is_class(label) else None
             best = None if scores is None else int(scores.argmax())
             prediction = plain(prediction) if best is None else columns[best] if columns else best
-        self._predictions.append(prediction)
+        self._own.predictions.append(prediction)
 
     def finish(self) -> Scores:
-        scores = Scores()
+        scores = Scores(own=self._own)
         self._audit.require_alike()
         self._require_same_sizes()
         depths = ([1, 5] if self._classes > 5 else [1]) if self._by_default else self._depths
@@ -131,17 +132,15 @@ class Scorer:
                 any(_same(guess, label) for guess in ranked[:depth])
                 for ranked, label in zip(self._ranked, self._truths, strict=True)
             ]
-            scores.right[f"top{depth}"] = np.array(right, bool)
-            scores.values[f"top{depth}"] = sum(right) / len(right)
+            scores.add(f"top{depth}", SampleValues.of(RIGHT, right))
             scores.better[f"top{depth}"] = "higher"
         for tally in self._tallies:
             tally.finish(scores)
             scores.better.update({name: direction_of(name) for name in tally.names})
-        for metric in self._callables:
-            for name, value in _called(metric, self._predictions, self._labels).items():
-                if name in scores.values:
-                    raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
-                scores.values[name] = value
+        for name, value in self._own.values():
+            if name in scores.values:
+                raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
+            scores.values[name] = value
         if self._ranked and all(map(is_class, self._truths)):
             scores.notes += self._label_hints()
         return scores
@@ -190,16 +189,6 @@ def _depth_of(metric: str) -> int:
             "A metric of your own is a callable (predictions, labels)."
         )
     return int(match[1])
-
-
-def _called(metric: Callable[..., Any], predictions: list[Any], labels: list[Any]) -> Mapping[str, Any]:
-    value = metric(list(predictions), list(labels))
-    if isinstance(value, Mapping):
-        return value
-    name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
-    if not name.isidentifier():
-        raise InputError("A lambda has no name for its metric. Use def, or return {name: value}.")
-    return {name: value}
 
 
 def _require_comparable(prediction: Any, label: Any, *, postprocessed: bool) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
+from pytest_infer.measure.scores.own_metrics import OwnMetrics
+from pytest_infer.measure.scores.per_sample import SampleValues
 
 
 @dataclass
@@ -18,9 +19,14 @@ class Scores:
     values: dict[str, Any] = field(default_factory=dict)
     better: dict[str, str] = field(default_factory=dict)
     """The directions of the named metrics. Those of callables are the user's to say."""
-    right: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
-    """For the metrics that count samples, which ones were right."""
+    per_sample: dict[str, SampleValues] = field(default_factory=dict)
+    """For each named metric that follows from what it keeps of single samples."""
+    own: OwnMetrics = field(default_factory=lambda: OwnMetrics(()))
     notes: list[str] = field(default_factory=list)
+
+    def add(self, name: str, rows: SampleValues) -> None:
+        value = rows.value()
+        self.values[name], self.per_sample[name] = math.nan if value is None else value, rows
 
 
 class Tally(ABC):

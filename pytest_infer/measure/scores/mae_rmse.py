@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
 
 
@@ -18,8 +19,7 @@ class Residuals(Tally):
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
-        self._absolute = self._squared = 0.0
-        self._count = 0
+        self._errors, self._counts = {"mae": array("d"), "rmse": array("d")}, array("q")
 
     def add(self, prediction: Any, label: Any) -> None:
         cure = "Return numbers in the label's shape from postprocess=."
@@ -30,12 +30,12 @@ class Residuals(Tally):
                 f"The prediction has shape {list(guess.shape)} and the label {list(truth.shape)}. {cure}"
             )
         error = np.abs(guess.astype(np.float64).ravel() - truth.ravel())
-        self._absolute += float(error.sum())
-        self._squared += float(np.square(error).sum())
-        self._count += error.size
+        self._errors["mae"].append(error.sum())
+        self._errors["rmse"].append(np.square(error).sum())
+        self._counts.append(error.size)
 
     def finish(self, scores: Scores) -> None:
-        if not self._count:
+        if not any(self._counts):
             raise InputError(f"{self.names[0]} has nothing to score: every label is empty. Give numbers.")
-        values = {"mae": self._absolute / self._count, "rmse": math.sqrt(self._squared / self._count)}
-        scores.values.update({name: values[name] for name in self.names})
+        for name in self.names:
+            scores.add(name, SampleValues.of(name, self._errors[name], self._counts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pytest_infer.errors import InputError
 from pytest_infer.measure import logits
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
 
 TOKENS = "\0tokens"
@@ -25,7 +26,7 @@ class Perplexity(Tally):
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
-        self._nats, self._count = 0.0, 0
+        self._nats, self._counts = array("d"), array("q")
 
     def add_sample(self, prediction: Any, label: Any, meta: Mapping[str, Any]) -> None:
         """Labels that are the model's own tokens are shifted by one, as transformers shifts them."""
@@ -68,19 +69,20 @@ class Perplexity(Tally):
                 f"tokeniser, and {_IGNORED} for a position that does not count. {cure}"
             )
         are_probabilities = logits.are_probabilities(rows)
+        self._nats.append(0)
         for block in logits.blocks(rows[: len(scored)]):
             self._add_nats(rows[scored[block]], targets[scored[block]], are_probabilities)
-        self._count += len(scored)
+        self._counts.append(len(scored))
 
     def _add_nats(self, rows: NDArray[Any], targets: NDArray[Any], are_probabilities: bool) -> None:
         logs = logits.log_probabilities(rows, of_probabilities=are_probabilities)
-        self._nats -= float(logs[np.arange(len(rows)), targets].sum())
+        self._nats[-1] -= float(logs[np.arange(len(rows)), targets].sum())
 
     def finish(self, scores: Scores) -> None:
-        if not self._count:
+        if not any(self._counts):
             raise InputError("perplexity has nothing to score: it takes a text of at least two tokens.")
-        if not (mean := self._nats / self._count) < _MAX_NATS:
+        if not sum(self._nats) / sum(self._counts) < _MAX_NATS:
             raise InputError(
                 "perplexity is infinite: the model rules out a token of the text. Check its masks."
             )
-        scores.values["perplexity"] = math.exp(mean)
+        scores.add("perplexity", SampleValues.of("perplexity", self._nats, self._counts))

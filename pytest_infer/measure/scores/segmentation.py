@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.per_sample import MAX_CELLS, SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
 
 _VOID = 255
@@ -23,22 +23,23 @@ class MeanIou(Tally):
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
-        self._pixels: Counter[tuple[int, int]] = Counter()
-        """By true class and predicted class."""
+        self._pixels: list[NDArray[np.int64]] = []
+        """For each sample, rows of a true class, a predicted class, and how many pixels have those."""
 
     def add(self, prediction: Any, label: Any) -> None:
         truth = _whole(as_numbers(label, "The label", _LABEL_CURE).squeeze(), "The label", _LABEL_CURE)
         guess = _mask(as_numbers(prediction, "The prediction", _CURE).squeeze(), truth.shape)
         if not truth.size:
+            self._pixels.append(np.empty((0, 3), np.int64))
             return
         lowest = int(guess.min())
         span = int(guess.max()) - lowest + 1
         codes, counts = np.unique(truth * span + (guess - lowest), return_counts=True)
-        for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
-            self._pixels[code // span, code % span + lowest] += count
+        self._pixels.append(np.column_stack([codes // span, codes % span + lowest, counts]))
 
     def finish(self, scores: Scores) -> None:
-        labelled = {truth for truth, _ in self._pixels if truth >= 0}
+        pixels = np.concatenate(self._pixels)
+        labelled = {truth for truth in np.unique(pixels[:, 0]).tolist() if truth >= 0}
         if labelled == {0, _VOID}:
             raise InputError(
                 f"The masks hold only 0 and {_VOID}, and miou leaves out pixels labelled {_VOID}. "
@@ -48,13 +49,27 @@ class MeanIou(Tally):
             labelled.discard(_VOID)
         if not labelled:
             raise InputError(f"miou has no pixel to score: every label is {_VOID} or negative. {_LABEL_CURE}")
-        unions: Counter[int] = Counter()
-        for (truth, guess), count in self._pixels.items():
-            if truth in labelled:
-                unions.update(dict.fromkeys((truth, guess), count))
-        ious = [self._pixels[kind, kind] / union for kind, union in unions.items() if kind in labelled]
-        # A class that was predicted, and that no label has, counts as 0.
-        scores.values["miou"] = sum(ious) / len(unions)
+        samples = np.repeat(np.arange(len(self._pixels)), list(map(len, self._pixels)))
+        counted = np.isin(pixels[:, 0], list(labelled))
+        pixels, samples = pixels[counted], samples[counted]
+        classes, columns = np.unique(pixels[:, :2].ravel(), return_inverse=True)
+        pixels[:, :2] = columns.reshape(-1, 2)
+        if 2 * len(classes) * len(self._pixels) <= MAX_CELLS:
+            scores.add("miou", _by_sample(pixels, samples, (len(self._pixels), len(classes))))
+        else:
+            scores.values["miou"] = _by_sample(pixels, np.zeros_like(samples), (1, len(classes))).value()
+
+
+def _by_sample(pixels: NDArray[Any], samples: NDArray[Any], shape: tuple[int, int]) -> SampleValues:
+    """Each sample's intersection and union for each class. `samples` says whose each row of `pixels` is."""
+    truths, guesses, counts = pixels.T
+    cells, size = samples * shape[1], shape[0] * shape[1]
+    intersections = np.bincount(cells + truths, counts * (truths == guesses), size)
+    # So a class that was predicted, and that no label has, counts as 0.
+    unions = (
+        np.bincount(cells + truths, counts, size) + np.bincount(cells + guesses, counts, size) - intersections
+    )
+    return SampleValues("miou", np.column_stack([intersections, unions]).reshape(shape[0], -1))
 
 
 def _mask(prediction: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int64]:

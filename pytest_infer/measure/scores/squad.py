@@ -13,8 +13,9 @@ import numpy as np
 
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
-from pytest_infer.measure.scores.classification import ratio
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import plain, shown
+from pytest_infer.results.measurement import RIGHT
 from pytest_infer.storage.text import composed
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -27,7 +28,7 @@ class Answers(Tally):
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
         self._exact: list[bool] = []
-        self._f1_sum = 0.0
+        self._f1s: list[float] = []
 
     def add(self, prediction: Any, label: Any) -> None:
         if not isinstance(text := plain(prediction), str):
@@ -38,13 +39,15 @@ class Answers(Tally):
         guess = _words(text)
         truths = [words for answer in _answers(label) if (words := _words(answer))] or [[]]
         self._exact.append(guess in truths)
-        self._f1_sum += max(_f1(guess, truth) for truth in truths)
+        self._f1s.append(max(_f1(guess, truth) for truth in truths))
 
     def finish(self, scores: Scores) -> None:
-        totals = {"exact_match": sum(self._exact), "squad_f1": self._f1_sum}
-        scores.values.update({name: totals[name] / len(self._exact) for name in self.names})
-        if "exact_match" in self.names:
-            scores.right["exact_match"] = np.array(self._exact, bool)
+        rows = {
+            "exact_match": SampleValues.of(RIGHT, self._exact),
+            "squad_f1": SampleValues.of("squad_f1", self._f1s),
+        }
+        for name in self.names:
+            scores.add(name, rows[name])
 
 
 def _answers(label: Any) -> list[str]:
@@ -66,4 +69,4 @@ def _words(text: str) -> list[str]:
 def _f1(guess: list[str], truth: list[str]) -> float:
     if guess == truth:
         return 1.0
-    return ratio("f1", (Counter(guess) & Counter(truth)).total(), len(guess), len(truth))
+    return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numbers
 import unicodedata
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 from pytest_infer.errors import InputError
 from pytest_infer.extras import import_optional
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import plain, shown
 
 
@@ -33,7 +35,7 @@ class ErrorRates(Tally):
             error=InputError,
         )
         self._distance = distances.Levenshtein.distance
-        self._edits, self._lengths = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
+        self._edits, self._lengths = ({name: array("q") for name in names} for _ in range(2))
 
     def add(self, prediction: Any, label: Any) -> None:
         guess, truth = plain(prediction), plain(label)
@@ -46,12 +48,13 @@ class ErrorRates(Tally):
         sides = normalised(str(truth)), normalised(guess)
         for name in self._edits:
             wanted, given = (side.split() if name == "wer" else side for side in sides)
-            self._edits[name] += self._distance(wanted, given)
-            self._lengths[name] += len(wanted)
+            self._edits[name].append(self._distance(wanted, given))
+            self._lengths[name].append(len(wanted))
 
     def finish(self, scores: Scores) -> None:
-        if not all(self._lengths.values()):
+        if not all(map(any, self._lengths.values())):
             raise InputError(
                 f"{self.names[0]} has nothing to score: every transcript is empty. Add their text."
             )
-        scores.values.update({name: edits / self._lengths[name] for name, edits in self._edits.items()})
+        for name, edits in self._edits.items():
+            scores.add(name, SampleValues.of(name, edits, self._lengths[name]))

@@ -122,7 +122,7 @@ def test_neither_outputs_nor_labels_are_held():
 def test_answers(answer, label, exact, f1):
     scores = scored("exact_match squad_f1", [answer], [label])
     assert scores.values == {"exact_match": exact, "squad_f1": pytest.approx(f1)}
-    assert scores.right["exact_match"].tolist() == [exact]
+    assert scores.per_sample["exact_match"].table.tolist() == [[exact]]
 
 
 def box(bbox=(0, 0, 10, 10), kind=1, **more):

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         LimitBreached,
         Regressed,
         Unavailable,
+        Unjudged,
         Unsupported,
     )
     from pytest_infer.models.model import Model
@@ -66,7 +67,15 @@ _HOMES = {
         "SupportsTotals",
     ],
     "backends.protocol": ["Backend", "BuildJob", "Calibration", "Case", "Engine", "EngineInfo", "Tensor"],
-    "errors": ["EngineError", "InputError", "LimitBreached", "Regressed", "Unavailable", "Unsupported"],
+    "errors": [
+        "EngineError",
+        "InputError",
+        "LimitBreached",
+        "Regressed",
+        "Unavailable",
+        "Unjudged",
+        "Unsupported",
+    ],
     "api.infer": ["Infer"],
     "api.returns": ["Comparison", "Generation", "Metrics", "Profile", "ProfiledLayer"],
     "results.layers": ["Layer"],
@@ -108,6 +117,7 @@ __all__ = [
     "SupportsTotals",
     "Tensor",
     "Unavailable",
+    "Unjudged",
     "Unsupported",
     "imagenet_preprocess",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 
 class InferError(Exception):
@@ -50,19 +50,36 @@ class LimitBreached(InferError, AssertionError):
 
 
 class Regressed(InferError, AssertionError):
-    """The model is slower or less accurate than the baseline's, or was not shown to be as good."""
+    """The model is slower, less accurate or larger than the baseline's."""
 
 
-class BreachedAndRegressed(LimitBreached, Regressed):
-    """A limit was breached, and the model also regressed."""
+class Unjudged(InferError, AssertionError):
+    """No check could judge something that the test measures, or that the baseline measured."""
 
 
-_SHOWN = (InputError, Unsupported, Unavailable, EngineError, BreachedAndRegressed, LimitBreached, Regressed)
+class NeedsDevice(Unsupported):
+    """The test needs a timing of a device that is emulated, as its user asked."""
+
+
+_VERDICTS = (LimitBreached, Regressed, Unjudged)
+
+
+def failure_of(kinds: Collection[type[InferError]], message: str) -> InferError:
+    """An error that is each of these kinds of verdict, so that `xfail(raises=)` can name any of them."""
+    first, *others = (kind for kind in _VERDICTS if kind in kinds)
+    if not others:
+        return first(message)
+    name = "And".join(kind.__name__.removeprefix("Limit") for kind in (first, *others))
+    error: InferError = type(name, (first, *others), {})(message)
+    return error
 
 
 def public_name(error: InferError) -> str:
     """The name that users know the error by. Other subclasses only carry details for our own code."""
-    return next((kind for kind in _SHOWN if isinstance(error, kind)), InferError).__name__
+    if isinstance(error, _VERDICTS):
+        return type(error).__name__
+    shown = (InputError, Unsupported, Unavailable, EngineError)
+    return next((kind for kind in shown if isinstance(error, kind)), InferError).__name__
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_infer import LimitBreached, Model, Regressed, settings
+from pytest_infer import LimitBreached, Model, Regressed, Unjudged, settings
 from pytest_infer.api import conclusion
 from pytest_infer.api.context import Context
 from pytest_infer.api.infer import Infer
@@ -139,6 +139,6 @@ class Case:
         recorder.judge_limits(completed=True)
         try:
             conclusion.conclude(context, completed=True)
-        except (LimitBreached, Regressed) as failure:
+        except (LimitBreached, Regressed, Unjudged) as failure:
             return Outcome(result, failure)
         return Outcome(result, None)

@@ -1,6 +1,7 @@
 """A user's git repository with a model in code, whose calls advance a fake clock."""
 
 import os
+import shlex
 import subprocess
 
 import pytest
@@ -85,6 +86,11 @@ class Repository:
     def commit(self):
         git(self.path, "add", "--all")
         git(self.path, "commit", "--quiet", "--message=Change")
+
+    def accept(self, run):
+        """Pastes the last command that a run printed."""
+        *_, command = (line for line in run.outlines if line.strip().startswith("git commit --allow-empty"))
+        git(self.path, *shlex.split(command)[1:])
 
     def branch(self):
         """Commits to main, and starts the pull request's branch."""

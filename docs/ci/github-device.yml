@@ -33,6 +33,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           lfs: true
+          # The baseline's commit is paired with, and the commits since then can accept a change.
+          fetch-depth: 0
       - name: Install beside the system's SDK
         run: |
           python3 -m venv --clear --system-site-packages .venv

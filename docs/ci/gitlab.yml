@@ -9,6 +9,9 @@
       variables:
         MODE: advance
         CACHE_POLICY: pull-push
+  variables:
+    # The commit that is compared with must be there, and so must the commits since then.
+    GIT_DEPTH: "0"
   before_script:
     - python3 -m venv --clear --system-site-packages .venv
     - .venv/bin/pip install -r requirements.txt
@@ -38,7 +41,6 @@ models:
     TARGET: gitlab-hosted
     # A merge request is compared with the commit that it branched from. The baseline shows slow drift on main.
     AGAINST_BASE: "true"
-    GIT_DEPTH: "0"
     BASELINE: baseline
   cache:
     key: infer-baseline

@@ -13,7 +13,7 @@ from pytest_infer.backends import registry
 from pytest_infer.comparison.paired import layers
 from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
-from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.errors import InputError, NeedsDevice, Unsupported
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
@@ -120,7 +120,7 @@ def _straddled(limits: Mapping[Limit, str], seen: Mapping[str, Interval]) -> dic
 
 def _require_same_source(source: str, variant: CaseSpec, other_source: str) -> None:
     if other_source == "emulated":
-        raise Unsupported(f"Backend {variant.backend} is emulated, so there is no timing to compare with.")
+        raise NeedsDevice(f"Backend {variant.backend} is emulated, so there is no timing to compare with.")
     if other_source != source:
         raise InputError(
             f"This case's timings are {source} and those of {variant} are {other_source}, so they "

@@ -23,4 +23,4 @@ def conclude(context: Context, *, completed: bool, unsupported: str | None = Non
         recorder.add_judgement(whole_case.completed(context.case, runtime_judged=recorder.runtime_judged))
     elif unsupported:
         recorder.add_judgement(whole_case.unsupported(context.case, unsupported))
-    recorder.raise_failures()
+    recorder.raise_failures(takes_commits=context.baseline.acceptances is not None)

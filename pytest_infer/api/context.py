@@ -40,15 +40,17 @@ class Context:
     """The test file's folder, where relative paths start."""
     baseline: Baseline
     sink: Sink
+    is_swept: bool = False
+    """True if the test has other precisions, backends or options too, even if this run leaves them out."""
     scorings: list[Scoring] = field(default_factory=list)
     generations: list[Prompts] = field(default_factory=list)
     """What each `generate()` of the test asked for."""
-    _is_prepared: bool = False
+    is_prepared: bool = False
 
     @property
     def case(self) -> ComparedCase:
         """What a comparison takes."""
-        assert self._is_prepared
+        assert self.is_prepared
         return ComparedCase(self.runner, self.recorder.result, self.baseline)
 
     @cached_property
@@ -57,10 +59,13 @@ class Context:
 
     def prepare_baseline(self) -> None:
         """Has the baseline find this case's entry, once. Against a revision, that runs its test."""
-        if not self._is_prepared:
+        if not self.is_prepared:
             self.recorder.note(*self.baseline.prepare())
             self.recorder.set_former_test(self.baseline.former_test)
-            self._is_prepared = True
+            if (acceptances := self.baseline.acceptances) and (test := self.recorder.result.test):
+                self.recorder.set_accepted(acceptances.of(test))
+                self.recorder.note(*acceptances.notes_for(test))
+            self.is_prepared = True
 
     def engine(self) -> LoadedEngine:
         """Loads the case's own engine if need be, and records what really runs."""

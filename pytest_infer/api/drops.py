@@ -67,7 +67,7 @@ def measure(context: Context) -> list[Drop]:
             # A baseline compares the score itself.
             scores={drop.metric + DROP: Score(value=drop.of(measured), better="neither") for drop in found},
         )
-        recorder.add(values, scores.limits_on_itself(context, reference, values) if reference.is_code else {})
+        recorder.add(values, scores.limits_on_itself(context, reference, values))
         for drop in (each for each in found if recorder.fails([each.name])):
             recorder.note(
                 f"{measured.name(drop.metric)} is {figure(measured.metrics[drop.metric])}, and that of the "

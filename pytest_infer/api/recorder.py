@@ -12,15 +12,24 @@ from pytest_infer.comparison.case import Judgement
 from pytest_infer.devices import machine
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build
-from pytest_infer.errors import BreachedAndRegressed, InputError, LimitBreached, Regressed, suggest
+from pytest_infer.errors import (
+    InferError,
+    InputError,
+    LimitBreached,
+    Regressed,
+    Unjudged,
+    failure_of,
+    suggest,
+)
 from pytest_infer.models.derive import recipes
 from pytest_infer.results.layers import Layer, listed_fallbacks
 from pytest_infer.results.measurement import Measurement, Scores, Timings
 from pytest_infer.results.metrics import Direction, built_in, info_of
-from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
-from pytest_infer.verdicts import acceptance, limits
+from pytest_infer.results.schema import FAILING, Check, Result
+from pytest_infer.verdicts import acceptance, evidence, limits
 from pytest_infer.verdicts.limits import Limit, LimitSet
 
+_STRICT = " (--infer-strict fails this)"
 _FALLBACKS = "layers that fall back from the device"
 _FROM_A_LOG = ("source", "model", "backend", "device", "precision", "computed_in", "batch", "threads")
 
@@ -40,7 +49,7 @@ class Recorder:
         marked: Mapping[str, LimitSet],
         *,
         strict: bool,
-        how_to_accept: Callable[[Sequence[Check]], str] = lambda regressions: "",
+        how_to_accept: Callable[[], str] = str,
     ) -> None:
         self.result = result
         self.ingested = False
@@ -63,6 +72,20 @@ class Recorder:
     def limits(self) -> tuple[Limit, ...]:
         marked = (limit for text in self.covering for limit in self._marked[text].limits)
         return tuple(dict.fromkeys(limit.for_metrics(self.result.metrics) for limit in marked))
+
+    @property
+    def unjudged_markers(self) -> list[str]:
+        """Those of the covering markers that have a limit with no check."""
+        judged = {(check.metric, check.bound) for check in self.result.checks}
+        metrics = self.result.metrics
+        return [
+            text
+            for text in self.covering
+            if any(
+                (each.for_metrics(metrics).metric, each.bound) not in judged
+                for each in self._marked[text].limits
+            )
+        ]
 
     def fails(self, metrics: Iterable[str]) -> bool:
         """True if one of these scores will fail the test."""
@@ -190,13 +213,13 @@ class Recorder:
         checks = []
         for limit in self.limits:
             if self._needs_the_device(limit.metric):
-                checks.append(limit.check("unjudged", None, "limits on timings need the real device"))
+                checks.append(_emulated(limit, "timings"))
             elif limit in self._settled:
                 checks.append(self._settled[limit])
             elif limit.metric in metrics:
                 checks.append(limits.judge_reported(limit, metrics))
             elif completed and limit.metric == "coverage" and self.result.source == "emulated":
-                checks.append(limit.check("unjudged", None, "limits on coverage need the real device"))
+                checks.append(_emulated(limit, "coverage"))
             elif completed:
                 checks.append(limits.unmeasured(limit, metrics))
         self.result.checks[:0] = map(self._doubted_if_incomplete, checks)
@@ -212,23 +235,18 @@ class Recorder:
         message = f"the limit on {check.metric} is not settled: the estimate leaves out the layers on the CPU"
         return replace(check, verdict="inconclusive", message=message)
 
-    def raise_failures(self) -> None:
-        failing = FAILING + UNSETTLED if self._strict else FAILING
-        failed = [check for check in self.result.checks if check.verdict in failing]
-        if not failed:
+    def raise_failures(self, *, takes_commits: bool) -> None:
+        """Weighs the checks, and raises those that fail. With `takes_commits`, a commit can accept them."""
+        self.result.checks = evidence.weighed(self.result)
+        if not (failed := evidence.failing(self.result.checks, strict=self._strict)):
             return
-        lines = [
-            f"{check.message}" + ("" if check.verdict in FAILING else " (--infer-strict fails this)")
-            for check in failed
-        ]
+        # Where nothing could be compared, each metric has the same reason.
+        lines = list(dict.fromkeys(f"{check.message}{'' if check.fails else _STRICT}" for check in failed))
         lines += [f"Note: {note}" for note in self.result.notes if note not in self._routine_notes]
-        message = "\n".join([*lines, *self._advice(failed)])
-        are_limits = {check.kind == "limit" for check in failed}
-        if len(are_limits) > 1:
-            raise BreachedAndRegressed(message)
-        raise LimitBreached(message) if True in are_limits else Regressed(message)
+        message = "\n".join([*lines, *self._advice(failed, takes_commits)])
+        raise failure_of(set(map(_error_of, failed)), message)
 
-    def _advice(self, failed: Sequence[Check]) -> Iterator[str]:
+    def _advice(self, failed: Sequence[Check], takes_commits: bool) -> Iterator[str]:
         breached = {
             check.metric for check in failed if check.verdict == "breached" and check.value is not None
         }
@@ -238,10 +256,18 @@ class Recorder:
             text for text, own in covering if any(e.for_metrics(metrics).metric in breached for e in own)
         ]:
             yield acceptance.by_limit(self.result, markers)
-        # A check on the case as a whole has advice of its own.
-        regressed = [check for check in failed if check.verdict == "regressed" and check.metric in metrics]
-        if regressed and (advice := self._how_to_accept(regressed)):
+        if not (compared := [check for check in failed if check.kind != "limit" and check.fails]):
+            return
+        self.result.to_accept = acceptance.line_for(self.result, compared) if takes_commits else None
+        if self.result.to_accept:
+            yield acceptance.by_commit(self.result.to_accept, compared)
+        elif not (self.result.gated_scores or self.result.benchmarks):
+            yield "If that is intended, drop it from the baseline with --infer-drop-missing."
+        elif advice := self._how_to_accept():
             yield advice
+
+    def set_accepted(self, accepted: Mapping[str, str]) -> None:
+        self.result.accepted = dict(accepted)
 
     def set_former_test(self, test: str | None) -> None:
         self.result.renamed_from = test
@@ -260,6 +286,14 @@ class Recorder:
         info, labels = info_of(metric), tuple(each.prefix for each in result.benchmarks)
         of_a_benchmark = info and (info.is_timed or not built_in(metric))
         return bool(of_a_benchmark and metric.startswith(labels) and result.is_emulator_timing(metric))
+
+
+def _emulated(limit: Limit, subject: str) -> Check:
+    return replace(limit.check("unjudged", None, f"limits on {subject} need the real device"), excused=True)
+
+
+def _error_of(check: Check) -> type[InferError]:
+    return Unjudged if check.verdict == "unjudged" else LimitBreached if check.kind == "limit" else Regressed
 
 
 def _number(name: object, value: Any) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_infer.errors import Unsupported, suggest
+from pytest_infer.errors import NeedsDevice, suggest
 from pytest_infer.measure.timing import Latencies, percentile
 from pytest_infer.results import layer_changes
 from pytest_infer.results.layer_changes import LayerChange
@@ -71,7 +71,7 @@ class EmulatedMetrics(Metrics):
 
     def __getitem__(self, name: str) -> float:
         super().__getitem__(name)
-        raise Unsupported(f"The test reads {name}, and under emulation there is no timing of the device.")
+        raise NeedsDevice(f"The test reads {name}, and under emulation there is no timing of the device.")
 
 
 class EmulatedComparison(EmulatedMetrics, Comparison):

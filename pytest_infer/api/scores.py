@@ -9,7 +9,8 @@ from typing import Any
 
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.returns import Metrics
-from pytest_infer.comparison import data, kept_builds, scores
+from pytest_infer.comparison import data, fallback, kept_builds, scores
+from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.score_basis import Pass, ScorePass
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
@@ -83,7 +84,7 @@ def accuracy(
     context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
     again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own)
-    context.recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, again))
+    _compare(context, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     return Metrics(measured.metrics)
 
@@ -149,7 +150,7 @@ def agreement(
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
     again = ScorePass(agree_again, has_user_code=postprocess is not None or built.is_code)
-    recorder.add_judgement(scores.judge(context.case, measured, first.outputs_crc, again))
+    _compare(context, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
         if (sample := agreements[0].worst_sample()) and sample[0] < 1:
@@ -166,7 +167,11 @@ def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     recorded = Scores(operation="record", scores={name: Score(value=value, better=better)})
     measured = context.recorder.add(_with_data(context, recorded, None))
-    context.recorder.add_judgement(scores.judge_once(context.case, measured))
+    _compare(context, lambda case: scores.judge_once(case, measured))
+
+
+def _compare(context: Context, judge: Callable[[ComparedCase], Judgement]) -> None:
+    context.recorder.add_judgement(fallback.for_scores(context.case, judge))
 
 
 def load_reference(
@@ -197,24 +202,23 @@ def load_reference(
 
 
 def limits_on_itself(context: Context, reference: Build, measured: Measurement) -> dict[Limit, Check]:
-    """Says so if the case is its own reference.
-
-    For code that is swept over nothing, its limits show nothing.
-    """
-    runner, own = context.runner, context.runner.own_build
+    """Says so if the case is its own reference. Outside a sweep, its limits are then unjudged."""
+    own = context.runner.own_build
     if not own.runs_as(reference):
         return {}
     reason = (
         "this case is its own reference, so agreement shows only that its answers repeat. Give it another "
         "precision, backend or options, or give agreement() a reference"
     )
-    context.recorder.note(*measured.notes, reason)
-    if not own.is_code or len(runner.settings.precisions or ()) > 1:
+    if context.is_swept or not any(
+        each.metric in map(measured.name, measured.metrics) for each in context.recorder.limits
+    ):
+        context.recorder.note(*measured.notes, reason)
         return {}
     values = {measured.name(name): value for name, value in measured.metrics.items()}
     held = (each for each in context.recorder.limits if each.metric in values)
     return {
-        limit: limit.check("unjudged", values[limit.metric], f"{limit} was checked against the case itself")
+        limit: limit.check("unjudged", values[limit.metric], f"{limit} cannot be judged: {reason}")
         for limit in held
         if limits.judge(limit, values[limit.metric]).verdict == "ok"
     }

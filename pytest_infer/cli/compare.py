@@ -1,6 +1,7 @@
 """Compares new results with old ones, and measures nothing.
 
-Exits 1 on a regression or if NEW is an incomplete run, and 2 if nothing could be compared.
+Exits 1 on a regression, on what it cannot judge, or if NEW is an incomplete run, and 2 if nothing could be
+compared.
 """
 
 from __future__ import annotations
@@ -15,13 +16,18 @@ from pytest_infer.cli import files, terminal
 from pytest_infer.errors import InputError
 from pytest_infer.reports.rows import case_names
 from pytest_infer.results import layer_changes
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.run import Run, as_missing
-from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
-from pytest_infer.verdicts import scores, stored
-from pytest_infer.verdicts.match import Entries, Match, match_of, unmeasured
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts import acceptance, evidence, resources, scores, stored, whole_case
+from pytest_infer.verdicts.match import Entries, Match, match_of
 from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import counted
 
+_UNJUDGED = (
+    "Measure both files on one machine and on the same data. For a metric that is gone on purpose, give "
+    "--drop-missing."
+)
 _NOT_COMPARED = ("new", "unjudged")
 
 
@@ -46,7 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict",
         action="store_true",
-        help="fail an inconclusive or unjudged check, or a case that NEW lacks",
+        help="fail an inconclusive check",
+    )
+    parser.add_argument(
+        "--drop-missing", action="store_true", help="pass although NEW lacks some cases or metrics of OLD"
     )
     files.add_log_options(parser)
     files.add_output_option(parser)
@@ -64,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = arguments.select_old is not None or arguments.select_new is not None
     matches, missing = _matches(olds, news, chosen=chosen)
     results = [
-        _judged(new, match, tolerances, strict=arguments.strict)
+        _judged(new, match, tolerances, strict=arguments.strict, drops_missing=arguments.drop_missing)
         for new, match in zip(news, matches, strict=True)
     ]
     compared = sum(map(_was_compared, results))
@@ -72,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not compared and not new_run.incomplete and not any(new.outcome == "failed" for new in news):
         raise InputError(_why_not(arguments, olds, matches, results))
 
-    absent = {old.key: as_missing(old, f"not measured in {arguments.new}") for old in missing}
+    absent = {old.key: _as_missing(old, arguments) for old in missing}
     judged = replace(new_run, results=results, missing=list(absent.values()))
     files.write(arguments.output, judged)
     terminal.show_results(judged, with_layers=False)
@@ -86,7 +95,14 @@ def run(arguments: argparse.Namespace) -> int:
     ending = ", and the new run is incomplete" if new_run.incomplete else ""
     print(f"{counted(compared, 'case')} compared, {failed} failed, {len(absent)} missing{ending}")
     files.announce(arguments.output)
-    return 1 if failed or new_run.incomplete or (arguments.strict and absent) else 0
+    return 1 if failed or new_run.incomplete or judged.lacks_evidence else 0
+
+
+def _as_missing(old: Result, arguments: argparse.Namespace) -> Result:
+    entry = as_missing(old, f"not measured in {arguments.new}")
+    if arguments.drop_missing:
+        return replace(entry, accepted={acceptance.CASE: acceptance.MISSING})
+    return replace(entry, notes=["To accept that they are gone, give --drop-missing."])
 
 
 def _tolerance(arguments: argparse.Namespace, name: str) -> float | None:
@@ -122,13 +138,48 @@ def _matches(
     )
 
 
-def _checks(new: Result, match: Match, tolerances: Tolerances) -> list[Check]:
+def _checks(new: Result, match: Match, tolerances: Tolerances, *, drops_missing: bool) -> list[Check]:
+    """The gate's own checks, as far as they can be made without measuring again."""
     if (old := match.entry) is None:
         speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks]
         return [match.without_entry(name) for name in new.gated_scores + speeds]
+    tolerances = tolerances.accepting(acceptance.tolerances_in(new.accepted))
     checks = [_score_check(name, new, old, tolerances) for name in new.gated_scores]
     checks += [check for each in new.benchmarks for check in stored.checks(each, new, old, tolerances)]
-    return checks + unmeasured(new, old)
+    if new.source == "measured":
+        checks += [check for each in new.benchmarks for check in _resource_checks(each, new, old, tolerances)]
+    is_timed = any(
+        check.kind == "stored" and check.metric in _speeds(new) and check.verdict not in _NOT_COMPARED
+        for check in checks
+    )
+    checks += whole_case.unseen_runtime(replace(new, checks=checks), old, timings_judged=is_timed)
+    return checks + whole_case.completed(new, old, tolerances, drops_missing=drops_missing)
+
+
+def _speeds(result: Result) -> set[str]:
+    return {each.name(metric) for each in result.benchmarks for metric in each.metrics}
+
+
+def _resource_checks(measured: Timings, new: Result, old: Result, tolerances: Tolerances) -> list[Check]:
+    saved = old.timings.get(measured.label)
+    same_samples = saved and saved.timed_data == measured.timed_data != "given"
+    if saved is None or not (saved.timed_on == measured.timed_on or (same_samples and measured.shapes)):
+        return []
+    checks = resources.checks([measured], new, old, tolerances)
+    if measured.metrics.get("cpu_wait", 0) < stored.BUSY_CPU_WAIT:
+        return checks
+    # The gate would take off the waits for the CPU and load again. A file has one load, and not its waits.
+    return [
+        replace(
+            check,
+            verdict="inconclusive",
+            passing=None,
+            message=f"{check.metric} is not settled: the machine was busy",
+        )
+        if check.verdict == "regressed" and check.metric.endswith("_ms")
+        else check
+        for check in checks
+    ]
 
 
 def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) -> Check:
@@ -145,12 +196,18 @@ def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) ->
     return scores.check_stored(name, new, old, theirs, tolerances, same_data=same_data)
 
 
-def _judged(new: Result, match: Match, tolerances: Tolerances, *, strict: bool) -> Result:
+def _judged(
+    new: Result, match: Match, tolerances: Tolerances, *, strict: bool, drops_missing: bool
+) -> Result:
     """The new result with its limits, and these checks in place of those against its own run's baseline."""
     checks = [check for check in new.checks if check.kind == "limit"]
-    checks += _checks(new, match, tolerances) if _has_metrics(new) else []
-    failing = (*FAILING, *UNSETTLED) if strict else FAILING
-    reasons = [c.message or f"{c.metric} is {c.verdict}" for c in checks if c.verdict in failing]
+    checks += _checks(new, match, tolerances, drops_missing=drops_missing) if _has_metrics(new) else []
+    new = replace(new, to_accept=None)
+    checks = evidence.weighed(replace(new, checks=checks))
+    failed = evidence.failing(checks, strict=strict)
+    reasons = list(dict.fromkeys(check.message or f"{check.metric} is {check.verdict}" for check in failed))
+    if any(check.verdict == "unjudged" and check.kind != "limit" for check in failed):
+        reasons.append(_UNJUDGED)
     if not reasons or new.outcome in ("xfailed", "skipped"):
         return replace(new, checks=checks)
     own = [new.message] if new.message and new.outcome == "failed" else []

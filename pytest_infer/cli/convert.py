@@ -142,6 +142,7 @@ def _merged(paths: Iterable[Path]) -> Run:
         missing=list(missing.values()),
         unused_limits=sorted({limit for run in runs.values() for limit in run.unused_limits} - used),
         used_limits=sorted(used),
+        unjudged=list(dict.fromkeys(text for run in runs.values() for text in run.unjudged)),
         incomplete=" ".join(reasons) or None,
         skipped=list(
             {each.id: each for run in runs.values() for each in run.skipped if each.id not in ids}.values()

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Result
 from pytest_infer.verdicts.acceptance import Acceptances
 from pytest_infer.verdicts.match import Match
 from pytest_infer.verdicts.renames import Rename
+from pytest_infer.verdicts.tolerances import Tolerances
 
 if TYPE_CHECKING:
     from pytest_infer.backends.protocol import Arrays
+    from pytest_infer.comparison.folder.store import Saving
     from pytest_infer.engine.runner import Runner
     from pytest_infer.engine.spec import Build
 
@@ -35,13 +37,22 @@ class Baseline(Protocol):
     same_samples: bool
     """True if it is known to have had the candidate's samples, whatever their fingerprints say."""
     failure: str | None
-    """Why its own test failed, if that ran now and did."""
+    """Why its own test gave no full result, if that ran now and failed or skipped."""
+    skipped: bool
+    """True if its own test ran now and skipped."""
+    tolerances: Tolerances | None
+    """Its own test's tolerances, if those are known."""
+    acceptances: Acceptances | None
+    """What the commits since it accept. None if they are not known, so that no commit can accept anything."""
 
     def prepare(self) -> Sequence[str]:
         """Finds the case's entry, and returns notes. This is the one step that may run another pytest."""
 
     def match(self) -> Match | None:
         """The case's entry, or why it has none. None if this run compares nothing."""
+
+    def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:
+        """The prepared baseline of the commit that made one of its measurements, or notes on why not."""
 
     def kept_model(self, sha256: str | None) -> Path | None:
         """One of its model files, verified, or None if it does not have that."""
@@ -59,18 +70,17 @@ class Baseline(Protocol):
 class BaselineSource(Protocol):
     """What a whole run is compared with."""
 
-    @property
-    def acceptances(self) -> Acceptances:
-        """What the commits of the change under review accept."""
-
     def cases(self, *, will_measure: bool) -> list[Result]:
         """Its cases. One that is costly to list may give none to a run that will not measure."""
 
     def for_case(self, runner: Runner, result: Result, rename: Rename | None) -> Baseline:
         """The baseline of one case. `rename` names the test that may stand for it."""
 
-    def how_to_accept(self, result: Result, regressions: Sequence[Check], saving: SavingCommand) -> str:
-        """The advice that ends a regression's message."""
+    def how_to_accept(self, saving: SavingCommand) -> str:
+        """How to accept a failure that no commit can accept."""
+
+    def runs(self, test: str) -> bool:
+        """False if it skips this test too. That may take running the test there."""
 
     def missing(self, ran: Sequence[Result], reasons: Mapping[str, str]) -> list[Result]:
         """Its cases that a complete run did not cover. `reasons` says, by test, why one did not run."""
@@ -78,9 +88,7 @@ class BaselineSource(Protocol):
     def require_a_match(self, results: Sequence[Result]) -> None:
         """Raises an InputError if the results show that this is the wrong baseline for the run."""
 
-    def save(
-        self, folder: Path, passed: Sequence[Result], staged: Path, drop: Sequence[Result] | None
-    ) -> int:
+    def save(self, saving: Saving) -> int:
         """Saves a baseline as `store.save` does, and returns how many of its entries changed."""
 
     def for_workers(self) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_infer.comparison.baseline import Baseline
 from pytest_infer.engine.runner import Runner
 from pytest_infer.results.measurement import Rescored, Timings
 from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts import acceptance
 from pytest_infer.verdicts.tolerances import Tolerances
 
 
@@ -27,7 +28,8 @@ class ComparedCase:
 
     @property
     def tolerances(self) -> Tolerances:
-        return Tolerances.of(self.runner.settings)
+        own = replace(Tolerances.of(self.runner.settings), other=self.baseline.tolerances)
+        return own.accepting(acceptance.tolerances_in(self.result.accepted))
 
     def saved_timings(self, label: str) -> Timings | None:
         return entry.timings.get(label) if (entry := self.entry) else None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from pytest_infer.backends import registry
-from pytest_infer.comparison import resources
+from pytest_infer.comparison import fallback, resources
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.inputs import InputChange, input_change
 from pytest_infer.comparison.methods import method_change
@@ -40,13 +40,39 @@ def judge(case: ComparedCase, measured: Timings, plan: TimingPlan) -> Judgement:
                 + change.renewed
             )
         if build := change.present_build(case):
-            return change.measured_again + paired.against(case, measured, plan, inputs, build)
+            return change.measured_again + paired.against(
+                case, measured, plan, inputs, build, paired.own_tails(case.runner, measured, plan)
+            )
         remarks = change.as_it_is
-    found = paired.judge(case, measured, plan, inputs)
+    found = _paired(case, measured, plan, inputs)
     found += _stored(case, measured, plan, inputs, found.checks)
     return (
         remarks + found + resources.judge(case, measured, plan, inputs) + _stale(case, measured, found.checks)
     )
+
+
+def _paired(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None) -> Judgement:
+    """The paired check. Where a saved baseline lacks the code or the model, its commit stands in."""
+    own, saved = case.runner.own_build, case.saved_timings(measured.label)
+    tails = cache(partial(paired.own_tails, case.runner, measured, plan))
+
+    def at_commit(other: ComparedCase) -> Judgement:
+        if (timed := other.saved_timings(measured.label)) is None:
+            return Judgement()
+        return paired.judge(other, measured, plan, input_change(other, measured, timed, plan.batches), tails)
+
+    remarks = Judgement()
+    if (
+        saved
+        and saved.commit
+        and not own.is_server
+        and (own.is_code or not paired.has_model(case, measured, plan))
+    ):
+        # These need the engine that has just been timed, and running the commit unloads it.
+        tails()
+        if (remarks := fallback.at_its_commit(case, saved, at_commit)).checks:
+            return remarks
+    return remarks + paired.judge(case, measured, plan, inputs, tails)
 
 
 def judge_once(case: ComparedCase, measured: Timings) -> Judgement:

@@ -68,9 +68,13 @@ class Runner:
     def own_build(self) -> Build:
         return self.build(self.spec)
 
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.own_loads) and not self.own_loads[-1].closed
+
     def engine(self) -> LoadedEngine:
         """The case's own engine, loaded if it is not already."""
-        if not self.own_loads or self.own_loads[-1].closed:
+        if not self.is_loaded:
             self.own_loads.append(self.load(self.own_build))
         return self.own_loads[-1]
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pytest_infer.reports.pending import PendingReports
     from pytest_infer.results.run import Origin, Run
 
+_GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 # With any of these options pytest runs no test, so the run has nothing to report.
 _LISTING_OPTIONS = (
     "collectonly",
@@ -145,9 +146,15 @@ class Controller:
             unused_limits=rows.limits(used=False) if rows else (),
             used_limits=rows.limits(used=True) if rows else (),
             incomplete=incomplete,
+            unjudged=rows.never_measured() if rows and not incomplete else (),
         )
 
     def _publish(self, session: pytest.Session, run: Run) -> None:
+        if run.lacks_evidence and session.exitstatus in _GREEN:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif run.missing and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            # The last test has gone, and that was accepted.
+            session.exitstatus = pytest.ExitCode.OK
         if self._pending:
             for path in self._settings.reports:
                 with self._failing(session):

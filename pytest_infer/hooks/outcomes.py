@@ -11,7 +11,7 @@ from types import TracebackType
 
 import pytest
 
-from pytest_infer.errors import InferError, Unavailable, Unsupported, public_name
+from pytest_infer.errors import InferError, NeedsDevice, Unavailable, Unsupported, public_name
 from pytest_infer.fixtures.baselines import parcel_for_controller
 from pytest_infer.fixtures.names import plain_id
 from pytest_infer.fixtures.stash import CONTEXT, LIMITS, SESSION, SOURCES
@@ -118,6 +118,24 @@ def _hide_our_frames(first: TracebackType) -> None:
             outer.tb_next = inner
 
 
+def _unsupported(
+    item: pytest.Item, error: pytest.ExceptionInfo[BaseException] | None
+) -> dict[str, object] | None:
+    """The fields of an `UnsupportedCase`, if the test skipped as one."""
+    cause = error.value.__context__ if error and isinstance(error.value, pytest.skip.Exception) else None
+    if not isinstance(cause, Unsupported):
+        return None
+    recorder = item.stash[CONTEXT].recorder
+    # Emulation was asked for, and the conformance kit is there to find out what a backend cannot do.
+    is_expected = isinstance(cause, NeedsDevice) or _PACKAGE in item.path.parents
+    measured = any(each.operation != "load" for each in recorder.result.measurements)
+    return {
+        "reason": str(cause),
+        "measured_nothing": not (is_expected or measured),
+        "unjudged_limits": [] if is_expected else recorder.unjudged_markers,
+    }
+
+
 def _attach(
     item: pytest.Item, report: pytest.TestReport, error: pytest.ExceptionInfo[BaseException] | None
 ) -> None:
@@ -129,7 +147,8 @@ def _attach(
     ran = result.outcome != "skipped"
     limits = {text: ran and text in recorder.covering for text in item.stash.get(LIMITS, {})}
     # It travels as JSON text, since xdist refuses several kinds of plain Python value.
-    setattr(report, REPORT_ATTRIBUTE, json.dumps({"result": result.to_json(), "limits": limits}))
+    payload = {"result": result.to_json(), "limits": limits, "unsupported": _unsupported(item, error)}
+    setattr(report, REPORT_ATTRIBUTE, json.dumps(payload))
     if report.passed and (parcel := parcel_for_controller(item.config, result.kept_models)):
         setattr(report, MODEL_ATTRIBUTE, parcel)
     others = [pair for pair in item.user_properties if not str(pair[0]).startswith(_PROPERTY_PREFIX)]

@@ -11,6 +11,8 @@ import pytest
 
 from pytest_infer.hooks.ending import CRASH_PHASE
 from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import evidence
+from pytest_infer.verdicts.evidence import UnsupportedCase
 
 
 class Rows:
@@ -28,6 +30,7 @@ class Rows:
         self._rows: dict[tuple[str, str | None, int], Result] = {}
         self._running: dict[str, Result] = {}
         self._limits: dict[str, bool] = {}
+        self._unsupported: dict[str, UnsupportedCase] = {}
 
     def add(self, report: pytest.TestReport, payload: str | None) -> None:
         worker = getattr(getattr(getattr(report, "node", None), "gateway", None), "id", "")
@@ -40,6 +43,8 @@ class Rows:
             if report.when == "setup" and report.passed:
                 return
             limits = sent["limits"]
+            if sent["unsupported"]:
+                self._unsupported[result.id] = UnsupportedCase(**sent["unsupported"])
             for text, covered in limits.items():
                 self._limits[text] = self._limits.get(text, False) or covered
         elif report.when == CRASH_PHASE and worker in self._running:
@@ -62,6 +67,9 @@ class Rows:
             self._rows.values(),
             key=lambda row: (_natural(row.id), _natural(row.worker or ""), row.attempt or 1),
         )
+
+    def never_measured(self) -> list[str]:
+        return evidence.never_measured(self.results(), self._unsupported, self.limits(used=True))
 
     def limits(self, *, used: bool) -> list[str]:
         return sorted(text for text, covered in self._limits.items() if covered == used)

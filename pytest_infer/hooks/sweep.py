@@ -126,13 +126,26 @@ def plans(sources: Sources, marker: Mapping[str, Any], taken: Set[str]) -> Itera
         # The test's own parameter replaces the value, so one case is enough.
         most = 1 if axis.fixture in taken else None
         cases = [case | {axis.name: value} for case in cases for value in axis.values(test, case)[:most]]
+    listed = (
+        source.get(axis) or ()
+        for source in (marker, sources.flags, sources.ini)
+        for axis in ("precisions", "backends")
+    )
+    has_variants = any(len(values) > 1 for values in listed) or any(case["options"].labels for case in cases)
     for case in cases:
         model = case["model"]
         dataset = model.dataset if model and model.dataset is not None else marker.get("dataset")
         labels = {axis: axis.labels(test, case[axis.name]) for axis in AXES if axis.fixture not in taken}
         own = replace(test.settings(model), threads=case.pop("threads"), options=case.pop("options").options)
         swept = tuple(str(label) for axis, parts in labels.items() if axis.is_setting for label in parts)
-        plan = Plan(own, dataset=dataset, calibration=marker.get("calibration"), swept=swept, **case)
+        plan = Plan(
+            own,
+            dataset=dataset,
+            calibration=marker.get("calibration"),
+            swept=swept,
+            has_variants=has_variants,
+            **case,
+        )
         yield "-".join(label for parts in labels.values() for label in parts if label) or "infer", plan
 
 

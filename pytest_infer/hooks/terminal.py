@@ -10,8 +10,8 @@ from pytest_infer.reports.terminal import changes, footnotes, layers, table
 from pytest_infer.results.run import Run
 
 _COLOURS = {"bad": "red", "unsure": "yellow", "good": "green"}
-_FAILED = re.compile(r" (BREACHED|REGRESSED|FAILED)$")
-_WEAK = re.compile(r" (inconclusive|unjudged|loose|accepted|missing)$")
+_FAILED = re.compile(r" (BREACHED|REGRESSED|UNJUDGED|FAILED|missing)$")
+_WEAK = re.compile(r" (inconclusive|unjudged|loose|accepted)$")
 
 
 def write_table(reporter: Any, run: Run) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_infer.results.metrics import built_in, count_behind, percentile_of
-from pytest_infer.results.schema import FAILING, UNSETTLED, Check, Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts.percentiles import calls_needed
 from pytest_infer.wording import figure
 
@@ -41,8 +41,9 @@ def _shown_timings(result: Result) -> list[str]:
 
 def value_and_marks(result: Result, metric: str) -> tuple[str, str]:
     """A metric's value as text, and its marks from `LEGEND`."""
-    verdicts = {check.verdict for check in result.checks if check.metric == metric}
-    mark = "!" if verdicts.intersection(FAILING) else "?" if verdicts.intersection(UNSETTLED) else ""
+    checks = [check for check in result.checks if check.metric == metric]
+    is_open = any(check.verdict == "inconclusive" for check in checks)
+    mark = "!" if any(check.fails for check in checks) else "?" if is_open else ""
     if metric not in result.metrics:
         return "none" if mark else "", mark
     if result.is_emulator_timing(metric):

@@ -6,10 +6,8 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from pytest_infer.reports import changes
-from pytest_infer.reports.remarks import how_to_drop
 from pytest_infer.reports.rows import verdict_of
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
@@ -50,17 +48,17 @@ def render(run: Run) -> str:
 
 def _rows(run: Run) -> Iterator[Mapping[str, object]]:
     origin = {"run.commit": run.origin.commit, "run.time": run.origin.time}
-    advised = [replace(entry, notes=how_to_drop(run)) for entry in run.missing[:1]]
-    for result in (*run.results, *advised, *run.missing[1:]):
+    for result in (*run.results, *run.missing):
         yield {
             **_changes(result),
             **_values(result),
             **{name: getattr(result, name) for name in ("id", "outcome", "source", "message", *_FACTS)},
             "verdict": verdict_of(result),
-            "notes": "; ".join(result.notes),
+            "notes": "; ".join([*result.notes, *filter(None, [result.to_accept])]),
             **origin,
         }
     about_run = [("unused_limit", limit) for limit in run.unused_limits]
+    about_run += [("unjudged", text) for text in run.unjudged]
     about_run += [("incomplete", run.incomplete)] if run.incomplete else []
     yield from (
         {"outcome": kind, "verdict": kind, "message": message, **origin} for kind, message in about_run

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import UNSETTLED, Result
+from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
 Outcome = Literal["bad", "unsure", "good"]
 _WORDS = {
-    **dict.fromkeys(UNSETTLED, "not settled"),
+    **dict.fromkeys(strength.UNSETTLED, "not settled"),
     strength.LOOSE: "only loosely checked",
     strength.ACCEPTED: "accepted by a commit",
 }
@@ -26,6 +26,10 @@ def headline(run: Run) -> tuple[str, Outcome]:
     text += f" ({tallied(words)})" * bool(words)
     if run.missing:
         text += f", {len(run.missing)} missing"
+    if run.unjudged:
+        text += f", {len(run.unjudged)} unjudged"
+    if run.lacks_evidence and tone != "bad":
+        text, tone = f"Failed: {text[0].lower()}{text[1:]}", "bad"
     # This alone leaves the tone as it is, since a limit may be meant for another job's device.
     if run.unused_limits and not run.incomplete:
         text += f", {counted(len(run.unused_limits), 'limit')} unused"
@@ -63,6 +67,6 @@ def _outcome(results: Sequence[Result]) -> tuple[str, Outcome]:
         return f"{outcomes['failed']} of {total} failed{aside}", "bad"
     if not outcomes["passed"]:
         return f"None of {total} passed{aside}" if results else "No results", "unsure"
-    in_doubt = sources or any(check.verdict in UNSETTLED for result in results for check in result.checks)
+    in_doubt = sources or any(strength.of_case(result) in strength.UNSETTLED for result in results)
     part = f"{outcomes['passed']} of " if outcomes["passed"] < len(results) else ""
     return f"{part}{total} passed{aside}", "unsure" if in_doubt else "good"

@@ -77,6 +77,7 @@ def _joined(one: Run, other: Run) -> Run:
             {*one.unused_limits, *other.unused_limits} - {*one.used_limits, *other.used_limits}
         ),
         used_limits=sorted({*one.used_limits, *other.used_limits}),
+        unjudged=[*one.unjudged, *other.unjudged],
         incomplete=one.incomplete or other.incomplete,
     )
 

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from pytest_infer.reports.changes import is_echo
 from pytest_infer.reports.rows import case_names, first_names
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import UNSETTLED, Result
-from pytest_infer.verdicts import strength
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts import acceptance, strength
 
-_HOW_TO_DROP = "A saved baseline keeps missing entries until the run that saves it has --infer-drop-missing."
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
@@ -21,20 +20,31 @@ def remarks_on(run: Run) -> list[tuple[str, str, str]]:
     cases_by_remark: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, result in zip(case_names(results), results, strict=True):
         remarks: list[tuple[str, str | None]]
-        doubts = (each for each in result.checks if each.verdict in UNSETTLED and not is_echo(each, result))
-        remarks = [(check.verdict, check.message) for check in doubts]
+        doubts = (
+            each for each in result.checks if each.verdict in strength.UNSETTLED and not is_echo(each, result)
+        )
+        # A check that is excused needs no action, so it is only a note.
+        remarks = [("note" if check.excused else check.verdict, check.message) for check in doubts]
         remarks += [(result.outcome, result.message)] if result.outcome in ("skipped", "missing") else []
         if result.source == "emulated" and result.outcome != "missing":
             remarks.append(("emulated", _EMULATED.format(result.backend)))
-        remarks += [("note", note) for note in result.notes]
+        remarks += [("note", note) for note in result.notes if result.outcome != "missing"]
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)
     return [(kind, text, first_names(cases)) for (kind, text), cases in cases_by_remark.items()]
 
 
-def how_to_drop(run: Run) -> list[str]:
-    """The advice on missing entries. Another revision's case has no backend here, and needs none."""
-    return [_HOW_TO_DROP] * any(entry.backend or entry.source != "measured" for entry in run.missing)
+def how_to_accept(run: Run) -> tuple[str, str]:
+    """A sentence on how to accept what failed the run, and its command. Either may be empty.
+
+    A single failed case needs none, since its own message ends with that.
+    """
+    lines = dict.fromkeys(each.to_accept for each in (*run.results, *run.lost) if each.to_accept)
+    if any(entry.to_accept for entry in run.lost) or len(lines) > 1:
+        what = "all of these changes" if len(lines) > 1 else "that"
+        return f"To accept {what}, add a commit that says so:", acceptance.command(lines)
+    # An entry that no commit can accept has a note that names a flag.
+    return " ".join(dict.fromkeys(note for entry in run.lost for note in entry.notes)), ""
 
 
 def check_counts(results: Iterable[Result]) -> Counter[str]:

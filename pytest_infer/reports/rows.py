@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import FAILING, UNSETTLED, Result
+from pytest_infer.results.schema import FAILING, Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import listed, printable
 
@@ -75,14 +75,20 @@ def verdict_of(result: Result) -> str:
     if result.source == "measured":
         return verdict
     # No timing of an emulated row is judged, so its source says that already.
-    in_doubt = result.source != "emulated" and verdict in (*UNSETTLED, strength.LOOSE, strength.ACCEPTED)
+    in_doubt = result.source != "emulated" and verdict in (
+        *strength.UNSETTLED,
+        strength.LOOSE,
+        strength.ACCEPTED,
+    )
     return result.source if result.outcome == "passed" and not in_doubt else f"{result.source}, {verdict}"
 
 
 def _verdict(result: Result) -> str:
     if result.outcome == "failed":
-        verdicts = {check.verdict for check in result.checks}
-        return next((verdict.upper() for verdict in FAILING if verdict in verdicts), "FAILED")
+        verdicts = {check.verdict for check in result.checks if check.fails}
+        return next((verdict.upper() for verdict in (*FAILING, "unjudged") if verdict in verdicts), "FAILED")
+    if result.outcome == "missing" and result.accepted:
+        return "missing, accepted"
     return strength.of_case(result) if result.outcome == "passed" else result.outcome
 
 

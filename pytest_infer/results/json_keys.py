@@ -35,7 +35,7 @@ def write(measurements: Measurements) -> dict[str, Any]:
     index = []
     for each in measurements:
         listed = {"operation": each.operation, "label": each.label, "method": each.method}
-        listed |= {"kind": _KINDS[type(each)], "metrics": list(each.metrics)}
+        listed |= {"kind": _KINDS[type(each)], "metrics": list(each.metrics), "commit": each.commit}
         if isinstance(each, Scores):
             _write_scores(each, keys)
             versions = (score.on.fingerprint for score in each.scores.values() if score.on.dataset)
@@ -108,7 +108,7 @@ def _measurement(listed: Row, row: Row) -> Measurement:
         found = row.get(key, {})
         return {name: found[plain.name(name)] for name in listed.get(names, ()) if plain.name(name) in found}
 
-    common = {**vars(plain), "metrics": values("metrics", "metrics")}
+    common = {**vars(plain), "metrics": values("metrics", "metrics"), "commit": listed.get("commit")}
     if listed["kind"] == "scores":
         fingerprint = listed.get("fingerprint", FINGERPRINT)
         scores = {name: _score(plain.name(name), row, fingerprint) for name in values("better", "metrics")}

@@ -54,6 +54,8 @@ class Measurement:
     method: int = 0
     """The version of the operation's method that made it. By default, the present one."""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    commit: str | None = field(default=None, compare=False)
+    """In a baseline, the commit whose code made it, if the tree was clean."""
     notes: Sequence[str] = field(default=(), compare=False)
     """What a reader should know about it. A result moves these to its own notes."""
 

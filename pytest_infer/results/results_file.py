@@ -23,6 +23,7 @@ _OPTIONAL_TYPES = {
     "missing": list[dict[str, Any]],
     "unused_limits": list[str],
     "used_limits": list[str],
+    "unjudged": list[str],
     "incomplete": str | None,
     "skipped": list[dict[str, Any]],
     **dict.fromkeys(("time", "commit", "commit_time"), str | None),
@@ -46,6 +47,7 @@ def render(run: Run, *, sort_keys: bool = False) -> str:
         ],
         "unused_limits": list(run.unused_limits),
         "used_limits": list(run.used_limits),
+        "unjudged": list(run.unjudged),
         "incomplete": run.incomplete,
         sample_texts.KEY: sample_texts.moved_out([*results, *missing]),
     }
@@ -142,6 +144,7 @@ def _run(document: Any, path: Path, *, is_journal: bool = False) -> Run:
         missing=migrate.without_secrets(missing, document.get("missing", ())) or (),
         unused_limits=document.get("unused_limits", ()),
         used_limits=document.get("used_limits", ()),
+        unjudged=document.get("unjudged", ()),
         incomplete=document.get("incomplete"),
         skipped=skipped or (),
         origin=Origin(**{each.name: document[each.name] for each in fields(Origin) if each.name in document}),
@@ -202,7 +205,12 @@ def _field_types() -> dict[str, Any]:
         [
             *(("kind", str), ("operation", str), ("method", count), ("label", str, "")),
             *((key, list[str], []) for key in ("metrics", "outputs", "series")),
-            *(("shapes", list[list[list[size]]], []), ("scenario", str, ""), ("fingerprint", count, 1)),
+            *(
+                ("shapes", list[list[list[size]]], []),
+                ("scenario", str, ""),
+                ("commit", str, ""),
+                ("fingerprint", count, 1),
+            ),
         ],
     )
     annotations = get_type_hints(Result)

@@ -56,8 +56,19 @@ class Run:
     skipped: Sequence[Result] = ()
     """The cases that skipped before they began, as by a marker. Each has only its id and the reason."""
     origin: Origin = Origin()
+    unjudged: Sequence[str] = ()
+    """Why the run fails although no case did: a test or a limit whose cases all skipped as unsupported."""
     earlier: Sequence[Run] = ()
     """For a report of a history, the runs before this one, oldest first. No results file holds these."""
+
+    @property
+    def lost(self) -> list[Result]:
+        """The missing entries that nothing accepts, which fail the run."""
+        return [entry for entry in self.missing if not entry.accepted]
+
+    @property
+    def lacks_evidence(self) -> bool:
+        return bool(self.lost or self.unjudged)
 
     @property
     def is_empty(self) -> bool:

@@ -22,7 +22,6 @@ Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusiv
 Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
 SHA256 = re.compile(r"[0-9a-f]{64}")
 FAILING = ("breached", "regressed")
-UNSETTLED = ("inconclusive", "unjudged")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,13 @@ class Check:
     """True if both sides are known to have the same model, options and runtime, so that a change is noise."""
     passing: str | None = None
     """For a regression: a value for the marker's `tolerances=` that would pass it."""
+    excused: bool | None = None
+    """True if it is `unjudged` and fails nothing, as when another check judged its metric."""
     message: str | None = None
+
+    @property
+    def fails(self) -> bool:
+        return self.verdict in FAILING or (self.verdict == "unjudged" and not self.excused)
 
 
 @dataclass(kw_only=True)
@@ -79,7 +84,11 @@ class Result:
     swept: list[str] = field(default_factory=list)
     """The parts of the id that name its threads and options, which are there only if those are swept."""
     accepted: dict[str, str] = field(default_factory=dict)
-    """The tolerances, by metric, that a commit of the change under review gave this case."""
+    """What commits accepted for this case, by metric: a tolerance, or a verdict such as "unjudged"."""
+    to_accept: str | None = None
+    """For a case that failed or is missing, the line of a commit that would accept that."""
+    saved_at: str | None = None
+    """In a baseline, the commit at which the entry was last saved. Only later ones can accept a change."""
     source: str = "measured"
     machine: dict[str, str] = field(default_factory=dict)
     model_sha256: str | None = None
@@ -170,7 +179,7 @@ class Result:
 
     @property
     def failure_text(self) -> str:
-        reasons = (check.message for check in self.checks if check.verdict in FAILING and check.message)
+        reasons = (check.message for check in self.checks if check.fails and check.message)
         return self.message or "\n".join(reasons)
 
     @property

@@ -174,7 +174,7 @@ class Settings:
     allow_infinity: bool = _setting(
         False, "", values.switch, "let outputs hold infinities; NaN still fails", marker=True, form="switch"
     )
-    strict: bool = _setting(False, "", values.switch, "fail an inconclusive or unjudged check", form="switch")
+    strict: bool = _setting(False, "", values.switch, "fail an inconclusive check", form="switch")
     drop_missing: bool = _setting(
         False, "", values.switch, "when saving, drop the baseline's entries that are missing", form="switch"
     )

@@ -2,70 +2,154 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from pytest_infer import settings
 from pytest_infer.errors import InputError
 from pytest_infer.results.schema import Check, Result
+from pytest_infer.settings import Tolerance
 from pytest_infer.verdicts.renames import Named
 from pytest_infer.verdicts.tolerances import require_sensible
+from pytest_infer.wording import printable
 
 _TRAILER = "Infer-Accept:"
 _LINE = re.compile(rf"(?im)^[ \t*-]*{_TRAILER}(.*)$")
-_VALUES_THEN_TEST = re.compile(r"((?:[^\s=:]+=\S+ +)+)([^=]+::.+)")
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+# A name or an id that could be misread is written as a JSON string.
+_VALUE = re.compile(rf'({_QUOTED}|[^\s=:"]+)=([^\s/:]+) +')
 # A change is written with its sign, as a report shows it. Only that of a percentage's fall has a meaning.
-_SIGN = re.compile(r"=(\+|-(?!.*%))")
+_SIGN = re.compile(r"^(\+|-(?!.*%))")
+CASE = "case"
+"""Stands in the place of a metric, for a case as a whole."""
+MISSING = "missing"
+_VERDICTS = ("unjudged", MISSING, "regressed")
 
 
 @dataclass(frozen=True)
 class Acceptances:
-    """What the commits of a change accept. Get one from `Acceptances.in_messages`."""
+    """What some commits accept. Get one from `Acceptances.in_messages`."""
 
     lines: Sequence[tuple[str, Mapping[str, str]]]
-    """From the earliest on: a case's id or a whole test's, and its tolerances by metric."""
+    """From the earliest on: a case's id or a whole test's, and by metric a tolerance or a verdict."""
     problems: Sequence[str]
 
     @classmethod
     def in_messages(cls, messages: str) -> Acceptances:
-        """A faulty line is no error, since only rewriting the history could take it back."""
+        """Reads commit messages. A faulty line is no error, since only a rewrite could take it back."""
         lines, problems = [], []
         for line in map(str.strip, _LINE.findall(messages)):
             try:
-                if not (match := _VALUES_THEN_TEST.fullmatch(line)):
-                    raise InputError(
-                        f"Write it as in `{_TRAILER} qps=-20% test_net.py::test_net[cpu-fp32-b1]`."
-                    )
-                values = dict(_SIGN.sub("=", word).split("=", 1) for word in match[1].split())
-                require_sensible(settings.checked(settings.tolerances, values, "Its tolerance"))
-                lines.append((match[2], values))
+                lines.append(_parsed(line))
             except InputError as error:
-                problems.append(f"a commit's line `{_TRAILER} {line:.200}` accepts nothing. {error}")
+                problems.append(
+                    f"a commit's line `{_TRAILER} {printable(line):.200}` accepts nothing. {error}"
+                )
         return cls(lines, problems)
 
     def of(self, test: str) -> dict[str, str]:
-        ids = (test, test.partition("[")[0])
+        ids = (test, without_parameters(test))
         return {name: value for named, values in self.lines if named in ids for name, value in values.items()}
 
     def notes_for(self, test: str) -> list[str]:
-        """pytest prints ids from its own root, which may lie below the repository's."""
-        ids = (test, test.partition("[")[0])
+        """Notes on the lines that accept nothing, such as one whose id starts at pytest's own root."""
+        ids = (test, without_parameters(test))
         short = [named for named, _ in self.lines if any(each.endswith(f"/{named}") for each in ids)]
         advice = f"accepts nothing. Name the test from the repository's root, as in {ids[1]}"
         return [*self.problems, *(f"a commit's `{_TRAILER}` line for {named} {advice}" for named in short)]
 
+    def applied_to(self, missing: Result, *, whole_test: bool) -> Result:
+        """A missing entry, as accepted or with the line that would accept it."""
+        test = missing.test or missing.id
+        if CASE in self.of(test):
+            return replace(missing, accepted={CASE: MISSING})
+        return replace(
+            missing, to_accept=_line({CASE: MISSING}, without_parameters(test) if whole_test else test)
+        )
 
-def by_commit(result: Result, regressions: Sequence[Check]) -> str:
-    """The advice in a run against a revision. Once the change is merged, its commits accept nothing more."""
-    values = {check.metric: _signed(check) for check in regressions}
-    if not all(value and not re.search(r"[\s=:]", metric) for metric, value in values.items()):
-        return "If that is intended, deselect this case for this one change, and merge it."
-    line = " ".join([_TRAILER, *(f"{metric}={value}" for metric, value in values.items()), str(result.test)])
+
+def without_parameters(test: str) -> str:
+    """The id of a case's test. A folder's name may have brackets too."""
+    file, separator, name = test.partition("::")
+    return file + separator + name.partition("[")[0]
+
+
+def _parsed(line: str) -> tuple[str, dict[str, str]]:
+    values, rest = {}, line
+    try:
+        while found := _VALUE.match(rest):
+            values[_unquoted(found[1])], rest = _SIGN.sub("", found[2]), rest[found.end() :]
+        test = _unquoted(rest)
+    except ValueError:
+        test = ""
+    if not values or "::" not in test:
+        raise InputError(f"Write it as in `{_TRAILER} qps=-20% test_net.py::test_net[cpu-fp32-b1]`.")
+    require_sensible(tolerances_in(values))
+    return test, values
+
+
+def _unquoted(text: str) -> str:
+    return str(json.loads(text)) if re.fullmatch(_QUOTED, text) else text
+
+
+def _line(values: Mapping[str, str], test: str) -> str:
+    def written(text: str, *, is_plain: object) -> str:
+        return text if is_plain and text.isprintable() and text[0] != '"' else json.dumps(text)
+
+    words = (f"{written(name, is_plain=_is_word(name))}={value}" for name, value in values.items())
+    return " ".join(
+        [_TRAILER, *words, written(test, is_plain=test == test.strip() and not _VALUE.match(test))]
+    )
+
+
+def _is_word(name: str) -> bool:
+    return not re.search(r'[\s=:"]', name)
+
+
+def tolerances_in(accepted: Mapping[str, str]) -> dict[str, Tolerance]:
+    """The accepted values that are tolerances, and not verdicts."""
+    amounts = {metric: value for metric, value in accepted.items() if value not in _VERDICTS}
+    tolerances: dict[str, Tolerance] = settings.checked(settings.tolerances, amounts, "Its tolerance")
+    return tolerances
+
+
+def covers(accepted: Mapping[str, str], check: Check) -> bool:
+    """True if a commit accepts this check's verdict. A limit is changed in its marker, and never accepted."""
+    word = accepted.get(check.metric)
+    if check.kind == "limit" or not check.fails or word is None:
+        return False
+    # A case that can no longer run skips, and is then missing too.
+    return word == _as_verdict(check) or (check.metric, word) == (CASE, MISSING)
+
+
+def line_for(result: Result, failed: Sequence[Check]) -> str | None:
+    """The line of a commit that accepts these failures. None if that would switch a score's check off."""
+    values: dict[str, str] = {}
+    for check in failed:
+        if check.verdict == "regressed" and not check.passing and check.metric in result.scores:
+            return None
+        values.setdefault(check.metric, _signed(check) or _as_verdict(check) or "")
+    return _line(values, str(result.test))
+
+
+def _as_verdict(check: Check) -> str | None:
+    """The word that accepts a failure which has no amount, such as a layer that left its device."""
+    return None if check.passing else check.verdict
+
+
+def command(lines: Iterable[str]) -> str:
+    """The command that adds one empty commit with these lines."""
+    return shlex.join(["git", "commit", "--allow-empty", *(word for line in lines for word in ("-m", line))])
+
+
+def by_commit(line: str, failed: Sequence[Check]) -> str:
+    what = "the regression" if all(check.verdict == "regressed" for check in failed) else "that"
     return (
-        "To accept the regression for this case alone, and only in this change, add a commit that says so:\n"
-        f"  git commit --allow-empty -m {shlex.quote(line)}"
+        f"To accept {what} for this case alone, and only in this change, add a commit that says so:\n"
+        f"  {command([line])}"
     )
 
 
@@ -76,9 +160,9 @@ def _signed(check: Check) -> str | None:
     return f"+{text}" if check.value > check.baseline else text if text.endswith("%") else f"-{text}"
 
 
-def by_saving(command: Sequence[str]) -> str:
-    """The advice in a run against a saved baseline."""
-    return f"To accept the regression for this case alone, save it again:\n  {shlex.join(command)}"
+def by_saving(words: Sequence[str]) -> str:
+    """The advice against a saved baseline, where no commit can accept a change."""
+    return f"To accept that for this case alone, save it again:\n  {shlex.join(words)}"
 
 
 def by_limit(result: Result, markers: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_infer.results import migrate
 from pytest_infer.results.schema import Check, Result
-from pytest_infer.verdicts.stored import new, unjudged
+from pytest_infer.verdicts.stored import emulated, new, unjudged
 
 
 @dataclass(frozen=True)
@@ -18,16 +18,23 @@ class Match:
     entry: Result | None = None
     reason: str | None = None
     """Why the case cannot be compared, although the saved results know it."""
+    is_excused: bool = False
+    """True if the reason is emulation, which the user asked for."""
 
     def without_entry(self, metric: str) -> Check:
         """The check on a metric of a case that has no entry."""
-        return unjudged(metric, self.reason) if self.reason else new(metric)
+        if self.reason is None:
+            return new(metric)
+        return emulated(metric, self.reason) if self.is_excused else unjudged(metric, self.reason)
 
 
 def match_of(result: Result, entry: Result) -> Match:
     """Matches a result with an entry, if like can be compared with like: emulated never meets measured."""
     if result.source != entry.source:
-        return Match(reason=f"this row is {result.source}, and the baseline's is {entry.source}")
+        return Match(
+            reason=f"this row is {result.source}, and the baseline's is {entry.source}",
+            is_excused=result.source == "emulated",
+        )
     if entry.outcome == "failed" and not (entry.gated_scores or entry.benchmarks):
         return Match(
             reason="this case failed in the report that is the baseline, before it measured anything"
@@ -78,11 +85,23 @@ class Entries:
 
 def unmeasured(result: Result, entry: Result) -> list[Check]:
     """A check for each score and benchmark that only the entry has, so that none drops out in silence."""
-    scores = [name for name in entry.gated_scores if name not in result.metrics]
-    timed = {each.label for each in result.benchmarks}
-    speeds = [each.name(str(each.speed_metric)) for each in entry.benchmarks if each.label not in timed]
+    scores = [
+        name
+        for name in entry.gated_scores
+        if name not in result.gated_scores and not entry.is_emulator_timing(name)
+    ]
+    timed = {each.label: each.speed_metric for each in result.benchmarks}
+    speeds = [
+        each.name(str(each.speed_metric))
+        for each in (() if entry.source == "emulated" else entry.benchmarks)
+        if timed.get(each.label) not in each.metrics
+    ]
     return [
-        unjudged(name, f"the baseline has {name}, and this run did not measure it")
+        unjudged(
+            name,
+            f"the baseline has {name}, and this run did not "
+            f"{'gate' if name in result.metrics else 'measure'} it",
+        )
         for name in scores + speeds
     ]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import split_label
 from pytest_infer.results.schema import Check, Result, Verdict
-from pytest_infer.verdicts.tolerances import Tolerances, marker_advice
+from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import figure, percent, signed
 
 
@@ -32,6 +32,7 @@ _ALLOWANCES = {
     "load_ms": _Allowance(0.8, 300, "loading"),
     "first_ms": _Allowance(0.8, 100, "the first call"),
 }
+_MODEL_SIZE = _Allowance(0.3, 1, "the model's files")
 # Another CPU makes a runtime choose other kernels, which pack weights differently.
 _OTHER_MACHINE_SHARE = 0.75
 # Python's own bookkeeping, and that of the timing loop, can take this much.
@@ -72,20 +73,18 @@ def checks(
             value, baseline, floor = _like_for_like(metric, load, before.metrics)
             # The process holds the timed inputs, and the runtime may hold a copy.
             floor += 2 * (other_inputs_mb or 0) if metric == PEAK else 0
-            own = tolerances.by_metric.get(name)
-            allowed = own.of(baseline) if own else max(share * baseline, floor)
-            each.append(_check(name, value, baseline, allowed, allowance.subject, len(loads)))
+            allowed = _Allowance(share, floor, allowance.subject)
+            each.append(_check(name, value, baseline, allowed, tolerances, len(loads)))
         found += sorted(each, key=lambda check: (check.verdict == "regressed", check.value))[:1]
     return found
 
 
 def model_size(candidate: Result, saved: Result, tolerances: Tolerances) -> list[Check]:
-    """Checks the model's size. A larger file fails only if the marker gives `model_mb` a tolerance."""
+    """Checks the model's size."""
     if any("model_mb" not in each.metrics or "model_mb" in each.scores for each in (candidate, saved)):
         return []
     value, baseline = candidate.metrics["model_mb"], saved.metrics["model_mb"]
-    own = tolerances.by_metric.get("model_mb")
-    return [_check("model_mb", value, baseline, own.of(baseline) if own else None, "the model's files", 1)]
+    return [_check("model_mb", value, baseline, _MODEL_SIZE, tolerances, 1)]
 
 
 def moved(check: Check) -> bool:
@@ -112,14 +111,19 @@ def _like_for_like(metric: str, load: Timings, saved: Mapping[str, float]) -> tu
 
 
 def _check(
-    name: str, value: float, baseline: float, allowed: float | None, subject: str, loads: int
+    name: str, value: float, baseline: float, allowance: _Allowance, tolerances: Tolerances, loads: int
 ) -> Check:
+    def allowed_by(side: Tolerances) -> float:
+        own = side.by_metric.get(name)
+        return own.of(baseline) if own else max(allowance.share * baseline, allowance.floor)
+
+    allowed, subject = tolerances.least(allowed_by), allowance.subject
     verdict: Verdict = "ok"
     message = passing = None
     is_growth = split_label(name)[1] == GROWTH
     # A leak starts from nothing, so its change is in MB.
     scale = 1 if is_growth else baseline
-    if allowed is not None and value - baseline > allowed:
+    if value - baseline > allowed:
         verdict, passing = "regressed", str(math.ceil((value - baseline) * _ADVISED_ROOM))
         unit = "ms" if name.endswith("_ms") else "MB"
         confirmed = f" on the best of {loads} loads" if loads > 1 else ""
@@ -129,9 +133,10 @@ def _check(
         )
         message = (
             f"{name} regressed: {subject} took {figure(value)} {unit}{confirmed}, against the baseline's "
-            f"{figure(baseline)} {unit} ({change}), and {most} is allowed.\n  {marker_advice(name, passing)}"
+            f"{figure(baseline)} {unit} ({change}), and {most} is allowed.\n  "
+            + tolerances.marker_advice(name, passing)
         )
-    elif allowed is not None and not is_growth and baseline - value > allowed:
+    elif not is_growth and baseline - value > allowed:
         verdict = "improved"
     return Check(
         metric=name,
@@ -140,7 +145,7 @@ def _check(
         value=value,
         baseline=baseline,
         change=(value - baseline) / scale if scale > 0 else None,
-        tolerance=allowed / scale if allowed is not None and scale > 0 else None,
+        tolerance=allowed / scale if scale > 0 else None,
         passing=passing,
         message=message,
     )

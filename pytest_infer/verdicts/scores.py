@@ -6,14 +6,15 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pytest_infer.results.measurement import PackedValues, Score, Scores
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Check, Result, Verdict
 from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.paired.intervals import student_t
-from pytest_infer.verdicts.stored import unjudged
-from pytest_infer.verdicts.tolerances import Tolerances, flag_advice, marker_advice, rounded_up_percent
+from pytest_infer.verdicts.stored import emulated, unjudged
+from pytest_infer.verdicts.tolerances import Tolerances, flag_advice, rounded_up_percent
 from pytest_infer.wording import figure, listed, signed
 
 _DEFAULT_TOLERANCE = 0.001
@@ -34,7 +35,7 @@ def check_stored(
     """Compares a score with a stored one, where nothing can be scored again."""
     ours = candidate.scores[metric]
     if candidate.is_emulator_timing(metric):
-        return unjudged(metric, "checks on timings need the real device")
+        return emulated(metric)
     if not same_data:
         return unjudged(metric, other_data(ours, theirs))
     machines = candidate.machine and saved.machine and differences(candidate.machine, saved.machine)
@@ -74,8 +75,9 @@ def check(
     `repeats` are all of the candidate's values, if its answers vary. `basis` says where `theirs` is from,
     if it is not the stored value.
     """
-    rule = _Rule(metric, candidate, ours.on.samples, tolerances)
     value, before = statistics.fmean(repeats) if repeats else ours.value, theirs.value
+    rule_of = partial(_Rule, metric, candidate, ours.on.samples)
+    rule = rule_of(tolerances.strictest(lambda side: rule_of(side).allowed(before)))
     noise = noise_allowance(repeats)
     allowed, loss = rule.allowed(before) + noise, rule.loss(before, value)
     verdict: Verdict = "ok"
@@ -100,6 +102,15 @@ def check(
         message = "\n  ".join(lines + ([rule.advice(passing)] if passing else []))
     elif -loss > rule.allowed(value) + noise + _ROUNDING:
         verdict = "improved"
+        if (was := saved.scores.get(metric)) and was.better not in (
+            candidate.scores[metric].better,
+            "neither",
+        ):
+            verdict = "unjudged"
+            message = (
+                f"{metric} went from {figure(before)} to {figure(value)}, and the baseline has it "
+                f"better when {was.better}. The same change turned its direction round"
+            )
     return Check(
         metric=metric,
         kind="stored",
@@ -198,9 +209,9 @@ class _Rule:
         return f"{least:g}"
 
     def advice(self, passing: str) -> str:
-        has_own = self._is_relative or self._is_agreement_db or self.metric in self.tolerances.by_metric
+        has_own = self._is_relative or self._is_agreement_db or self.tolerances.names(self.metric)
         if has_own or passing.endswith("%") or float(passing) >= 1:
-            return marker_advice(self.metric, passing)
+            return self.tolerances.marker_advice(self.metric, passing)
         return flag_advice(f"{self.tolerances.flag_prefix}accuracy-tolerance", passing)
 
 

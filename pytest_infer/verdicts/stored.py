@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import TOKEN_MEDIANS
@@ -20,7 +21,6 @@ from pytest_infer.verdicts.tolerances import (
     allowance,
     explained,
     flag_advice,
-    marker_advice,
     passing_change,
     rounded_up_percent,
 )
@@ -33,7 +33,7 @@ _RUNS_FOR_SPREAD = 5
 _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
-_BUSY_CPU_WAIT = 0.01
+BUSY_CPU_WAIT = 0.01
 # Less than this in a token's time is the cost of the clock and of Python.
 _SHORTEST_CHANGE_MS = 0.02
 _ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
@@ -52,7 +52,7 @@ def checks(
         return []
     name = measured.name(metric)
     if candidate.is_emulator_timing(name):
-        return [unjudged(name, "checks on timings need the real device")]
+        return [emulated(name)]
     before = saved.timings.get(measured.label) or Timings(operation=measured.operation)
     added = [new(measured.name(each)) for each in measured.speed_metrics if each not in before.metrics]
     if metric not in before.metrics:
@@ -60,55 +60,79 @@ def checks(
     if resized:
         before = replace(before, timed_on=measured.timed_on)
     if changed := _changed_conditions(measured, candidate, before, saved):
-        return [unjudged(name, f"not compared: the baseline was measured under other conditions: {changed}")]
+        found = [
+            unjudged(
+                name, f"{name} is not compared: the baseline was measured under other conditions: {changed}"
+            )
+        ]
+        return found + _unchanged(measured, candidate, before, saved)
     if min(measured.metrics[metric], before.metrics[metric]) <= 0:
         return [unjudged(name, f"{name} is not above 0, so it cannot be compared")]
-    tolerance = tolerances.stored
-    if tolerance is None:
-        # An estimate has no noise.
-        exact = candidate.source == "estimated"
-        tolerance = Tolerances.paired if exact else default_tolerance(before.history)
+    # An estimate has no noise.
+    usual = Tolerances.paired if candidate.source == "estimated" else default_tolerance(before.history)
 
-    def sides(judged: str, default: float) -> _Sides:
+    def allowed(judged: str, side: Tolerances) -> float:
+        default = usual if side.stored is None else side.stored
+        if judged == "p99_ms":
+            default = max(_MIN_TAIL_TOLERANCE, 2 * allowed(metric, side))
+        own = side.share_for(measured.name(judged), before.metrics.get(judged)) or 0
+        if measured.name(judged) in side.accepted and candidate.source == "measured":
+            # What a commit accepts was found by pairs, and leaves no room for the noise of a stored value.
+            return max(default, (1 + own) * (1 + _MIN_TOLERANCE) - 1)
         # A metric's own tolerance may be as tight as a paired check can bear, so here it can only loosen.
-        own = tolerances.share_for(measured.name(judged), before.metrics.get(judged)) or 0
-        return _Sides(
-            measured, before.metrics, max(default, own), f"{tolerances.flag_prefix}stored-tolerance"
-        )
+        return max(default, own)
+
+    def sides(judged: str) -> _Sides:
+        return _Sides(measured, before.metrics, tolerances.least(partial(allowed, judged)), tolerances)
 
     medians = (
         each for each in TOKEN_MEDIANS if each in measured.speed_metrics and each in before.speed_metrics
     )
-    found = [
-        sides(each, tolerance).check_tokens(each) for each in medians if before.metrics[each] > 0
-    ] + added
+    found = [sides(each).check_tokens(each) for each in medians if before.metrics[each] > 0] + added
     if metric in TOKEN_MEDIANS:
         return found
-    if (server := sides("p50_ms", tolerance)).is_server:
+    if (server := sides("p50_ms")).is_server:
         return [server.check_server()]
-    speed = sides(metric, tolerance)
+    speed = sides(metric)
     found.insert(0, speed.check_qps() if metric == "qps" else speed.check_lower(metric))
     if "p99_ms" in measured.metrics and before.metrics.get("p99_ms", 0) > 0:
-        found.append(sides("p99_ms", max(_MIN_TAIL_TOLERANCE, 2 * tolerance)).check_tail())
+        found.append(sides("p99_ms").check_tail())
     if candidate.source == "estimated":
         sizes = (name for name in _ESTIMATED_SIZES if measured.metrics.get(name) and before.metrics.get(name))
-        found += [sides(name, tolerance).check_lower(name) for name in sizes]
+        found += [sides(name).check_lower(name) for name in sizes]
         found = [_of_an_estimate(check, candidate, saved) for check in found]
     return found
+
+
+def _unchanged(measured: Timings, candidate: Result, before: Timings, saved: Result) -> list[Check]:
+    """Where only the machine differs, equal digests show that the speed has not changed."""
+    ours, theirs = (
+        (row.model_sha256, row.options, row.runtime, row.threads, each.method)
+        for row, each in ((candidate, measured), (saved, before))
+    )
+    if not candidate.model_sha256 or ours != theirs or _is_other_work(measured, before):
+        return []
+    names = map(measured.name, measured.speed_metrics)
+    return [Check(metric=name, kind="paired", verdict="ok", unchanged=True) for name in names]
+
+
+def _is_other_work(measured: Timings, before: Timings) -> bool:
+    """True if the same samples were given other shapes, as by `preprocess`."""
+    return measured.shapes != before.shapes and measured.timed_data == before.timed_data != "given"
 
 
 def _of_an_estimate(check: Check, candidate: Result, saved: Result) -> Check:
     """Corrects a check of an estimate, to which a layer that moved to the CPU would look like a gain."""
     if (moved := placement.newly_fallen(candidate, saved)) and check.verdict != "regressed":
         if candidate.kind_of(check.metric) == "resource":
-            return unjudged(
-                check.metric, "not compared: the estimate leaves out layers that the baseline's has"
-            )
+            # The check on the time fails the case for those layers.
+            reason = "not compared: the estimate leaves out layers that the baseline's has"
+            return replace(unjudged(check.metric, reason), excused=True)
         message = (
             f"{check.metric} regressed by an unknown amount: layers have moved to the CPU since the "
             f"baseline, and the estimate leaves them out: {moved}"
         )
-        return replace(check, verdict="regressed", change=None, message=message)
+        return replace(check, verdict="regressed", change=None, passing=None, message=message)
     is_whole_gain = check.verdict == "improved" and not candidate.fallbacks
     if not moved and len(candidate.fallbacks) < len(saved.fallbacks) and not is_whole_gain:
         return unjudged(
@@ -133,6 +157,11 @@ def new(metric: str) -> Check:
 
 def unjudged(metric: str, reason: str) -> Check:
     return Check(metric=metric, kind="stored", verdict="unjudged", message=reason)
+
+
+def emulated(metric: str, reason: str = "checks on timings need the real device") -> Check:
+    """A check that emulation rules out. It fails nothing, since the user asked for emulation."""
+    return replace(unjudged(metric, reason), excused=True)
 
 
 def default_tolerance(qps_on_record: Sequence[float]) -> float:
@@ -171,7 +200,7 @@ class _Sides:
     measured: Timings
     saved: Mapping[str, float]
     tolerance: float
-    flag: str
+    given: Tolerances
 
     @property
     def candidate(self) -> Mapping[str, float]:
@@ -254,7 +283,7 @@ class _Sides:
         slow_calls = self.measured.calls_slower_than(limit_ms)
         if slow_calls is None or "mean_ms" not in self.candidate:
             needed = percentiles.calls_needed(99)
-            if calls >= needed and cpu_wait < _BUSY_CPU_WAIT:
+            if calls >= needed and cpu_wait < BUSY_CPU_WAIT:
                 return self._regressed("p99_ms", None)
             return self._unsettled("p99_ms", f", but it takes {needed} undisturbed calls to tell")
         count = f", with {slow_calls} of {calls} calls above the {figure(limit_ms)} ms allowed"
@@ -288,12 +317,12 @@ class _Sides:
         # A stored value is noisy, so the metric's own tolerance leaves room.
         passing = passing_change(metric, (1 / ratio if metric == "qps" else ratio) * (1 + _MIN_TOLERANCE) - 1)
         advice = (
-            marker_advice(name, passing)
+            self.given.marker_advice(name, passing)
             if least is None
-            else flag_advice(self.flag, rounded_up_percent(least))
+            else flag_advice(f"{self.given.flag_prefix}stored-tolerance", rounded_up_percent(least))
         )
         text = f"regressed: {self._values(metric)}{details}, and {allowance(metric, self.tolerance)}."
-        has_advice = least is not None or self.flag.startswith("--infer-")
+        has_advice = least is not None or self.given.flag_prefix == Tolerances.flag_prefix
         return replace(
             self._check(metric, "regressed", f"{text}\n  {advice}" if has_advice else text), passing=passing
         )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from pytest_infer.results.schema import UNSETTLED, Check, Result
+from pytest_infer.results.schema import Check, Result
 
 LOOSE, UNCHANGED, ACCEPTED = "loose", "unchanged", "accepted"
+UNSETTLED = ("inconclusive", "unjudged")
 # A stored check that its user has made this tight does not count as loose.
 _TIGHT_TOLERANCE = 0.1
 
@@ -22,7 +23,7 @@ def of_check(check: Check, result: Result) -> str:
 
 def of_case(result: Result) -> str:
     """The word that most deserves a reviewer's attention, among those of its checks."""
-    words = {of_check(check, result) for check in result.checks}
+    words = {of_check(check, result) for check in result.checks if not check.excused}
     return next(
         (word for word in (*UNSETTLED, ACCEPTED, LOOSE, "improved", "new", UNCHANGED) if word in words), "ok"
     )
@@ -40,5 +41,6 @@ def _is_loose(check: Check, result: Result) -> bool:
         return True
     for timed in result.benchmarks:
         if check.metric in (speeds := [timed.name(metric) for metric in timed.speed_metrics]):
-            return not any(each.kind == "paired" and each.metric in speeds for each in result.checks)
+            pairs = (each for each in result.checks if each.kind == "paired" and each.verdict != "unjudged")
+            return not any(each.metric in speeds for each in pairs)
     return False

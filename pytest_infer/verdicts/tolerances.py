@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pytest_infer.errors import InputError
 from pytest_infer.results.metrics import built_in, direction_of, split_label
@@ -23,6 +24,10 @@ class Tolerances:
     accuracy: float | None = None
     by_metric: Mapping[str, Tolerance] = field(default_factory=dict)
     """From the marker's `tolerances=`. These beat the others."""
+    accepted: Collection[str] = ()
+    """The metrics of `by_metric` whose tolerance a commit gave."""
+    other: Tolerances | None = None
+    """Those of the revision that the case is compared with. The stricter of the two applies."""
     flag_prefix: str = "--infer-"
     """How the flags in a failure's advice start. The `compare` command has its own."""
 
@@ -35,6 +40,41 @@ class Tolerances:
             accuracy=settings.accuracy_tolerance,
             by_metric=settings.tolerances,
         )
+
+    def to_json(self) -> dict[str, Any]:
+        by_metric = {metric: vars(tolerance) for metric, tolerance in self.by_metric.items()}
+        return {name: getattr(self, name) for name in ("paired", "tail", "stored", "accuracy")} | {
+            "by_metric": by_metric
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Tolerances:
+        by_metric = {metric: Tolerance(**fields) for metric, fields in data["by_metric"].items()}
+        return cls(**{**data, "by_metric": by_metric})
+
+    def accepting(self, accepted: Mapping[str, Tolerance]) -> Tolerances:
+        """These with a commit's tolerances, which beat those of both sides."""
+        other = self.other and self.other.accepting(accepted)
+        return replace(self, by_metric={**self.by_metric, **accepted}, accepted=tuple(accepted), other=other)
+
+    def least(self, allowed: Callable[[Tolerances], float]) -> float:
+        """What the stricter side allows."""
+        return allowed(self.strictest(allowed))
+
+    def strictest(self, allowed: Callable[[Tolerances], float]) -> Tolerances:
+        """The side that allows less. It keeps the other beside it, which its advice depends on."""
+        return min(self, replace(self.other, other=self), key=allowed) if self.other else self
+
+    def names(self, metric: str) -> bool:
+        """True if either side gives this metric a tolerance of its own, which a flag would not change."""
+        return any(metric in side.by_metric for side in (self, self.other) if side)
+
+    def marker_advice(self, metric: str, passing: str) -> str:
+        value = f'"{passing}"' if passing.endswith("%") else passing
+        marker = f'tolerances={{"{metric}": {value}}} in the infer marker'
+        if self.other:
+            return f"For later changes, {marker} would allow as much. A change does not set its own bar."
+        return f"For the whole test, {marker} would pass."
 
     def share_for(self, metric: str, baseline: float | None) -> float | None:
         """A timing's own tolerance as a share of the baseline's value, if the marker gives it one."""
@@ -55,11 +95,6 @@ def require_sensible(by_metric: Mapping[str, Tolerance]) -> None:
             raise InputError(f'{where}: give the slowdown that is allowed as a percentage, such as "10%".')
         if metric in ("top1", "top5", "cosine", "top1_agreement") and tolerance.amount >= 1:
             raise InputError(f"{where}: it is a fraction, so it could never fail. One point is 0.01.")
-
-
-def marker_advice(metric: str, passing: str) -> str:
-    value = f'"{passing}"' if passing.endswith("%") else passing
-    return f'For the whole test, tolerances={{"{metric}": {value}}} in the infer marker would pass.'
 
 
 def flag_advice(flag: str, passing: str) -> str:

@@ -2,44 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from pytest_infer.results.schema import UNSETTLED, Check, Result
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts import match, placement, resources
+from pytest_infer.verdicts.acceptance import CASE
 from pytest_infer.verdicts.differences import differences
+from pytest_infer.verdicts.stored import unjudged
+from pytest_infer.verdicts.tolerances import Tolerances
 
 
-def regressed(subject: str, message: str) -> Check:
-    return Check(metric=subject, kind="stored", verdict="regressed", message=message)
+def completed(
+    result: Result, entry: Result, tolerances: Tolerances, *, drops_missing: bool = False
+) -> list[Check]:
+    """The checks that wait until a case has measured everything, whatever it is compared with.
 
-
-def never_judged(checks: Sequence[Check], title: str) -> list[Check]:
-    """Fails a case that no check could judge, although both of its sides ran."""
-    checks = [check for check in checks if check.kind != "limit" and check.metric != "model_mb"]
-    verdicts = {check.verdict for check in checks}
-    if "unjudged" not in verdicts or not verdicts <= {"unjudged", "new"}:
-        return []
-    reason = next(check.message for check in checks if check.verdict == "unjudged")
-    message = (
-        f"{title} has this case too, and no check could compare the two: {reason}\n"
-        "If that is as intended, deselect the case for this change, or run it with --infer-against= alone."
-    )
-    return [regressed("case", message)]
-
-
-def still_regressed(result: Result, entry: Result) -> list[Check]:
-    """Repeats the paired regressions of a report that serves as the baseline, if the model is the same.
-
-    A report keeps no models, so they cannot be timed again.
+    With `drops_missing`, the user has said that what the test no longer measures is to go.
     """
-    same_model = (entry.model_sha256, entry.options) == (result.model_sha256, result.options)
-    if not (result.model_sha256 and same_model):
-        return []
-    opening = "This is still the model that failed in the report that is the baseline"
-    return [
-        Check(metric=check.metric, kind="paired", verdict="regressed", message=f"{opening}: {check.message}")
+    checks = [] if drops_missing else match.unmeasured(result, entry)
+    # Another recipe changes the size of an unchanged model, and another batch size that of a compiled one.
+    if not result.supersedes and (entry.batch == result.batch or not result.renamed_from):
+        checks += resources.model_size(result, entry, tolerances)
+    return checks + placement.on_simulator(result, entry)
+
+
+def still_failing(result: Result, entry: Result) -> list[Check]:
+    """Repeats the failures of a report that serves as the baseline, where its values would hide them."""
+    checks = [
+        unjudged(CASE, f"this case could not be judged in the report that is the baseline: {check.message}")
         for check in entry.checks
-        if (check.kind, check.verdict) == ("paired", "regressed")
-    ]
+        if entry.outcome == "failed" and check.kind != "limit" and check.verdict == "unjudged" and check.fails
+    ][:1]
+    # A report keeps no models, so a paired regression cannot be timed again. It stands for the same model.
+    if result.model_sha256 and (entry.model_sha256, entry.options) == (result.model_sha256, result.options):
+        opening = "This is still the model that failed in the report that is the baseline"
+        checks += [
+            Check(
+                metric=each.metric, kind="paired", verdict="regressed", message=f"{opening}: {each.message}"
+            )
+            for each in entry.checks
+            if (each.kind, each.verdict) == ("paired", "regressed")
+        ]
+    return checks
 
 
 def unseen_runtime(result: Result, entry: Result, *, timings_judged: bool) -> list[Check]:
@@ -52,12 +54,11 @@ def unseen_runtime(result: Result, entry: Result, *, timings_judged: bool) -> li
         if check.kind != "limit" and check.verdict != "new" and not result.is_emulator_timing(check.metric)
     ]
     timed = result.comparable_timings.keys() & entry.comparable_timings.keys()
-    judged = timings_judged if timed else any(check.verdict not in UNSETTLED for check in compared)
+    judged = timings_judged if timed else any(check.verdict != "unjudged" for check in compared)
     if not compared or judged or not (changed := differences(result.runtime, entry.runtime)):
         return []
     message = (
         f"The runtime is not the baseline's ({changed}), and no check could judge that. Give "
-        "--infer-baseline-python=PATH, an interpreter with the baseline's runtime, or accept the "
-        "change with --infer-save-baseline alone."
+        "--infer-baseline-python=PATH, an interpreter with the baseline's runtime."
     )
-    return [regressed("runtime", message)]
+    return [unjudged("runtime", message)]

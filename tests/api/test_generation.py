@@ -210,7 +210,7 @@ def test_a_baseline_judges_stored_timings_and_keeps_its_bar(suite):
     assert saved() == (50, 10)
     suite.test(TEST.replace("max_tokens=5", "max_tokens=6"))
     assert verdicts(run(save, prompt_ms=500), "stored") == ["unjudged"]
-    assert saved() == (500, 10)
+    assert saved() == (50, 10)
 
 
 def test_compare_gives_each_part_its_own_speedup(suite):

@@ -122,7 +122,7 @@ def test_stored_checks(suite, workers):
         **{"same": "ok", "moved": "unjudged", "worse": "ok"},
     }
     assert verdicts["worse"]["top1"] == "regressed"
-    run.assert_outcomes(passed=3, failed=4)
+    run.assert_outcomes(passed=2, failed=5)
 
 
 def test_a_log_of_another_model_is_still_held_against_the_tests_entry(suite):

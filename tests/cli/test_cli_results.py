@@ -205,19 +205,25 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
         ([case(top1=0.8), case("b")], ["--accuracy-tolerance=0.2"], 0, "0 failed"),
         ([case(ms=30, outcome="rerun"), case(attempt=2), case("b")], [], 0, "2 cases compared"),
         ([case(**CRASHED)], [], 1, "FAILED test_a SIGSEGV"),
-        ([case()], [], 0, "missing: not measured in new.json (test_b)"),
-        ([case(), case("b", **SKIPPED)], ["--strict"], 1, "1 missing"),
-        ([case(machine={"cpu": "two"}), case("b")], [], 0, "unjudged"),
-        ([case(machine={"cpu": "two"}), case("b")], ["--strict"], 1, "cpu is two and was one"),
+        (
+            [case()],
+            [],
+            1,
+            "missing: not measured in new.json (test_b) To accept that they are gone, give --drop",
+        ),
+        ([case()], ["--drop-missing"], 0, "1 missing"),
+        ([case(), case("b", **SKIPPED)], [], 1, "1 missing"),
+        ([case(machine={"cpu": "two"}), case("b")], [], 1, "cpu is two and was one"),
         (
             [case(metrics={"top1": 0.9}, timed_on={}), case("b")],
             [],
-            0,
+            1,
             "unjudged: the baseline has qps, and this run did not",
         ),
+        ([case(metrics={"top1": 0.9}, timed_on={}), case("b")], ["--drop-missing"], 0, "0 failed"),
         (
             [case(metrics={"qps": 100}, better={}), case("b")],
-            ["--strict"],
+            [],
             1,
             "the baseline has top1, and this run did not",
         ),
@@ -296,3 +302,26 @@ def test_compare_finds_what_int8_made_slower_on_a_phone(shared):
     assert said.status == 0
     assert "Eltwise" in said.out.partition("by type:\n")[2].splitlines()[0]
     assert "Nothing was compared" in refusal("compare", path, path, "--select-old=1", "--select-new=3")
+
+
+@pytest.mark.parametrize(
+    ("changed_values", "status", "words"),
+    [
+        ({}, 0, "0 failed"),
+        ({"peak_rss_mb": 400}, 1, "peak_rss_mb regressed"),
+        ({"rss_growth_mb": 50}, 1, "rss_growth_mb regressed"),
+        ({"load_ms": 2000}, 1, "load_ms regressed"),
+        ({"load_ms": 2000, "cpu_wait": 0.5}, 0, "load_ms is not settled"),
+        ({"model_mb": 20}, 1, "model_mb regressed"),
+    ],
+)
+def test_compare_gates_resources_as_a_baseline_does(changed_values, status, words):
+    metrics = {**case().metrics, "peak_rss_mb": 100, "rss_growth_mb": 0, "load_ms": 10, "model_mb": 5}
+    sides = (case(metrics=metrics), case(metrics=metrics | changed_values))
+    said = command("compare", *map(saved, ("old.json", "new.json"), sides))
+    assert (said.status, words in said.text) == (status, True)
+
+
+def test_compare_knows_an_unchanged_model_on_another_machine():
+    old, new = (case(model_sha256="a" * 64, machine={"cpu": cpu}) for cpu in ("one", "two"))
+    assert command("compare", saved("old.json", old), saved("new.json", new)).status == 0

@@ -4,8 +4,12 @@ import re
 import shlex
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from repository import Repository, git
 
+from pytest_infer.results.schema import Check, Result
+from pytest_infer.verdicts import acceptance
 from pytest_infer.verdicts.acceptance import Acceptances
 
 
@@ -100,3 +104,20 @@ def test_a_later_line_wins_and_a_change_may_have_its_sign():
     assert found.of("a/t.py::test[x]") == {"f1": "0.01", "p99_ms": "60%"}
     (note,) = found.notes_for("a/t.py::test[x]")
     assert "from the repository's root, as in a/t.py::test" in note
+
+
+AWKWARD = st.text(st.sampled_from("a1= :\"'\\/[]#!$\n\t\x1bé."), min_size=1, max_size=8)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(AWKWARD, AWKWARD, AWKWARD.filter(str.isprintable))
+def test_the_printed_line_works_for_any_test_id_and_metric(folder, parameter, metric):
+    test = f"{folder}/t.py::test[{parameter}]"
+    failed = [
+        Check(metric=metric, kind="stored", verdict="unjudged"),
+        Check(metric="qps", kind="paired", verdict="regressed", passing="-20%"),
+    ]
+    line = acceptance.line_for(Result(id=test, test=test), failed)
+    assert line.isprintable()
+    message = shlex.split(acceptance.command([line]))[-1]
+    assert Acceptances.in_messages(message).of(test) == {metric: "unjudged", "qps": "-20%"}

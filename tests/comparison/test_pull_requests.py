@@ -76,13 +76,15 @@ def test_a_case_that_can_no_longer_run_fails(saved):
 def test_entries_with_no_test_are_missing_until_they_are_dropped(saved, workers):
     (saved.path / "test_other.py").unlink()
     saved.test(accuracy_tests(test_net="net").replace("[2, 4]", "[2]"))
-    run = saved.run(*MAIN, "--infer-strict", workers)
+    run = saved.run(*MAIN, workers)
+    assert "give the run that saves the baseline --infer-drop-missing" in run.text
     assert (run.ret, [(each["model"], each["batch"]) for each in run.missing]) == (
-        0,
+        1,
         [("net", 4), ("other", 2), ("other", 4)],
     )
     assert len(entries(saved)) == 4
-    assert "3 dropped" in saved.run(*MAIN, "--infer-drop-missing", workers).text
+    run = saved.run(*MAIN, "--infer-drop-missing", workers)
+    assert (run.ret, "3 dropped" in run.text) == (0, True)
     assert len(entries(saved)) == 1
 
 

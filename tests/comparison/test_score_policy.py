@@ -5,7 +5,8 @@ import onnx_models
 import pytest
 from pull_requests import classifier, one_hot
 
-from pytest_infer import Dataset, Infer
+from pytest_infer import Dataset, Infer, Unjudged
+from pytest_infer.verdicts.acceptance import Acceptances
 
 TOP1 = ("top1", "stored")
 
@@ -74,12 +75,15 @@ def test_a_change_in_preprocess_shows_on_the_samples_that_both_sides_scored(scor
     assert not scored.run(baseline, samples=20).passed
 
 
-def test_a_recorded_metric_on_other_data_is_unjudged_until_the_main_branch_renews_it(scored):
+def test_a_recorded_metric_on_other_data_is_unjudged_until_a_commit_accepts_it(scored):
     scored.body = recording(10)
     baseline = scored.save()
     scored.dataset = samples(44, wrong=[5])
     expected = "scores are not compared, since the data is not the baseline's"
-    assert expected in str(scored.run(baseline, strict=True).failure)
+    failure = scored.run(baseline).failure
+    assert (type(failure), expected in str(failure)) == (Unjudged, True)
+    baseline.acceptances = Acceptances.in_messages("")
+    baseline.acceptances = Acceptances.in_messages(scored.run(baseline).result.to_accept)
     assert baseline.advance(scored.run(baseline)).passed
     scored.body = recording(11)
     assert "size regressed" in scored.run(baseline).text

@@ -15,7 +15,8 @@ from pytest_infer.reports.pages import build
 from pytest_infer.results import results_file
 from pytest_infer.results.run import Run, as_missing
 
-HERE, GONE = timed("here"), as_missing(timed("gone"), "its test was not collected")
+HERE = timed("here")
+GONE = replace(as_missing(timed("gone"), "its test was not collected"), notes=["Give --infer-drop-missing."])
 LIMIT = "infer_limits(backend=cpuu, min_top1=0.9) on test_zoo.py::test_model"
 STOPPED = "pytest was stopped by SIGTERM."
 ALL = Run([HERE], missing=[GONE], unused_limits=[LIMIT], incomplete=STOPPED)
@@ -65,9 +66,15 @@ def test_every_format_states_each_fact(results):
 @pytest.mark.parametrize(
     ("run", "headline", "tone"),
     [
-        (Run([HERE], missing=[GONE]), "1 case passed, 1 missing", "unsure"),
+        (Run([HERE], missing=[GONE]), "Failed: 1 case passed, 1 missing", "bad"),
+        (
+            Run([HERE], missing=[replace(GONE, accepted={"case": "missing"})]),
+            "1 case passed, 1 missing",
+            "unsure",
+        ),
+        (Run([HERE], unjudged=["t measured nothing"]), "Failed: 1 case passed, 1 unjudged", "bad"),
         (Run([HERE], unused_limits=[LIMIT]), "1 case passed, 1 limit unused", "good"),
-        (Run([], missing=[GONE]), "No results, 1 missing", "unsure"),
+        (Run([], missing=[GONE]), "Failed: no results, 1 missing", "bad"),
         (Run([HERE], incomplete=STOPPED), "Incomplete run: 1 case passed", "unsure"),
         (Run([timed(outcome="failed")], incomplete=STOPPED), "Incomplete run: 1 of 1 case failed", "bad"),
     ],
@@ -92,7 +99,7 @@ def test_merge_keeps_only_what_no_job_covered():
 
 
 @pytest.mark.parametrize(
-    ("results", "incomplete", "status"), [([HERE], None, 0), ([HERE], STOPPED, 1), ([], STOPPED, 1)]
+    ("results", "incomplete", "status"), [([HERE], None, 1), ([HERE], STOPPED, 1), ([], STOPPED, 1)]
 )
 def test_compare_writes_its_own_missing_cases_and_fails_an_incomplete_run(results, incomplete, status):
     old = saved("old.json", Run([HERE, timed("old")]))

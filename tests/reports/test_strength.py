@@ -20,7 +20,7 @@ def words(clocked, *arguments):
     [
         ("model", "ok", "✅ pytest-infer: 1 case passed"),
         ("runtime", "loose", "🔶 pytest-infer: 1 case passed (1 only loosely checked)"),
-        ("kept models", "unjudged", "🔶 pytest-infer: 1 case passed (1 not settled)"),
+        ("kept models", "loose", "🔶 pytest-infer: 1 case passed (1 only loosely checked)"),
     ],
 )
 def test_only_a_strong_check_is_a_plain_pass(clocked, monkeypatch, change, word, headline):

@@ -1,7 +1,7 @@
 """Memory, leaks and load times against stored ones, on plain values."""
 
 import pytest
-from result_rows import changed, result_of
+from result_rows import result_of
 
 from pytest_infer import settings
 from pytest_infer.results.measurement import RawTimings, Timings
@@ -63,12 +63,19 @@ def test_a_resources_own_tolerance_replaces_its_default():
     ]
 
 
-def test_a_larger_file_is_shown_and_fails_only_with_a_tolerance():
-    saved = result_of(id="", metrics={"model_mb": 10})
-    today = changed(saved, metrics={"model_mb": 30})
-    (check,) = resources.model_size(today, saved, Tolerances())
-    assert (check.verdict, check.change, resources.moved(check)) == ("ok", 2, True)
-    (check,) = resources.model_size(
-        today, saved, Tolerances(by_metric=settings.tolerances({"model_mb": "5%"}))
-    )
-    assert check.verdict == "regressed"
+@pytest.mark.parametrize(
+    ("before", "now", "own", "verdict"),
+    [
+        (10, 30, {}, "regressed"),
+        (10, 12.9, {}, "ok"),
+        (0.2, 1.1, {}, "ok"),
+        (0.2, 1.3, {}, "regressed"),
+        (10, 11, {"model_mb": "5%"}, "regressed"),
+        (10, 30, {"model_mb": 25}, "ok"),
+    ],
+)
+def test_a_model_file_fails_when_it_grows_by_30_percent_and_a_megabyte(before, now, own, verdict):
+    candidate, saved = (result_of(metrics={"model_mb": value}) for value in (now, before))
+    (check,) = resources.model_size(candidate, saved, Tolerances(by_metric=settings.tolerances(own)))
+    assert (check.verdict, check.change) == (verdict, pytest.approx(now / before - 1))
+    assert resources.moved(check) == (now > 1.1 * before)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,7 +38,13 @@ class BaselineFolder:
         """`path` is a baseline's folder, or any results file."""
         file = path if path.is_file() else path / RESULTS
         if file.exists() or file.is_symlink():
-            rows = results_file.read(file).results
+            run = results_file.read(file)
+            # A report has one commit, and a baseline has one for each entry.
+            origin = run.origin
+            rows = [
+                update.stamped(row, origin.commit, is_clean=not origin.edited) if origin.commit else row
+                for row in run.results
+            ]
             # A report's failed case must not pass as new in the next run.
             failed = {row.key: update.restored(row) for row in rows if row.outcome == "failed"}
             return cls(file, failed | {row.key: row for row in rows if row.outcome == "passed"})
@@ -108,20 +114,35 @@ def require_savable(folder: Path, reports: Iterable[Path] = ()) -> None:
         raise _unsaved(folder, error) from None
 
 
-def save(
-    folder: Path,
-    results: Sequence[Result],
-    staged: Path,
-    against: BaselineFolder | None,
-    drop: Sequence[Result] | None = None,
-) -> int:
+@dataclass(frozen=True)
+class Saving:
+    """What a run has to save."""
+
+    folder: Path
+    results: Sequence[Result]
+    """Its passing cases."""
+    staged: Path
+    """The folder that holds their models."""
+    gone: Sequence[Result] = ()
+    """The entries to drop."""
+    drops_unmeasured: bool = False
+    """True to drop whatever the results' tests have stopped measuring, too."""
+    commit: str | None = None
+    is_clean: bool = False
+    """True if the commit has all of the code that ran."""
+    knows: Callable[[str | None], bool] = lambda commit: False
+    """Says whether git has a commit."""
+
+
+def save(saving: Saving, against: BaselineFolder | None) -> int:
     """Merges passing results into a baseline, and returns how many entries changed.
 
-    `staged` holds their models. With `against`, the baseline that judged them, nothing gets worse.
-    With `drop`, those entries go, and so does whatever the results' tests have stopped measuring.
+    With `against`, the baseline that judged them, nothing gets worse unless a commit accepted that.
     """
     from filelock import FileLock
 
+    folder, staged = saving.folder, saving.staged
+    results = [update.stamped(each, saving.commit, is_clean=saving.is_clean) for each in saving.results]
     _require_distinct(results)
     for result in results:
         if result.model_sha256 and not (staged / result.model_sha256).exists():
@@ -135,14 +156,33 @@ def save(
             # Read again, since another run may have saved meanwhile.
             current = BaselineFolder.open(folder, may_be_absent=True)
             entries = _merged(current, results, against)
-            if drop is not None:
-                entries |= {each.key: update.without_unmeasured(entries[each.key], each) for each in results}
-                dropped = {entry.key for entry in drop}
-                entries = {key: entry for key, entry in entries.items() if key not in dropped}
+            if saving.drops_unmeasured:
+                entries |= {
+                    each.key: update.without_unmeasured(entries[each.key], each)
+                    for each in results
+                    if each.key in entries
+                }
+            for result in results:
+                if against and _is_as_before(
+                    entries.get(result.key), current.entries.get(result.key), result, saving
+                ):
+                    entries[result.key] = current.entries[result.key]
+            dropped = {entry.key for entry in saving.gone}
+            entries = {key: entry for key, entry in entries.items() if key not in dropped}
             _write(current, entries.values(), staged, against)
     except OSError as error:
         raise _unsaved(folder, error) from None
     return sum(entry != current.entries.get(key) for key, entry in entries.items())
+
+
+def _is_as_before(entry: Result | None, old: Result | None, result: Result, saving: Saving) -> bool:
+    """True if only its commit would change, which is no reason to rewrite an entry."""
+    if entry is None or old is None or result.accepted or replace(entry, saved_at=old.saved_at) != old:
+        return False
+    has_code = not saving.is_clean or all(
+        saving.knows(each.commit) for each in old.measurements if each.operation != "load"
+    )
+    return saving.commit is None or (saving.knows(old.saved_at) and has_code)
 
 
 def _merged(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from pytest_infer.results import migrate
@@ -11,10 +11,11 @@ from pytest_infer.results.measurement import Measurement, ModelIdentity, Rescore
 from pytest_infer.results.metrics import TOKEN_MEDIANS, direction_of, split_label
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import stored
+from pytest_infer.verdicts.acceptance import CASE
 
 _MAX_HISTORY = 20
 _DIGITS = 6
-_NAMES = ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe")
+_NAMES = ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe", "saved_at")
 
 
 def accepted(result: Result) -> Result:
@@ -26,6 +27,7 @@ def accepted(result: Result) -> Result:
         renamed_from=None,
         supersedes=None,
         accepted={},
+        to_accept=None,
         device=None,
         host=None,
         worker=None,
@@ -36,6 +38,15 @@ def accepted(result: Result) -> Result:
         notes=[],
         message=None,
     )
+
+
+def stamped(result: Result, commit: str | None, *, is_clean: bool) -> Result:
+    """A result with the commit that it was measured at. Only a clean one can stand for its code."""
+    code = commit if is_clean else None
+    stamps = (
+        each if each.operation == "load" else replace(each, commit=code) for each in result.measurements
+    )
+    return replace(result, saved_at=commit, measurements=Measurements(tuple(stamps)))
 
 
 def carried(entry: Result) -> Result:
@@ -79,22 +90,34 @@ def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
     """
     candidate = accepted(result)
     saved = migrate.in_terms_of(saved, result.machine)
-    if result.supersedes and saved == judged:
+    if (result.supersedes and saved == judged) or result.accepted.keys() & {CASE, "runtime"}:
         return candidate
     entry = replace(saved, **{name: getattr(candidate, name) for name in _NAMES})
     for measured in candidate.measurements:
         if isinstance(measured, Scores):
             for metric in measured.scores:
-                _advance_score(entry, measured, metric, result, saved, judged)
-    if not saved.comparable_timings or (judged and _timings_of(judged) == _timings_of(saved)):
-        _advance_timings(entry, candidate, result, other_batch=saved.batch != candidate.batch)
-    return entry
+                if measured.name(metric) in result.accepted:
+                    entry.add(
+                        replace(
+                            measured, metrics=_figures(measured), scores={metric: measured.scores[metric]}
+                        )
+                    )
+                else:
+                    _advance_score(entry, measured, metric, result, saved, judged)
+    is_judged = judged and _timings_of(judged) == _timings_of(saved)
+    if not saved.comparable_timings or is_judged or result.accepted:
+        _advance_timings(entry, candidate, result, saved)
+    return without_unmeasured(entry, result, only=result.accepted)
 
 
-def without_unmeasured(entry: Result, result: Result) -> Result:
-    """The entry without the scores and benchmarks that its test has stopped measuring."""
-    kept = entry.measurements.without_timings(entry.timings.keys() - result.timings.keys())
-    return replace(entry, measurements=kept.without(entry.scores.keys() - result.metrics.keys()))
+def without_unmeasured(entry: Result, result: Result, only: Collection[str] | None = None) -> Result:
+    """The entry without the scores and benchmarks that its test has stopped measuring, or `only` those."""
+    scores = entry.scores.keys() - result.metrics.keys()
+    labels = entry.timings.keys() - result.timings.keys()
+    if only is not None:
+        scores &= set(only)
+        labels = {label for label in labels if set(_speeds([entry.timings[label]])) & set(only)}
+    return replace(entry, measurements=entry.measurements.without_timings(labels).without(scores))
 
 
 def _as_stored(measured: Measurement) -> Measurement:
@@ -140,8 +163,11 @@ def _advance_score(
     elif rescored.baseline is not None and verdict != "improved":
         by = old.by if old and old.by.model else score.by
         score = replace(score, value=rescored.baseline, per_sample=rescored.per_sample, by=by)
-    figures = {each: value for each, value in measured.metrics.items() if each not in measured.scores}
-    entry.add(replace(measured, metrics=figures, scores={metric: score}))
+    entry.add(replace(measured, metrics=_figures(measured), scores={metric: score}))
+
+
+def _figures(measured: Scores) -> dict[str, float]:
+    return {name: value for name, value in measured.metrics.items() if name not in measured.scores}
 
 
 def _alike(measured: Scores, score: Score, saved: Result, name: str) -> bool:
@@ -161,14 +187,32 @@ def _speeds(timings: Iterable[Timings]) -> list[str]:
     return [each.name(name) for each in timings for name in each.speed_metrics]
 
 
-def _advance_timings(entry: Result, candidate: Result, result: Result, *, other_batch: bool) -> None:
+def _advance_timings(entry: Result, candidate: Result, result: Result, saved: Result) -> None:
     def is_unjudged(kind: str, timings: Iterable[Timings]) -> bool:
         speeds = _speeds(timings)
         return any(c.kind == kind and c.metric in speeds and c.verdict == "unjudged" for c in result.checks)
 
     timed = candidate.comparable_timings
-    faster, first = _faster(result), not entry.comparable_timings
-    elsewhere = other_batch or (entry.machine, entry.threads) != (candidate.machine, candidate.threads)
+    # An accepted slowdown replaces the timings and their model, as a gain does.
+    is_accepted = any(
+        name in result.metrics and result.kind_of(name) == "timing"
+        for name in result.accepted.keys() - result.scores.keys()
+    )
+    faster, first = (
+        _faster(result) or is_accepted or "coverage" in result.accepted,
+        not entry.comparable_timings,
+    )
+    improved = {
+        check.metric for check in result.checks if check.verdict == "improved"
+    } | result.accepted.keys()
+    if "model_mb" in candidate.metrics.keys() - candidate.scores.keys() and (
+        "model_mb" in improved or "model_mb" not in entry.metrics
+    ):
+        entry.add(Measurement(operation="load", metrics={"model_mb": candidate.metrics["model_mb"]}))
+    elsewhere = saved.batch != candidate.batch or (entry.machine, entry.threads) != (
+        candidate.machine,
+        candidate.threads,
+    )
     if not timed and not first:
         return
     if timed and (faster or first or elsewhere):
@@ -187,9 +231,10 @@ def _advance_timings(entry: Result, candidate: Result, result: Result, *, other_
     for figures in (each for each in candidate.measurements if not isinstance(each, Scores | Timings)):
         # What a load reports belongs to the model, so it stays for as long as that does.
         stays = figures.operation == "load" and not new_model
-        new = {n: v for n, v in figures.metrics.items() if not (stays and figures.name(n) in entry.metrics)}
+        # The size has a bar of its own, so that small growths add up.
+        kept = entry.metrics if stays else {"model_mb"} if saved.batch == candidate.batch else ()
+        new = {name: value for name, value in figures.metrics.items() if figures.name(name) not in kept}
         entry.add(replace(figures, metrics=new))
-    improved = {check.metric for check in result.checks if check.verdict == "improved"}
     for label, measured in timed.items():
         old = entry.comparable_timings.get(label)
         # The label may have been a benchmark's and be a generation's now, or the other way round.
@@ -199,6 +244,15 @@ def _advance_timings(entry: Result, candidate: Result, result: Result, *, other_
             resources = {n for n in old.metrics if candidate.kind_of(old.name(n)) == "resource"}
             gains = {n for n in resources if old.name(n) in improved}
             measured = _merged(old, measured, (resources if faster else set(old.metrics)) - gains, faster)
+        # The code that the pairs were timed against stays the bar. Where there were none, the latest serves.
+        was_paired = any(
+            c.kind == "paired" and c.verdict != "unjudged" and c.metric in _speeds([measured])
+            for c in result.checks
+        )
+        is_bar = old and old.commit and was_paired and not faster and saved.key == candidate.key
+        measured = replace(
+            measured, commit=old.commit if old and is_bar else timed[label].commit or measured.commit
+        )
         entry.measurements = entry.measurements.with_timings(measured)
 
 

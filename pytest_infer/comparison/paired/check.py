@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
@@ -13,7 +13,6 @@ from pytest_infer.comparison.inputs import InputChange
 from pytest_infer.comparison.paired import layers
 from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.binding import bind_batch
-from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InferError, InputError, Unsupported
@@ -30,9 +29,10 @@ from pytest_infer.verdicts.paired import checks as rules
 from pytest_infer.verdicts.paired.trial import Trial
 from pytest_infer.verdicts.tolerances import explained
 
+Tails = Mapping[str, Tail]
 _CODE_IS_NOT_PAIRED = (
-    "no paired check was made of this model's code, since a baseline keeps no code, so only a large slowdown "
-    "would show. To get one, run with --infer-against=main"
+    "no paired check was made of this model's code, so only a large slowdown would show. To get one, save "
+    "the baseline from a clean git checkout, and give this run that commit"
 )
 _SERVER_IS_NOT_PAIRED = (
     "no paired check was made, since the earlier server cannot be started again, so only a large slowdown "
@@ -40,7 +40,13 @@ _SERVER_IS_NOT_PAIRED = (
 )
 
 
-def judge(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None) -> Judgement:
+def judge(
+    case: ComparedCase,
+    measured: Timings,
+    plan: TimingPlan,
+    inputs: InputChange | None,
+    tails: Callable[[], Tails],
+) -> Judgement:
     """Pairs the candidate with what the baseline timed, unless that would show nothing or cannot be done."""
     baseline, own, saved = case.baseline, case.runner.own_build, case.saved_timings(measured.label)
     if own.is_server:
@@ -55,18 +61,23 @@ def judge(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: Input
         return Judgement(notes=notes)
     if (build := baseline.build_for(measured.label)) is None:
         return _unpaired(case, measured, "the baseline did not keep its model")
-    return against(case, measured, plan, inputs, build) + Judgement(notes=notes)
+    return against(case, measured, plan, inputs, build, tails()) + Judgement(notes=notes)
 
 
 def against(
-    case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None, other: Build
+    case: ComparedCase,
+    measured: Timings,
+    plan: TimingPlan,
+    inputs: InputChange | None,
+    other: Build,
+    tails: Tails,
 ) -> Judgement:
     """Pairs the candidate with this build of the baseline's."""
     runner, entry = case.runner, case.entry
     assert entry
     allowed = rules.trial_tolerances(case.tolerances, measured, entry.timings[measured.label])
-    trial = Trial(allowed, _own_tails(runner.engine(), measured, plan) if WHOLE in allowed else {})
-    is_warm = inputs is None
+    trial = Trial(allowed, tails)
+    is_warm = inputs is None and runner.is_loaded
     try:
         if inputs and not inputs.same_samples and _accepts(runner, other, plan.batches):
             inputs = None
@@ -114,9 +125,16 @@ def _paired_builds(
     return PairedBuilds.on_batches(runner, other, batches, statistics.median(warm_ns) if warm_ns else 0)
 
 
-def _own_tails(engine: LoadedEngine, measured: Timings, plan: TimingPlan) -> dict[str, Tail]:
-    """The candidate's tail when it ran alone. A tool that gives only a mean has none."""
-    if engine.summarises:
+def has_model(case: ComparedCase, measured: Timings, plan: TimingPlan) -> bool:
+    """True if the baseline has the model that it timed, or that is the candidate's own."""
+    return case.baseline.is_unchanged(measured.label, plan.batches) or bool(
+        case.baseline.build_for(measured.label)
+    )
+
+
+def own_tails(runner: Runner, measured: Timings, plan: TimingPlan) -> Tails:
+    """The tail of the candidate's calls when it ran alone. A tool that gives only a mean has none."""
+    if isinstance(plan, GenerationPlan) or (engine := runner.engine()).summarises:
         return {}
     return tails_of(
         measured, 1 if engine.self_timed else len(plan.batches), partial(engine.time_net, batch=0)

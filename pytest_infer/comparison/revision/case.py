@@ -24,26 +24,30 @@ from pytest_infer.results.schema import Result
 from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts.match import Match, match_of
 from pytest_infer.verdicts.renames import Rename
+from pytest_infer.verdicts.tolerances import Tolerances
 
 
 class RevisionBaseline(NoBaseline):
-    """One case of another revision. `counterpart` names its test there, and is None if the case is new."""
+    """One case of another revision. `counterpart` names its test there, and `listed` is that, if any."""
 
     is_stored = False
 
     def __init__(
-        self, revision: Revision, runner: Runner, result: Result, counterpart: Rename | None
+        self, revision: Revision, runner: Runner, result: Result, counterpart: Rename, listed: Result | None
     ) -> None:
         self.title = revision.title
         self._revision, self._runner, self._result, self._counterpart = revision, runner, result, counterpart
+        self.acceptances, self._listed = revision.acceptances, listed
         self._entry: Result | None = None
         self._timed: dict[str, TimedRecord] = {}
         self._sources: Sequence[str] = ()
 
     def prepare(self) -> Sequence[str]:
         """Has the other revision's pytest run the case, or takes what it gave from the cache."""
-        if self._counterpart is None:
+        if self._listed is None:
             return ()
+        if self._listed.outcome == "skipped":
+            return self._as_skipped(self._listed, is_unsupported=False)
         test, data = self._counterpart.test, self._identity()
         # The other side has the device and its memory to itself.
         self._runner.unload()
@@ -57,8 +61,9 @@ class RevisionBaseline(NoBaseline):
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
         self._require_own_model(record.get("model_file"))
         row = Result.from_json(record["result"])
-        if row.outcome == "skipped" and not row.metrics:
-            return [f"at {self.title} this case did not run, so it is new: {row.message}"]
+        self.skipped = row.outcome == "skipped"
+        if self.skipped and not (row.gated_scores or row.benchmarks):
+            return self._as_skipped(row, is_unsupported=record["unsupported"])
         # Where the names of two tests do not show that one succeeds the other, their data must.
         if not self._counterpart.by_name and record.get("own_data") != data:
             return ()
@@ -66,15 +71,27 @@ class RevisionBaseline(NoBaseline):
         self._timed = {label: TimedRecord(**side) for label, side in record["timed"].items()}
         self.former_test = None if test == self._result.test else test
         self.same_samples = not record.get("other_samples")
-        self.failure = f"at {self.title} this test failed: {row.message}" if row.outcome == "failed" else None
+        if row.outcome == "failed" or (self.skipped and not record["unsupported"]):
+            self.failure = f"at {self.title} this test {row.outcome}: {row.message}"
+        self.tolerances = Tolerances.from_json(record["tolerances"]) if record.get("tolerances") else None
         notes = [] if self.same_samples else [record["other_samples"]]
         if record.get("threads", self._runner.settings.threads) != self._runner.settings.threads:
             notes.append(f"{self.title} has threads={record['threads']}, and was run with the candidate's")
         return notes
 
+    def _as_skipped(self, row: Result, *, is_unsupported: bool) -> Sequence[str]:
+        self.skipped = True
+        if is_unsupported:
+            return [f"at {self.title} this case could not run, so it is new: {row.message}"]
+        # The condition may hold only in the checkout, as for a file that lies beside the project.
+        self.failure = (
+            f"{self.title} has this case, and skipped it, so there is nothing to compare with: {row.message}"
+        )
+        return ()
+
     def match(self) -> Match:
         if (entry := self._entry) is None:
-            return Match()
+            return Match(reason=self.failure)
         if self.failure and not (entry.gated_scores or entry.benchmarks):
             return Match(reason=self.failure)
         return match_of(self._result, entry)

@@ -11,7 +11,7 @@ from pytest_infer.errors import InputError
 
 # A git hook sets these for its own repository, and they would mislead a command that runs in another.
 _LOCAL_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
-_FULL_HISTORY = "Run `git fetch --unshallow`; in CI, set fetch-depth: 0 on GitHub or GIT_DEPTH: 0 on GitLab."
+FULL_HISTORY = "Run `git fetch --unshallow`; in CI, set fetch-depth: 0 on GitHub or GIT_DEPTH: 0 on GitLab."
 
 
 class GitError(InputError):
@@ -73,15 +73,13 @@ def merge_base(tree: Path, ref: str) -> str:
             fix = f"Did you mean --infer-against={known}?"
         else:
             fix = "Check its spelling, or fetch it, as with `git fetch origin main:main`."
-        also = f" The clone is shallow too. {_FULL_HISTORY}" if shallow else ""
+        also = f" The clone is shallow too. {FULL_HISTORY}" if shallow else ""
         raise InputError(f"--infer-against: git knows no revision {ref!r} in {tree}. {fix}{also}")
     try:
         return run(tree, "merge-base", commit, "HEAD")
     except GitError:
         cause = (
-            f"The clone is shallow. {_FULL_HISTORY}"
-            if shallow
-            else "Name a revision that shares its history."
+            f"The clone is shallow. {FULL_HISTORY}" if shallow else "Name a revision that shares its history."
         )
         raise InputError(f"--infer-against: git finds no commit that {ref} and HEAD share. {cause}") from None
 

@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
+from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.devices import machine
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
@@ -47,14 +48,13 @@ class Invocation:
 
 
 class Revision:
-    """The merge base of `ref` and HEAD. Each pytest process has one, which starts nothing until it must."""
+    """A commit to compare with. It starts nothing until it must."""
 
     def __init__(
-        self, session: Session, ref: str, root: Path, invocation: Invocation, python: Path | None
+        self, session: Session, tree: Path, commit: str, ref: str, invocation: Invocation, python: Path | None
     ) -> None:
-        self.tree = git.work_tree(root)
-        self.commit = git.merge_base(self.tree, ref)
-        self.title = ref if self.commit.startswith(ref) else f"{ref} ({self.commit[:10]})"
+        self.tree, self.commit = tree, commit
+        self.title = f"{ref:.10}" if commit.startswith(ref) else f"{ref} ({commit[:10]})"
         self.python = str(python) if python else None
         self.invocation = invocation
         self._session = session
@@ -99,8 +99,7 @@ class Revision:
     @cached_property
     def acceptances(self) -> Acceptances:
         """What the commits since the merge base accept. A later one overrides an earlier one."""
-        arguments = ("--reverse", "--no-show-signature", "--format=%B", f"{self.commit}..HEAD")
-        return Acceptances.in_messages(git.run(self.tree, "log", *arguments))
+        return Commits(self.tree).acceptances_since(self.commit) or Acceptances((), ())
 
     def cases(self) -> list[Result]:
         """The other side's cases, with only the fields that name them."""
@@ -123,6 +122,14 @@ class Revision:
             return self._request({"op": "run", **case, **place}, f"running {case['test']}", answer)
 
         return self._cached({"op": "run", **case}, measure, options)
+
+    def skips(self, test: str) -> bool:
+        """True if one of its tests skips when it is run as it stands."""
+        try:
+            record = self.run({"test": test, "data": None}, {}, dict, {})
+        except EngineError:
+            return False
+        return bool(record["result"]["outcome"] == "skipped")
 
     def close(self) -> None:
         if process := self._process:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pytest_infer.comparison.baseline import Baseline, SavingCommand
 from pytest_infer.comparison.none import NoSource
 from pytest_infer.results.run import as_missing
-from pytest_infer.results.schema import Check, Result
-from pytest_infer.verdicts import acceptance
-from pytest_infer.verdicts.acceptance import Acceptances
+from pytest_infer.results.schema import Result
+from pytest_infer.verdicts.acceptance import without_parameters
 from pytest_infer.verdicts.renames import Rename
 
 if TYPE_CHECKING:
@@ -21,64 +19,49 @@ if TYPE_CHECKING:
 
 
 class RevisionSource(NoSource):
-    """A git revision. It is opened on first use, so that it costs a run of other tests nothing.
+    """A git revision. It is opened on first use, so that it costs a run of other tests nothing."""
 
-    `start_variables` are the variables as they were before any conftest of the candidate could change them.
-    `open_revision` gets those. `sent` is what the controller gave a worker.
-    """
-
-    def __init__(
-        self,
-        ref: str,
-        open_revision: Callable[[Mapping[str, str]], Revision],
-        start_variables: Mapping[str, str],
-        sent: Mapping[str, Any] | None,
-        *,
-        is_flag: bool,
-    ) -> None:
+    def __init__(self, ref: str, open_revision: Callable[[], Revision], *, is_flag: bool = False) -> None:
         self._ref, self._open_revision, self._is_flag = ref, open_revision, is_flag
-        # A worker inherits what the controller's conftests changed, so the controller says how to undo that.
-        variables = {**start_variables, **(sent or {})}
-        self._variables = {name: value for name, value in variables.items() if value is not None}
 
     @cached_property
     def _revision(self) -> Revision:
-        return self._open_revision(self._variables)
+        return self._open_revision()
 
     @cached_property
-    def _cases(self) -> dict[str, Result]:
+    def _listed(self) -> dict[str, Result]:
+        """Its cases by their ids. A case or a file that skips on a condition has the outcome `skipped`."""
         return {case.id: case for case in self._revision.cases()}
-
-    @property
-    def acceptances(self) -> Acceptances:
-        return self._revision.acceptances
 
     def cases(self, *, will_measure: bool) -> list[Result]:
         # A revision in the ini file must cost a run of other tests nothing.
-        return list(self._cases.values()) if will_measure or self._is_flag else []
+        listed = self._listed.values() if will_measure or self._is_flag else ()
+        return [case for case in listed if case.outcome != "skipped"]
 
     def for_case(self, runner: Runner, result: Result, rename: Rename | None) -> Baseline:
         from pytest_infer.comparison.revision.case import RevisionBaseline
 
-        own = Rename(result.test, by_name=True) if result.test and result.test in self._cases else None
-        return RevisionBaseline(self._revision, runner, result, rename or own)
+        counterpart = rename or Rename(str(result.test), by_name=True)
+        listed = self._listed.get(counterpart.test) or self._listed.get(counterpart.test.partition("::")[0])
+        return RevisionBaseline(self._revision, runner, result, counterpart, listed)
 
-    def how_to_accept(self, result: Result, regressions: Sequence[Check], saving: SavingCommand) -> str:
-        return acceptance.by_commit(result, regressions)
+    def how_to_accept(self, saving: SavingCommand) -> str:
+        return "If that is intended, deselect this case for this one change, and merge it."
+
+    def runs(self, test: str) -> bool:
+        return not self._revision.skips(test)
 
     def missing(self, ran: Sequence[Result], reasons: Mapping[str, str]) -> list[Result]:
         compared = {result.renamed_from for result in ran}
+        tests = {without_parameters(str(result.test)) for result in ran}
         return [
-            as_missing(Result(id=test, test=test), f"{self._ref} has this case, and here {reason}")
+            self._revision.acceptances.applied_to(
+                as_missing(Result(id=test, test=test), f"{self._ref} has this case, and here {reason}"),
+                whole_test=without_parameters(test) not in tests,
+            )
             for test, reason in sorted(reasons.items())
             if test not in compared
         ]
-
-    def for_workers(self) -> dict[str, Any]:
-        start = self._variables
-        return {
-            name: start.get(name) for name in {*os.environ, *start} if os.environ.get(name) != start.get(name)
-        }
 
     def close(self) -> None:
         if "_revision" in vars(self):

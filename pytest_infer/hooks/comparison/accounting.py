@@ -9,10 +9,11 @@ from typing import Any
 import pytest
 
 from pytest_infer.backends import registry
-from pytest_infer.errors import InputError, Unavailable
+from pytest_infer.errors import InputError, NeedsDevice, Unavailable
 from pytest_infer.fixtures.baselines import baseline_source_of
 from pytest_infer.fixtures.names import project_of, stable_name
 from pytest_infer.fixtures.stash import (
+    CONTEXT,
     PLAN_FIXTURE,
     RENAMES,
     SESSION,
@@ -108,15 +109,21 @@ class Accounting:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        # A test that a mark skips has no result, so the controller learns of it this way. A skip that
-        # --infer-missing asked for is like deselecting the test.
+        # A test that a mark skips has no result, so the controller learns of it this way.
         if call.excinfo and isinstance(skip := call.excinfo.value, pytest.skip.Exception):
             test = stable_name(item)
             rename = self._config.stash[RENAMES].get(test)
             former = rename.test if rename else test
-            if former in self._saved_ids and not isinstance(skip.__context__, Unavailable):
+            # A skip that --infer-missing asked for is like deselecting the test.
+            is_asked = isinstance(skip.__context__, Unavailable | NeedsDevice)
+            if former in self._saved_ids and not is_asked and self._baseline_runs(item, former):
                 setattr(report, SKIPPED_ATTRIBUTE, [former, str(skip)])
         return report
+
+    def _baseline_runs(self, item: pytest.Item, former: str) -> bool:
+        if (context := item.stash.get(CONTEXT, None)) and context.is_prepared:
+            return not context.baseline.skipped
+        return baseline_source_of(self._config).runs(former)
 
     def _baseline_cases(self, session: pytest.Session, items: list[pytest.Item]) -> list[Result]:
         config = self._config

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_infer.comparison.flags import require_consistent
 from pytest_infer.comparison.folder import kept_models, store
+from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.fixtures.baselines import STAGING, baseline_source_of, for_workers
 from pytest_infer.fixtures.stash import SOURCES
 from pytest_infer.hooks.comparison.accounting import GONE, GONE_OUTPUT, SKIPPED_ATTRIBUTE
@@ -34,6 +35,9 @@ class Baselines:
         self._missing: Sequence[Result] = ()
         if settings.save_baseline:
             store.require_savable(settings.save_baseline, settings.reports)
+            self._commits = Commits(config.rootpath)
+            # This is asked before any test can write to the tree.
+            self._head = self._commits.head(settings.save_baseline)
             # Tests copy their models here, since a model that a fixture made may not outlast its test.
             scratch = RunFolder(settings.cache or cache.default_folder(), uuid.uuid4().hex)
             config.add_cleanup(scratch.close)
@@ -65,15 +69,27 @@ class Baselines:
 
     def conclude(self, results: Sequence[Result]) -> list[str]:
         """Saves if asked to, and returns lines for the terminal."""
-        self._source.require_a_match(results)
+        # Missing entries say what became of the baseline's cases, and can be accepted.
+        if not self._missing:
+            self._source.require_a_match(results)
         if (folder := self._settings.save_baseline) is None:
             return []
         passed = [result for result in results if result.outcome == "passed" and result.metrics]
-        drop = self._missing if self._settings.drop_missing else None
-        if not passed and not drop:
+        gone = [entry for entry in self._missing if entry.accepted]
+        if not passed and not gone:
             return [f"baseline not saved to {folder}: no case measured anything and passed"]
-        changed = self._source.save(folder, passed, self._config.stash[STAGING], drop)
-        dropped = f", {len(drop)} dropped" if drop else ""
+        saving = store.Saving(
+            folder,
+            passed,
+            self._config.stash[STAGING],
+            gone,
+            drops_unmeasured=self._settings.drop_missing,
+            commit=self._head.commit if self._head else None,
+            is_clean=bool(self._head and self._head.is_clean),
+            knows=self._commits.has,
+        )
+        changed = self._source.save(saving)
+        dropped = f", {len(gone)} dropped" if gone else ""
         left_out = sum(result.outcome == "failed" for result in results)
         failures = f"; {left_out} failed and left out" if left_out else ""
         return [

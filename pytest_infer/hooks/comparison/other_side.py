@@ -21,6 +21,7 @@ from pytest_infer.child.server import module_files
 from pytest_infer.comparison.revision.recording import Recording, relative_to
 from pytest_infer.fixtures.names import stable_name
 from pytest_infer.fixtures.stash import (
+    CONTEXT,
     FORCED_FLAGS,
     LIMITS,
     PLAN_FIXTURE,
@@ -33,6 +34,7 @@ from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 from pytest_infer.results.schema import Result
 from pytest_infer.settings import options_for
 from pytest_infer.storage import frames
+from pytest_infer.verdicts.tolerances import Tolerances
 
 _MAX_PROBLEM_CHARS = 3000
 # This side only measures. The candidate's side compares, and writes whatever is to be written.
@@ -83,6 +85,7 @@ class RevisionServer:
         self.checkout = self._home / "tree"
         self._start_variables = dict(os.environ)
         self._problems: list[str] = []
+        self._skipped_files: list[Result] = []
         self._reports: list[pytest.TestReport] = []
 
     def send(self, message: Mapping[str, Any]) -> None:
@@ -108,6 +111,10 @@ class RevisionServer:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
+        if report.skipped and isinstance(collector, pytest.Module) and isinstance(report.longrepr, tuple):
+            self._skipped_files.append(
+                Result(id=stable_name(collector), outcome="skipped", message=report.longrepr[2])
+            )
         # A broken file of other tests is no reason to give up.
         if report.failed and (not collector.path.is_file() or b"infer" in collector.path.read_bytes()):
             self._problems.append(f"{report.nodeid}:\n{report.longreprtext[-_MAX_PROBLEM_CHARS:]}")
@@ -118,10 +125,11 @@ class RevisionServer:
         items = {
             stable_name(item): item
             for item in session.items
-            if "infer" in getattr(item, "fixturenames", ()) and not _is_marked_to_skip(item)
+            if "infer" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("skip")
         }
         target = session.config.stash[SOURCES].resolve().target
-        cases = [_named(test, item, target).to_json() for test, item in items.items()]
+        listed = [_skipped_by_mark(test, item) or _named(test, item, target) for test, item in items.items()]
+        cases = [case.to_json() for case in (*listed, *self._skipped_files)]
         problem = "\n".join(self._problems[:2])
         self.send(
             {"cases": cases, "problem": problem, "see_output": False, "sources": self._sources(), "needs": []}
@@ -146,7 +154,8 @@ class RevisionServer:
         item.stash[LIMITS] = {}
         params = params_of(item)
         plan: Plan | None = params.get(PLAN_FIXTURE)
-        if plan:
+        # A request with no batch size asks only whether the test skips.
+        if plan and "batch" in request:
             devices = request["devices"] and tuple(request["devices"])
             settings = replace(
                 plan.settings, samples=request["samples"], threads=request["threads"], devices=devices
@@ -159,6 +168,7 @@ class RevisionServer:
         finally:
             params.update({PLAN_FIXTURE: plan} if plan else {})
         result = self._result(request["test"])
+        context = item.stash.get(CONTEXT, None)
         kept = (self._home / "models" / sha256 for sha256 in result.kept_models)
         return {
             "result": result.to_json(),
@@ -167,7 +177,9 @@ class RevisionServer:
             "model_file": recording.model_file,
             "own_data": recording.own_data,
             "other_samples": recording.other_samples,
-            "threads": plan.settings.threads if plan else request["threads"],
+            "threads": plan.settings.threads if plan else request.get("threads"),
+            "unsupported": bool(self._payload().get("unsupported")),
+            "tolerances": Tolerances.of(context.runner.settings).to_json() if context else None,
             "sources": sorted({*self._sources(), *recording.modules}),
             "needs": [
                 *(path for side in recording.records.values() for path in side.needed_files()),
@@ -175,14 +187,16 @@ class RevisionServer:
             ],
         }
 
-    def _result(self, test: str) -> Result:
-        """The case's last result, or one that says why it has none."""
+    def _payload(self) -> dict[str, Any]:
         payloads = [
             payload for report in self._reports if (payload := getattr(report, REPORT_ATTRIBUTE, None))
         ]
-        result = (
-            Result.from_json(json.loads(payloads[-1])["result"]) if payloads else Result(id=test, test=test)
-        )
+        return dict(json.loads(payloads[-1])) if payloads else {}
+
+    def _result(self, test: str) -> Result:
+        """The case's last result, or one that says why it has none."""
+        payload = self._payload()
+        result = Result.from_json(payload["result"]) if payload else Result(id=test, test=test)
         if stopped := next((report for report in self._reports if not report.passed), None):
             reason = stopped.longrepr[2] if isinstance(stopped.longrepr, tuple) else stopped.longreprtext
             result.outcome = "skipped" if stopped.skipped else "failed"
@@ -201,11 +215,12 @@ class RevisionServer:
         self._config_file = config.inipath
 
 
-def _is_marked_to_skip(item: pytest.Item) -> bool:
-    """True if a mark skips the test. It is then no case of this side, and the candidate may skip it too."""
-    marks = item.iter_markers("skipif")
-    conditions = (each for mark in marks for each in (*mark.args, mark.kwargs.get("condition")))
-    return any(item.iter_markers("skip")) or any(each and not isinstance(each, str) for each in conditions)
+def _skipped_by_mark(test: str, item: pytest.Item) -> Result | None:
+    """The case as a skipped one, if the condition of a `skipif` mark holds."""
+    for mark in item.iter_markers("skipif"):
+        if any(each and not isinstance(each, str) for each in (*mark.args, mark.kwargs.get("condition"))):
+            return Result(id=test, test=test, outcome="skipped", message=str(mark.kwargs.get("reason")))
+    return None
 
 
 def _named(test: str, item: pytest.Item, target: str | None) -> Result:

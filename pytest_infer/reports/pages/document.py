@@ -86,6 +86,7 @@ class Caution:
 
     title: str
     text: str
+    command: str = ""
 
 
 @dataclass(frozen=True)

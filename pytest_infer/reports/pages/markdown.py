@@ -35,7 +35,10 @@ def _entries(section: Section) -> int:
 
 def _page(document: Document, max_entries: int) -> str:
     blocks = [f"## {_SIGNS[document.tone]} pytest-infer: {_prose(document.headline)}", _prose(document.tally)]
-    blocks += [f"> **{caution.title}.** {_prose(caution.text)}" for caution in document.cautions]
+    blocks += [
+        f"> **{each.title}.** {_prose(each.text)} {_code(each.command)}".rstrip()
+        for each in document.cautions
+    ]
     blocks.append("\n".join(map(_tile, document.tiles)))
     for section in document.sections:
         if _entries(section):

@@ -20,7 +20,7 @@ from pytest_infer.reports.pages.document import (
     Tone,
     tone_of,
 )
-from pytest_infer.reports.remarks import check_counts, how_to_drop
+from pytest_infer.reports.remarks import check_counts, how_to_accept
 from pytest_infer.reports.rows import (
     CaseRow,
     case_names,
@@ -29,7 +29,7 @@ from pytest_infer.reports.rows import (
     verdict_of,
 )
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import UNSETTLED, Check, Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
@@ -41,7 +41,11 @@ _METRICS_ACROSS = 7
 _PASSING = ("ok", "improved", strength.LOOSE, strength.UNCHANGED, strength.ACCEPTED)
 _MARK_TONES: dict[str, Tone] = {"!": "bad", "?": "unsure", "*": "muted"}
 _WEAKNESSES = (
-    (UNSETTLED, "Not settled", "a check could not tell, and the case passed without it. The notes say why."),
+    (
+        strength.UNSETTLED,
+        "Not settled",
+        "a check could not tell, and the case passed without it. The notes say why.",
+    ),
     (
         (strength.LOOSE,),
         "Loosely checked",
@@ -69,12 +73,16 @@ def tally(run: Run) -> str:
 
 def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     found = [Caution("The run did not finish", run.incomplete)] if run.incomplete else []
+    found += [Caution("Unjudged", text) for text in run.unjudged]
     if run.missing:
+        advice, command = how_to_accept(run)
         entries, lost = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
         found.append(
             Caution(
                 "Missing",
-                " ".join([f"This run did not cover {lost} ({entries} of the baseline).", *how_to_drop(run)]),
+                f"This run did not cover {lost} ({entries} of the baseline). "
+                + (advice if run.lost else "That was accepted."),
+                command if run.lost else "",
             )
         )
     if run.unused_limits and not run.incomplete:

@@ -100,7 +100,11 @@ def _head(document: Document) -> Iterator[Any]:
     lines = [_text("pytest-infer", BOLD, 8, "muted"), _text(document.headline, BOLD, 18, document.tone)]
     yield _panel([*lines, _text(document.tally, size_pt=9)], document.tone, TINTS[document.tone])
     for caution in document.cautions:
-        yield _panel([_text(f"{caution.title}. {caution.text}", tone="unsure")], "unsure", TINTS["unsure"])
+        yield _panel(
+            [_text(f"{caution.title}. {caution.text} {caution.command}", tone="unsure")],
+            "unsure",
+            TINTS["unsure"],
+        )
     tiles = [
         [
             _text(tile.title, tone="muted"),

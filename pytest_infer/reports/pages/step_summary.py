@@ -16,7 +16,7 @@ _SPARE_BYTES = 24 * 1024
 def append(path: Path, run: Run, exit_status: int) -> str | None:
     """Returns the reason if it could not append. It does not raise, since nobody asked for this report."""
     lead = "\n\n"
-    if exit_status and all(result.outcome != "failed" for result in run.results):
+    if exit_status and not run.lacks_evidence and all(result.outcome != "failed" for result in run.results):
         lead += f"> **pytest ended with status {exit_status}**, though no case below failed. See its log.\n\n"
     try:
         with path.open("ab") as file:

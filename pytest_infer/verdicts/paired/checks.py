@@ -19,7 +19,6 @@ from pytest_infer.verdicts.tolerances import (
     allowed_change,
     explained,
     flag_advice,
-    marker_advice,
     passing_change,
     rounded_up_percent,
 )
@@ -38,7 +37,11 @@ _SERIES = {
 
 def trial_tolerances(tolerances: Tolerances, measured: Timings, saved: Timings) -> dict[str, float]:
     """The tolerances of a `Trial`: one for each series that the candidate has, and for the tail of calls."""
+    sides = [_one_sides_tolerances(side, measured, saved) for side in (tolerances, tolerances.other) if side]
+    return {name: min(side[name] for side in sides) for name in sides[0]}
 
+
+def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timings) -> dict[str, float]:
     def own(metric: str, default: float) -> float:
         value = saved.metrics.get(metric) or measured.metrics.get(metric)
         return default if (share := tolerances.share_for(measured.name(metric), value)) is None else share
@@ -157,8 +160,8 @@ def _regressed(check: Check, subject: str, evidence: str, high: float, flag: str
         f"{name} regressed: {percent(check.change or 0)} against the baseline, and "
         f"{allowance(name, check.tolerance or 0)}.",
         f"{subject.capitalize()} got slower, with both sides timed in turns ({evidence}).",
-        marker_advice(name, passing)
-        if name in given.by_metric
+        given.marker_advice(name, passing)
+        if given.names(name)
         else flag_advice(flag, rounded_up_percent(slowdown)),
     ]
     return replace(check, passing=passing, message="\n  ".join(lines))

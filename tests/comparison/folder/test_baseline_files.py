@@ -129,10 +129,10 @@ SAVER = """
     results = [timed(staged, name, name.encode() + b" new")]
     if kill_at >= 0:
         sys.addaudithook(count)
-        store.save(folder, results, staged, None)
+        store.save(store.Saving(folder, results, staged), None)
     else:
         for index in range(20):
-            store.save(folder, [timed(staged, f"{name}{index}", b"%d" % index)], staged, None)
+            store.save(store.Saving(folder, [timed(staged, f"{name}{index}", b"%d" % index)], staged), None)
 """
 
 
@@ -145,7 +145,7 @@ def saver(*arguments):
 def test_a_kill_at_any_step_leaves_a_whole_baseline(tmp_path):
     folder, staged, seen = tmp_path / "base", tmp_path / "staged", []
     for step in range(1, 100):
-        store.save(folder, [timed(staged, "a", b"a old")], staged, None)
+        store.save(store.Saving(folder, [timed(staged, "a", b"a old")], staged), None)
         assert len(list((folder / "models").iterdir())) == 1
         status = saver(folder, staged, "a", step).wait()
         seen.append(models_in(folder)["a"])
@@ -164,7 +164,7 @@ def test_two_runs_saving_at_once_keep_every_entry(tmp_path):
 @pytest.mark.parametrize("failing_write", [1, 2])
 def test_a_full_disk_leaves_the_old_baseline(tmp_path, monkeypatch, failing_write):
     folder, staged, writes = tmp_path / "base", tmp_path / "staged", []
-    store.save(folder, [timed(staged, "a", b"old")], staged, None)
+    store.save(store.Saving(folder, [timed(staged, "a", b"old")], staged), None)
 
     def fsync(descriptor):
         writes.append(descriptor)
@@ -173,19 +173,19 @@ def test_a_full_disk_leaves_the_old_baseline(tmp_path, monkeypatch, failing_writ
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(InputError, match="No space left on device"):
-        store.save(folder, [timed(staged, "a", b"new")], staged, None)
+        store.save(store.Saving(folder, [timed(staged, "a", b"new")], staged), None)
     assert models_in(folder) == {"a": b"old"}
     assert not list(folder.rglob("*.partial"))
 
 
 def test_a_save_leaves_the_models_that_a_running_job_needs(tmp_path):
     folder, staged = tmp_path / "base", tmp_path / "staged"
-    store.save(folder, [timed(staged, "a", b"old")], staged, None)
+    store.save(store.Saving(folder, [timed(staged, "a", b"old")], staged), None)
     with store.reading(folder):
         opened = BaselineFolder.open(folder)
-        store.save(folder, [timed(staged, "a", b"new")], staged, None)
+        store.save(store.Saving(folder, [timed(staged, "a", b"new")], staged), None)
         assert [opened.model(each.model_sha256).read_bytes() for each in opened.entries.values()] == [b"old"]
-    store.save(folder, [timed(staged, "a", b"new")], staged, None)
+    store.save(store.Saving(folder, [timed(staged, "a", b"new")], staged), None)
     assert [path.read_bytes() for path in (folder / "models").iterdir()] == [b"new"]
 
 

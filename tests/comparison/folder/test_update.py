@@ -121,7 +121,8 @@ def test_a_run_does_not_undo_a_better_one_that_saved_meanwhile(verdict):
 
 def saved_to(folder, results, against=None, drop=None):
     results = [changed(each, model_sha256=None, scored_by={}) for each in results]
-    store.save(folder, results, folder, against and BaselineFolder.open(against), drop)
+    saving = store.Saving(folder, results, folder, drop or (), drops_unmeasured=drop is not None)
+    store.save(saving, against and BaselineFolder.open(against))
     return {entry.id: entry for entry in BaselineFolder.open(folder).entries.values()}
 
 

@@ -197,7 +197,8 @@ def test_a_case_that_nothing_could_judge_fails_and_only_selected_cases_run(proje
     project.edit("src/pkg/network.py", "None", "1.0")
     run = project.run("-k", "net")
     run.assert_outcomes(failed=1)
-    assert "has this case too, and no check could compare the two" in run.text
+    assert "Unjudged: at main" in run.text
+    assert "Infer-Accept: top1=unjudged qps=unjudged tests/test_net.py::test_net[" in run.text
     assert not ran.exists()
 
 

@@ -1,0 +1,33 @@
+"""Where a saved baseline cannot judge something, runs the commit that it was saved at in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pytest_infer.comparison.case import ComparedCase, Judgement
+from pytest_infer.results.measurement import Measurement
+
+
+def at_its_commit(
+    case: ComparedCase, saved: Measurement | None, judge: Callable[[ComparedCase], Judgement]
+) -> Judgement:
+    """Judges the case against the commit that made a saved measurement. It has no checks if that fails."""
+    if saved is None or saved.commit is None:
+        return Judgement()
+    baseline, notes = case.baseline.at_commit(saved.commit)
+    found = judge(replace(case, baseline=baseline)) if baseline else Judgement()
+    checks = [check for check in found.checks if check.verdict not in ("unjudged", "new")]
+    return replace(found, checks=checks, rescored={}) if checks else Judgement(notes=notes)
+
+
+def for_scores(case: ComparedCase, judge: Callable[[ComparedCase], Judgement]) -> Judgement:
+    """Judges scores against the baseline, and those that it cannot judge against its commit."""
+    found = judge(case)
+    lacking = [check.metric for check in found.checks if check.fails and check.verdict == "unjudged"]
+    if not lacking or (entry := case.entry) is None:
+        return found
+    again = at_its_commit(case, entry.measurements.holder_of(lacking[0]), judge)
+    better = {check.metric: check for check in again.checks if check.metric in lacking}
+    checks = [better.get(check.metric, check) for check in found.checks]
+    return replace(found, checks=checks) + Judgement(notes=again.notes)

@@ -30,7 +30,13 @@ def judge_once(case: ComparedCase, measured: Scores) -> Judgement:
     if entry is None:
         return Judgement([match.without_entry(name) for name in measured.gated])
     if entry.batch != result.batch and result.renamed_from:
-        return Judgement(list(map(new, measured.gated)))
+        reason = f"is not compared: the baseline has it only at batch {entry.batch}"
+        return Judgement(
+            [
+                unjudged(name, f"{name} {reason}") if name in entry.scores else new(name)
+                for name in measured.gated
+            ]
+        )
     return sum((_judge_recorded(case, measured, name) for name in measured.gated), Judgement())
 
 

@@ -167,7 +167,7 @@ class Controller:
             self._summarise(Path(summary), run, int(session.exitstatus))
         if run.results:
             self._config.hook.pytest_infer_results(
-                config=self._config, results=[result.to_json() for result in run.results]
+                config=self._config, results=[result.to_brief_json() for result in run.results]
             )
 
     def _has_news(self, run: Run) -> bool:

@@ -182,7 +182,7 @@ def _changed_conditions(measured: Timings, candidate: Result, before: Timings, s
             **row.machine,
             "batch": row.batch,
             "threads": row.threads,
-            "inputs": each.timed_on,
+            "inputs": each.timed_on and each.timed_on.removeprefix(", "),
         }
         for row, each in ((candidate, measured), (saved, before))
     )

@@ -126,7 +126,7 @@ def test_every_kind_of_load_goes_into_a_baseline_and_leaves_no_files(sleeper, wo
     sleeper.run(workers, "--infer-save-baseline=base").assert_outcomes(passed=1)
     sleeper.test(source.format(streams=10))
     run = sleeper.run(workers, "--infer-baseline=base")
-    run.assert_outcomes(passed=1)
+    run.assert_outcomes(failed=1)
     verdicts = {
         each["metric"]: each["verdict"] for each in run.results[0]["checks"] if "qps" in each["metric"]
     }

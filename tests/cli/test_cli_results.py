@@ -209,7 +209,7 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
             [case()],
             [],
             1,
-            "missing: not measured in new.json (test_b) To accept that they are gone, give --drop",
+            "new.json (test_b) checks: 1 loose, 2 ok To accept that they are gone, give --drop-missing",
         ),
         ([case()], ["--drop-missing"], 0, "1 missing"),
         ([case(), case("b", **SKIPPED)], [], 1, "1 missing"),

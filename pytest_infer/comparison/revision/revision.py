@@ -5,7 +5,6 @@ from __future__ import annotations
 import filecmp
 import hashlib
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -20,17 +19,16 @@ from filelock import FileLock
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
 from pytest_infer.comparison.revision.commits import Commits
+from pytest_infer.comparison.revision.other_pytest import OtherPytest
 from pytest_infer.devices import machine
-from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
-from pytest_infer.errors import EngineError, InputError
+from pytest_infer.errors import EngineError
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import atomic, frames, full_disk
 from pytest_infer.storage.cache import Cache
 from pytest_infer.verdicts.acceptance import Acceptances
 
 _PACKAGE = Path(__file__).parents[2]
-_QUIT_S = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +56,7 @@ class Revision:
         self.python = str(python) if python else None
         self.invocation = invocation
         self._session = session
-        self._process: ChildProcess | None = None
-        self._listing: Message = {}
+        self._pytest = OtherPytest(session, self.title)
 
     @cached_property
     def home(self) -> Path:
@@ -119,7 +116,7 @@ class Revision:
 
         def measure() -> Message:
             self._start()
-            return self._request({"op": "run", **case, **place}, f"running {case['test']}", answer)
+            return self._pytest.request({"op": "run", **case, **place}, f"running {case['test']}", answer)
 
         return self._cached({"op": "run", **case}, measure, options)
 
@@ -132,13 +129,7 @@ class Revision:
         return bool(record["result"]["outcome"] == "skipped")
 
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            # This gives its fixtures their teardown.
-            with suppress(EngineError):
-                if process.alive and self._listing:
-                    process.channel("ending", _QUIT_S).request({"op": "quit"})
-            process.close()
+        self._pytest.close()
 
     @cached_property
     def _untracked(self) -> tuple[untracked.Stamps, list[str]]:
@@ -216,50 +207,7 @@ class Revision:
 
     def _start(self) -> Message:
         """Starts the other side's pytest, unless it is running, and returns what it collected."""
-        if self._process and self._process.alive:
-            return self._listing
-        self.close()
-        self._session.progress.show(f"collecting the tests of {self.title}")
+        if self._pytest.is_running:
+            return self._pytest.listing
         assert self.checkout
-        # Another interpreter may have only a runtime, so it finds pytest and our libraries here if need be.
-        libraries = (
-            [path for path in sys.path if Path(path).name.endswith("-packages")] if self.python else []
-        )
-        self._listing = {}
-        self._process = ChildProcess(
-            self.python or sys.executable,
-            self.variables,
-            libraries,
-            self._session.progress.tick,
-            boot=Path(__file__).with_name("boot.py"),
-            subject=f"The pytest of {self.title}",
-        )
-        start = self._start_request | {"cpus": self._session.inventory.cpus}
-        start["leases"] = str(self._session.scratch_folder / f"leases-{os.getpid()}")
-        try:
-            listing = self._request(start, "collecting its tests")
-            problem = listing["problem"]
-            if problem and listing["see_output"]:
-                problem += self._process.last_output()
-        except EngineError as error:
-            problem = str(error)
-        if problem:
-            self.close()
-            fix = "--infer-baseline-python=PATH, an interpreter that has them"
-            if self.python:
-                fix = f"{self.python} those, and pytest-infer too if it is another version of Python"
-            raise InputError(
-                f"The tests of {self.title} cannot be collected, so there is nothing to compare with. If "
-                f"that revision needs other packages, give {fix}. If it is broken, name another revision, or "
-                f"run once with --infer-against= to switch the comparison off.\n{problem}"
-            )
-        self._listing = listing
-        return listing
-
-    def _request(self, request: Message, doing: str, answer: Callable[[], Message] = dict) -> Message:
-        assert self._process
-        self._session.progress.show(f"{doing} at {self.title}")
-        # Its engines have their own time limits, and its tests may take as long as the candidate's may.
-        reply = self._process.channel(doing, math.inf).request(request, lambda question: answer())
-        self._process.suspend()
-        return reply
+        return self._pytest.start(self.python, self.variables, self._start_request)

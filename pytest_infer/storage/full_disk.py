@@ -46,6 +46,13 @@ def explained(folder: Folder) -> Iterator[None]:
         raise explain(error, folder) or error from None
 
 
+def raise_if_reported(output: str) -> None:
+    """Raises the OSError for a lack of room, if another program's output reports one."""
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(number).lower() in output.lower():
+            raise OSError(number, os.strerror(number))
+
+
 def cache_folder(path: Path, setting: str = "--infer-cache=DIR") -> Folder:
     return Folder("the cache", path, setting)
 

@@ -11,6 +11,7 @@ from pytest_infer.errors import InputError
 
 # A git hook sets these for its own repository, and they would mislead a command that runs in another.
 _LOCAL_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
+SUBMODULE_MODE = "160000"
 FULL_HISTORY = "Run `git fetch --unshallow`; in CI, set fetch-depth: 0 on GitHub or GIT_DEPTH: 0 on GitLab."
 
 
@@ -51,6 +52,12 @@ def run(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str
 def names(folder: Path, command: str, *arguments: str) -> list[str]:
     """The lines of a command that lists paths."""
     return [name for name in run(folder, command, "-z", *arguments).split("\0") if name]
+
+
+def entries(repository: Path, commit: str) -> dict[str, tuple[str, str]]:
+    """The mode and the object of each file and submodule of a commit."""
+    rows = (line.split("\t", 1) for line in names(repository, "ls-tree", "-r", "--full-tree", commit))
+    return {name: (fields.split()[0], fields.split()[2]) for fields, name in rows}
 
 
 def work_tree(folder: Path) -> Path:

@@ -151,6 +151,20 @@ class Settings:
     baseline_python: Path | None = _setting(
         None, "PATH", values.program, "interpreter that runs the baseline's side (default: this)"
     )
+    prepare: tuple[str, ...] = _setting(
+        (),
+        "COMMAND",
+        values.commands,
+        "command that fetches or builds files in the other revision's checkout; repeatable",
+        form="repeated",
+    )
+    shared: tuple[Path, ...] = _setting(
+        (),
+        "PATH",
+        values.paths,
+        "untracked path that is the same for both sides of a comparison; repeatable",
+        form="repeated",
+    )
     tolerance: float = _setting(
         0.05, "PERCENT", values.share, "slowdown allowed in a paired check (default: 5%)", marker=True
     )

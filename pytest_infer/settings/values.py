@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -194,6 +195,21 @@ def paths(values: Any) -> tuple[Path, ...]:
 def texts(values: Any) -> tuple[str, ...]:
     """Parses a repeated flag. An empty value is dropped, so `--infer-remote=` overrides the ini file."""
     return tuple(dict.fromkeys(text for value in values if (text := str(value).strip())))
+
+
+def commands(lines: Any) -> tuple[str, ...]:
+    """Parses commands, which run with no shell. An empty one is dropped, and so overrides the ini file."""
+    found = tuple(text for line in lines if (text := str(line).strip()))
+    for command in found:
+        try:
+            shlex.split(command)
+        except ValueError:
+            raise ValueError("close each quotation mark, and end no command with a backslash") from None
+        # An operator that is quoted or escaped is an argument like any other.
+        words = re.sub(r"""\\.|'[^']*'|"(\\.|[^"\\])*\"""", "x", command).split()
+        if {"&&", "||", "|", ";", "&", "<", ">", ">>"}.intersection(words):
+            raise ValueError("no shell runs it, so give each command by itself, or put them in a script")
+    return found
 
 
 def assignments(lines: Iterable[str]) -> dict[str, Any]:

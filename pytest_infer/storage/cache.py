@@ -74,8 +74,14 @@ class Cache:
         self._named = full_disk.cache_folder(self.folder, setting)
         self._claim = claim
 
-    def entry(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Entry:
-        """The entry for a key of JSON values. If it is missing, `make` fills a folder, which is renamed."""
+    def entry(
+        self, key: Mapping[str, object], make: Callable[[Path], object], *, in_place: bool = False
+    ) -> Entry:
+        """The entry for a key of JSON values. If it is missing, `make` fills a folder, which is renamed.
+
+        With `in_place` the folder has its final name from the start, for builds that embed their path. The
+        record is written last, so an unfinished entry still counts as missing.
+        """
         key_json = json.dumps(dict(key), sort_keys=True)
         entry_dir = self._place_of(key_json)
         if os.path.lexists(entry_dir) and not os.access(entry_dir, os.X_OK):
@@ -97,17 +103,17 @@ class Cache:
         except (OSError, NotImplementedError) as error:
             raise self._named.unwritable(error) from error
         try:
-            return _read(entry_dir) or self._make(entry_dir, key_json, make)
+            return _read(entry_dir) or self._make(entry_dir, key_json, make, in_place)
         finally:
             lock.release()
 
     def _place_of(self, text: str) -> Path:
         return self.folder / hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def _make(self, entry_dir: Path, key_json: str, make: Callable[[Path], object]) -> Entry:
-        draft = entry_dir.with_suffix(".draft")
+    def _make(self, entry_dir: Path, key_json: str, make: Callable[[Path], object], in_place: bool) -> Entry:
+        draft = entry_dir if in_place else entry_dir.with_suffix(".draft")
         files = draft / "files"
-        in_make = False
+        in_make = is_done = False
         try:
             self._remove_abandoned_drafts(besides=draft)
             for leftover in (draft, entry_dir):
@@ -121,6 +127,7 @@ class Cache:
             record = {"key": key, "build_ms": build_ms, "sizes": _sizes(files)}
             (draft / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
             draft.rename(entry_dir)
+            is_done = True
         except Exception as error:
             if isinstance(error, OSError) and not in_make:
                 raise self._named.unwritable(error) from error
@@ -129,7 +136,8 @@ class Cache:
                 raise explained from None
             raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            if not is_done:
+                shutil.rmtree(draft, ignore_errors=True)
         return Entry(entry_dir / "files", build_ms, reused=False)
 
     def _remove_abandoned_drafts(self, besides: Path) -> None:

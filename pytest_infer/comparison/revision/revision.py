@@ -20,6 +20,7 @@ from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
 from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.comparison.revision.other_pytest import OtherPytest
+from pytest_infer.comparison.revision.prepare import Preparation
 from pytest_infer.devices import machine
 from pytest_infer.engine.session import Session
 from pytest_infer.errors import EngineError
@@ -43,6 +44,7 @@ class Invocation:
     flags: Mapping[str, Any]
     """Our flags, by attribute of `Settings`."""
     variables: Mapping[str, str]
+    preparation: Preparation
 
 
 class Revision:
@@ -62,11 +64,20 @@ class Revision:
     def home(self) -> Path:
         """An entry of the cache, which holds the checkout, the kept models and the results."""
         self._session.progress.show(f"checking out {self.title}")
-        key = {"revision": self.commit, "tree": str(self.tree)}
+        key: dict[str, object] = {"revision": self.commit, "tree": str(self.tree)}
+        if prepared := self.invocation.preparation.key:
+            key |= prepared | {"python": self.python or sys.executable}
         cache = Cache(self._session.cache_folder, claim=self._session.claim)
-        return cache.entry(
-            key, lambda folder: checkout.write(self.tree, self.commit, folder / "tree")
-        ).folder.resolve()
+        return cache.entry(key, self._fill, in_place=True).folder.resolve()
+
+    def _fill(self, home: Path) -> None:
+        """Writes the checkout, and prepares it while it has no untracked file, which a script would skip."""
+        folder, progress = home.resolve() / "tree", self._session.progress
+        checkout.write(self.tree, self.commit, folder)
+        if (preparation := self.invocation.preparation).commands:
+            progress.show(f"preparing {self.title}")
+            python = self.python or sys.executable
+            preparation.run(folder, python, self._variables_for(folder), self.title, progress.tick)
 
     @cached_property
     def checkout(self) -> Path:
@@ -77,9 +88,12 @@ class Revision:
 
     @cached_property
     def variables(self) -> dict[str, str]:
+        return self._variables_for(self.home / "tree")
+
+    def _variables_for(self, folder: Path) -> dict[str, str]:
         cache = self._session.cache_folder
         return isolation.variables(
-            self.invocation.variables, self.tree, self.home / "tree", cache, own_python=not self.python
+            self.invocation.variables, self.tree, folder, cache, own_python=not self.python
         )
 
     @cached_property

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from pytest_infer.errors import InputError
 
 # A git hook sets these for its own repository, and they would mislead a command that runs in another.
 _LOCAL_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
-SUBMODULE_MODE = "160000"
+SUBMODULE_MODE, LINK_MODE = "160000", "120000"
 FULL_HISTORY = "Run `git fetch --unshallow`; in CI, set fetch-depth: 0 on GitHub or GIT_DEPTH: 0 on GitLab."
 
 
@@ -28,6 +29,17 @@ def without_local(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str:
+    return os.fsdecode(_output(folder, arguments, variables)).removesuffix("\n")
+
+
+def settings(*pairs: str) -> tuple[str, ...]:
+    """The options that override each `name=value` for one command."""
+    return tuple(word for pair in pairs for word in ("-c", pair))
+
+
+def _output(
+    folder: Path, arguments: tuple[str, ...], variables: Mapping[str, str] = {}, lines: Collection[str] = ()
+) -> bytes:
     environment = without_local(os.environ) | {
         "GIT_OPTIONAL_LOCKS": "0",
         "GIT_TERMINAL_PROMPT": "0",
@@ -37,7 +49,7 @@ def run(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str
         done = subprocess.run(
             ["git", "-C", str(folder), *arguments],
             env=environment,
-            stdin=subprocess.DEVNULL,
+            input="".join(f"{line}\n" for line in lines).encode(),
             capture_output=True,
         )
     except OSError as error:
@@ -46,7 +58,7 @@ def run(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str
         ) from None
     if done.returncode:
         raise GitError(arguments, os.fsdecode(done.stderr).strip())
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    return done.stdout
 
 
 def names(folder: Path, command: str, *arguments: str) -> list[str]:
@@ -58,6 +70,19 @@ def entries(repository: Path, commit: str) -> dict[str, tuple[str, str]]:
     """The mode and the object of each file and submodule of a commit."""
     rows = (line.split("\t", 1) for line in names(repository, "ls-tree", "-r", "--full-tree", commit))
     return {name: (fields.split()[0], fields.split()[2]) for fields, name in rows}
+
+
+def small_blobs(repository: Path, objects: Collection[str], max_bytes: int) -> dict[str, bytes]:
+    """The content of each of these blobs that is no larger than `max_bytes`."""
+    rows = _output(repository, ("cat-file", "--batch-check"), lines=objects).decode().splitlines()
+    small = [row[0] for row in map(str.split, rows) if row[1] == "blob" and int(row[2]) <= max_bytes]
+    stream = io.BytesIO(_output(repository, ("cat-file", "--batch=%(objectsize)"), lines=small))
+    return {sha: stream.read(int(stream.readline()) + 1)[:-1] for sha in small}
+
+
+def borrowed(git_dir: Path, folder: Path) -> tuple[str, str]:
+    """The options that use a repository with `folder` as its work tree. Its own may be gone."""
+    return f"--git-dir={git_dir}", f"--work-tree={folder}"
 
 
 def work_tree(folder: Path) -> Path:
@@ -91,12 +116,14 @@ def merge_base(tree: Path, ref: str) -> str:
         raise InputError(f"--infer-against: git finds no commit that {ref} and HEAD share. {cause}") from None
 
 
-def has_commit(repository: Path, commit: str) -> bool:
-    return repository.is_dir() and _commit_of(repository, commit) is not None
+def has_commit(git_dir: Path, commit: str) -> bool:
+    return git_dir.is_dir() and _commit_of(git_dir, commit, *borrowed(git_dir, git_dir)) is not None
 
 
-def _commit_of(tree: Path, ref: str) -> str | None:
+def _commit_of(tree: Path, ref: str, *options: str) -> str | None:
     try:
-        return run(tree, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+        return run(
+            tree, *options, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"
+        )
     except GitError:
         return None

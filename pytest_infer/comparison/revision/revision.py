@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import hashlib
 import json
 import os
@@ -17,7 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_infer.child.server import Message
-from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
+from pytest_infer.comparison.revision import checkout, dependencies, isolation, recording, untracked
 from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.comparison.revision.other_pytest import OtherPytest
 from pytest_infer.comparison.revision.prepare import Preparation
@@ -99,13 +98,7 @@ class Revision:
     @cached_property
     def changed(self) -> list[str]:
         """The files in which the work tree differs from the commit."""
-        # This lists whatever may differ. `git diff` would find out, and write what it found to the index.
-        suspects = git.names(self.tree, "diff-index", "--name-only", "--no-renames", self.commit)
-        sides = ((name, self.tree / name, self.home / "tree" / name) for name in suspects)
-        differing = [
-            name for name, a, b in sides if not (a.is_file() and b.is_file() and filecmp.cmp(a, b, False))
-        ]
-        return differing + self._untracked[1]
+        return checkout.changed_files(self.tree, self.commit, self.home / "tree") + self._untracked[1]
 
     @cached_property
     def acceptances(self) -> Acceptances:

@@ -66,6 +66,9 @@ class Baseline(Protocol):
     def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
         """True if it is known to do the very same work as the candidate, so that pairs would show nothing."""
 
+    def close(self) -> None:
+        """Ends what it kept running for this case, such as the server of another revision's fixture."""
+
 
 class BaselineSource(Protocol):
     """What a whole run is compared with."""

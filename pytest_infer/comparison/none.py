@@ -53,6 +53,9 @@ class NoBaseline:
     def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
         return False
 
+    def close(self) -> None:
+        pass
+
 
 class NoSource:
     """A `BaselineSource` that has nothing. The other forms start from its answers."""

@@ -149,6 +149,19 @@ class ChildProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def terminate(self) -> None:
+        """Sends SIGTERM to the process, and not to the processes that it started."""
+        self._process.terminate()
+
+    def wait(self, timeout_s: float) -> None:
+        """Gives the process this long to end by itself."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+
     def channel(self, doing: str, timeout_s: float) -> Channel:
         """The channel for one request. Giving the request up kills the process."""
         return Channel(partial(self._send, doing=doing, timeout_s=timeout_s), self._receive, self.close)

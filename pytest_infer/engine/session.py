@@ -36,7 +36,7 @@ class Session(EngineHost):
 
     def __init__(self, settings: Settings, run_id: str, progress: Progress) -> None:
         super().__init__(settings, run_id, progress)
-        self.remotes = settings.remotes
+        self.remotes, self.timeout_s = settings.remotes, settings.timeout_s
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 

@@ -96,6 +96,9 @@ class RevisionBaseline(NoBaseline):
             return Match(reason=self.failure)
         return match_of(self._result, entry)
 
+    def close(self) -> None:
+        self._revision.release_fixtures()
+
     def kept_model(self, sha256: str | None) -> Path | None:
         return kept_models.find(self._revision.home / "models", sha256) if sha256 else None
 

@@ -5,30 +5,49 @@ from __future__ import annotations
 import math
 import os
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_infer.child.server import Message
+from pytest_infer.comparison.revision import processes
+from pytest_infer.comparison.revision.processes import Process
+from pytest_infer.comparison.revision.servers import Servers
+from pytest_infer.comparison.revision.startup import _infer_connections, sitecustomize
+from pytest_infer.comparison.revision.watchdog import Watchdog
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
 from pytest_infer.errors import EngineError, InputError
 
-_QUIT_S = 30
+_TEARDOWN_S = 30
+_LOOK_S = 0.5
 
 
 class OtherPytest:
-    """The pytest of the revision that `title` names. It can be started again after it has ended."""
+    """The pytest of the revision that `title` names. It can be started again after it has ended.
+
+    It is never suspended, since the servers of its fixtures must answer while its model is timed in pairs.
+    """
+
+    _step_file: Path
+    _connections_file: Path
+    _watchdog: Watchdog
 
     def __init__(self, session: Session, title: str) -> None:
         self._session, self._title = session, title
         self._process: ChildProcess | None = None
+        self._servers = Servers()
+        self._is_stopping = self._holds_fixtures = False
+        self._next_look_s = 0.0
         self.listing: Message = {}
         """What it collected."""
 
     @property
     def is_running(self) -> bool:
-        return bool(self._process and self._process.alive)
+        return bool(self._process and self._process.alive and not self._is_stopping)
 
     def start(self, python: str | None, variables: Mapping[str, str], request: Message) -> Message:
         """Starts it under `python`, or else this interpreter, and returns what it collected."""
@@ -37,18 +56,21 @@ class OtherPytest:
         # Another interpreter may have only a runtime, so it finds pytest and our libraries here if need be.
         libraries = [path for path in sys.path if Path(path).name.endswith("-packages")] if python else []
         self.listing = {}
+        folder = Path(tempfile.mkdtemp(prefix="other-side-", dir=self._session.scratch_folder))
+        self._step_file, self._connections_file = folder / "step", folder / "connections"
+        self._step_file.touch()
         self._process = ChildProcess(
             python or sys.executable,
-            variables,
+            {**variables, _infer_connections.VARIABLE: str(self._connections_file)},
             libraries,
-            self._session.progress.tick,
+            self._tick,
             boot=Path(__file__).with_name("boot.py"),
             subject=f"The pytest of {self._title}",
         )
-        start = request | {"cpus": self._session.inventory.cpus}
+        start = request | {"cpus": self._session.inventory.cpus, "step_file": str(self._step_file)}
         start["leases"] = str(self._session.scratch_folder / f"leases-{os.getpid()}")
         try:
-            listing = self.request(start, "collecting its tests")
+            listing = self._exchange(start, "collecting its tests")
             problem = listing["problem"]
             if problem and listing["see_output"]:
                 problem += self._process.last_output()
@@ -68,19 +90,81 @@ class OtherPytest:
         return listing
 
     def request(self, request: Message, doing: str, answer: Callable[[], Message] = dict) -> Message:
-        """Its reply to `request`. `answer` gives the candidate's samples, if it asks for them."""
-        assert self._process
+        """Its reply to `request`. `answer` gives the candidate's samples, if it asks for them.
+
+        Raises EngineError if it crashes, if a fixture blocks, or if it uses a server of the candidate's.
+        """
+        self.release_fixtures()
         self._session.progress.show(f"{doing} at {self._title}")
-        # Its engines have their own time limits, and its tests may take as long as the candidate's may.
-        reply = self._process.channel(doing, math.inf).request(request, lambda question: answer())
-        self._process.suspend()
+        reply = self._exchange(request, doing, answer)
+        if address := self._servers.reached_candidates():
+            self.release_fixtures()
+            raise EngineError(
+                f"It reached {address}, a server that the candidate's tests started, so that server would be "
+                "compared with itself. Have the fixture take a free address, as by binding port 0, so that "
+                "each side runs a server of its own."
+            )
         return reply
 
+    def release_fixtures(self) -> None:
+        """Has the last case's fixtures torn down, if they were kept up for its pairs."""
+        if self._holds_fixtures and self.is_running:
+            self._holds_fixtures = False
+            self._exchange({"op": "release"}, "tearing down its fixtures")
+
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            # This gives its fixtures their teardown.
+        """Ends it, once its fixtures have had their teardown."""
+        if (process := self._process) is None:
+            return
+        try:
             with suppress(EngineError):
-                if process.alive and self.listing:
-                    process.channel("ending", _QUIT_S).request({"op": "quit"})
+                self.release_fixtures()
+                if self.is_running and self.listing:
+                    self._exchange({"op": "quit"}, "ending")
+            if self._is_stopping:
+                process.wait(_TEARDOWN_S)
+        finally:
+            self._process, self._is_stopping, self._holds_fixtures = None, False, False
             process.close()
+
+    def _exchange(self, request: Message, doing: str, answer: Callable[[], Message] = dict) -> Message:
+        assert self._process
+
+        def respond(question: object) -> Message:
+            if question != "hold":
+                return answer()
+            self._servers.look(self._family())
+            self._holds_fixtures = self._servers.reached_its_own()
+            return {"hold": self._holds_fixtures}
+
+        self._servers.begin(self._connections_file)
+        self._watchdog = Watchdog(self._step_file, self._session.timeout_s, self._family())
+        # Its engines have their own time limits, and its tests may take as long as the candidate's may.
+        channel = replace(self._process.channel(doing, math.inf), cancel=self._stop)
+        reply = channel.request(request, respond)
+        self._servers.look(self._family())
+        return reply
+
+    def _stop(self) -> None:
+        """Starts its teardown. Only `close` waits for that, so an interrupted run reports first."""
+        assert self._process
+        self._is_stopping = True
+        self._process.terminate()
+
+    def _tick(self) -> None:
+        self._session.progress.tick()
+        if time.monotonic() < self._next_look_s:
+            return
+        self._next_look_s, family = time.monotonic() + _LOOK_S, self._family()
+        self._servers.look(family)
+        if step := self._watchdog.blocked_step(family):
+            raise EngineError(
+                f"The pytest of {self._title} was blocked for {self._session.timeout_s:.3g} s in {step}, so "
+                "it was stopped. It runs while the candidate's fixtures are up, and cannot take a lock that "
+                f"those hold. Skip that lock where the variable {sitecustomize.VARIABLE} is set, and merge "
+                "that first. If it only needs longer, raise --infer-timeout."
+            )
+
+    def _family(self) -> list[Process]:
+        assert self._process
+        return processes.family(self._process.pid, processes.running())

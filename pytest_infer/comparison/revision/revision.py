@@ -135,6 +135,9 @@ class Revision:
             return False
         return bool(record["result"]["outcome"] == "skipped")
 
+    def release_fixtures(self) -> None:
+        self._pytest.release_fixtures()
+
     def close(self) -> None:
         self._pytest.close()
 

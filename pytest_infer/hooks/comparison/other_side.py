@@ -9,8 +9,10 @@ import json
 import os
 import socket
 import sys
+import uuid
 from collections.abc import Generator, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from pytest_infer.fixtures.stash import (
     Plan,
     params_of,
 )
+from pytest_infer.hooks.comparison.other_fixtures import OtherFixtures
 from pytest_infer.hooks.outcomes import REPORT_ATTRIBUTE
 from pytest_infer.results.schema import Result
 from pytest_infer.settings import options_for
@@ -69,7 +72,7 @@ def serve(descriptor: int) -> None:
     # pytest would warn that the package was imported before it started, and a suite may fail on warnings.
     sys.modules["pytest_infer"].__doc__ = "PYTEST_DONT_REWRITE"
     sys.argv[1:] = arguments = [*start["arguments"], f"--confcutdir={server.checkout}"]
-    status = pytest.main(arguments, plugins=[server])
+    status = pytest.main(arguments, plugins=[server, OtherFixtures(Path(start["step_file"]), server.hold)])
     sys.stdout.flush()
     # This answers "quit", or else the start of a pytest that never got as far as running tests.
     server.send({"problem": f"Its pytest ended with status {int(status)}.", "see_output": True})
@@ -142,13 +145,13 @@ class RevisionServer:
         self._reports.append(report)
 
     def _run(self, item: pytest.Item, request: Mapping[str, Any]) -> dict[str, Any]:
-        recording = item.config.stash[SINK] = Recording(
+        item.config.stash[SINK] = Recording(
             models=self._home / "models",
             wants_fingerprints=True,
             checkout=self.checkout,
             start_variables=self._start_variables,
             candidate_data=request["data"],
-            ask_for_samples=self._ask_for_samples,
+            ask_for_samples=partial(self._ask, "samples"),
         )
         # Its limits are not the candidate's concern, and settling them would take time.
         item.stash[LIMITS] = {}
@@ -161,12 +164,32 @@ class RevisionServer:
                 plan.settings, samples=request["samples"], threads=request["threads"], devices=devices
             )
             params[PLAN_FIXTURE] = replace(plan, settings=settings, batch=request["batch"])
-        self._reports = []
+        self._reports, self._case = [], (request, plan)
         try:
             # With the session as the next item, only the session's fixtures outlast this case.
             item.ihook.pytest_runtest_protocol(item=item, nextitem=item.session)
         finally:
             params.update({PLAN_FIXTURE: plan} if plan else {})
+        return self._record(item)
+
+    def hold(self, item: pytest.Item) -> None:
+        """Replies before the teardown and waits, if the pairs will need a server of the test's fixtures."""
+        recording = item.config.stash[SINK]
+        if not (isinstance(recording, Recording) and recording.records and self._ask("hold")["hold"]):
+            return
+        item.stash[CONTEXT].runner.close()
+        record, held = self._record(item), Path(self.start["step_file"]).with_name(uuid.uuid4().hex)
+        # A cached record is of no use without the server, so it needs a file that lasts only as long.
+        held.touch()
+        try:
+            self.send(record | {"needs": [*record["needs"], str(held)]})
+            frames.read(self._source)
+        finally:
+            held.unlink(missing_ok=True)
+
+    def _record(self, item: pytest.Item) -> dict[str, Any]:
+        (request, plan), recording = self._case, item.config.stash[SINK]
+        assert isinstance(recording, Recording)
         result = self._result(request["test"])
         context = item.stash.get(CONTEXT, None)
         kept = (self._home / "models" / sha256 for sha256 in result.kept_models)
@@ -203,8 +226,8 @@ class RevisionServer:
             result.message = result.message or reason[-_MAX_PROBLEM_CHARS:]
         return result
 
-    def _ask_for_samples(self) -> Mapping[str, Any]:
-        self.send({"ask": "samples"})
+    def _ask(self, question: object) -> Mapping[str, Any]:
+        self.send({"ask": question})
         return dict(frames.read(self._source))
 
     def _sources(self) -> list[str]:

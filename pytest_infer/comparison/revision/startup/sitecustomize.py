@@ -106,4 +106,5 @@ def _run_the_hidden_one() -> None:
 if VARIABLE in os.environ and not __name__.startswith("pytest_infer."):
     _install()
 if __name__ == "sitecustomize":
+    importlib.import_module("_infer_connections").install()
     _run_the_hidden_one()

@@ -1,0 +1,70 @@
+"""Reads from /proc what processes are doing. On a system without it, no process is found."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_PROC = Path("/proc")
+
+
+@dataclass(frozen=True)
+class Process:
+    """One process, as it was when it was listed. Times are in the kernel's clock ticks."""
+
+    pid: int
+    parent: int
+    start_ticks: int
+    cpu_ticks: int
+    """What it has computed, with the children that have ended."""
+
+    def written_bytes(self) -> int:
+        fields = self._read("io").split()
+        return int(fields[fields.index(b"wchar:") + 1]) if b"wchar:" in fields else 0
+
+    def has_variable(self, name: str) -> bool:
+        """True if it was started with this environment variable."""
+        return f"\0{name}=".encode() in b"\0" + self._read("environ")
+
+    def sockets(self) -> set[int]:
+        """The inodes of its sockets. Those of another user's process cannot be seen."""
+        inodes = set()
+        with suppress(OSError):
+            for descriptor in (_PROC / str(self.pid) / "fd").iterdir():
+                with suppress(OSError):
+                    if (target := str(descriptor.readlink())).startswith("socket:["):
+                        inodes.add(int(target[len("socket:[") : -1]))
+        return inodes
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (_PROC / str(self.pid) / name).read_bytes()
+        except OSError:
+            return b""
+
+
+def running() -> dict[int, Process]:
+    """Every process, by its id."""
+    found = {}
+    with suppress(OSError):
+        for folder in (each for each in _PROC.iterdir() if each.name.isdecimal()):
+            with suppress(OSError, IndexError):
+                # The name comes before these, in brackets, and may hold anything.
+                fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+                pid = int(folder.name)
+                found[pid] = Process(pid, int(fields[1]), int(fields[19]), sum(map(int, fields[11:15])))
+    return found
+
+
+def family(pid: int, among: Mapping[int, Process]) -> list[Process]:
+    """A process and all its descendants."""
+    children = defaultdict(list)
+    for process in among.values():
+        children[process.parent].append(process)
+    found = [among[pid]] if pid in among else []
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found

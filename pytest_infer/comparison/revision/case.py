@@ -13,6 +13,7 @@ from pytest_infer.child.server import Message
 from pytest_infer.comparison.folder import kept_models
 from pytest_infer.comparison.none import NoBaseline
 from pytest_infer.comparison.revision import dependencies, isolation, samples
+from pytest_infer.comparison.revision.packages.overlay import PackageMissing
 from pytest_infer.comparison.revision.recording import TimedRecord, changed_variables, relative_to
 from pytest_infer.comparison.revision.revision import Revision
 from pytest_infer.engine.environment import Environment
@@ -45,6 +46,7 @@ class RevisionBaseline(NoBaseline):
     def prepare(self) -> Sequence[str]:
         """Has the other revision's pytest run the case, or takes what it gave from the cache."""
         if self._listed is None:
+            self.failure = self._revision.failure
             return ()
         if self._listed.outcome == "skipped":
             return self._as_skipped(self._listed, is_unsupported=False)
@@ -57,6 +59,9 @@ class RevisionBaseline(NoBaseline):
                 self._runner.spec.options if self._runner.has_model else {},
             )
             record = self._revision.run(case, self._place(), self._samples, options)
+        except PackageMissing as error:
+            self.failure = str(error)
+            return ()
         except EngineError as error:
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
         self._require_own_model(record.get("model_file"))
@@ -75,6 +80,7 @@ class RevisionBaseline(NoBaseline):
             self.failure = f"at {self.title} this test {row.outcome}: {row.message}"
         self.tolerances = Tolerances.from_json(record["tolerances"]) if record.get("tolerances") else None
         notes = [] if self.same_samples else [record["other_samples"]]
+        notes += self._revision.packages.notes()
         if record.get("threads", self._runner.settings.threads) != self._runner.settings.threads:
             notes.append(f"{self.title} has threads={record['threads']}, and was run with the candidate's")
         return notes
@@ -115,7 +121,14 @@ class RevisionBaseline(NoBaseline):
         model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
         environment = Environment(revision.python)
         # A file that our own backend loads can share the candidate's processes, which evens out their biases.
-        if side.sha256 is None or side.modules or side.variables or self._candidate_variables():
+        own_packages = revision.packages.is_in_use
+        if (
+            own_packages
+            or side.sha256 is None
+            or side.modules
+            or side.variables
+            or self._candidate_variables()
+        ):
             assert revision.checkout
             variables = {
                 name: value
@@ -128,7 +141,7 @@ class RevisionBaseline(NoBaseline):
                 fixed_paths=tuple(side.import_paths),
                 folder=side.folder,
                 startup=str(isolation.STARTUP_FILE),
-                forkable=side.variables == self._candidate_variables(),
+                forkable=not own_packages and side.variables == self._candidate_variables(),
             )
         spec = replace(spec, model=model, options=side.options)
         return Build(spec, path, environment=environment, owner=f"{self.title}'s ")
@@ -142,7 +155,12 @@ class RevisionBaseline(NoBaseline):
             candidate.spec.stored_options,
             self._candidate_variables(),
         )
-        if revision.python or not same_setup or not _equal(side.batches, batches):
+        if (
+            revision.python
+            or revision.packages.is_in_use
+            or not same_setup
+            or not _equal(side.batches, batches)
+        ):
             return False
         used = relative_to(revision.tree, self._runner.engine().module_files())
         if side.sha256 and not (used or side.modules):

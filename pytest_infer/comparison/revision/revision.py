@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,9 +17,12 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_infer.child.server import Message
-from pytest_infer.comparison.revision import checkout, dependencies, isolation, recording, untracked
+from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
 from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.comparison.revision.other_pytest import OtherPytest
+from pytest_infer.comparison.revision.packages import changes
+from pytest_infer.comparison.revision.packages.installer import Installer
+from pytest_infer.comparison.revision.packages.overlay import Overlay, PackageMissing
 from pytest_infer.comparison.revision.prepare import Preparation
 from pytest_infer.devices import machine
 from pytest_infer.engine.session import Session
@@ -58,6 +62,18 @@ class Revision:
         self.invocation = invocation
         self._session = session
         self._pytest = OtherPytest(session, self.title)
+        self.failure: str | None = None
+        """Why none of its cases can be compared."""
+
+    @cached_property
+    def packages(self) -> Overlay:
+        """Its own versions of packages. An interpreter that the user gives has them already."""
+        how, tick = self.invocation.preparation, self._session.progress.tick
+        installer = Installer(
+            self.tree / how.folder, git.without_local(self.invocation.variables), how.timeout_s, tick
+        )
+        pins = ([], []) if self.python else changes.both_sides(self.tree, self.commit)
+        return Overlay(self._session, self.title, installer, *pins)
 
     @cached_property
     def home(self) -> Path:
@@ -74,9 +90,17 @@ class Revision:
         folder, progress = home.resolve() / "tree", self._session.progress
         checkout.write(self.tree, self.commit, folder)
         if (preparation := self.invocation.preparation).commands:
-            progress.show(f"preparing {self.title}")
-            python = self.python or sys.executable
-            preparation.run(folder, python, self._variables_for(folder), self.title, progress.tick)
+            python, variables = self.python or sys.executable, self._variables_for(folder)
+
+            def prepare() -> None:
+                progress.show(f"preparing {self.title}")
+                preparation.run(folder, python, variables, self.title, progress.tick)
+
+            def reset() -> None:
+                shutil.rmtree(folder)
+                checkout.write(self.tree, self.commit, folder)
+
+            self.packages.supplying(prepare, reset)
 
     @cached_property
     def checkout(self) -> Path:
@@ -91,8 +115,10 @@ class Revision:
 
     def _variables_for(self, folder: Path) -> dict[str, str]:
         cache = self._session.cache_folder
-        return isolation.variables(
-            self.invocation.variables, self.tree, folder, cache, own_python=not self.python
+        return self.packages.added_to(
+            isolation.variables(
+                self.invocation.variables, self.tree, folder, cache, own_python=not self.python
+            )
         )
 
     @cached_property
@@ -107,7 +133,11 @@ class Revision:
 
     def cases(self) -> list[Result]:
         """The other side's cases, with only the fields that name them."""
-        return [Result.from_json(row) for row in self._cached({"op": "list"}, self._start)["cases"]]
+        try:
+            return [Result.from_json(row) for row in self._cached({"op": "list"}, self._start)["cases"]]
+        except PackageMissing as error:
+            self.failure = str(error)
+            return []
 
     def run(
         self,
@@ -181,6 +211,7 @@ class Revision:
             self._session.remotes and self._session.run_id,
             self.python or sys.executable,
             sorted(installed),
+            self.packages.key,
             plugin,
         )
 
@@ -201,7 +232,7 @@ class Revision:
                 )
                 if is_fresh and (whole := recording.with_secrets(record, options)):
                     return whole
-            record = make()
+            record = self.packages.supplying(make, self.close)
             # A failure may have been an accident, so it is tried again next time.
             if not record.get("failed"):
                 pieces: list[bytes] = []

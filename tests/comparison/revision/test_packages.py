@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import onnx_models
@@ -188,3 +190,35 @@ def test_two_releases_of_onnxruntime_are_paired_from_a_changed_pin(project, monk
     assert set(loads.read_text().split()) == {OLD_RUNTIME, onnxruntime.__version__}
     assert any(check.get("pairs", 0) >= 3 for check in run.results[0]["checks"])
     assert f"onnxruntime {OLD_RUNTIME}" in run.text
+
+
+def test_a_lock_that_uv_wrote_gives_the_version(project, packages):
+    def lock(version):
+        project.write(
+            "pyproject.toml",
+            f'[project]\nname = "app"\nversion = "1"\ndependencies = ["kernel=={version}"]\n'
+            '[tool.uv]\nno-index = true\nfind-links = ["../wheels"]\n',
+        )
+        subprocess.run(
+            [sys.executable, "-m", "uv", "lock", "-q", "-p", sys.executable], cwd=project.path, check=True
+        )
+
+    lock(1)
+    project.branch()
+    lock(2)
+    packages.install(kernel=2)
+    (project.path / "requirements.txt").unlink()
+    assert project.run().checks[TOP1] == "regressed"
+
+
+def test_a_wheel_with_another_hash_is_refused_and_a_given_interpreter_needs_none(project, packages):
+    packages.pin(kernel=f"1 --hash=sha256:{'0' * 64}")
+    project.branch()
+    packages.install(kernel=2)
+    run = project.run()
+    assert set(run.checks.values()) == {"unjudged"}
+    assert "Hash mismatch" in run.text
+    old = project.suite.path / "old"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", old], check=True)
+    (next(old.glob("lib/*/site-packages")) / "kernel.py").write_text("COST_MS, SIGN = 1.0, 1")
+    assert project.run(f"--infer-baseline-python={old}/bin/python").checks[TOP1] == "regressed"

@@ -49,7 +49,9 @@ def input_change(
     assert entry
     if own := case.baseline.inputs_for(measured.label):
         differ = measured.shapes and timing.shapes_of(own) != timing.shapes_of(batches)
-        return InputChange(batches, own, same_samples=True) if differ else None
+        # Smaller `inputs=` are less work, which is no gain of the model's. Larger ones may come from code.
+        is_less_work = "given" in (measured.timed_data, saved.timed_data) and _size(batches) < _size(own)
+        return InputChange(batches, own, same_samples=not is_less_work) if differ else None
     shapes = saved.shapes
     if not (shapes and measured.shapes) or entry.batch != runner.spec.batch:
         return None
@@ -67,6 +69,11 @@ def input_change(
         for inputs, each in zip(batches, shapes, strict=True)
     ]
     return InputChange(batches, resized, same)
+
+
+def _size(batches: Sequence[Arrays]) -> float:
+    """How many values a call gets on average."""
+    return sum(values.size for inputs in batches for values in inputs.values()) / len(batches)
 
 
 def _same_samples(runner: Runner, measured: Timings, saved: Timings, entry: Result) -> bool:

@@ -80,6 +80,12 @@ class Samples:
     def ids(self, indices: Sequence[int]) -> list[str]:
         return [self._source.id(index) for index in indices]
 
+    def raw_labels(self, indices: Sequence[int]) -> list[Any]:
+        """The labels as the source has them, without `label_offset`."""
+        if isinstance(source := self._source, ArraySource):
+            return source.labels(indices)
+        return [source.read(index).label for index in indices]
+
     def texts(self, indices: Sequence[int]) -> list[str]:
         """Each sample as a prompt, after any `preprocess`."""
         texts = []

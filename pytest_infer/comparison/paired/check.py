@@ -15,7 +15,7 @@ from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
-from pytest_infer.errors import InferError, InputError, Unsupported
+from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
 from pytest_infer.measure.generation_plan import GenerationPlan
 from pytest_infer.measure.paired.pair import WHOLE
 from pytest_infer.measure.paired.stalls import Tail, tails_of
@@ -77,11 +77,11 @@ def against(
     assert entry
     allowed = rules.trial_tolerances(case.tolerances, measured, entry.timings[measured.label])
     trial = Trial(allowed, tails)
-    is_warm = inputs is None and runner.is_loaded
+    is_warm, own = inputs is None and runner.is_loaded, case.baseline.inputs_for(measured.label)
     try:
         if inputs and not inputs.same_samples and _accepts(runner, other, plan.batches):
-            inputs = None
-        with closing(_paired_builds(case, measured, plan, inputs, other, is_warm=is_warm)) as sides:
+            inputs = own = None
+        with closing(_paired_builds(case, measured, plan, inputs, own, other, is_warm=is_warm)) as sides:
             runner.progress(f"timing against {other}")
             while trial.is_open:
                 trial.add(sides.pair(trial.calls_wanted))
@@ -104,15 +104,17 @@ def _paired_builds(
     measured: Timings,
     plan: TimingPlan,
     inputs: InputChange | None,
+    own: Sequence[Arrays] | None,
     other: Build,
     *,
     is_warm: bool,
 ) -> PairedBuilds:
     """Gives each side its inputs: its own where they come from the same samples, and else the candidate's.
 
-    `is_warm` means that the candidate's engine is still loaded from its own benchmark.
+    `own` are the other side's own batches. `is_warm` means that the candidate's engine is still loaded from
+    its own benchmark.
     """
-    runner, own = case.runner, case.baseline.inputs_for(measured.label)
+    runner = case.runner
     if isinstance(plan, GenerationPlan):
         saved = case.saved_timings(measured.label)
         # Another revision's `preprocess` may have made shorter prompts of the same samples.
@@ -142,13 +144,15 @@ def own_tails(runner: Runner, measured: Timings, plan: TimingPlan) -> Tails:
 
 
 def _accepts(runner: Runner, build: Build, batches: Sequence[Arrays]) -> bool:
-    """False if a model's own shapes refuse the candidate's inputs."""
+    """False if a model's own shapes refuse the candidate's inputs. Code shows that only when it is called."""
     runner.unload()
     with closing(runner.load_afresh(build)) as engine:
         try:
             for inputs in batches:
-                bind_batch(inputs, engine.info.inputs)
-        except InputError:
+                bound = bind_batch(inputs, engine.info.inputs)
+                if build.is_code and not engine.info.takes_text:
+                    engine.run(bound)
+        except (InputError, EngineError):
             return False
     return True
 

@@ -81,6 +81,8 @@ class RevisionBaseline(NoBaseline):
         self.tolerances = Tolerances.from_json(record["tolerances"]) if record.get("tolerances") else None
         notes = [] if self.same_samples else [record["other_samples"]]
         notes += self._revision.packages.notes()
+        if record.get("keeps_samples"):
+            notes.append("only code made the samples of the two sides differ, so each side ran on its own")
         if record.get("threads", self._runner.settings.threads) != self._runner.settings.threads:
             notes.append(f"{self.title} has threads={record['threads']}, and was run with the candidate's")
         return notes
@@ -216,12 +218,7 @@ class RevisionBaseline(NoBaseline):
         runner, data = self._runner, self._runner.samples()
         assert runner.dataset is not None
         assert data is not None
-        try:
-            return samples.export(runner.dataset, data, runner.settings.samples, self._batch)
-        except TypeError as error:
-            return {
-                "problem": f"the samples changed, and the new ones cannot be sent to the other side: {error}"
-            }
+        return samples.offer(runner.dataset, data, runner.settings.samples, self._batch)
 
 
 def _equal(ours: Sequence[Arrays], theirs: Sequence[Arrays]) -> bool:

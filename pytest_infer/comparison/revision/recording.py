@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.comparison.revision import samples
+from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.comparison.sink import Sink
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
@@ -59,7 +60,10 @@ class Recording(Sink):
     candidate_data: str | None
     """From `samples.identity`."""
     ask_for_samples: Callable[[], Mapping[str, Any]]
+    sample_files: SampleFiles
     own_data: str | None = None
+    keeps_samples: bool = False
+    """True if its samples are not the candidate's, and are the same data after its own code."""
     other_samples: str | None = None
     """Why the two sides could not be given the same samples."""
     records: dict[str, TimedRecord] = field(default_factory=dict)
@@ -67,14 +71,19 @@ class Recording(Sink):
     model_file: str | None = None
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
-        """The test's own dataset, with the candidate's samples in it if those are other ones."""
+        """The test's own dataset, with the candidate's samples in it if those are other data."""
         if own is None or self.candidate_data is None:
             self.other_samples = "only one side has a dataset" if own or self.candidate_data else None
             return own
-        self.own_data = samples.identity(session.samples(own), count, batch)
+        self.sample_files.begin_case()
+        data = session.samples(own)
+        self.own_data = samples.identity(data, count, batch)
         if self.own_data == self.candidate_data:
             return own
         answer = self.ask_for_samples()
+        self.keeps_samples = samples.differ_by_code(own, data, count, batch, answer, self.sample_files)
+        if self.keeps_samples:
+            return own
         self.other_samples = answer.get("problem")
         return own if self.other_samples else samples.adopt(own, answer)
 

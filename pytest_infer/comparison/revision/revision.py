@@ -190,6 +190,7 @@ class Revision:
             ),
             "folder": str(folder),
             "home": str(self.home),
+            "tree": str(self.tree),
         }
 
     def _counterpart(self, path: Path) -> Path:

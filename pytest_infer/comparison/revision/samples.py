@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.fingerprint import digest
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.engine.calibration import CALIBRATION_SAMPLES
 from pytest_infer.measure.batches import timed_indices
@@ -17,11 +20,55 @@ _DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "pairs", "encoding", 
 
 def identity(samples: Samples, count: int | None, batch: int) -> str:
     """Equal for two datasets if a case would score and time the same raw samples of each."""
-    indices = sorted({*samples.subset(count), *timed_indices(len(samples), batch)})
-    return f"{len(samples)}:{samples.fingerprint(indices)}"
+    return f"{len(samples)}:{samples.fingerprint(_used(samples, count, batch))}"
 
 
-def export(dataset: Dataset, samples: Samples, count: int | None, batch: int) -> dict[str, Any]:
+def offer(dataset: Dataset, samples: Samples, count: int | None, batch: int) -> dict[str, Any]:
+    """What the candidate tells the other side of its samples. `problem` says why they are not in it."""
+    facts = {"labels": _labels(samples, count, batch), "libraries": _libraries()}
+    try:
+        return facts | _export(dataset, samples, count, batch)
+    except TypeError as error:
+        problem = f"the samples changed, and the new ones cannot be sent to the other side: {error}"
+        return facts | {"problem": problem}
+
+
+def differ_by_code(
+    own: Dataset,
+    samples: Samples,
+    count: int | None,
+    batch: int,
+    offered: Mapping[str, Any],
+    files: SampleFiles,
+) -> bool:
+    """True if code alone made the candidate's samples differ from these, as a step before `from_arrays` does.
+
+    They then have the same labels in the same order, and come from the same files. Samples that differ under
+    the same code are random, and scoring each side on its own would only add noise.
+    """
+    path = own._arguments.get("path")
+    return (
+        (path is None or files.was_written(path))
+        and offered["labels"] == _labels(samples, count, batch)
+        and not files.has_other_data()
+        and (files.has_other_code() or offered["libraries"] != _libraries())
+    )
+
+
+def _used(samples: Samples, count: int | None, batch: int) -> list[int]:
+    return sorted({*samples.subset(count), *timed_indices(len(samples), batch)})
+
+
+def _labels(samples: Samples, count: int | None, batch: int) -> str:
+    return f"{len(samples)}:{digest(samples.raw_labels(_used(samples, count, batch))).hex()}"
+
+
+def _libraries() -> list[str]:
+    """The folders of installed packages, which differ if the other side has versions of its own."""
+    return sorted({entry for entry in map(str, sys.path) if entry.endswith("-packages")})
+
+
+def _export(dataset: Dataset, samples: Samples, count: int | None, batch: int) -> dict[str, Any]:
     """Raises TypeError for samples that have no encoding. Files are named, and not sent."""
     arguments = dict(dataset._arguments)
     if "sequence" in arguments:

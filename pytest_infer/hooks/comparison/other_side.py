@@ -21,6 +21,7 @@ import pytest
 
 from pytest_infer.child.server import module_files
 from pytest_infer.comparison.revision.recording import Recording, relative_to
+from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.fixtures.names import stable_name
 from pytest_infer.fixtures.stash import (
     CONTEXT,
@@ -86,6 +87,7 @@ class RevisionServer:
         self.start = frames.read(self._source)
         self._home = Path(self.start["home"])
         self.checkout = self._home / "tree"
+        self._sample_files = SampleFiles(self.checkout, Path(self.start["tree"]))
         self._start_variables = dict(os.environ)
         self._problems: list[str] = []
         self._skipped_files: list[Result] = []
@@ -151,6 +153,7 @@ class RevisionServer:
             checkout=self.checkout,
             start_variables=self._start_variables,
             candidate_data=request["data"],
+            sample_files=self._sample_files,
             ask_for_samples=partial(self._ask, "samples"),
         )
         # Its limits are not the candidate's concern, and settling them would take time.
@@ -199,6 +202,7 @@ class RevisionServer:
             "timed": {label: asdict(side) for label, side in recording.records.items()},
             "model_file": recording.model_file,
             "own_data": recording.own_data,
+            "keeps_samples": recording.keeps_samples,
             "other_samples": recording.other_samples,
             "threads": plan.settings.threads if plan else request.get("threads"),
             "unsupported": bool(self._payload().get("unsupported")),

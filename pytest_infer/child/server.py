@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -28,7 +29,7 @@ import numpy as np
 from pytest_infer.backends import abilities, host_steps, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
-from pytest_infer.child import forking, linux, loadgen, trackers
+from pytest_infer.child import file_log, forking, linux, loadgen, trackers
 from pytest_infer.child.concurrent import Concurrent, Stream
 from pytest_infer.child.generation import Generations, TokenSeries, WarmUp
 from pytest_infer.child.scenario import Scenario, Series, bound_calls
@@ -135,6 +136,9 @@ class EngineServer:
     def op_module_files(self) -> list[str]:
         return module_files()
 
+    def op_loaded_files(self) -> list[str]:
+        return sorted({*file_log.read(), *filterfalse(file_log.is_installed, module_files())})
+
     def op_devices(self) -> list[str]:
         return [str(device) for device in self._backend.devices()]
 
@@ -154,6 +158,7 @@ class EngineServer:
     def op_load(self, cpus: list[int], case: Message, path: str) -> Message:
         linux.pin(cpus)
         linux.reset_peak_rss()
+        file_log.restart()
         self._once_ms, self._waits_ms = {}, {}
         self._built, self._case = Path(path), Case(**case)
         with self._timing_once("load_ms"):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pytest_infer.results.schema import Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts.acceptance import Acceptances
 from pytest_infer.verdicts.match import Match
 from pytest_infer.verdicts.renames import Rename
@@ -50,6 +50,12 @@ class Baseline(Protocol):
 
     def match(self) -> Match | None:
         """The case's entry, or why it has none. None if this run compares nothing."""
+
+    def renew(self, failed: Sequence[Check]) -> bool:
+        """Measures it again if it came from a cache. True if these checks must then be made again."""
+
+    def doubt(self) -> str | None:
+        """Why it may not be the other side at all, from what both sides have loaded so far."""
 
     def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:
         """The prepared baseline of the commit that made one of its measurements, or notes on why not."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_infer.comparison.baseline import Baseline
@@ -30,6 +30,12 @@ class ComparedCase:
     def tolerances(self) -> Tolerances:
         own = replace(Tolerances.of(self.runner.settings), other=self.baseline.tolerances)
         return own.accepting(acceptance.tolerances_in(self.result.accepted))
+
+    def judged(self, judge: Callable[[ComparedCase], Judgement]) -> Judgement:
+        """What `judge` finds. A failure never rests on a cached result: that side is run again first."""
+        found = judge(self)
+        failed = [check for check in found.checks if check.fails]
+        return judge(self) if failed and self.baseline.renew(failed) else found
 
     def saved_timings(self, label: str) -> Timings | None:
         return entry.timings.get(label) if (entry := self.entry) else None

@@ -16,14 +16,17 @@ def at_its_commit(
     if saved is None or saved.commit is None:
         return Judgement()
     baseline, notes = case.baseline.at_commit(saved.commit)
-    found = judge(replace(case, baseline=baseline)) if baseline else Judgement()
+    found = replace(case, baseline=baseline).judged(judge) if baseline else Judgement()
     checks = [check for check in found.checks if check.verdict not in ("unjudged", "new")]
+    # With the candidate's weights, that side can show a regression of the code, and cannot rule one out.
+    if baseline and not any(check.fails for check in checks) and (doubt := baseline.doubt()):
+        checks, notes = [], [f"the baseline's commit cannot stand in for it. {doubt}"]
     return replace(found, checks=checks, rescored={}) if checks else Judgement(notes=notes)
 
 
 def for_scores(case: ComparedCase, judge: Callable[[ComparedCase], Judgement]) -> Judgement:
     """Judges scores against the baseline, and those that it cannot judge against its commit."""
-    found = judge(case)
+    found = case.judged(judge)
     lacking = [check.metric for check in found.checks if check.fails and check.verdict == "unjudged"]
     if not lacking or (entry := case.entry) is None:
         return found

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_infer.comparison.baseline import Baseline, SavingCommand
-from pytest_infer.results.schema import Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts.acceptance import Acceptances
 from pytest_infer.verdicts.match import Match
 from pytest_infer.verdicts.renames import Rename
@@ -36,6 +36,12 @@ class NoBaseline:
         return ()
 
     def match(self) -> Match | None:
+        return None
+
+    def renew(self, failed: Sequence[Check]) -> bool:
+        return False
+
+    def doubt(self) -> str | None:
         return None
 
     def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:

@@ -35,7 +35,14 @@ class Sink:
 
     def scored(self, runner: Runner) -> None:
         """Called once the runner's own engine has been scored."""
+        self.ran(runner)
+
+    def ran(self, runner: Runner) -> None:
+        """Called when the runner's own engine has done some work, and when the test ends."""
+        if runner.settings.is_compared or not self.is_candidate:
+            runner.note_loaded_files()
 
     def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
         """Called once the runner's own engine has been timed on a real device."""
+        self.ran(runner)
         self.keep(runner.own_build.path, runner.own_build.sha256)

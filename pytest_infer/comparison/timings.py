@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -29,6 +29,14 @@ _STALE = (
 
 def judge(case: ComparedCase, measured: Timings, plan: TimingPlan) -> Judgement:
     """Judges timings that `plan` can take again, so that a regression must show on fresh loads too."""
+    # The tails need the engine that has just been timed, and running another revision unloads it.
+    tails = cache(lambda: paired.own_tails(case.runner, measured, plan) if case.runner.is_loaded else {})
+    return case.judged(partial(_judge, measured=measured, plan=plan, tails=tails))
+
+
+def _judge(
+    case: ComparedCase, measured: Timings, plan: TimingPlan, tails: Callable[[], paired.Tails]
+) -> Judgement:
     entry, saved = case.entry, case.saved_timings(measured.label)
     if entry is None or saved is None:
         return judge_once(case, measured)
@@ -40,21 +48,24 @@ def judge(case: ComparedCase, measured: Timings, plan: TimingPlan) -> Judgement:
                 + change.renewed
             )
         if build := change.present_build(case):
-            return change.measured_again + paired.against(
-                case, measured, plan, inputs, build, paired.own_tails(case.runner, measured, plan)
-            )
+            return change.measured_again + paired.against(case, measured, plan, inputs, build, tails())
         remarks = change.as_it_is
-    found = _paired(case, measured, plan, inputs)
+    found = _paired(case, measured, plan, inputs, tails)
     found += _stored(case, measured, plan, inputs, found.checks)
     return (
         remarks + found + resources.judge(case, measured, plan, inputs) + _stale(case, measured, found.checks)
     )
 
 
-def _paired(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: InputChange | None) -> Judgement:
+def _paired(
+    case: ComparedCase,
+    measured: Timings,
+    plan: TimingPlan,
+    inputs: InputChange | None,
+    tails: Callable[[], paired.Tails],
+) -> Judgement:
     """The paired check. Where a saved baseline lacks the code or the model, its commit stands in."""
     own, saved = case.runner.own_build, case.saved_timings(measured.label)
-    tails = cache(partial(paired.own_tails, case.runner, measured, plan))
 
     def at_commit(other: ComparedCase) -> Judgement:
         if (timed := other.saved_timings(measured.label)) is None:
@@ -68,7 +79,6 @@ def _paired(case: ComparedCase, measured: Timings, plan: TimingPlan, inputs: Inp
         and not own.is_server
         and (own.is_code or not paired.has_model(case, measured, plan))
     ):
-        # These need the engine that has just been timed, and running the commit unloads it.
         tails()
         if (remarks := fallback.at_its_commit(case, saved, at_commit)).checks:
             return remarks

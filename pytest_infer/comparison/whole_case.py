@@ -20,6 +20,8 @@ def completed(case: ComparedCase, *, runtime_judged: bool) -> Judgement:
         checks += whole_case.still_failing(result, entry)
     if baseline.failure and any(check.verdict == "new" for check in result.checks):
         checks.append(unjudged(CASE, baseline.failure))
+    if doubt := baseline.doubt():
+        checks.append(unjudged(CASE, doubt))
     if entry.key == result.key:
         return Judgement(checks)
     model = f" of model {entry.model}" if entry.model != result.model else ""

@@ -184,6 +184,12 @@ class Dataset:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def _paths(self) -> list[Path]:
+        """The files and folders that it names, with their links resolved."""
+        paths = (self._arguments.get(name) for name in ("path", "labels", "classes"))
+        return [path.resolve() for path in paths if isinstance(path, Path) and path.parts]
+
     def __repr__(self) -> str:
         path = self._arguments.get("path")
         return f"Dataset.from_{self._kind}({'...' if path is None else repr(str(path))})"

@@ -262,6 +262,10 @@ class LoadedEngine:
     def module_files(self) -> list[str]:
         return list(self._request("module_files", "running"))
 
+    def loaded_files(self) -> list[str]:
+        """What it has imported, opened or mapped, besides the files of installed packages and the system."""
+        return list(self._request("loaded_files", "running"))
+
     def footprint(self) -> dict[str, int]:
         """The process's `pid`, and its counts of `threads` and open `files`."""
         return dict(self._request("footprint", "running"))

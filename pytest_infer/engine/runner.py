@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pytest_infer.engine.loader import Loader
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.site import Site
 from pytest_infer.engine.spec import Build, CaseSpec
-from pytest_infer.errors import InputError
+from pytest_infer.errors import EngineError, InputError
 from pytest_infer.settings import Settings
 
 
@@ -47,6 +48,8 @@ class Runner:
         self.board_name: str | None = None
         self.own_loads: list[LoadedEngine] = []
         """Each load that `engine()` has made. All but the last are closed."""
+        self.loaded_files: set[str] = set()
+        """The files that those loads had read at each `note_loaded_files()`."""
         self._spec = spec
         self._calibration = calibration
         self._builder = Builder(session, allocator, settings, self._locate)
@@ -77,6 +80,12 @@ class Runner:
         if not self.is_loaded:
             self.own_loads.append(self.load(self.own_build))
         return self.own_loads[-1]
+
+    def note_loaded_files(self) -> None:
+        if self.is_loaded:
+            # A test may have expected its engine to crash.
+            with suppress(EngineError):
+                self.loaded_files.update(self.engine().loaded_files())
 
     def reload(self) -> LoadedEngine:
         self.unload()

@@ -38,6 +38,8 @@ class Session(EngineHost):
         super().__init__(settings, run_id, progress)
         self.remotes, self.timeout_s = settings.remotes, settings.timeout_s
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
+        self.dataset_paths: set[Path] = set()
+        """The files and folders of each dataset that has been opened."""
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
     @property
@@ -74,6 +76,7 @@ class Session(EngineHost):
         self._shared_names.setdefault(dataset, name)
 
     def samples(self, dataset: Dataset) -> Samples:
+        self.dataset_paths.update(dataset._paths)
         return self._store.open(dataset, self._shared_names.get(dataset))
 
     def calibration(self, samples: Samples | None, key: str, batches: Iterable[Arrays]) -> Message:

@@ -156,12 +156,13 @@ def _read(entry_dir: Path) -> Entry | None:
     files = entry_dir / "files"
     try:
         record = json.loads((entry_dir / RECORD).read_text(encoding="utf-8"))
-        whole = files.is_dir() and record["sizes"].items() <= _sizes(files).items()
+        sizes = record["sizes"].items()
+        whole = files.is_dir() and all((files / name).stat().st_size == size for name, size in sizes)
         return Entry(files, float(record["build_ms"]), reused=True) if whole else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    files = (file for file in folder.rglob("*") if file.is_file())
+    files = (file for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}

@@ -12,16 +12,16 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.folder import kept_models
 from pytest_infer.comparison.none import NoBaseline
-from pytest_infer.comparison.revision import dependencies, isolation, samples
+from pytest_infer.comparison.revision import dependencies, isolation, loaded_files, samples
 from pytest_infer.comparison.revision.packages.overlay import PackageMissing
 from pytest_infer.comparison.revision.recording import TimedRecord, changed_variables, relative_to
 from pytest_infer.comparison.revision.revision import Revision
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
-from pytest_infer.errors import EngineError, InputError
+from pytest_infer.errors import EngineError
 from pytest_infer.models.model import Model
-from pytest_infer.results.schema import Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts.match import Match, match_of
 from pytest_infer.verdicts.renames import Rename
@@ -41,10 +41,31 @@ class RevisionBaseline(NoBaseline):
         self.acceptances, self._listed = revision.acceptances, listed
         self._entry: Result | None = None
         self._timed: dict[str, TimedRecord] = {}
-        self._sources: Sequence[str] = ()
+        self._record: Message = {}
 
     def prepare(self) -> Sequence[str]:
         """Has the other revision's pytest run the case, or takes what it gave from the cache."""
+        return self._run(afresh=False)
+
+    def renew(self, failed: Sequence[Check]) -> bool:
+        if not self._record.get("is_cached"):
+            return False
+        before, self._entry, self.failure = self._timed, None, None
+        self._run(afresh=True)
+        # Pairs are timed anew in every run, so they stand unless they had the wrong model or inputs.
+        return any(check.kind != "paired" for check in failed) or any(
+            (now := self._timed.get(label)) is None
+            or (now.sha256, masked(now.options)) != (side.sha256, masked(side.options))
+            or not _equal(now.batches, side.batches)
+            for label, side in before.items()
+        )
+
+    def doubt(self) -> str | None:
+        if "files" not in self._record:
+            return None
+        return self._revision.borrowing.doubt(self._runner, self._record["files"], self.title)
+
+    def _run(self, *, afresh: bool) -> Sequence[str]:
         if self._listed is None:
             self.failure = self._revision.failure
             return ()
@@ -53,18 +74,21 @@ class RevisionBaseline(NoBaseline):
         test, data = self._counterpart.test, self._identity()
         # The other side has the device and its memory to itself.
         self._runner.unload()
+        model = loaded_files.named(self._runner)
+        stamps = list(map(dependencies.stamp, model))
         try:
             case, options = (
                 {"test": test, **self._case(data)},
                 self._runner.spec.options if self._runner.has_model else {},
             )
-            record = self._revision.run(case, self._place(), self._samples, options)
+            record = self._revision.run(case, self._place(), self._samples, options, model, afresh=afresh)
         except PackageMissing as error:
             self.failure = str(error)
             return ()
         except EngineError as error:
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
-        self._require_own_model(record.get("model_file"))
+        self._revision.borrowing.require_unwritten(dict(zip(model, stamps, strict=True)), self.title)
+        self._record = record
         row = Result.from_json(record["result"])
         self.skipped = row.outcome == "skipped"
         if self.skipped and not (row.gated_scores or row.benchmarks):
@@ -72,12 +96,13 @@ class RevisionBaseline(NoBaseline):
         # Where the names of two tests do not show that one succeeds the other, their data must.
         if not self._counterpart.by_name and record.get("own_data") != data:
             return ()
-        self._entry, self._sources = replace(row, checks=[]), record.get("sources", ())
+        self._entry = replace(row, checks=[])
         self._timed = {label: TimedRecord(**side) for label, side in record["timed"].items()}
         self.former_test = None if test == self._result.test else test
         self.same_samples = not record.get("other_samples")
         if row.outcome == "failed" or (self.skipped and not record["unsupported"]):
             self.failure = f"at {self.title} this test {row.outcome}: {row.message}"
+            self.failure += self._revision.borrowing.advice(str(row.message))
         self.tolerances = Tolerances.from_json(record["tolerances"]) if record.get("tolerances") else None
         notes = [] if self.same_samples else [record["other_samples"]]
         notes += self._revision.packages.notes()
@@ -108,7 +133,7 @@ class RevisionBaseline(NoBaseline):
         self._revision.release_fixtures()
 
     def kept_model(self, sha256: str | None) -> Path | None:
-        return kept_models.find(self._revision.home / "models", sha256) if sha256 else None
+        return kept_models.find(self._revision.store / "models", sha256) if sha256 else None
 
     def inputs_for(self, label: str) -> Sequence[Arrays] | None:
         return side.batches if self.same_samples and (side := self._timed.get(label)) else None
@@ -118,6 +143,7 @@ class RevisionBaseline(NoBaseline):
         if (side := self._timed.get(label)) is None:
             return None
         revision, spec = self._revision, self._runner.spec
+        revision.borrowing.begin_pairs()
         path = self.kept_model(side.sha256) or Path(side.path)
         source = side.source if Path(side.source).exists() else path
         model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
@@ -131,7 +157,6 @@ class RevisionBaseline(NoBaseline):
             or side.variables
             or self._candidate_variables()
         ):
-            assert revision.checkout
             variables = {
                 name: value
                 for name, value in {**revision.variables, **side.variables}.items()
@@ -167,22 +192,14 @@ class RevisionBaseline(NoBaseline):
         used = relative_to(revision.tree, self._runner.engine().module_files())
         if side.sha256 and not (used or side.modules):
             return True
-        checkout = revision.home / "tree"
-        # Code that a fixture wrote, or that an installed copy holds, is in no file that git compares.
-        same_entry = str(candidate.path) == side.path or side.path.removeprefix(f"{checkout}/") in used
-        if not (used and used == list(side.modules) and (side.sha256 or same_entry)):
+        # Native code reads files unseen, so code is known to be the same only if the whole project is.
+        if revision.changed or revision.invocation.preparation.commands or revision.borrowing.fetched:
             return False
-        # The tests count too, since a fixture may write what the model's code then reads.
-        return not dependencies.can_reach(revision.changed, {*used, *self._sources}, checkout)
-
-    def _require_own_model(self, file: str | None) -> None:
-        tree = self._revision.tree
-        if file and any(name in self._revision.changed for name in relative_to(tree, [file])):
-            raise InputError(
-                f"The test of {self.title} runs {file}, which is the working tree's and has changed, so it "
-                "would be compared with itself. Name the model relative to the test file, and not by an "
-                "absolute path. To merge that fix, run once with --infer-against= alone."
-            )
+        # Code that a fixture wrote, or that an installed copy holds, is in no file that git compares.
+        same_entry = (
+            str(candidate.path) == side.path or side.path.removeprefix(f"{revision.checkout}/") in used
+        )
+        return bool(used and used == list(side.modules) and (side.sha256 or same_entry))
 
     def _candidate_variables(self) -> dict[str, str | None]:
         changed = changed_variables(self._revision.invocation.variables)

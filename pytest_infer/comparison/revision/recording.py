@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -45,7 +46,7 @@ class TimedRecord:
 
     def needed_files(self) -> list[str]:
         """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
-        named = (str(value) for value in (*self.options.values(), *self.variables.values()))
+        named = map(str, self.options.values())
         files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
         return [*files, self.path] if is_python_file(self.path) else files
 
@@ -68,7 +69,6 @@ class Recording(Sink):
     """Why the two sides could not be given the same samples."""
     records: dict[str, TimedRecord] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)
-    model_file: str | None = None
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
         """The test's own dataset, with the candidate's samples in it if those are other data."""
@@ -87,14 +87,18 @@ class Recording(Sink):
         self.other_samples = answer.get("problem")
         return own if self.other_samples else samples.adopt(own, answer)
 
+    def keep(self, model: Path, sha256: str | None) -> None:
+        # A file that the candidate has lent stays where it is, so that the cache holds no copy of it.
+        if model.resolve().is_relative_to(self.checkout) or not model.is_relative_to(self.checkout):
+            super().keep(model, sha256)
+
     def scored(self, runner: Runner) -> None:
+        super().scored(runner)
         self._note_engine(runner)
 
     def _note_engine(self, runner: Runner) -> list[str]:
         modules = relative_to(self.checkout, runner.engine().module_files())
         self.modules.update(modules)
-        if isinstance(source := runner.spec.source, Path):
-            self.model_file = str(source.resolve())
         return modules
 
     def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
@@ -117,23 +121,39 @@ class Recording(Sink):
 
 
 def without_secrets(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A case's record as the cache keeps it. A conftest may have put a key in a variable too."""
+    """A case's record as the cache keeps it: with no key in its options, and each variable as a digest."""
     timed = {
-        label: side | secrets.masked({"options": side["options"], "variables": side["variables"]})
+        label: side
+        | secrets.masked({"options": side["options"]})
+        | {"variables": {name: _digest(name, value) for name, value in side["variables"].items()}}
         for label, side in record.get("timed", {}).items()
     }
     return {**record, "timed": timed}
 
 
-def with_secrets(stored: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The reverse, with the candidate's options and variables. None if those lack one of the secrets."""
-    own, timed = {"options": options, "variables": dict(os.environ)}, {}
+def with_secrets(
+    stored: Mapping[str, Any], options: Mapping[str, Any], tree: Path, checkout: Path
+) -> dict[str, Any] | None:
+    """The reverse, with the candidate's options and variables. None if those lack one of the values."""
+    known = {
+        _digest(name, each): each
+        for name, value in os.environ.items()
+        for each in (value, value.replace(str(tree), str(checkout)))
+    }
+    timed = {}
     for label, side in stored["timed"].items():
-        filled = secrets.unmasked({key: side[key] for key in own}, own)
-        if secrets.has_placeholder(filled):
+        filled = secrets.unmasked({"options": side["options"]}, {"options": options})
+        digests = side["variables"]
+        if secrets.has_placeholder(filled) or any(each and each not in known for each in digests.values()):
             return None
-        timed[label] = side | filled
+        timed[label] = (
+            side | filled | {"variables": {name: known.get(each) for name, each in digests.items()}}
+        )
     return {**stored, "timed": timed}
+
+
+def _digest(name: str, value: str | None) -> str | None:
+    return None if value is None else hashlib.sha256(os.fsencode(f"{name}={value}")).hexdigest()
 
 
 def changed_variables(start: Mapping[str, str]) -> dict[str, str | None]:

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from filelock import FileLock
 
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
+from pytest_infer.comparison.revision.borrowing import Borrowing, SharedPaths
 from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.comparison.revision.other_pytest import OtherPytest
 from pytest_infer.comparison.revision.packages import changes
@@ -26,13 +28,16 @@ from pytest_infer.comparison.revision.packages.overlay import Overlay, PackageMi
 from pytest_infer.comparison.revision.prepare import Preparation
 from pytest_infer.devices import machine
 from pytest_infer.engine.session import Session
-from pytest_infer.errors import EngineError
+from pytest_infer.errors import EngineError, InputError
 from pytest_infer.results.schema import Result
 from pytest_infer.storage import atomic, frames, full_disk
 from pytest_infer.storage.cache import Cache
 from pytest_infer.verdicts.acceptance import Acceptances
 
 _PACKAGE = Path(__file__).parents[2]
+# The two folders above it stand for those above the work tree.
+_CHECKOUT = Path("parent", "tree")
+_TEMPORARY_PREFIX = "infer-other-"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,7 @@ class Invocation:
     """Our flags, by attribute of `Settings`."""
     variables: Mapping[str, str]
     preparation: Preparation
+    shared: SharedPaths
 
 
 class Revision:
@@ -62,6 +68,11 @@ class Revision:
         self.invocation = invocation
         self._session = session
         self._pytest = OtherPytest(session, self.title)
+        self._borrowing: Borrowing | None = None
+        self._variables: dict[str, str] | None = None
+        self._temporary: Path | None = None
+        self._fetched_at_start: list[str] = []
+        self._uses_landlock = True
         self.failure: str | None = None
         """Why none of its cases can be compared."""
 
@@ -76,20 +87,27 @@ class Revision:
         return Overlay(self._session, self.title, installer, *pins)
 
     @cached_property
-    def home(self) -> Path:
-        """An entry of the cache, which holds the checkout, the kept models and the results."""
+    def checkout(self) -> Path:
+        """The commit's files, in an entry of the cache."""
         self._session.progress.show(f"checking out {self.title}")
-        key: dict[str, object] = {"revision": self.commit, "tree": str(self.tree)}
+        key: dict[str, object] = {"checkout": self.commit, "tree": str(self.tree)}
         if prepared := self.invocation.preparation.key:
             key |= prepared | {"python": self.python or sys.executable}
         cache = Cache(self._session.cache_folder, claim=self._session.claim)
-        return cache.entry(key, self._fill, in_place=True).folder.resolve()
+        return cache.entry(key, self._fill, in_place=True).folder.resolve() / _CHECKOUT
 
-    def _fill(self, home: Path) -> None:
+    @cached_property
+    def store(self) -> Path:
+        """The folder of that entry which holds the kept models and the results."""
+        (folder := self.checkout.parents[1] / ".pytest-infer").mkdir(exist_ok=True)
+        return folder
+
+    def _fill(self, entry: Path) -> None:
         """Writes the checkout, and prepares it while it has no untracked file, which a script would skip."""
-        folder, progress = home.resolve() / "tree", self._session.progress
+        folder, progress = entry.resolve() / _CHECKOUT, self._session.progress
         checkout.write(self.tree, self.commit, folder)
         if (preparation := self.invocation.preparation).commands:
+            untracked.link_surroundings(self.tree, folder)
             python, variables = self.python or sys.executable, self._variables_for(folder)
 
             def prepare() -> None:
@@ -102,29 +120,45 @@ class Revision:
 
             self.packages.supplying(prepare, reset)
 
-    @cached_property
-    def checkout(self) -> Path:
-        """The commit's files, with the candidate's untracked ones among them."""
-        with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
-            untracked.mirror(self.tree, self._untracked[0], self.home / "tree")
-        return self.home / "tree"
+    @property
+    def borrowing(self) -> Borrowing:
+        """Its first use shows the candidate's untracked files in the checkout."""
+        if self._borrowing is None:
+            with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
+                untracked.link_surroundings(self.tree, self.checkout)
+                shared = self.invocation.shared
+                self._borrowing = Borrowing(
+                    self._untracked, self.checkout, self.commit, self.store, shared, self.changed
+                )
+        return self._borrowing
 
-    @cached_property
+    @property
     def variables(self) -> dict[str, str]:
-        return self._variables_for(self.home / "tree")
+        if self._variables is None:
+            self._variables = self._variables_for(self.checkout)
+        return self._variables
 
     def _variables_for(self, folder: Path) -> dict[str, str]:
-        cache = self._session.cache_folder
+        if self._temporary is None:
+            # A socket's path must be short, so this cannot lie in the cache.
+            self._temporary = Path(tempfile.mkdtemp(prefix=_TEMPORARY_PREFIX)).resolve()
+            shared = self._temporary.parent
+            ours = [*shared.glob(f"{_TEMPORARY_PREFIX}*"), *shared.glob("pytest-of-*")]
+            untracked.link_neighbours(shared, self._temporary, ours)
+        places = isolation.Places(
+            checkout=folder,
+            entry=folder.parents[1],
+            cache=self._session.cache_folder,
+            temporary=self._temporary,
+        )
         return self.packages.added_to(
-            isolation.variables(
-                self.invocation.variables, self.tree, folder, cache, own_python=not self.python
-            )
+            isolation.variables(self.invocation.variables, self._untracked, places, self.python)
         )
 
     @cached_property
     def changed(self) -> list[str]:
         """The files in which the work tree differs from the commit."""
-        return checkout.changed_files(self.tree, self.commit, self.home / "tree") + self._untracked[1]
+        return [*checkout.changed_files(self.tree, self.commit, self.checkout), *self._untracked.code]
 
     @cached_property
     def acceptances(self) -> Acceptances:
@@ -145,17 +179,33 @@ class Revision:
         place: Mapping[str, Any],
         answer: Callable[[], Message],
         options: Mapping[str, Any],
+        model: Sequence[str] = (),
+        *,
+        afresh: bool = False,
     ) -> Message:
-        """The record of one case. `place` says where to run it.
+        """The record of one case. `place` says where to run it, and `model` has the candidate's model files.
 
         `answer` gives the candidate's samples. Its `options` give the secrets that a cached record lacks.
         """
 
         def measure() -> Message:
             self._start()
-            return self._pytest.request({"op": "run", **case, **place}, f"running {case['test']}", answer)
+            record = self._pytest.request({"op": "run", **case, **place}, f"running {case['test']}", answer)
+            if self._lifts_landlock(record["result"].get("message") or ""):
+                return measure()
+            files = record["files"]
+            files["watched"] = borrowing.opened_by_other_side()
+            files["outside"] += files["watched"]
+            return record
 
-        return self._cached({"op": "run", **case}, measure, options)
+        borrowing = self.borrowing
+        borrowing.begin_case(model)
+        while True:
+            fetched = borrowing.fetched
+            record = self._cached({"op": "run", **case}, measure, options, afresh=afresh)
+            borrowing.fetch_needed(record)
+            if borrowing.fetched == fetched:
+                return record
 
     def skips(self, test: str) -> bool:
         """True if one of its tests skips when it is run as it stands."""
@@ -170,9 +220,14 @@ class Revision:
 
     def close(self) -> None:
         self._pytest.close()
+        if self._borrowing:
+            self._borrowing.close()
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+        self._borrowing = self._variables = self._temporary = None
 
     @cached_property
-    def _untracked(self) -> tuple[untracked.Stamps, list[str]]:
+    def _untracked(self) -> untracked.Untracked:
         return untracked.scan(self.tree, [self._session.cache_folder.resolve()])
 
     @cached_property
@@ -180,7 +235,7 @@ class Revision:
         folder = self._counterpart(self.invocation.folder)
         paths = dict.fromkeys(str(self._counterpart(path)) for path in self.invocation.paths)
         return {
-            "arguments": [*self.invocation.arguments(self.home / "tree"), *paths],
+            "arguments": [*self.invocation.arguments(self.checkout), *paths],
             "flags": frames.exact(
                 {
                     **self.invocation.flags,
@@ -189,13 +244,14 @@ class Revision:
                 }
             ),
             "folder": str(folder),
-            "home": str(self.home),
+            "checkout": str(self.checkout),
+            "models": str(self.store / "models"),
             "tree": str(self.tree),
         }
 
     def _counterpart(self, path: Path) -> Path:
         """The checkout's file or folder for one of the candidate's, or the nearest folder that it has."""
-        path, root = path.resolve(), self.home / "tree"
+        path, root = path.resolve(), self.checkout
         place = root / path.relative_to(self.tree) if path.is_relative_to(self.tree) else root
         return next(each for each in (place, *place.parents) if each.exists())
 
@@ -217,12 +273,15 @@ class Revision:
         )
 
     def _cached(
-        self, request: Message, make: Callable[[], Message], options: Mapping[str, Any] = {}
+        self,
+        request: Message,
+        make: Callable[[], Message],
+        options: Mapping[str, Any] = {},
+        *,
+        afresh: bool = False,
     ) -> Message:
-        key = hashlib.sha256(json.dumps([self._conditions, request], sort_keys=True).encode()).hexdigest()[
-            :32
-        ]
-        file = self.home / "records" / key
+        key = json.dumps([self._conditions, request, self.borrowing.fetched], sort_keys=True)
+        file = self.store / "records" / hashlib.sha256(key.encode()).hexdigest()[:32]
         file.parent.mkdir(exist_ok=True)
         # Another worker that needs the same record waits for this one's.
         with FileLock(file.with_suffix(".lock")):
@@ -231,25 +290,43 @@ class Revision:
                 is_fresh = record["inputs"] == self._inputs_of(record) and all(
                     map(os.path.exists, record["needs"])
                 )
-                if is_fresh and (whole := recording.with_secrets(record, options)):
-                    return whole
-            record = self.packages.supplying(make, self.close)
+                whole = recording.with_secrets(record, options, self.tree, self.checkout)
+                if is_fresh and whole and not afresh:
+                    return whole | {"is_cached": record["run"] != self._session.run_id}
+            record = self.packages.supplying(make, self._pytest.close)
             # A failure may have been an accident, so it is tried again next time.
             if not record.get("failed"):
                 pieces: list[bytes] = []
                 stored = recording.without_secrets(record) | {"inputs": self._inputs_of(record)}
+                stored["run"] = self._session.run_id
                 frames.write(lambda piece: pieces.append(bytes(piece)), stored)
                 with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
                     atomic.write_bytes(file, b"".join(pieces))
             return record
 
     def _inputs_of(self, record: Message) -> str:
-        sources = [self.home / "tree" / name for name in record["sources"]]
-        return dependencies.digest(sources, self._untracked[0], self.invocation.variables)
+        sources = [self.checkout / name for name in record["sources"]]
+        return dependencies.digest(sources, record["files"]["outside"], self.invocation.variables)
 
     def _start(self) -> Message:
         """Starts the other side's pytest, unless it is running, and returns what it collected."""
-        if self._pytest.is_running:
+        # Its fixtures may hold a file of the candidate's, which has since been replaced by its own.
+        if self._pytest.is_running and self._fetched_at_start == self.borrowing.fetched:
             return self._pytest.listing
-        assert self.checkout
-        return self._pytest.start(self.python, self.variables, self._start_request)
+        self._fetched_at_start = self.borrowing.fetched
+        request = self._start_request | {"uses_landlock": self._uses_landlock}
+        try:
+            return self._pytest.start(self.python, self.variables, request)
+        except InputError as error:
+            self.borrowing.fetch_own((), str(error))
+            if self._lifts_landlock(str(error)) or self._fetched_at_start != self.borrowing.fetched:
+                return self._start()
+            raise
+
+    def _lifts_landlock(self, failure: str) -> bool:
+        """True if Landlock failed a test that did no harm. The other side then starts without it."""
+        if not (self._uses_landlock and isolation.is_needless_refusal(failure, self.variables)):
+            return False
+        self._uses_landlock = False
+        self._pytest.close()
+        return True

@@ -1,120 +1,189 @@
-"""Gives the other side the work tree's ignored and untracked files, such as weights and data."""
+"""Shows the other side the files that git does not track, such as data, through links.
+
+Nothing is copied, and a folder that is untracked as a whole takes one link. The write guard in `startup/`
+keeps the other side from changing a file through them.
+"""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from filelock import FileLock
-
 from pytest_infer.comparison.revision import git
-from pytest_infer.storage import atomic
-
-Stamps = dict[str, list[int]]
-"""For each file, by its path in the work tree: its size, and the time of its last change in ns."""
+from pytest_infer.comparison.revision.startup.pytest_infer_write_guard import own_folders
 
 # These hold interpreters, installed packages or tools' caches. No test takes its weights from them.
-_TOOLS = re.compile(r"\.git|__pycache__|node_modules|\.tox|\.nox|\.hypothesis|\.\w+_cache|.*\.egg-info")
+TOOLS = re.compile(r"\.git|\.dvc|__pycache__|node_modules|\.tox|\.nox|\.hypothesis|\.\w+_cache|.*\.egg-info")
 _CONFIGURATION = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
-_COPY_BUDGET_BYTES = 10**9
+_MAX_NEIGHBOURS = 2000
 
 
-def scan(tree: Path, excluded: Sequence[Path]) -> tuple[Stamps, list[str]]:
-    """The files to share, and the change's own new code, which the other side must lack."""
-    shared: Stamps = {}
-    code = []
-    for repository in _repositories(tree):
-        listing = ("ls-files", "--others", "--exclude-standard", "--directory")
-        # An untracked folder is listed whole, so it takes the second list to know what is ignored inside it.
-        ignored = {name.rstrip("/") for name in git.names(repository, *listing, "--ignored")}
-        for entry in sorted({*(name.rstrip("/") for name in git.names(repository, *listing)), *ignored}):
-            for file in _files_under(repository / entry, excluded):
-                inner = PurePosixPath(file.relative_to(repository))
-                is_ignored = any(str(each) in ignored for each in (inner, *inner.parents))
-                name = file.relative_to(tree).as_posix()
-                if not is_ignored and (file.suffix == ".py" or file.name in _CONFIGURATION):
-                    code.append(name)
-                elif os.path.lexists(file):
-                    status = file.stat() if file.is_file() else file.lstat()
-                    shared[name] = [status.st_size, status.st_mtime_ns]
-    return shared, code
+@dataclass(frozen=True)
+class Untracked:
+    """What a work tree holds that git does not track. Get one from `scan`."""
+
+    tree: Path
+    entries: Sequence[str]
+    """The files, links and whole folders that the other side may read."""
+    links: dict[str, Path]
+    """Where each of those that is a link leads."""
+    code: Sequence[str]
+    """New Python and pytest configuration. That is part of the change, so the other side must lack it."""
+
+    @property
+    def outside(self) -> dict[str, Path]:
+        """The links that lead out of the work tree, as to a store of models on another disk."""
+        return {
+            name: real
+            for name, real in self.links.items()
+            if not (real.is_relative_to(self.tree) or self.tree.is_relative_to(real))
+        }
+
+    def name_of(self, real: Path) -> str | None:
+        """A file's name in the work tree, directly or through one of its links."""
+        for name, root in {".": self.tree, **self.outside}.items():
+            if real.is_relative_to(root):
+                return PurePosixPath(name, real.relative_to(root)).as_posix()
+        return None
 
 
-def mirror(tree: Path, stamps: Stamps, checkout: Path) -> None:
-    """Brings the checkout's copies up to date. A file that the commit has, or its tests wrote, stays.
-
-    A test that writes to a link would change the user's file, so files are copied, within a budget.
-    """
-    manifest = checkout.with_name("mirrored.json")
-    with FileLock(manifest.with_suffix(".lock")):
-        known: Stamps = json.loads(manifest.read_text(encoding="utf-8")) if manifest.exists() else {}
-        stale = [name for name in known if known[name] != stamps.get(name)]
-        for name in stale:
-            (checkout / name).unlink(missing_ok=True)
-        wanted = [name for name in stamps if not os.path.lexists(checkout / name)]
-        wanted = [name for name in wanted if not _is_behind_a_file(checkout, name)]
-        if not (stale or wanted):
-            return
-        # They are listed as out of date first, so that a kill leaves no partial copy that passes for a
-        # whole one.
-        kept = {name: stamp for name, stamp in known.items() if name not in stale}
-        atomic.write_text(manifest, json.dumps(kept | {name: [] for name in wanted}))
-        linked = _linked_folders(stamps)
-        for name in wanted:
-            _place(
-                tree, checkout, name, link=PurePosixPath(name).parent in linked and not name.endswith(".py")
-            )
-        atomic.write_text(manifest, json.dumps(kept | {name: stamps[name] for name in wanted}))
-
-
-def _repositories(tree: Path) -> Iterator[Path]:
-    yield tree
-    if (tree / ".gitmodules").exists():
-        for line in git.names(tree, "ls-files", "--stage"):
-            if line.startswith("160000") and (tree / (name := line.partition("\t")[2]) / ".git").exists():
-                yield from _repositories(tree / name)
+def scan(tree: Path, excluded: Sequence[Path]) -> Untracked:
+    """Lists the untracked entries, without looking into the folders that are ignored as a whole."""
+    names: set[str] = set()
+    code: list[str] = []
+    for prefix in repositories(tree):
+        listing = (tree / prefix, "ls-files", "--others")
+        names |= {prefix + name.rstrip("/") for name in git.names(*listing, "--directory")}
+        patterns = ("*.py", *(f":(glob)**/{name}" for name in _CONFIGURATION))
+        code += [prefix + name for name in git.names(*listing, "--exclude-standard", "--", *patterns)]
+    skipped = {path.relative_to(tree).as_posix() for path in excluded if path.is_relative_to(tree)}
+    code = [name for name in code if not _is_a_tools(tree, name, skipped)]
+    with_code = {str(folder) for name in code for folder in PurePosixPath(name).parents}
+    entries, links, pending = [], {}, sorted(names - set(code))
+    while pending:
+        name = pending.pop()
+        # Paths are plain text here, since there may be 50,000 of them.
+        path = f"{tree}/{name}"
+        if name in skipped or TOOLS.fullmatch(name.rpartition("/")[2]):
+            continue
+        if name in with_code:
+            pending += {f"{name}/{each.name}" for each in Path(path).iterdir()} - set(code)
+        elif not is_environment(path):
+            entries.append(name)
+            if os.path.islink(path):  # noqa: PTH114
+                links[name] = Path(os.path.realpath(path))
+    return Untracked(tree, sorted(entries), links, code)
 
 
-def _files_under(path: Path, excluded: Sequence[Path]) -> Iterator[Path]:
-    if _TOOLS.fullmatch(path.name) or path in excluded or not os.access(path, os.R_OK):
+def link(untracked: Untracked, checkout: Path) -> None:
+    """Brings the checkout's links up to date. A file that the commit has, or that it has made, stays."""
+    tree = untracked.tree
+    wanted = {name: f"{tree}/{name}" for name in untracked.entries}
+    for name, real in untracked.links.items():
+        if real.is_relative_to(tree):
+            wanted[name] = str(checkout / real.relative_to(tree))
+    for prefix in repositories(checkout):
+        for name in (prefix + each for each in git.names(checkout / prefix, "ls-files", "--others")):
+            target = _target_of(f"{checkout}/{name}")
+            if target is None:
+                continue
+            if target == wanted.get(name):
+                del wanted[name]
+            elif name in wanted or (
+                target == f"{tree}/{name}" and not any(str(each) in wanted for each in Path(name).parents)
+            ):
+                (checkout / name).unlink()
+    for name, target in wanted.items():
+        _link(target, f"{checkout}/{name}", checkout)
+
+
+def link_surroundings(tree: Path, checkout: Path) -> None:
+    """Makes the two folders above the checkout look like those above the work tree."""
+    for ours, theirs in zip((checkout, checkout.parent), (tree, tree.parent), strict=True):
+        link_neighbours(theirs.parent, ours.parent, [theirs])
+        with suppress(FileExistsError):
+            (ours.parent / theirs.name).symlink_to(ours.name)
+
+
+def link_neighbours(folder: Path, into: Path, besides: Sequence[Path]) -> None:
+    """Links the entries of a folder outside the work tree, so that a path such as `../datasets` is found."""
+    with suppress(OSError):
+        entries = [each for each in folder.iterdir() if each not in besides]
+        # A crowded folder is a shared one, such as /tmp, where the plainest names are a user's own.
+        for entry in sorted(entries, key=lambda each: len(each.name))[:_MAX_NEIGHBOURS]:
+            with suppress(FileExistsError):
+                (into / entry.name).symlink_to(entry)
+
+
+def withdraw(checkout: Path, name: str) -> None:
+    """Takes away the link through which the other side sees this file, so that it can have its own."""
+    if os.path.lexists(checkout / name) and not (checkout / name).resolve().is_relative_to(checkout):
+        cleared(checkout, name)
+
+
+def cleared(checkout: Path, name: str) -> Path:
+    """An empty place in the checkout, in folders that are its own."""
+    place = own_folders(checkout / name, [checkout])
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if place.is_dir() and not place.is_symlink():
+        shutil.rmtree(place)
+    place.unlink(missing_ok=True)
+    return place
+
+
+def repositories(tree: Path, prefix: str = "") -> Iterator[str]:
+    """The start of the paths in a repository, and in each of its submodules."""
+    yield prefix
+    if (tree / prefix / ".gitmodules").exists():
+        for line in git.names(tree / prefix, "ls-files", "--stage"):
+            name = prefix + line.partition("\t")[2]
+            if line.startswith("160000") and (tree / name / ".git").exists():
+                yield from repositories(tree, f"{name}/")
+
+
+def is_environment(path: str) -> bool:
+    return os.access(f"{path}/pyvenv.cfg", os.F_OK) or os.access(f"{path}/conda-meta", os.F_OK)
+
+
+def _is_a_tools(tree: Path, name: str, skipped: set[str]) -> bool:
+    folders = PurePosixPath(name).parents[:-1]
+    return any(
+        str(each) in skipped or TOOLS.fullmatch(each.name) or is_environment(f"{tree}/{each}")
+        for each in folders
+    )
+
+
+def _target_of(path: str) -> str | None:
+    try:
+        return os.readlink(path)  # noqa: PTH115
+    except OSError:
+        return None
+
+
+def _link(target: str, place: str, checkout: Path) -> None:
+    """Where the checkout has a folder of that name already, it links what that folder lacks."""
+    if not _is_own_folder(place.rpartition("/")[0], checkout):
         return
-    if path.is_symlink() or path.is_file():
-        yield path
-    elif path.is_dir() and not any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta")):
-        for child in sorted(path.iterdir()):
-            yield from _files_under(child, excluded)
+    try:
+        os.symlink(target, place)  # noqa: PTH211
+    except FileExistsError:
+        if _target_of(place) is None and Path(place).is_dir() and not Path(target).is_relative_to(checkout):
+            with suppress(OSError):
+                for entry in Path(target).iterdir():
+                    _link(str(entry), f"{place}/{entry.name}", checkout)
 
 
-def _is_behind_a_file(checkout: Path, name: str) -> bool:
-    """True if the commit has a file or a link where the work tree has one of this file's folders."""
-    folders = (checkout / parent for parent in PurePosixPath(name).parents)
-    return any(folder.is_symlink() or folder.is_file() for folder in folders)
-
-
-def _linked_folders(stamps: Mapping[str, Sequence[int]]) -> set[PurePosixPath]:
-    """The largest folders. Each is linked whole, since an ONNX file must lie beside its external data."""
-    sizes: defaultdict[PurePosixPath, int] = defaultdict(int)
-    for name, (size, _) in stamps.items():
-        sizes[PurePosixPath(name).parent] += size
-    linked, total = set(), 0
-    for folder in sorted(sizes, key=sizes.__getitem__):
-        if (total := total + sizes[folder]) > _COPY_BUDGET_BYTES:
-            linked.add(folder)
-    return linked
-
-
-def _place(tree: Path, checkout: Path, name: str, *, link: bool) -> None:
-    source, target = tree / name, checkout / name
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_symlink():
-        real = source.resolve()
-        target.symlink_to(checkout / real.relative_to(tree) if real.is_relative_to(tree) else real)
-    elif link:
-        target.symlink_to(source)
-    elif source.exists():
-        shutil.copy2(source, target)
+def _is_own_folder(folder: str, checkout: Path) -> bool:
+    """Makes the folder. False if the commit has a file or a link in its way."""
+    if folder == str(checkout):
+        return True
+    if not _is_own_folder(folder.rpartition("/")[0], checkout) or os.path.islink(folder):  # noqa: PTH114
+        return False
+    if not os.path.lexists(folder):
+        Path(folder).mkdir()
+    return os.path.isdir(folder)  # noqa: PTH112

@@ -167,7 +167,7 @@ class _BoardConnection(Connection):
         except BaseException:
             self._failed = True
             raise
-        return self._originals(value) if op == "module_files" else value
+        return self._originals(value) if op in ("module_files", "loaded_files") else value
 
     def _originals(self, files: Sequence[str]) -> list[str]:
         return [str(path) for path in map(self._board.transfer.original, files) if path]

@@ -19,7 +19,9 @@ from typing import Any
 
 import pytest
 
+from pytest_infer.child import file_log
 from pytest_infer.child.server import module_files
+from pytest_infer.comparison.revision import isolation, loaded_files
 from pytest_infer.comparison.revision.recording import Recording, relative_to
 from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.fixtures.names import stable_name
@@ -53,6 +55,7 @@ _OPTIONS = {
     "markexpr": "",
     "deselect": None,
     "maxfail": 0,
+    "tbstyle": "short",
 }
 _OPTIONS |= dict.fromkeys(("lf", "stepwise", "usepdb", "trace", "looponfail"), False) | {"xmlpath": None}
 # pytest empties this folder, so the other side would put its own files in the place of the candidate's.
@@ -65,6 +68,9 @@ def serve(descriptor: int) -> None:
     channel.setblocking(True)
     server = RevisionServer(channel)
     start = server.start
+    if start["uses_landlock"]:
+        isolation.protect_from_native_code()
+    file_log.restart()
     os.chdir(start["folder"])
     # `python -m pytest` has this folder on its path, and plain `pytest` does not mind it at the end.
     sys.path.append(start["folder"])
@@ -85,8 +91,8 @@ class RevisionServer:
     def __init__(self, channel: socket.socket) -> None:
         self._channel, self._source = channel, channel.makefile("rb")
         self.start = frames.read(self._source)
-        self._home = Path(self.start["home"])
-        self.checkout = self._home / "tree"
+        self.checkout, self._models = Path(self.start["checkout"]), Path(self.start["models"])
+        self._collection_files: list[str] = []
         self._sample_files = SampleFiles(self.checkout, Path(self.start["tree"]))
         self._start_variables = dict(os.environ)
         self._problems: list[str] = []
@@ -136,9 +142,10 @@ class RevisionServer:
         listed = [_skipped_by_mark(test, item) or _named(test, item, target) for test, item in items.items()]
         cases = [case.to_json() for case in (*listed, *self._skipped_files)]
         problem = "\n".join(self._problems[:2])
-        self.send(
-            {"cases": cases, "problem": problem, "see_output": False, "sources": self._sources(), "needs": []}
-        )
+        files = loaded_files.of_other_side(None)
+        self._collection_files = files["test"]
+        listing = {"cases": cases, "problem": problem, "see_output": False}
+        self.send({**listing, "sources": self._sources(), "files": files, "needs": []})
         while (request := frames.read(self._source))["op"] == "run":
             self.send(self._run(items[request["test"]], request))
         return True
@@ -148,7 +155,7 @@ class RevisionServer:
 
     def _run(self, item: pytest.Item, request: Mapping[str, Any]) -> dict[str, Any]:
         item.config.stash[SINK] = Recording(
-            models=self._home / "models",
+            models=self._models,
             wants_fingerprints=True,
             checkout=self.checkout,
             start_variables=self._start_variables,
@@ -195,12 +202,13 @@ class RevisionServer:
         assert isinstance(recording, Recording)
         result = self._result(request["test"])
         context = item.stash.get(CONTEXT, None)
-        kept = (self._home / "models" / sha256 for sha256 in result.kept_models)
+        kept = (self._models / sha256 for sha256 in result.kept_models)
         return {
             "result": result.to_json(),
             "failed": result.outcome == "failed",
             "timed": {label: asdict(side) for label, side in recording.records.items()},
-            "model_file": recording.model_file,
+            "files": loaded_files.of_other_side(context.runner if context else None)
+            | {"collection": self._collection_files},
             "own_data": recording.own_data,
             "keeps_samples": recording.keeps_samples,
             "other_samples": recording.other_samples,
@@ -210,7 +218,7 @@ class RevisionServer:
             "sources": sorted({*self._sources(), *recording.modules}),
             "needs": [
                 *(path for side in recording.records.values() for path in side.needed_files()),
-                *map(str, kept),
+                *(str(path) for path in kept if path.exists()),
             ],
         }
 

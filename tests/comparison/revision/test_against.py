@@ -44,22 +44,18 @@ def test_slower_code_is_red_and_each_load_has_a_process_of_its_own(project, monk
     assert git(project.path, "worktree", "list").count("\n") == 1
 
 
-def test_what_a_commit_gave_is_cached_and_an_unrelated_change_needs_no_pairs(project, monkeypatch):
+def test_what_a_commit_gave_is_cached_and_only_an_unchanged_project_needs_no_pairs(project, monkeypatch):
     starts = project.suite.path / "starts"
     project.write("conftest.py", f"open({str(starts)!r}, 'a').write('x')")
-    project.write("src/pkg/unrelated.py", "")
-    project.write(".gitignore", "*.bin\n")
     project.branch()
-    project.write("src/pkg/unrelated.py", "VALUE = 1")
-    project.write("README.md", "Words.")
     for expected in ("xx", "xxx"):
         run = project.run("--infer-strict")
         assert (run.ret, run.checks[PAIRED], starts.read_text()) == (0, "ok", expected)
         assert "not paired: the model, its code, options and inputs are those of main" in run.text
-    project.write("weights.bin", "new")
-    project.edit("src/pkg/network.py", "COST_MS,", "# A comment.\nCOST_MS,")
+    project.write("README.md", "Words, which native code may read.")
+    project.commit()
     run = project.run("--infer-strict")
-    assert (run.ret, starts.read_text()) == (0, "xxxxx")
+    assert (run.ret, starts.read_text()) == (0, "xxxx")
     assert any("pairs" in check for check in run.results[0]["checks"])
 
 

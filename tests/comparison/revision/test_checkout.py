@@ -10,7 +10,7 @@ import pytest
 from prerequisites import absent
 from repository import Repository, git
 
-from pytest_infer.comparison.revision import checkout, dependencies, untracked
+from pytest_infer.comparison.revision import checkout
 from pytest_infer.errors import InputError
 
 
@@ -227,54 +227,3 @@ def test_changed_files_of_submodules_are_named(tree, tmp_path):
     assert (tmp_path / "again/removed/a").read_text() == "old"
     git(tree, "submodule", "deinit", "--quiet", "--force", "kept")
     assert checkout.left_out(tree) == ["kept"]
-
-
-def test_data_is_shared_and_new_code_is_not(tree, tmp_path, monkeypatch):
-    put(tree, _dot_gitignore="*.bin\nversion.py\nenv/\n", tracked_dot_txt="old")
-    other = tmp_path / "home/tree"
-    checkout.write(tree, committed(tree), other)
-    put(tree, new__w_dot_bin="w", new__code_dot_py="", new__version_dot_py="", big__b_dot_bin="b" * 9)
-    put(tree, env__pyvenv_dot_cfg="", tracked_dot_txt="new")
-    stamps, code = untracked.scan(tree, [])
-    assert (sorted(stamps), code) == (["big/b.bin", "new/version.py", "new/w.bin"], ["new/code.py"])
-    monkeypatch.setattr(untracked, "_COPY_BUDGET_BYTES", 5)
-    untracked.mirror(tree, stamps, other)
-    assert [(other / name).is_symlink() for name in ("big/b.bin", "new/w.bin")] == [True, False]
-    put(tree, new__w_dot_bin="newer")
-    (tree / "big/b.bin").unlink()
-    untracked.mirror(tree, untracked.scan(tree, [])[0], other)
-    assert [(other / name).read_text() for name in ("new/w.bin", "tracked.txt")] == ["newer", "old"]
-    assert not (other / "big/b.bin").is_symlink()
-
-
-@pytest.mark.parametrize(
-    ("files", "variables", "counts"),
-    [
-        ({"weights/w.pt": [1, 1]}, {}, True),
-        ({"labels.csv": [1, 1]}, {}, True),
-        ({"texts/1.txt": [1, 1]}, {}, True),
-        ({"report.html": [1, 1], "out/junit.xml": [1, 1]}, {}, False),
-        ({}, {"MODEL_SIZE": "large"}, True),
-        ({}, {"CUDA_VISIBLE_DEVICES": "1"}, True),
-        ({}, {"GITHUB_RUN_ID": "7"}, False),
-    ],
-)
-def test_a_cached_result_depends_on_what_its_code_may_read(tmp_path, files, variables, counts):
-    put(tmp_path, a_dot_py="open('labels.csv'), Path('texts'), os.environ['MODEL_SIZE']")
-    sources = [tmp_path / "a.py"]
-    assert (dependencies.digest(sources, files, variables) != dependencies.digest(sources, {}, {})) == counts
-
-
-@pytest.mark.parametrize(
-    ("changed", "reaches"),
-    [
-        ("net.py", True),
-        ("server.py", True),
-        ("w.safetensors", True),
-        ("train.py", False),
-        ("README.md", False),
-    ],
-)
-def test_only_python_that_nothing_mentions_and_prose_cannot_reach_a_model(tmp_path, changed, reaches):
-    put(tmp_path, net_dot_py="subprocess.Popen(['python', 'server.py'])")
-    assert dependencies.can_reach([changed], ["net.py"], tmp_path) == reaches

@@ -1,4 +1,4 @@
-"""Keeps a Python process of the other revision from running the working tree's code.
+"""Keeps a Python process of the other revision from running the working tree's code, or changing its files.
 
 This folder is on the other side's PYTHONPATH, so Python runs this file in each of its processes, also in a
 script that a fixture starts. It must work in any interpreter, so it imports only the standard library.
@@ -35,6 +35,9 @@ class _Redirector:
         """The checkout's counterpart of a path in the working tree, and None for any other path."""
         real = Path(path).resolve()
         if not real.is_relative_to(self._tree) or any(map(real.is_relative_to, self._exempt)):
+            return None
+        # An ignored module is linked into the checkout.
+        if Path(path).absolute() == self._checkout / real.relative_to(self._tree):
             return None
         # A virtual environment, and the interpreter with it, often lies inside the working tree.
         inner = real.relative_to(self._tree)
@@ -90,10 +93,17 @@ class _Redirector:
 
 
 def _install() -> None:
-    redirector = _Redirector(**json.loads(os.environ[VARIABLE]))
+    settings = json.loads(os.environ[VARIABLE])
+    redirector = _Redirector(**settings["imports"])
     sys.path[:] = [(entry and redirector.in_checkout(entry)) or entry for entry in sys.path]
     sys.meta_path.insert(0, redirector)
     sys.addaudithook(redirector.audit)
+    # In a fork this folder may not be on the import path.
+    spec = PathFinder.find_spec("pytest_infer_write_guard", [str(Path(__file__).parent)])
+    assert spec
+    assert spec.loader
+    spec.loader.exec_module(guard := importlib.util.module_from_spec(spec))
+    sys.addaudithook(guard.WriteGuard(**settings["writes"]).audit)
 
 
 def _run_the_hidden_one() -> None:

@@ -91,6 +91,7 @@ class Revision:
         """The commit's files, in an entry of the cache."""
         self._session.progress.show(f"checking out {self.title}")
         key: dict[str, object] = {"checkout": self.commit, "tree": str(self.tree)}
+        key["left out"] = checkout.left_out(self.tree)
         if prepared := self.invocation.preparation.key:
             key |= prepared | {"python": self.python or sys.executable}
         cache = Cache(self._session.cache_folder, claim=self._session.claim)

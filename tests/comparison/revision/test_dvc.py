@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 from prerequisites import absent
-from repository import git
+from pull_requests import classifier, one_hot
+from repository import Repository, git
 
 from pytest_infer.comparison.revision import checkout, dvc_project
 from pytest_infer.comparison.revision.dvc import Pointers
@@ -156,3 +157,33 @@ def test_a_broken_pointer_is_named(tree, text):
     put(tree, {".dvc/config": "", "w.dvc": text})
     with pytest.raises(InputError, match=r"w\.dvc of commit .* is not a valid DVC file"):
         base_of(tree)().absent()
+
+
+@pytest.mark.full_tier
+def test_a_change_of_code_is_green_and_worse_weights_are_red_with_no_setting(dvc, suite, tmp_path):
+    project, top1 = Repository(suite), ("top1", "stored")
+    marker = "@pytest.mark.infer(model='../net.onnx', dataset='samples.npz')"
+    suite.test(f"{marker}\ndef test_net(infer):\n    infer.accuracy()", "project/tests/test_net.py")
+    one_hot(project.path / "tests/samples.npz")
+    dvc(project.path, "init")
+    dvc(project.path, "remote", "add", "--default", "store", tmp_path / "remote")
+
+    def publish(ruined):
+        classifier(project.path / "net.onnx", ruined=ruined)
+        dvc(project.path, "add", "net.onnx")
+        dvc(project.path, "push")
+        # A CI runner has no earlier weights in DVC's cache.
+        shutil.rmtree(project.path / ".dvc/cache")
+
+    publish(ruined=False)
+    project.branch()
+    project.edit("tests/test_net.py", "infer.accuracy()", "print(infer.accuracy())")
+    run = project.run()
+    assert (run.ret, run.checks[top1]) == (0, "ok")
+
+    publish(ruined=True)
+    project.commit()
+    weights = (project.path / "net.onnx").read_bytes()
+    run = project.run()
+    assert (run.ret, run.checks[top1]) == (1, "regressed")
+    assert (project.path / "net.onnx").read_bytes() == weights

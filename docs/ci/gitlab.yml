@@ -13,6 +13,8 @@
     # The commit that is compared with must be there, and so must the commits since then.
     GIT_DEPTH: "0"
   before_script:
+    # The other revision's Git LFS files are fetched with this. A shell runner needs it installed.
+    - if grep -qs filter=lfs .gitattributes && ! command -v git-lfs; then apt-get update && apt-get install -y git-lfs; fi
     - python3 -m venv --clear --system-site-packages .venv
     - .venv/bin/pip install -r requirements.txt
   script:

@@ -54,6 +54,12 @@ class _UnreadCase(Case):
             object.__setattr__(self, "__class__", Case)
         return object.__getattribute__(self, name)
 
+    def __repr__(self) -> str:
+        text = Case.__repr__(self)
+        # To log the case is no use of its precision.
+        object.__setattr__(self, "__class__", _UnreadCase)
+        return text
+
 
 class PythonBackend:
     """Runs any framework through a `.py` file. The file's `load(case)` must honour the case itself."""

@@ -192,7 +192,16 @@ def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) ->
     shared = None if same_data else SharedSamples.of(ours.on, theirs.on)
     if shared and (sides := shared.sides(ours, theirs)):
         ids = [str(position) for position in shared.ours]
-        return scores.check(name, new, old, *sides, tolerances, sample_ids=lambda: ids, basis=shared.remark)
+        check = scores.check(name, new, old, *sides, tolerances, sample_ids=lambda: ids, basis=shared.remark)
+        # The gate would score the old model on the new samples. A file cannot, so a fall there stays open.
+        is_same_model = ours.by.model and (ours.by.model, ours.by.options) == (
+            theirs.by.model,
+            theirs.by.options,
+        )
+        if check.fails or is_same_model or len(shared.ours) == ours.on.samples:
+            return check
+        overall = scores.check(name, new, old, replace(ours, per_sample=None), theirs, tolerances)
+        return stored.unjudged(name, scores.other_data(ours, theirs)) if overall.fails else check
     return scores.check_stored(name, new, old, theirs, tolerances, same_data=same_data)
 
 

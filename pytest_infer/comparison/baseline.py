@@ -79,6 +79,9 @@ class Baseline(Protocol):
 class BaselineSource(Protocol):
     """What a whole run is compared with."""
 
+    is_selected_alike: bool
+    """True if its cases were collected by this run's command. Other jobs may have saved a folder's."""
+
     def cases(self, *, will_measure: bool) -> list[Result]:
         """Its cases. One that is costly to list may give none to a run that will not measure."""
 

@@ -29,7 +29,8 @@ class ComparedCase:
     @property
     def tolerances(self) -> Tolerances:
         own = replace(Tolerances.of(self.runner.settings), other=self.baseline.tolerances)
-        return own.accepting(acceptance.tolerances_in(self.result.accepted))
+        accepted = own.accepting(acceptance.tolerances_in(self.result.accepted))
+        return replace(accepted, drift=own) if self.baseline.is_stored else accepted
 
     def judged(self, judge: Callable[[ComparedCase], Judgement]) -> Judgement:
         """What `judge` finds. A failure never rests on a cached result: that side is run again first."""

@@ -66,6 +66,8 @@ class NoBaseline:
 class NoSource:
     """A `BaselineSource` that has nothing. The other forms start from its answers."""
 
+    is_selected_alike = False
+
     def cases(self, *, will_measure: bool) -> list[Result]:
         return []
 

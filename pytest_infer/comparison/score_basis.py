@@ -150,7 +150,9 @@ class BasisFinder:
             self._note("the model is the baseline's own, and new calibration data has changed it a little")
             return Basis(ours, ours)
         bar = self._bar(name, theirs, stored, again)
-        if again and (not regresses or self._regresses(name, ours, again)):
+        # Where both show a regression the larger counts, so that accepting it accepts the other too.
+        is_larger = again and abs(ours.value - again.value) >= abs(stored.ours.value - stored.theirs.value)
+        if again and (not regresses or (is_larger and self._regresses(name, ours, again))):
             return replace(self._with_kept_model(ours, again), bar=bar)
         return replace(stored, bar=bar)
 

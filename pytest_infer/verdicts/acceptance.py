@@ -16,8 +16,8 @@ from pytest_infer.verdicts.renames import Named
 from pytest_infer.verdicts.tolerances import require_sensible
 from pytest_infer.wording import printable
 
-_TRAILER = "Infer-Accept:"
-_LINE = re.compile(rf"(?im)^[ \t*-]*{_TRAILER}(.*)$")
+TRAILER = "Infer-Accept:"
+_LINE = re.compile(rf"(?im)^[ \t*-]*{TRAILER}(.*)$")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 # A name or an id that could be misread is written as a JSON string.
 _VALUE = re.compile(rf'({_QUOTED}|[^\s=:"]+)=([^\s/:]+) +')
@@ -46,7 +46,7 @@ class Acceptances:
                 lines.append(_parsed(line))
             except InputError as error:
                 problems.append(
-                    f"a commit's line `{_TRAILER} {printable(line):.200}` accepts nothing. {error}"
+                    f"a commit's line `{TRAILER} {printable(line):.200}` accepts nothing. {error}"
                 )
         return cls(lines, problems)
 
@@ -59,7 +59,7 @@ class Acceptances:
         ids = (test, without_parameters(test))
         short = [named for named, _ in self.lines if any(each.endswith(f"/{named}") for each in ids)]
         advice = f"accepts nothing. Name the test from the repository's root, as in {ids[1]}"
-        return [*self.problems, *(f"a commit's `{_TRAILER}` line for {named} {advice}" for named in short)]
+        return [*self.problems, *(f"a commit's `{TRAILER}` line for {named} {advice}" for named in short)]
 
     def applied_to(self, missing: Result, *, whole_test: bool) -> Result:
         """A missing entry, as accepted or with the line that would accept it."""
@@ -86,7 +86,7 @@ def _parsed(line: str) -> tuple[str, dict[str, str]]:
     except ValueError:
         test = ""
     if not values or "::" not in test:
-        raise InputError(f"Write it as in `{_TRAILER} qps=-20% test_net.py::test_net[cpu-fp32-b1]`.")
+        raise InputError(f"Write it as in `{TRAILER} qps=-20% test_net.py::test_net[cpu-fp32-b1]`.")
     require_sensible(tolerances_in(values))
     return test, values
 
@@ -101,7 +101,7 @@ def _line(values: Mapping[str, str], test: str) -> str:
 
     words = (f"{written(name, is_plain=_is_word(name))}={value}" for name, value in values.items())
     return " ".join(
-        [_TRAILER, *words, written(test, is_plain=test == test.strip() and not _VALUE.match(test))]
+        [TRAILER, *words, written(test, is_plain=test == test.strip() and not _VALUE.match(test))]
     )
 
 

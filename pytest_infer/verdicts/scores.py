@@ -80,6 +80,8 @@ def check(
     rule = rule_of(tolerances.strictest(lambda side: rule_of(side).allowed(before)))
     noise = noise_allowance(repeats)
     allowed, loss = rule.allowed(before) + noise, rule.loss(before, value)
+    if tolerances.drift and metric in tolerances.accepted:
+        allowed += rule_of(tolerances.drift).allowed(before)
     verdict: Verdict = "ok"
     message = passing = None
     if useless := rule.switched_off(before):

@@ -28,6 +28,8 @@ class Tolerances:
     """The metrics of `by_metric` whose tolerance a commit gave."""
     other: Tolerances | None = None
     """Those of the revision that the case is compared with. The stricter of the two applies."""
+    drift: Tolerances | None = None
+    """What earlier changes may have lost since a saved baseline. An accepted drop comes on top of that."""
     flag_prefix: str = "--infer-"
     """How the flags in a failure's advice start. The `compare` command has its own."""
 

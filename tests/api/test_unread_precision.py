@@ -42,7 +42,7 @@ def int8(case):
     [Infer.accuracy, Infer.agreement, Infer.benchmark, generate, lambda infer: infer.run({"x": [1.0]})],
 )
 def test_code_that_ignores_its_precision_fails(int8, body):
-    write(int8.model, in_load="case.batch, case.options")
+    write(int8.model, in_load="print(case, case.batch, case.options)")
     int8.body = body
     with pytest.raises(EngineError, match=UNREAD):
         int8.run()
@@ -57,7 +57,6 @@ def test_code_that_ignores_its_precision_fails(int8, body):
         "dataclasses.asdict(case)",
         "dataclasses.replace(case, batch=2)",
         "vars(case)",
-        "str(case)",
         "copy.copy(case).precision",
         "pickle.loads(pickle.dumps(case)).precision",
     ],

@@ -155,3 +155,78 @@ def test_a_committed_baseline_takes_commits_after_its_own_was_squashed_away(proj
     project.edit("tests/test_net.py", "0.9", "0.8")
     project.accept(project.run("--infer-baseline=base", against=""))
     assert project.run("--infer-baseline=base", against="").ret == 0
+
+
+SIGNS = """
+    import numpy as np
+
+    VALUES = np.r_[np.arange(1, 41), np.arange(101, 101 + {added})].astype("f4")
+    SAMPLES = np.eye(4, dtype="f4")[np.arange(len(VALUES)) % 4] * VALUES[:, None]
+
+    @pytest.mark.infer(model="signs.py", dataset=Dataset.from_arrays(SAMPLES, np.arange(len(VALUES)) % 4))
+    def test_net(infer):
+        infer.accuracy("top1")
+"""
+
+
+def write_signs(project, wrong="False", added=0):
+    """A model in code, which is `wrong` for the samples whose value `v` meets that condition."""
+    answer = f"-x if (lambda v: {wrong})(x.max()) else x"
+    project.write(
+        "tests/signs.py", f"def load(case):\n    return lambda i: [{{'y': {answer}}} for x in i.values()][0]"
+    )
+    project.suite.test(SIGNS.format(added=added), "project/tests/test_net.py")
+    project.commit()
+
+
+@pytest.mark.full_tier
+def test_code_that_is_wrong_on_new_samples_alone_is_judged_by_the_baselines_commit(project):
+    write_signs(project)
+    assert saved(project, save=True).ret == 0
+    write_signs(project, wrong="v > 100", added=40)
+    assert "top1 regressed: 0.5" in saved(project, save=True).text
+    assert entries(project)[0]["metrics"]["top1"] == 1
+
+
+@pytest.mark.full_tier
+def test_a_drop_that_a_pull_request_accepted_passes_on_main_and_only_once(project):
+    project.write(".gitignore", "stdout\nstderr\n__pycache__\n")
+    for wrong in ("False", "v <= 1"):
+        write_signs(project, wrong)
+        assert saved(project, save=True).ret == 0
+    git(project.path, "checkout", "--quiet", "-b", "change")
+    write_signs(project, "v <= 9")
+    project.accept(project.run())
+    git(project.path, "checkout", "--quiet", "main")
+    git(project.path, "merge", "--quiet", "--squash", "change")
+    git(project.path, "commit", "--quiet", "--no-edit")
+    assert (saved(project, save=True).ret, entries(project)[0]["metrics"]["top1"]) == (0, 0.775)
+    git(project.path, "checkout", "--quiet", "change")
+    git(project.path, "merge", "--quiet", "--no-edit", "main")
+    write_signs(project, "v <= 17")
+    failed = project.run()
+    assert (saved(project).ret, failed.ret) == (1, 1)
+    project.accept(failed)
+    assert project.run().ret == 0
+
+
+@pytest.mark.full_tier
+@pytest.mark.parametrize(
+    ("file", "line", "modes"),
+    [
+        ("tests/test_net.py", "pytestmark = pytest.mark.xfail(run=False)", 2),
+        ("tests/test_net.py", "@pytest.fixture(autouse=True)\ndef give_up():\n    pytest.xfail('later')", 2),
+        ("conftest.py", "collect_ignore = ['tests/test_net.py']", 2),
+        ("pytest.ini", "testpaths = test_other.py", 1),
+    ],
+)
+def test_a_test_that_the_change_keeps_from_measuring_is_missing(project, file, line, modes):
+    project.suite.test("def test_other(infer):\n    infer.record('f', 1)", "project/test_other.py")
+    write_signs(project)
+    assert saved(project, save=True).ret == 0
+    git(project.path, "checkout", "--quiet", "-b", "change")
+    with (project.path / file).open("a") as changed:
+        changed.write(f"\n{line}\n")
+    for run in (project.run, lambda *flags: saved(project, *flags))[:modes]:
+        assert ((lost := run()).ret, len(lost.missing)) == (1, 1)
+        assert run("--ignore=tests").ret == 0

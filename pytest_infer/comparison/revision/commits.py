@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_infer.comparison.revision import git
 from pytest_infer.errors import InputError
-from pytest_infer.verdicts.acceptance import Acceptances
+from pytest_infer.verdicts.acceptance import TRAILER, Acceptances
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,23 @@ class Commits:
             known = self._asked(
                 "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}"
             )
-            arguments = ("--reverse", "--no-show-signature", "--format=%B", f"{known}..HEAD", "--")
-            messages = self._asked("log", *arguments) if known else None
+            messages = self._messages_since(known) if known else None
             self._acceptances[commit] = None if messages is None else Acceptances.in_messages(messages)
         return self._acceptances[commit]
+
+    def _messages_since(self, base: str) -> str | None:
+        """The later commits' messages, without the lines that a squash has already brought into `base`."""
+        log = ("log", "--no-show-signature", "--regexp-ignore-case", f"--grep={TRAILER}")
+        if (
+            listed := self._asked(*log, "-z", "--reverse", "--format=%H %ct %B", f"{base}..HEAD", "--")
+        ) is None:
+            return None
+        lines: list[str] = []
+        for commit, time_s, message in (each.split(" ", 2) for each in listed.split("\0") if each):
+            merged = self._asked(*log, f"--since=@{time_s} +0000", "--format=%B", base, f"^{commit}", "--")
+            spent = {line.strip(" \t*-") for line in (merged or "").splitlines()}
+            lines += [line for line in message.splitlines() if line.strip(" \t*-") not in spent]
+        return "\n".join(lines)
 
     def last_change_of(self, file: Path) -> str | None:
         """The commit that last changed a tracked file. A shallow clone cannot tell."""

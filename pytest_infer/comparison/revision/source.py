@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class RevisionSource(NoSource):
     """A git revision. It is opened on first use, so that it costs a run of other tests nothing."""
 
+    is_selected_alike = True
+
     def __init__(self, ref: str, open_revision: Callable[[], Revision], *, is_flag: bool = False) -> None:
         self._ref, self._open_revision, self._is_flag = ref, open_revision, is_flag
 

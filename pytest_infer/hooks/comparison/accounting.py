@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class Accounting:
         self._file_names: dict[Path, str] = {}
         self._classes: set[str] = set()
         self._skipped_files: set[str] = set()
+        self._ignored: set[Path] = set()
         self._roots = {config.rootpath}
 
     # Not the collection reports, which --lf trims and which a test id on the command line leaves out.
@@ -68,6 +70,12 @@ class Accounting:
             elif isinstance(node, pytest.Function) and PLAN_FIXTURE in node.fixturenames:
                 self._add(node, collector)
         return made
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, bool | None, bool | None]:
+        if is_ignored := (yield):
+            self._ignored.add(collection_path)
+        return is_ignored
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -104,13 +112,16 @@ class Accounting:
         gone = self._config.stash[GONE] = {test: why for test, why in self._gone() if test not in moved}
         getattr(self._config, "workeroutput", {})[GONE_OUTPUT] = gone
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # A test that a mark skips has no result, so the controller learns of it this way.
-        if call.excinfo and isinstance(skip := call.excinfo.value, pytest.skip.Exception):
+        context = item.stash.get(CONTEXT, None)
+        measured = context and (context.recorder.result.gated_scores or context.recorder.result.benchmarks)
+        gave_up = hasattr(report, "wasxfail") and not measured
+        if call.excinfo and (isinstance(skip := call.excinfo.value, pytest.skip.Exception) or gave_up):
             test = stable_name(item)
             rename = self._config.stash[RENAMES].get(test)
             former = rename.test if rename else test
@@ -173,6 +184,28 @@ class Accounting:
                 named.test not in self._cases and self._is_gone(named.family) and self._is_under_paths(named)
             ):
                 yield named.test, "no test stands for it"
+            elif self._is_left_out_by_the_project(named.family.file):
+                yield named.test, "its file is no longer collected"
+
+    def _is_left_out_by_the_project(self, file: str) -> bool:
+        """True if a conftest or the ini file, and not the command line, keeps a file from being collected."""
+        config = self._config
+        typed = (*map(str, config.invocation_params.args), *os.environ.get("PYTEST_ADDOPTS", "").split())
+        if (
+            file in self._walked
+            or config.getoption("lf", False)
+            or any(a.startswith("--ignore") for a in typed)
+        ):
+            return False
+        places = [root / file for root in self._roots if (root / file).exists()]
+        if not places or any(place in self._file_names for place in places):
+            return False
+        if (
+            config.args_source != pytest.Config.ArgsSource.ARGS
+            and baseline_source_of(config).is_selected_alike
+        ):
+            return True
+        return any(place.is_relative_to(each) for place in places for each in self._ignored)
 
     def _is_selected(self, entry: Result) -> bool:
         """False if this run's flags leave the entry's value on some axis to another job."""

@@ -59,7 +59,8 @@ class Baselines:
     def missing(self, results: Sequence[Result]) -> list[Result]:
         """The baseline's entries that a complete run should have covered and did not."""
         reasons = self._config.stash.get(GONE, {}) | self._gone | self._skipped
-        ran = [result for result in results if result.outcome != "skipped"]
+        gave_up = {each.id for each in results if each.outcome == "xfailed" and each.test in reasons}
+        ran = [each for each in results if each.outcome != "skipped" and each.id not in gave_up]
         self._missing = self._source.missing(ran, reasons)
         return list(self._missing)
 

@@ -221,3 +221,7 @@ def test_the_compare_command_judges_the_shared_samples(scored):
     for wrong, expected in (((), "ok"), (range(20), "regressed")):
         scored.dataset = samples(range(5, 50), wrong=wrong, relabelled=range(40, 50))
         assert compare._score_check("top1", scored.run().result, old, Tolerances()).verdict == expected
+    classifier(scored.model, scale=2)
+    for relabelled, expected in (((), "ok"), (range(40, 50), "unjudged")):
+        scored.dataset = samples(range(5, 50), relabelled=relabelled)
+        assert compare._score_check("top1", scored.run().result, old, Tolerances()).verdict == expected

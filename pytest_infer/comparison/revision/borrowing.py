@@ -1,9 +1,8 @@
-"""The files that the other side takes from the candidate, and whether a case compared one with itself."""
+"""The untracked files that the other side takes from the candidate, until it gets its own."""
 
 from __future__ import annotations
 
 import fnmatch
-import os
 import re
 import shutil
 import time
@@ -20,12 +19,9 @@ from pytest_infer.child import file_log
 from pytest_infer.comparison.revision import dependencies, git, loaded_files, untracked
 from pytest_infer.comparison.revision.dvc import Pointers
 from pytest_infer.comparison.revision.file_watch import FileWatch
-from pytest_infer.comparison.revision.loaded_files import real_files
 from pytest_infer.comparison.revision.untracked import Untracked
-from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 
-_DOCUMENTATION = (".md", ".rst", ".adoc")
 # A file's time comes from a coarser clock than the process's.
 _CLOCK_TICK_NS = 20_000_000
 
@@ -45,10 +41,7 @@ class SharedPaths:
 
 
 class Borrowing:
-    """Lends a work tree's untracked files to the checkout of `commit`, and keeps its own state in `store`.
-
-    `changed` are the files that differ from the commit's.
-    """
+    """Lends a work tree's untracked files to the checkout of `commit`, and keeps its own state in `store`."""
 
     def __init__(
         self,
@@ -57,15 +50,15 @@ class Borrowing:
         commit: str,
         store: Path,
         shared: SharedPaths,
-        changed: Collection[str],
     ) -> None:
-        self._files, self._checkout, self._commit, self._store = files, checkout, commit, store
-        self._shared, self._changed = shared, changed
+        self.files, self.checkout, self._store = files, checkout, store
+        self.shared = shared
         self._lock = FileLock(store / "links.lock")
         self._pointers = Pointers(files.tree, checkout, commit)
-        self._unfetched: dict[str, str] = {}
+        self.unfetched: dict[str, str] = {}
+        """Why each of these outputs of DVC could not be fetched."""
         self._start_ns = time.time_ns() - _CLOCK_TICK_NS
-        self._candidate_opened: set[str] = set()
+        self.candidate_opened: set[str] = set()
         self._in_pairs = False
         self._overwritten: dict[str, tuple[int, ...]] = {}
         with self._lock:
@@ -81,13 +74,13 @@ class Borrowing:
     def follow_candidate(self, named: Iterable[str] = ()) -> None:
         """Notes what the candidate has opened. What it has written is its own, and is no longer lent."""
         opened, written = self._watch.take()
-        self._candidate_opened |= set() if self._in_pairs else opened
+        self.candidate_opened |= set() if self._in_pairs else opened
         for name in {*written, *self._names_of(named)}:
             with suppress(OSError):
-                is_new = (self._files.tree / name).stat().st_mtime_ns >= self._start_ns
+                is_new = (self.files.tree / name).stat().st_mtime_ns >= self._start_ns
                 if is_new and not self._is_declared(name):
                     with self._lock:
-                        untracked.withdraw(self._checkout, name)
+                        untracked.withdraw(self.checkout, name)
 
     def begin_pairs(self) -> None:
         """Until the next case, what is opened may be either side's."""
@@ -106,7 +99,7 @@ class Borrowing:
 
     def advice(self, failure: str) -> str:
         """What to add to the message of the other side's failure."""
-        lines = list(self._unfetched.values())
+        lines = list(self.unfetched.values())
         if re.search(r"No such file|does not exist|not found|Permission denied|cannot be opened", failure):
             lines.append(
                 "If it lacks a file that git does not track, or must write one, give infer_prepare a command "
@@ -144,111 +137,54 @@ class Borrowing:
             if failure:
                 wanted |= {each for each in self._pointers.absent() if PurePosixPath(each).name in failure}
         except InputError as error:
-            self._unfetched[""] = str(error)
+            self.unfetched[""] = str(error)
             return
-        for output in sorted(filter(None, wanted - self._unfetched.keys())):
+        for output in sorted(filter(None, wanted - self.unfetched.keys())):
             try:
                 self._fetch(output)
             except InputError as error:
-                self._unfetched[output] = str(error)
+                self.unfetched[output] = str(error)
 
-    def doubt(self, runner: Runner, theirs: Mapping[str, Any], title: str) -> str | None:
-        """Says so if both sides loaded one file, and nothing shows that they should."""
-        self.follow_candidate()
-        for real in sorted(self._loaded_by_both(runner, theirs)):
-            name = self._files.name_of(real)
-            if name in self._changed:
-                return (
-                    f"The test of {title} loaded {real}, which is the working tree's and has changed, so it "
-                    "would be compared with itself. Find that file relative to __file__, and not by an "
-                    "absolute path."
-                )
-            if real in real_files(theirs["written"]):
-                return (
-                    f"The candidate loaded {real}, which the test of {title} wrote, so it was not measured. "
-                    "Delete that file, and have the test write it to tmp_path."
-                )
-            if name in self._tracked or self._is_excused(name or str(real), theirs):
-                continue
-            shown = name or str(real)
-            setting = os.path.relpath(self._files.tree / name, self._shared.ini_folder) if name else shown
-            return "\n".join(
-                [
-                    f"Both sides loaded {shown}, which git does not track, so nothing shows what {title} had "
-                    "in its place. Add one of these lines to the ini file:",
-                    "  infer_prepare = COMMAND  # fetches or builds it in the other side's checkout",
-                    f"  infer_shared = {setting}  # it is the same for both sides",
-                    *self._unfetched.values(),
-                ]
-            )
+    def is_same(self, name: str) -> bool | None:
+        """Whether git, `infer_shared` or a DVC pointer gives both sides this file. None if none says."""
+        if name in self._tracked or self._is_declared(name):
+            return True
+        with suppress(InputError):
+            return self._pointers.is_same(name) if self._pointers.output_of(name) else None
         return None
+
+    def is_committed(self, file: Path) -> bool:
+        return (
+            file.is_relative_to(self.checkout) and file.relative_to(self.checkout).as_posix() in self._tracked
+        )
 
     def close(self) -> None:
         self._watch.close()
 
-    def _loaded_by_both(self, runner: Runner, theirs: Mapping[str, Any]) -> set[Path]:
-        named, libraries = real_files(theirs["named"]), [name for name in theirs["test"] if ".so" in name]
-        inner = (file.relative_to(self._checkout) for file in named if file.is_relative_to(self._checkout))
-        is_made = not named or any(name.as_posix() not in self._tracked for name in inner)
-        is_made |= not all(file.is_relative_to(self._checkout) for file in named)
-        # Only a model that the test makes can come from the weights that its pytest has opened.
-        if is_made:
-            opened = real_files(loaded_files.weights_among(runner, [*theirs["test"], *theirs["watched"]]))
-        else:
-            by_native_code = real_files(theirs["watched"]) - real_files(theirs["test"])
-            opened = real_files(loaded_files.weights_among(runner, map(str, by_native_code)))
-            opened = opened if theirs["is_code"] else set()
-        ours = real_files([*loaded_files.named(runner), *loaded_files.of_engine(runner)])
-        # The candidate's log began after its collection, which opened what the other side's did.
-        also_ours = real_files([*self._candidate_opened, *file_log.read(), *theirs["collection"]])
-        written = real_files(theirs["written"])
-        both = (named | real_files(theirs["engine"]) | written) & ours
-        both |= (opened | real_files(libraries)) & (ours | also_ours)
-        return {file for file in both if self._files.name_of(file) or file in named or file in written}
-
-    def _is_excused(self, name: str, theirs: Mapping[str, Any]) -> bool:
-        with suppress(InputError):
-            if self._is_declared(name) or self._pointers.is_same(name):
-                return True
-        if self._pointers_name(name):
-            return False
-        opened = {*theirs["test"], *theirs["engine"]}
-        return all(
-            each.lower().endswith(_DOCUMENTATION)
-            and opened.isdisjoint((str(self._checkout / each), str(self._files.tree / each)))
-            for each in self._changed
-        )
-
-    def _pointers_name(self, name: str) -> bool:
-        """True if the commit says what this file should be. It is then known to be another."""
-        with suppress(InputError):
-            return self._pointers.output_of(name) is not None
-        return False
-
     def _is_declared(self, name: str) -> bool:
-        return self._shared.covers(self._files.tree / name)
+        return self.shared.covers(self.files.tree / name)
 
     def _names_of(self, files: Iterable[str]) -> set[str]:
         """The names of those files that lie in the work tree, and that the commit lacks."""
         names = set()
         for file in files:
             path = Path(file)
-            if not path.resolve().is_relative_to(self._checkout):
-                roots = (root for root in (self._checkout, self._files.tree) if path.is_relative_to(root))
+            if not path.resolve().is_relative_to(self.checkout):
+                roots = (root for root in (self.checkout, self.files.tree) if path.is_relative_to(root))
                 given = next((path.relative_to(root).as_posix() for root in roots), None)
-                names.add(self._files.name_of(path.resolve()) if given is None or ".." in given else given)
+                names.add(self.files.name_of(path.resolve()) if given is None or ".." in given else given)
         return {name for name in names if name and name not in self._tracked}
 
     def _fetch(self, output: str) -> None:
         mark = self._store / f"fetched-{output.replace('/', '%2F')[-200:]}"
-        place, draft = self._checkout / output, self._store / "fetching"
+        place, draft = self.checkout / output, self._store / "fetching"
         with self._lock:
             if mark.exists():
                 return
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             self._pointers.fetch(output, draft / place.name)
-            place = untracked.cleared(self._checkout, output)
+            place = untracked.cleared(self.checkout, output)
             (draft / place.name).rename(place)
             mark.touch()
 
@@ -256,6 +192,6 @@ class Borrowing:
     def _tracked(self) -> Collection[str]:
         return {
             prefix + name
-            for prefix in untracked.repositories(self._checkout)
-            for name in git.names(self._checkout / prefix, "ls-files")
+            for prefix in untracked.repositories(self.checkout)
+            for name in git.names(self.checkout / prefix, "ls-files")
         }

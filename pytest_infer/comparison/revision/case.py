@@ -12,7 +12,7 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.folder import kept_models
 from pytest_infer.comparison.none import NoBaseline
-from pytest_infer.comparison.revision import dependencies, isolation, loaded_files, samples
+from pytest_infer.comparison.revision import dependencies, isolation, loaded_files, samples, self_comparison
 from pytest_infer.comparison.revision.packages.overlay import PackageMissing
 from pytest_infer.comparison.revision.recording import TimedRecord, changed_variables, relative_to
 from pytest_infer.comparison.revision.revision import Revision
@@ -63,7 +63,8 @@ class RevisionBaseline(NoBaseline):
     def doubt(self) -> str | None:
         if "files" not in self._record:
             return None
-        return self._revision.borrowing.doubt(self._runner, self._record["files"], self.title)
+        lent, changed = self._revision.borrowing, self._revision.changed
+        return self_comparison.find(lent, self._runner, self._record["files"], changed, self.title)
 
     def _run(self, *, afresh: bool) -> Sequence[str]:
         if self._listed is None:

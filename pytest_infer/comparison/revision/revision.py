@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from pytest_infer.child.server import Message
-from pytest_infer.comparison.revision import checkout, dependencies, git, isolation, recording, untracked
+from pytest_infer.comparison.revision import checkout, git, isolation, untracked
 from pytest_infer.comparison.revision.borrowing import Borrowing, SharedPaths
 from pytest_infer.comparison.revision.commits import Commits
 from pytest_infer.comparison.revision.other_pytest import OtherPytest
@@ -26,11 +20,12 @@ from pytest_infer.comparison.revision.packages import changes
 from pytest_infer.comparison.revision.packages.installer import Installer
 from pytest_infer.comparison.revision.packages.overlay import Overlay, PackageMissing
 from pytest_infer.comparison.revision.prepare import Preparation
+from pytest_infer.comparison.revision.records import Records
 from pytest_infer.devices import machine
 from pytest_infer.engine.session import Session
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.results.schema import Result
-from pytest_infer.storage import atomic, frames, full_disk
+from pytest_infer.storage import frames, full_disk
 from pytest_infer.storage.cache import Cache
 from pytest_infer.verdicts.acceptance import Acceptances
 
@@ -128,9 +123,7 @@ class Revision:
             with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
                 untracked.link_surroundings(self.tree, self.checkout)
                 shared = self.invocation.shared
-                self._borrowing = Borrowing(
-                    self._untracked, self.checkout, self.commit, self.store, shared, self.changed
-                )
+                self._borrowing = Borrowing(self._untracked, self.checkout, self.commit, self.store, shared)
         return self._borrowing
 
     @property
@@ -281,33 +274,17 @@ class Revision:
         *,
         afresh: bool = False,
     ) -> Message:
-        key = json.dumps([self._conditions, request, self.borrowing.fetched], sort_keys=True)
-        file = self.store / "records" / hashlib.sha256(key.encode()).hexdigest()[:32]
-        file.parent.mkdir(exist_ok=True)
-        # Another worker that needs the same record waits for this one's.
-        with FileLock(file.with_suffix(".lock")):
-            with suppress(OSError, EOFError, ValueError):
-                (record,) = frames.read_all(file)
-                is_fresh = record["inputs"] == self._inputs_of(record) and all(
-                    map(os.path.exists, record["needs"])
-                )
-                whole = recording.with_secrets(record, options, self.tree, self.checkout)
-                if is_fresh and whole and not afresh:
-                    return whole | {"is_cached": record["run"] != self._session.run_id}
-            record = self.packages.supplying(make, self._pytest.close)
-            # A failure may have been an accident, so it is tried again next time.
-            if not record.get("failed"):
-                pieces: list[bytes] = []
-                stored = recording.without_secrets(record) | {"inputs": self._inputs_of(record)}
-                stored["run"] = self._session.run_id
-                frames.write(lambda piece: pieces.append(bytes(piece)), stored)
-                with full_disk.explained(full_disk.cache_folder(self._session.cache_folder)):
-                    atomic.write_bytes(file, b"".join(pieces))
-            return record
-
-    def _inputs_of(self, record: Message) -> str:
-        sources = [self.checkout / name for name in record["sources"]]
-        return dependencies.digest(sources, record["files"]["outside"], self.invocation.variables)
+        records = Records(
+            session=self._session,
+            folder=self.store / "records",
+            tree=self.tree,
+            checkout=self.checkout,
+            variables=self.invocation.variables,
+        )
+        key = [self._conditions, request, self.borrowing.fetched]
+        return records.get(
+            key, lambda: self.packages.supplying(make, self._pytest.close), options, afresh=afresh
+        )
 
     def _start(self) -> Message:
         """Starts the other side's pytest, unless it is running, and returns what it collected."""

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -245,6 +246,43 @@ def test_the_other_side_may_make_a_file_beside_the_repository(project):
     )
     project.branch()
     assert (project.run().ret, log.read_text()) == (0, "x")
+
+
+@pytest.mark.full_tier
+def test_a_damaged_cache_is_made_again(project):
+    classifier(project.path / "net.onnx")
+    write_test(project, "net.onnx")
+    project.branch()
+    flag = f"--infer-cache={(cache := project.suite.path / 'kept')}"
+    assert project.run(flag).ret == 0
+    classifier(project.path / "net.onnx", ruined=True)
+    for damaged in ("/records/", "/tree/net.onnx", ""):
+        for path, (_, content) in contents(cache).items():
+            if content and damaged in str(path):
+                path.chmod(0o600)
+                path.write_bytes(b"")
+        fails(project, "top1 regressed", flag)
+
+
+@pytest.mark.full_tier
+@pytest.mark.parametrize("mode", [0o644, 0o000])
+def test_a_folder_that_cannot_be_entered_is_passed_over(project, monkeypatch, mode):
+    monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", raising=False)
+    classifier(project.path / "net.onnx")
+    write_test(project, "net.onnx")
+    project.branch()
+    folders = [project.write(name, "").parent for name in ("scratch/code.py", "models/old/net.onnx")]
+    # These rights would let root enter any folder.
+    plain = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    flags = ["--infer-against=main", f"--infer-cache={project.suite.path / 'kept'}", "test_net.py"]
+    for folder in folders:
+        folder.chmod(mode)
+    done = subprocess.run(
+        [*plain, sys.executable, "-m", "pytest", *flags], cwd=project.path, capture_output=True, text=True
+    )
+    for folder in folders:
+        folder.chmod(0o755)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 WRITES = """

@@ -10,6 +10,7 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
+from pytest_infer.models.model import Model
 
 
 @dataclass
@@ -22,6 +23,10 @@ class Sink:
     """False if nothing will store or compare the results, since a fingerprint takes reading every sample."""
     is_candidate = True
     """False in another revision's pytest, whose own faults must not keep it from being measured."""
+
+    def model(self, own: Model) -> Model:
+        """The model that the test is to use. `own` is the one that it names."""
+        return own
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
         """The dataset that the test is to use. `own` is the one that it names."""

@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_infer.child import file_log
-from pytest_infer.comparison.revision import dependencies, git, loaded_files, untracked
+from pytest_infer.comparison.revision import dependencies, git, untracked
 from pytest_infer.comparison.revision.dvc import Pointers
 from pytest_infer.comparison.revision.file_watch import FileWatch
 from pytest_infer.comparison.revision.untracked import Untracked
@@ -108,8 +108,13 @@ class Borrowing:
         return "".join(f"\n{line}" for line in lines)
 
     def opened_by_other_side(self) -> list[str]:
-        """The untracked weights that have been opened since `follow_candidate`."""
-        return sorted(self._watch.take()[0])
+        """The lent weights that have been opened since `follow_candidate`."""
+        # Another worker's candidate may have opened one of which the other side has its own.
+        pairs = (
+            (Path(file), self.checkout / Path(file).relative_to(self.files.tree))
+            for file in self._watch.take()[0]
+        )
+        return sorted(str(file) for file, link in pairs if link.resolve() == file.resolve())
 
     def begin_case(self, named: Sequence[str]) -> None:
         """Gets ready to run the other side of a case whose `model=` names these files of the candidate's."""
@@ -122,9 +127,8 @@ class Borrowing:
     def fetch_needed(self, record: Mapping[str, Any]) -> None:
         """Fetches what a run of the other side took from the candidate, or failed to find."""
         files, result = record["files"], record["result"]
-        opened = filter(loaded_files.may_be_weights, (*files["test"], *files["watched"]))
         failure = "" if result.get("outcome") == "passed" else result.get("message") or ""
-        self.fetch_own([*files["named"], *files["engine"], *opened], failure)
+        self.fetch_own([*files["named"], *files["engine"], *files["test"], *files["watched"]], failure)
 
     def fetch_own(self, files: Iterable[str], failure: str = "") -> None:
         """Gives the other side its own version of each file that DVC tracks and that has changed.

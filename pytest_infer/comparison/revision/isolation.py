@@ -86,17 +86,20 @@ def guarded_folders(variables: Mapping[str, str]) -> dict[str, list[Path]]:
     return {kind: list(map(Path, folders)) for kind, folders in writes.items()}
 
 
-def protect_from_native_code() -> None:
-    """Extends the write guard of this process, and of all that it starts, beyond Python."""
-    folders = guarded_folders(os.environ)
+def protect_from_native_code(variables: Mapping[str, str]) -> None:
+    """Extends the write guard beyond Python, for this thread and all that it starts."""
+    folders = guarded_folders(variables)
     landlock.protect(folders["protected"], [*folders["own"], *folders["caches"]])
 
 
 def is_needless_refusal(failure: str, variables: Mapping[str, str]) -> bool:
-    """True if Landlock refused a write to a folder above a protected one, which it cannot allow."""
+    """True if Landlock refused only writes to folders above a protected one, which it cannot allow."""
     folders = guarded_folders(variables)
-    refused = (Path(name).resolve() for name in re.findall(r"Permission denied: '(/[^']*)'", failure))
-    return any(not any(map(path.is_relative_to, folders["protected"])) for path in refused)
+    named = re.findall(r"Permission denied: '(/[^']*)'|(/[^\s'\":]+)'?: Permission denied", failure)
+    refused = [Path("".join(groups)).resolve() for groups in named]
+    return bool(refused) and not any(
+        path.is_relative_to(root) for path in refused for root in folders["protected"]
+    )
 
 
 def _caches(start: Mapping[str, str], cache: Path, python: str | None, tree: Path) -> list[Path]:

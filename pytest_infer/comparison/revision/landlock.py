@@ -23,7 +23,10 @@ _CHANGE_FOLDER = (1 << 14) - (1 << 4)
 
 
 def protect(protected: Sequence[Path], writable: Sequence[Path]) -> None:
-    """`writable` are exceptions, inside the protected folders too. Without Landlock, it does nothing."""
+    """Restricts this thread, and all that it starts. Without Landlock, it does nothing.
+
+    `writable` are exceptions inside the protected folders.
+    """
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)
@@ -33,7 +36,8 @@ def protect(protected: Sequence[Path], writable: Sequence[Path]) -> None:
     on_files = _WRITE_FILE | (_TRUNCATE if version > 2 else 0)
     on_folders = on_files | _CHANGE_FOLDER
     rules = libc.syscall(_CREATE_RULESET, struct.pack("Q", on_folders), ctypes.c_size_t(8), 0)
-    for path in (*writable, *_neighbours(protected)):
+    beside = [folder for folder in writable if not any(path.is_relative_to(folder) for path in protected)]
+    for path in (*beside, *_neighbours(protected)):
         with suppress(OSError):
             descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
             rule = struct.pack("=Qi", on_folders if path.is_dir() else on_files, descriptor)

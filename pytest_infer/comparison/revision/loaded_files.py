@@ -6,37 +6,56 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.child import file_log
 from pytest_infer.comparison.revision import isolation
 from pytest_infer.comparison.revision.file_watch import is_weights
+from pytest_infer.comparison.revision.startup import _infer_script_reads
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.model import is_python_file
 
 SAMPLE = re.compile(r".*\.(jpe?g|png|bmp|webp|tiff?|wav|flac|mp3|ogg|mp4)", re.IGNORECASE)
-# Arrays may be weights or samples.
-_ARRAYS = (".npy", ".npz", ".pkl", ".pickle", ".bin", ".msgpack")
+# Arrays and archives may be weights or samples.
+_ARRAYS = (
+    ".npy",
+    ".npz",
+    ".pkl",
+    ".pickle",
+    ".bin",
+    ".msgpack",
+    ".zip",
+    ".tar",
+    ".tar.gz",
+    ".tgz",
+    ".tar.xz",
+)
 # A build writes a version file, and a hub keeps each file under its digest, in a folder of this name.
 _NO_MODEL = re.compile(r".*/(_?_?version_?_?\.py|\.env(\.\w+)?|[^/]+\.(egg|dist)-info/.*|models--[^/]+/.*)")
 
 
-def of_other_side(runner: Runner | None) -> dict[str, Any]:
-    """What the other side's pytest has loaded so far, with the files of its present case."""
+def of_other_side(runner: Runner | None, originals: Iterable[str] = ()) -> dict[str, Any]:
+    """What the other side's pytest has loaded so far, with the files of its present case.
+
+    `originals` are the files that the case's model is a copy of.
+    """
     folders = isolation.guarded_folders(os.environ)
     kept = (*folders["own"], *folders["caches"])
     written = set(file_log.written())
+    by_scripts = _without_samples(runner, filterfalse(file_log.is_installed, _infer_script_reads.read()))
     found = {
-        "named": named(runner) if runner else [],
+        "named": list(originals) or (named(runner) if runner else []),
         "engine": of_engine(runner) if runner else [],
-        "test": _without_samples(runner, set(file_log.read()) - written),
+        "test": _without_samples(runner, {*file_log.read(), *by_scripts} - written),
     }
     read = {file for files in found.values() for file in files}
     return {
         **found,
+        "scripts": by_scripts,
         "is_code": bool(runner and runner.has_model and is_python_file(runner.spec.source)),
         "written": [file for file in written if not any(map(Path(file).resolve().is_relative_to, kept))],
         "outside": sorted(file for file in read - written if _may_change(file, kept)),
@@ -73,10 +92,6 @@ def weights_among(runner: Runner, opened: Iterable[str]) -> list[str]:
     # Where code makes the samples, they may have come from any file of arrays.
     arrays = _ARRAYS if runner.dataset is None or runner.dataset._paths else ()
     return _without_samples(runner, {file for file in opened if is_weights(file) or file.endswith(arrays)})
-
-
-def may_be_weights(file: str) -> bool:
-    return is_weights(file) or file.endswith(_ARRAYS)
 
 
 def real_files(files: Iterable[str]) -> set[Path]:

@@ -16,7 +16,7 @@ from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import processes
 from pytest_infer.comparison.revision.processes import Process
 from pytest_infer.comparison.revision.servers import Servers
-from pytest_infer.comparison.revision.startup import _infer_connections, sitecustomize
+from pytest_infer.comparison.revision.startup import _infer_connections, _infer_script_reads, sitecustomize
 from pytest_infer.comparison.revision.watchdog import Watchdog
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
@@ -61,7 +61,11 @@ class OtherPytest:
         self._step_file.touch()
         self._process = ChildProcess(
             python or sys.executable,
-            {**variables, _infer_connections.VARIABLE: str(self._connections_file)},
+            {
+                **variables,
+                _infer_connections.VARIABLE: str(self._connections_file),
+                _infer_script_reads.VARIABLE: str(self._connections_file) + "-reads",
+            },
             libraries,
             self._tick,
             boot=Path(__file__).with_name("boot.py"),

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +41,15 @@ class Preparation:
         return {"prepare": list(self.commands), "in": str(self.folder)} if self.commands else {}
 
     def run(
-        self, checkout: Path, python: str, variables: Mapping[str, str], title: str, tick: Callable[[], None]
+        self,
+        checkout: Path,
+        python: str,
+        variables: Mapping[str, str],
+        title: str,
+        tick: Callable[[], None],
+        restrict: Callable[[], None] | None,
     ) -> None:
-        """Runs the commands in order, and stops at the first that fails."""
+        """Runs the commands in order, until one fails. `restrict` is as in `run_command`."""
         place = checkout / self.folder
         folder = next(each for each in (place, *place.parents) if each.is_dir())
         # A Makefile's `python` must be the other side's too.
@@ -52,7 +59,7 @@ class Preparation:
             program, *arguments = shlex.split(command)
             words = [python if program == "python" else program, *arguments]
             try:
-                run_command(words, folder, variables, self.timeout_s, tick)
+                run_command(words, folder, variables, self.timeout_s, tick, restrict)
             except CommandFailed as error:
                 raise InputError(
                     struck(
@@ -70,11 +77,16 @@ def run_command(
     variables: Mapping[str, str],
     timeout_s: float,
     tick: Callable[[], None],
+    restrict: Callable[[], None] | None = None,
 ) -> None:
-    """Runs a program to its end. No process that it started outlasts it, or outlasts pytest."""
-    with tempfile.TemporaryFile() as output:
+    """Runs a program to its end. No process that it started outlasts it, or outlasts pytest.
+
+    `restrict` takes rights from a thread, which then starts the program, so that pytest keeps its own.
+    """
+    with tempfile.TemporaryFile() as output, ThreadPoolExecutor(1, initializer=restrict) as thread:
         try:
-            process = subprocess.Popen(
+            process = thread.submit(
+                subprocess.Popen[bytes],
                 words,
                 cwd=folder,
                 env=variables,
@@ -82,7 +94,7 @@ def run_command(
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-            )
+            ).result()
         except OSError as error:
             raise CommandFailed(f"cannot be started: {error.strerror}.") from None
         if (status := _wait(process, timeout_s, tick)) == 0:

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.comparison.revision import samples
+from pytest_infer.comparison.revision import external_data, samples
 from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.comparison.sink import Sink
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.batch_axes import Stated
-from pytest_infer.models.model import is_python_file
+from pytest_infer.models.model import Model, changed
 from pytest_infer.settings import secrets
 
 # pytest sets these anew for each test and worker.
@@ -44,11 +44,11 @@ class TimedRecord:
     modules: Sequence[str]
     """The project's files that its engine imported, relative to the checkout."""
 
-    def needed_files(self) -> list[str]:
+    def needed_files(self, *, is_kept: bool) -> list[str]:
         """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
         named = map(str, self.options.values())
         files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
-        return [*files, self.path] if is_python_file(self.path) else files
+        return files if is_kept else [*files, self.path]
 
 
 @dataclass(kw_only=True)
@@ -69,6 +69,20 @@ class Recording(Sink):
     """Why the two sides could not be given the same samples."""
     records: dict[str, TimedRecord] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)
+    originals: list[str] = field(default_factory=list)
+    """The files that its model is a temporary copy of."""
+
+    def model(self, own: Model) -> Model:
+        variants = {precision: self._loadable(file) for precision, file in own.variants.items()}
+        path = self._loadable(own.path)
+        return changed(own, path, variants=variants) if self.originals else own
+
+    def _loadable(self, source: Path | str) -> Path | str:
+        if not isinstance(source, Path):
+            return source
+        path, originals = external_data.joined(source)
+        self.originals += map(str, originals)
+        return path
 
     def dataset(self, session: Session, own: Dataset | None, count: int | None, batch: int) -> Dataset | None:
         """The test's own dataset, with the candidate's samples in it if those are other data."""
@@ -89,7 +103,8 @@ class Recording(Sink):
 
     def keep(self, model: Path, sha256: str | None) -> None:
         # A file that the candidate has lent stays where it is, so that the cache holds no copy of it.
-        if model.resolve().is_relative_to(self.checkout) or not model.is_relative_to(self.checkout):
+        is_lent = model.is_relative_to(self.checkout) and not model.resolve().is_relative_to(self.checkout)
+        if not (is_lent or self.originals):
             super().keep(model, sha256)
 
     def scored(self, runner: Runner) -> None:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,14 @@ class Revision:
 
             def prepare() -> None:
                 progress.show(f"preparing {self.title}")
-                preparation.run(folder, python, variables, self.title, progress.tick)
+                restrict = partial(isolation.protect_from_native_code, variables)
+                try:
+                    preparation.run(folder, python, variables, self.title, progress.tick, restrict)
+                except InputError as error:
+                    if not isolation.is_needless_refusal(str(error), variables):
+                        raise
+                    reset()
+                    preparation.run(folder, python, variables, self.title, progress.tick, None)
 
             def reset() -> None:
                 shutil.rmtree(folder)

@@ -59,8 +59,10 @@ def _loaded_by_both(lent: Borrowing, runner: Runner, theirs: Mapping[str, Any]) 
     named, written = real_files(theirs["named"]), real_files(theirs["written"])
     libraries = real_files(name for name in theirs["test"] if ".so" in Path(name).suffixes)
     ours = real_files([*loaded_files.named(runner), *loaded_files.of_engine(runner)])
-    # The candidate's log began after its collection, which opened what the other side's did.
-    also_ours = real_files([*lent.candidate_opened, *file_log.read(), *theirs["collection"]])
+    # The candidate's log lacks its collection and its scripts, which are taken to open the same files.
+    also_ours = real_files(
+        [*lent.candidate_opened, *file_log.read(), *theirs["collection"], *theirs["scripts"]]
+    )
     both = (named | real_files(theirs["engine"]) | written) & ours
     both |= (_other_weights(lent, runner, theirs) | libraries) & (ours | also_ours)
     return {file for file in both if lent.files.name_of(file) or file in named or file in written}
@@ -70,7 +72,7 @@ def _other_weights(lent: Borrowing, runner: Runner, theirs: Mapping[str, Any]) -
     """The weights that the other side's model may come from, though its engine did not report them."""
     named = real_files(theirs["named"])
     opened = real_files([*theirs["test"], *theirs["watched"]])
-    if named and all(map(lent.is_committed, named)):
+    if named and all(lent.is_committed(file) or lent.files.name_of(file) for file in named):
         # No fixture has made this model, so only what its own native code opened counts.
         opened = opened - real_files(theirs["test"]) if theirs["is_code"] else set()
     return real_files(loaded_files.weights_among(runner, map(str, opened)))

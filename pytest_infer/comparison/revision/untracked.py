@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from pytest_infer.comparison.revision import git
-from pytest_infer.comparison.revision.startup.pytest_infer_write_guard import own_folders
+from pytest_infer.comparison.revision.startup._infer_write_guard import own_folders
 
 # These hold interpreters, installed packages or tools' caches. No test takes its weights from them.
 TOOLS = re.compile(r"\.git|\.dvc|__pycache__|node_modules|\.tox|\.nox|\.hypothesis|\.\w+_cache|.*\.egg-info")

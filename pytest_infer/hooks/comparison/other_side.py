@@ -69,7 +69,7 @@ def serve(descriptor: int) -> None:
     server = RevisionServer(channel)
     start = server.start
     if start["uses_landlock"]:
-        isolation.protect_from_native_code()
+        isolation.protect_from_native_code(os.environ)
     file_log.restart()
     os.chdir(start["folder"])
     # `python -m pytest` has this folder on its path, and plain `pytest` does not mind it at the end.
@@ -207,7 +207,7 @@ class RevisionServer:
             "result": result.to_json(),
             "failed": result.outcome == "failed",
             "timed": {label: asdict(side) for label, side in recording.records.items()},
-            "files": loaded_files.of_other_side(context.runner if context else None)
+            "files": loaded_files.of_other_side(context.runner if context else None, recording.originals)
             | {"collection": self._collection_files},
             "own_data": recording.own_data,
             "keeps_samples": recording.keeps_samples,
@@ -217,7 +217,13 @@ class RevisionServer:
             "tolerances": Tolerances.of(context.runner.settings).to_json() if context else None,
             "sources": sorted({*self._sources(), *recording.modules}),
             "needs": [
-                *(path for side in recording.records.values() for path in side.needed_files()),
+                *(
+                    path
+                    for side in recording.records.values()
+                    for path in side.needed_files(
+                        is_kept=bool(side.sha256 and (self._models / side.sha256).exists())
+                    )
+                ),
                 *(str(path) for path in kept if path.exists()),
             ],
         }

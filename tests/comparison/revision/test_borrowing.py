@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from pull_requests import classifier, one_hot
 from repository import Repository, git
@@ -59,6 +60,10 @@ def project(suite):
     (project.path / "models").mkdir()
     one_hot(project.path / "data.npz")
     return project
+
+
+def has_landlock():
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) > 2
 
 
 def write_test(project, model, data="data.npz"):
@@ -285,6 +290,60 @@ def test_a_folder_that_cannot_be_entered_is_passed_over(project, monkeypatch, mo
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.full_tier
+def test_a_prepared_model_is_the_other_sides_own_on_every_worker(project):
+    classifier(project.path / "source.onnx")
+    project.write(
+        "fetch.py",
+        "import os, shutil\nos.mkdir('models')\nshutil.copy('source.onnx', 'models/net.onnx')",
+    )
+    classifier(project.path / "models/net.onnx")
+    write_test(project, "models/net.onnx")
+    project.branch()
+    project.write("other.py", "")
+    project.run("--infer-prepare=python fetch.py", "--infer-batches=1,2,4,8", "-n2").assert_outcomes(passed=4)
+
+
+@pytest.mark.full_tier
+@pytest.mark.skipif(not has_landlock(), reason="needs Landlock")
+def test_a_program_of_infer_prepare_cannot_overwrite_the_users_model(project):
+    classifier(project.path / "source.onnx")
+    classifier(model := project.path / "models/net.onnx", ruined=True)
+    write_test(project, "models/net.onnx")
+    project.branch()
+    before = model.read_bytes()
+    run = project.run(f"--infer-prepare=cp source.onnx '{model}'")
+    assert (run.ret, "Permission denied" in run.text, model.read_bytes()) == (4, True, before)
+    beside = project.suite.path / "beside"
+    assert (project.run(f"--infer-prepare=cp source.onnx '{beside}'").ret, beside.exists()) == (0, True)
+
+
+@pytest.mark.full_tier
+@pytest.mark.parametrize("source", ["models/w.npy", "models/net.tar.gz"])
+def test_what_a_fixture_or_its_script_makes_the_model_of_counts_as_loaded(project, source):
+    project.write(source, "weights")
+    classifier(project.path / "source.onnx")
+    script = f"subprocess.run([{sys.executable!r}, '-c', 'open(\"{source}\").read()'], cwd=HERE, check=True)"
+    read = script if source.endswith(".npy") else f"(HERE / {source!r}).read_bytes()"
+    write_fixture(project, f"{read}; return shutil.copy(HERE / 'source.onnx', tmp_path)")
+    project.branch()
+    project.write("fetch.py", "")
+    fails(project, f"Both sides loaded {source}")
+
+
+@pytest.mark.full_tier
+def test_a_tracked_model_may_have_external_data_outside_git(project):
+    classifier(model := project.path / "net.onnx")
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="net.data", size_threshold=0)
+    project.edit(".gitignore", "/models", "/models\n*.data")
+    write_test(project, "net.onnx")
+    project.edit("test_net.py", 'accuracy("top1")', 'accuracy("top1"); infer.benchmark()')
+    project.branch()
+    project.write("other.py", "")
+    fails(project, "Both sides loaded net.data")
+    assert project.run("--infer-shared=net.data").ret == 0
+
+
 WRITES = """
     import contextlib, ctypes, mmap, os, shutil, sqlite3, subprocess, sys
     from pathlib import Path
@@ -344,13 +403,12 @@ def contents(folder):
 
 @pytest.mark.full_tier
 def test_the_users_files_are_only_read_however_the_other_side_writes(project, monkeypatch):
-    has_landlock = sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) > 2
     folders = [*(f"project/models/{name}" for name in "abcd"), "project/tracked", "store/a", "store/b"]
     for name in (f"{folder}/{at}/file" for folder in folders for at in range(17)):
         project.suite.write(name, "mine")
     (project.path / "store").symlink_to(project.suite.path / "store")
     project.edit(".gitignore", "/models", "/models\n/store")
-    project.write("conftest.py", WRITES.format(tree=str(project.path), has_landlock=has_landlock))
+    project.write("conftest.py", WRITES.format(tree=str(project.path), has_landlock=has_landlock()))
     classifier(project.path / "net.onnx")
     write_test(project, "net.onnx")
     project.branch()

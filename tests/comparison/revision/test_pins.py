@@ -116,3 +116,21 @@ def test_which_version_the_other_side_gets(tmp_path, base, candidate, expected):
 def test_a_package_that_another_build_replaces_is_known_by_the_modules_of_that(tmp_path):
     (change,) = changed(tmp_path, "lib-gpu==1", "lib==2").values()
     assert (str(change.base), change.modules) == ("lib-gpu==1", ["_lib", "lib_gpu", "space.lib"])
+
+
+def test_a_local_wheel_and_a_project_without_a_lock_have_pins():
+    project = (
+        '[project]\ndependencies = ["lib==1"]\n[dependency-groups]\ndev = ["tool<2", {include-group = "x"}]'
+    )
+    files = {
+        "requirements.txt": "model @ file:///store/model-1-py3-none-any.whl\nown @ file:///project",
+        "pyproject.toml": project,
+        "locked/pyproject.toml": project,
+        "locked/uv.lock": "",
+        "broken/pyproject.toml": "[",
+    }
+    assert list(map(str, parse(files))) == [
+        "lib==1",
+        "tool<2",
+        "model @ file:///store/model-1-py3-none-any.whl",
+    ]

@@ -1,4 +1,4 @@
-"""Reads the versions that requirements files, `uv.lock` and `poetry.lock` ask for on this machine."""
+"""Reads the versions that requirements files, lock files and `pyproject.toml` ask for on this machine."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _PIN_FILE = re.compile(
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[\s=]*(\S+)")
 _INDEX = re.compile(r"(-i|--index-url|--extra-index-url|--no-index|--trusted-host)\b.*")
 _LINKS = re.compile(r"(?:-f|--find-links)[\s=]*(\S+)")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
 _HASH = re.compile(r"--hash[\s=]+(\S+)")
 
 
@@ -64,7 +65,13 @@ class Pin:
 
 def texts(names: Iterable[str], read: Callable[[str], bytes | None]) -> dict[str, str]:
     """The files that hold pins, among these names, and the files that those include."""
-    found: dict[str, str] = {}
+    names = set(names)
+    # A lock file beside a project says more exactly what is installed.
+    projects = (name for name in names if posixpath.basename(name) == "pyproject.toml")
+    unlocked = (
+        n for n in projects if names.isdisjoint(posixpath.join(posixpath.dirname(n), e) for e in _LOCKS)
+    )
+    found = {name: _dependencies(read(name) or b"") for name in unlocked}
     waiting = [name for name in names if _PIN_FILE.search(name)]
     while waiting:
         if (name := waiting.pop()) in found or (content := read(name)) is None:
@@ -75,6 +82,20 @@ def texts(names: Iterable[str], read: Callable[[str], bytes | None]) -> dict[str
         if posixpath.basename(name) not in _LOCKS:
             waiting += _includes(name, found[name])
     return found
+
+
+def _dependencies(pyproject: bytes) -> str:
+    """A project's dependencies, as the lines of a requirements file. An invalid project has none."""
+    with suppress(ValueError, TypeError, AttributeError):
+        tables = tomllib.loads(pyproject.decode())
+        project = tables.get("project", {})
+        groups = [
+            *project.get("optional-dependencies", {}).values(),
+            *tables.get("dependency-groups", {}).values(),
+        ]
+        lines = (line for group in (project.get("dependencies", ()), *groups) for line in group)
+        return "\n".join(line for line in lines if isinstance(line, str))
+    return ""
 
 
 def parse(files: Mapping[str, str], tree: Path) -> list[Pin]:
@@ -128,7 +149,7 @@ def _requirements(file: str, text: str, options: tuple[str, ...]) -> Iterator[Pi
         # Other lines are options, or paths such as `-e .`, whose code the checkout has.
         with suppress(ValueError):
             asked = Requirement(_as_named(re.split(r"\s+--", line)[0]))
-            is_local = (asked.url or "").startswith("file:")
+            is_local = (asked.url or "").startswith("file:") and not str(asked.url).endswith(_ARCHIVES)
             if not is_local and (asked.marker is None or asked.marker.evaluate({"extra": ""})):
                 name, hashes = canonicalize_name(asked.name), tuple(_HASH.findall(line))
                 yield Pin(name, file, asked.specifier, asked.url, hashes, options)

@@ -99,7 +99,7 @@ def _install() -> None:
     sys.meta_path.insert(0, redirector)
     sys.addaudithook(redirector.audit)
     # In a fork this folder may not be on the import path.
-    spec = PathFinder.find_spec("pytest_infer_write_guard", [str(Path(__file__).parent)])
+    spec = PathFinder.find_spec("_infer_write_guard", [str(Path(__file__).parent)])
     assert spec
     assert spec.loader
     spec.loader.exec_module(guard := importlib.util.module_from_spec(spec))
@@ -117,4 +117,5 @@ if VARIABLE in os.environ and not __name__.startswith("pytest_infer."):
     _install()
 if __name__ == "sitecustomize":
     importlib.import_module("_infer_connections").install()
+    importlib.import_module("_infer_script_reads").install()
     _run_the_hidden_one()

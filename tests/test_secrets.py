@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from command import command
 
@@ -285,3 +286,8 @@ def test_control_characters_in_a_commit_message_do_not_reach_the_terminal(suite,
     run = suite.run("--infer-against=main")
     assert r"\x1b[31mtop1" in run.text
     assert run.text.isprintable()
+
+
+def test_an_array_among_the_options_is_left_as_it_is():
+    examples = np.arange(3)
+    assert secrets.masked({"examples": {"token": examples}})["examples"]["token"] is examples

@@ -125,7 +125,8 @@ def _replaced(value: Any, replace: _Replace, known: Mapping[str, str], name: str
         }
     if isinstance(value, list | tuple):
         return [_item_replaced(value, at, replace, known, name) for at in range(len(value))]
-    if value is None or isinstance(value, bool) or value == "":
+    # An export's options hold arrays, which cannot be compared with a text.
+    if value is None or isinstance(value, bool) or hasattr(value, "shape") or value == "":
         return value
     if is_secret(name, str(value)) or (value == PLACEHOLDER and is_secret(name)):
         return replace(name, value)

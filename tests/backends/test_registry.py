@@ -19,7 +19,7 @@ NOT_ABOVE_BACKENDS = {"backends", "importers", "datasets", "models", "results", 
 OTHER_MEANINGS = {
     "child/forking.py": {"torch", "onnxruntime"},  # Modules that a user's model may import.
     "cli/doctor/backends.py": {"tensorflow"},  # A logger.
-    "comparison/revision/isolation.py": {"python"},  # A folder of sources.
+    "comparison/revision/": {"python"},  # A folder of sources, and the other side's interpreter.
     "devices/": {"cpu", "dcu"},  # Kinds of device, a cgroup controller, and a fact about the machine.
     "engine/boards/": {"python"},  # A board's interpreter.
     "tiny_models/to_tensorflow.py": {"tensorflow"},  # The module.

@@ -10,8 +10,11 @@ from harness import HERE, parser_of, print_parts, row, run_pytest
 
 EXAMPLE = HERE.parent / "example_suite"
 TEST = """import pytest
+from pytest_infer import Dataset
 
-@pytest.mark.infer(model="fashion_cnn.onnx", dataset="calibration.npz")
+DATA = Dataset.from_npz("calibration.npz", preprocess=lambda image: image[None].astype("float32") / 255)
+
+@pytest.mark.infer(model="fashion_cnn.onnx", dataset=DATA)
 def test_net(infer):
     infer.agreement()
 """

@@ -14,9 +14,8 @@ from pathlib import Path
 from pytest_infer.comparison.revision.untracked import TOOLS, Untracked
 
 _WEIGHTS = re.compile(
-    r".*(\.(onnx|ort|tflite|pb|pt[2h]?|ckpt|safetensors|gguf|ggml|h5|keras|engine|plan|trt|weights|params"
-    r"|pdiparams|caffemodel|cbm|ubj|joblib|data-\d+-of-\d+)|model[^/]*\.bin)",
-    re.IGNORECASE,
+    r"onnx|ort|tflite|pb|pt[2h]?|ckpt|safetensors|gguf|ggml|h5|keras|engine|plan|trt|weights|params"
+    r"|pdiparams|caffemodel|cbm|ubj|joblib|data-\d+-of-\d+"
 )
 # Weights lie near the top, and not among a dataset's samples. These bounds keep those from costing time.
 _MAX_FOLDERS, _MAX_ENTRIES_A_FOLDER = 1000, 200
@@ -24,8 +23,10 @@ _MAX_FOLDERS, _MAX_ENTRIES_A_FOLDER = 1000, 200
 
 def is_weights(file: str) -> bool:
     """True if the name shows that a file holds a model. OpenVINO's `.bin` has its `.xml` beside it."""
-    is_openvino = file.endswith(".bin") and os.access(file.removesuffix("bin") + "xml", os.F_OK)
-    return is_openvino or bool(_WEIGHTS.fullmatch(file))
+    stem, dot, suffix = file.rpartition("/")[2].lower().rpartition(".")
+    if suffix == "bin":
+        return "model" in stem or os.access(file[:-3] + "xml", os.F_OK)
+    return bool(dot and _WEIGHTS.fullmatch(suffix))
 
 
 class FileWatch:
@@ -74,7 +75,7 @@ def _watched(untracked: Untracked) -> Iterator[tuple[str, bool]]:
     homes = sorted({name.rpartition("/")[0] or "." for name in untracked.entries})
     yield from ((name, True) for name in homes[:_MAX_FOLDERS])
     yield from ((name, False) for name in untracked.entries if is_weights(f"{tree}/{name}"))
-    folders = deque(name for name in untracked.entries if os.path.isdir(f"{tree}/{name}"))  # noqa: PTH112
+    folders = deque(untracked.folders)
     for _ in range(_MAX_FOLDERS):
         if not folders:
             return

@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
 from pytest_infer.comparison.revision import git
@@ -30,6 +31,8 @@ class Untracked:
     tree: Path
     entries: Sequence[str]
     """The files, links and whole folders that the other side may read."""
+    folders: Sequence[str]
+    """Those of them that are folders, or links to folders."""
     links: dict[str, Path]
     """Where each of those that is a link leads."""
     code: Sequence[str]
@@ -64,20 +67,38 @@ def scan(tree: Path, excluded: Sequence[Path]) -> Untracked:
     skipped = {path.relative_to(tree).as_posix() for path in excluded if path.is_relative_to(tree)}
     code = [name for name in code if not _is_a_tools(tree, name, skipped)]
     with_code = {str(folder) for name in code for folder in PurePosixPath(name).parents}
-    entries, links, pending = [], {}, sorted(names - set(code))
+    entries, pending = [], sorted(names - set(code))
+    # Paths are plain text here, and each folder is listed once, since there may be 50,000 files in one.
+    listing_of = cache(partial(_links_and_folders, tree))
+    links, folders = {}, []
     while pending:
-        name = pending.pop()
-        # Paths are plain text here, since there may be 50,000 of them.
-        path = f"{tree}/{name}"
-        if name in skipped or TOOLS.fullmatch(name.rpartition("/")[2]):
+        parent, _, last = (name := pending.pop()).rpartition("/")
+        if name in skipped or TOOLS.fullmatch(last):
             continue
         if name in with_code:
-            pending += {f"{name}/{each.name}" for each in Path(path).iterdir()} - set(code)
-        elif not is_environment(path):
-            entries.append(name)
-            if os.path.islink(path):  # noqa: PTH114
-                links[name] = Path(os.path.realpath(path))
-    return Untracked(tree, sorted(entries), links, code)
+            pending += {f"{name}/{each.name}" for each in (tree / name).iterdir()} - set(code)
+            continue
+        links_here, folders_here = listing_of(parent)
+        if last in folders_here and is_environment(f"{tree}/{name}"):
+            continue
+        entries.append(name)
+        if last in folders_here:
+            folders.append(name)
+        if last in links_here:
+            links[name] = Path(os.path.realpath(tree / name))
+    return Untracked(tree, sorted(entries), sorted(folders), links, code)
+
+
+def _links_and_folders(tree: Path, folder: str) -> tuple[set[str], set[str]]:
+    links, folders = set(), set()
+    with suppress(OSError), os.scandir(tree / folder) as entries:
+        for entry in entries:
+            if entry.is_symlink():
+                links.add(entry.name)
+            with suppress(OSError):
+                if entry.is_dir():
+                    folders.add(entry.name)
+    return links, folders
 
 
 def link(untracked: Untracked, checkout: Path) -> None:
@@ -98,8 +119,10 @@ def link(untracked: Untracked, checkout: Path) -> None:
                 target == f"{tree}/{name}" and not any(str(each) in wanted for each in Path(name).parents)
             ):
                 (checkout / name).unlink()
+    is_own_folder = cache(partial(_is_own_folder, checkout=checkout))
     for name, target in wanted.items():
-        _link(target, f"{checkout}/{name}", checkout)
+        if is_own_folder((place := f"{checkout}/{name}").rpartition("/")[0]):
+            _link(target, place, checkout)
 
 
 def link_surroundings(tree: Path, checkout: Path) -> None:
@@ -167,8 +190,6 @@ def _target_of(path: str) -> str | None:
 
 def _link(target: str, place: str, checkout: Path) -> None:
     """Where the checkout has a folder of that name already, it links what that folder lacks."""
-    if not _is_own_folder(place.rpartition("/")[0], checkout):
-        return
     try:
         os.symlink(target, place)  # noqa: PTH211
     except FileExistsError:

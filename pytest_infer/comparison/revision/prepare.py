@@ -47,7 +47,7 @@ class Preparation:
         variables: Mapping[str, str],
         title: str,
         tick: Callable[[], None],
-        restrict: Callable[[], None] | None,
+        restrict: Callable[[], None] | None = None,
     ) -> None:
         """Runs the commands in order, until one fails. `restrict` is as in `run_command`."""
         place = checkout / self.folder

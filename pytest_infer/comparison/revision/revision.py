@@ -115,7 +115,7 @@ class Revision:
                     if not isolation.is_needless_refusal(str(error), variables):
                         raise
                     reset()
-                    preparation.run(folder, python, variables, self.title, progress.tick, None)
+                    preparation.run(folder, python, variables, self.title, progress.tick)
 
             def reset() -> None:
                 shutil.rmtree(folder)

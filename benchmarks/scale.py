@@ -49,6 +49,23 @@ def images(folder, arguments):
     yield row("peak memory of pytest and engine, MB", large["mb"], small["mb"], "under 1000", difference=True)
 
 
+def judging(folder, arguments):
+    """What comparing with a saved baseline adds to a pass, where the model was retrained."""
+    tasks = {"classes": (50_000, "x1.10"), "boxes": (5_000, "+20 s")}
+    for task, (size, target) in tasks.items():
+
+        def run(seed, *flags, task=task, count=size // arguments.shrink):
+            job = {"count": count, "seed": seed}
+            return run_suite(folder, f"judging::test_{task}", job, *flags, statuses=(0, 1))
+
+        run(0, f"--infer-save-baseline={task}")
+        rounds = [(run(1, f"--infer-baseline={task}"), run(1)) for _ in range(arguments.rounds)]
+        judged, plain = (pooled(side)["s"] for side in zip(*rounds, strict=True))
+        title = f"{size // arguments.shrink:,} samples of {task}: a judged pass, s"
+        yield row(title, judged, plain, target, difference=task == "boxes")
+        yield ["its baseline, kB", f"{(folder / task / 'results.json').stat().st_size / 1e3:.0f}"]
+
+
 def cases(folder, arguments):
     def run(count):
         shutil.rmtree(folder / "base", ignore_errors=True)
@@ -85,7 +102,7 @@ def model(folder, arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (images, cases, model)}
+    parts = {part.__name__: part for part in (images, judging, cases, model)}
     parser = harness.parser_of(__doc__, parts)
     parser.add_argument("--rounds", type=int, default=2, choices=range(1, 21), metavar="N")
     parser.add_argument("--shrink", type=int, default=1, choices=(1, 2, 5, 10), help="divides every size")

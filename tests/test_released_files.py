@@ -59,9 +59,10 @@ def test_migrating_gives_the_measurements_that_the_same_tests_make_now(suite):
 def layout(result):
     """Which measurement holds each metric, and the conditions of timings."""
     homes = {
-        each.name(metric): (type(each), each.operation, each.label, each.method)
+        each.name(metric): (type(each), each.operation, each.label)
         for each in result.measurements
         for metric in each.metrics
+        if not metric.endswith("worst_class")
     }
     return homes, {label: (each.shapes, each.scenario) for label, each in result.timings.items()}
 

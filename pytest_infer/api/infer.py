@@ -25,6 +25,7 @@ from pytest_infer.engine.binding import bind
 from pytest_infer.errors import InputError
 from pytest_infer.measure import diagnosis
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts
+from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
 from pytest_infer.results.schema import Result
@@ -55,18 +56,23 @@ class Infer:
         postprocess: Postprocess | None = None,
         better: Better | Mapping[str, Better] | None = None,
         label: str | None = None,
+        by: slices.Key | Sequence[slices.Key] | None = None,
     ) -> Metrics:
         """Scores every sample: top-1 by default, and top-5 above five classes.
 
         A metric is a name such as "top3", "f1" or "map", or a callable `(predictions, labels)` that
         returns a float or a dict of floats. `better` gives the direction of the callables' metrics.
         `postprocess(outputs, meta)` turns one sample's outputs into its prediction.
+
+        `by` also scores slices of the data: by a column, a key of the meta, a function of the meta, or a
+        list of those. A callable with a third parameter also gets the list of the samples' metas.
         """
         label, new_scorer = _label_of(label), partial(Scorer, metrics, postprocess)
         # A misspelt metric is refused before anything loads.
         new_scorer()
+        keys = slices.keys_of(by)
         with self._measuring() as context:
-            measured = scores.accuracy(context, new_scorer, output, better, label)
+            measured = scores.accuracy(context, new_scorer, output, better, keys, label)
             context.precision.scored()
             return measured
 

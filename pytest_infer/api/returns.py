@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,9 +18,18 @@ from pytest_infer.wording import figure
 class Metrics(Mapping[str, float]):
     """Metrics by name, as attributes or as keys. A benchmark also has any percentile, such as `p99_9_ms`."""
 
-    def __init__(self, values: Mapping[str, float], series_ns: Mapping[str, Latencies] = {}) -> None:
-        """`series_ns` has the times behind the percentiles, by what comes before "p99_ms" in their names."""
+    def __init__(
+        self,
+        values: Mapping[str, float],
+        series_ns: Mapping[str, Latencies] = {},
+        unlisted: Collection[str] = (),
+    ) -> None:
+        """`series_ns` has the times behind the percentiles, by what comes before "p99_ms" in their names.
+
+        The `unlisted` values can be read, as percentiles can, and are left out when iterating.
+        """
         self._values = dict(values)
+        self._listed = [name for name in values if name not in unlisted]
         self._series_ns = series_ns
 
     def __getitem__(self, name: str) -> float:
@@ -39,10 +48,10 @@ class Metrics(Mapping[str, float]):
         return self[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._listed)
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._listed)
 
     def __repr__(self) -> str:
         return f"Metrics({', '.join(f'{name}={figure(value)}' for name, value in self._values.items())})"

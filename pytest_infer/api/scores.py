@@ -19,10 +19,13 @@ from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.measure import diagnosis, scoring
 from pytest_infer.measure.agreement.outputs import Agreement
 from pytest_infer.measure.batches import timing_batches
+from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
-from pytest_infer.measure.scores.base import Scores as Scored
+from pytest_infer.measure.scores.stored import stored_scores, with_values
+from pytest_infer.measure.scores.worst import add_worst_slices
 from pytest_infer.models.model import Model, is_python_file
-from pytest_infer.results.measurement import Measurement, ModelIdentity, PackedValues, Score, ScoredOn, Scores
+from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, ScoredOn, Scores
+from pytest_infer.results.metrics import WORST_CLASS
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits
 from pytest_infer.verdicts.directions import direction
@@ -34,9 +37,10 @@ _NOTABLE_COSINE = 0.99
 
 def accuracy(
     context: Context,
-    new_scorer: Callable[[], Scorer],
+    new_scorer: Callable[..., Scorer],
     output: str | None,
     better: str | Mapping[str, str] | None,
+    by: Sequence[slices.Key],
     label: str,
 ) -> Metrics:
     runner, samples = context.runner, context.runner.samples()
@@ -49,32 +53,36 @@ def accuracy(
             f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
             'language model accuracy("perplexity").'
         )
+    prefix = f"{label}_" if label else ""
+    has_worst_class = prefix + WORST_CLASS in context.recorder.result.metrics
+
+    def with_slices() -> Scorer:
+        return new_scorer(slices.Slices(by, samples.columns) if by else None)
 
     def score(engine: LoadedEngine, indices: Sequence[int] | None = None) -> Pass:
         indices = indices or data.scored_indices(runner)
-        scored, crc = scoring.score(runner, engine, samples, new_scorer, output, indices)
-        stated = better if isinstance(better, Mapping) else dict.fromkeys(scored.values, better)
-        for name in stated.keys() - scored.values.keys():
-            raise InputError(
-                f"better= names {name!r}, which was not scored. {suggest(str(name), scored.values)}"
-            )
-        prefix, marked = f"{label}_" if label else "", context.recorder.limits
-        packed = _packed(scored, samples.label_offset) if context.sink.wants_fingerprints else {}
+        scored, crc = scoring.score(runner, engine, samples, with_slices, output, indices)
+        own = [name for name in scored.values if name not in scored.worst_of]
+        stated = better if isinstance(better, Mapping) else dict.fromkeys(own, better)
+        for name in stated.keys() - set(own):
+            raise InputError(f"better= names {name!r}, which was not scored. {suggest(str(name), own)}")
+        limits = context.recorder.limits
         directions = {
-            name: direction(prefix, str(name), stated.get(name), marked, recorded=False)
-            for name in scored.values
-        } | scored.better
+            name: direction(prefix, str(name), stated.get(name), limits, recorded=False) for name in own
+        }
+        add_worst_slices(scored, directions | scored.better)
+        sink = context.sink
+        found = stored_scores(scored, directions)
+        if sink.wants_fingerprints:
+            found = with_values(found, scored, samples.label_offset, with_texts=not sink.is_candidate)
+        if has_worst_class and WORST_CLASS in scored.worst_of:
+            # An earlier call of this test has that name, perhaps for the classes of another output.
+            found[f"{scored.worst_of[WORST_CLASS]}_{WORST_CLASS}"] = found.pop(WORST_CLASS)
+        metrics = {name: each.value for name, each in found.items()} | {"samples": len(indices)}
         measured = Scores(
-            operation="accuracy",
-            label=label,
-            metrics={**scored.values, "samples": len(indices)},
-            scores={
-                name: Score(value=value, better=directions[name], per_sample=packed.get(name))
-                for name, value in scored.values.items()
-            },
-            notes=scored.notes,
+            operation="accuracy", label=label, metrics=metrics, scores=found, notes=scored.notes
         )
-        return Pass(_with_data(context, measured, indices), crc, scored.own)
+        return Pass(_with_data(context, measured, indices), crc, scored.own, scored.log)
 
     def score_again(build: Build, saved: ModelIdentity | None, indices: Sequence[int] | None = None) -> Pass:
         with closing(runner.load_afresh(build)) as engine:
@@ -83,10 +91,13 @@ def accuracy(
     first = score(context.engine())
     context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
-    again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own)
+    again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own, log=first.log)
     _compare(context, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
-    return Metrics(measured.metrics)
+    of_classes = [
+        name for name, each in measured.scores.items() if each.worst_of and name.endswith(WORST_CLASS)
+    ]
+    return Metrics(measured.metrics, unlisted=of_classes)
 
 
 def agreement(
@@ -100,15 +111,19 @@ def agreement(
     """Compares outputs with a reference's. `model` and `options` are the reference's, if it has its own."""
     runner, recorder = context.runner, context.recorder
     agreements: list[Agreement] = []
+    prefix = f"{label}_" if label else ""
+    limited = {each.metric.removeprefix(prefix) for each in recorder.limits if each.metric.startswith(prefix)}
 
     def agree(engine: LoadedEngine, reference: LoadedEngine, indices: Sequence[int] | None = None) -> Pass:
         indices = indices or data.scored_indices(runner)
+        agreed = Agreement(classes_expected=not limited.isdisjoint(("top1_agreement", "kl_divergence")))
         with closing(reference):
-            agreed, crc = scoring.agree(runner, engine, reference, output, postprocess, indices)
+            crc = scoring.agree(runner, engine, reference, output, postprocess, indices, agreed)
         worst, worst_output = agreed.worst()
         notes = [f"the output that agrees least is {worst_output!r}"] if worst_output else []
         if (sample := agreed.worst_sample()) and sample[0] < _NOTABLE_COSINE:
             notes.append(_worst_sample_note(*sample))
+        notes += [why for name, why in agreed.left_out().items() if name in limited - worst.keys()]
         if runner.dataset is None:
             notes.append("agreement is on one batch of random inputs; give the test dataset=")
         by_sample = agreed.per_sample(len(indices)) if indices and context.sink.wants_fingerprints else {}
@@ -224,13 +239,6 @@ def limits_on_itself(context: Context, reference: Build, measured: Measurement) 
     }
 
 
-def _packed(scored: Scored, label_offset: int) -> dict[str, PackedValues | None]:
-    """What a result stores of each score's samples."""
-    predictions = scored.own.per_sample(label_offset)
-    of_own = dict.fromkeys(scored.own.by_name, predictions.packed() if predictions else None)
-    return {name: rows.packed() for name, rows in scored.per_sample.items()} | of_own
-
-
 def _with_data(context: Context, measured: Scores, indices: Sequence[int] | None) -> Scores:
     """Names the samples behind each score, if anything will read that. A recorded one has no `indices`."""
     if not context.sink.wants_fingerprints or (samples := context.runner.samples()) is None:
@@ -241,7 +249,7 @@ def _with_data(context: Context, measured: Scores, indices: Sequence[int] | None
         on = ScoredOn(
             hashes=samples.hashes(indices), dataset=samples.fingerprint(indices), samples=len(indices)
         )
-    return _with_each(measured, on=on)
+    return replace(measured, scores={name: replace(each, on=on) for name, each in measured.scores.items()})
 
 
 def _with_model(context: Context, measured: Scores, reference: Build | None = None) -> Scores:
@@ -262,8 +270,6 @@ def _with_model(context: Context, measured: Scores, reference: Build | None = No
         options=dict(own.spec.options),
         keep_float=list(own.spec.model.keep_float) if own.derived else [],
     )
-    return _with_each(measured, by=by)
-
-
-def _with_each(measured: Scores, **fields: Any) -> Scores:
-    return replace(measured, scores={name: replace(each, **fields) for name, each in measured.scores.items()})
+    # Classes and slices are compared through the model of their whole score, so they need none kept.
+    named = {name: each if each.worst_of else replace(each, by=by) for name, each in measured.scores.items()}
+    return replace(measured, scores=named)

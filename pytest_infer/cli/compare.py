@@ -19,7 +19,7 @@ from pytest_infer.results import layer_changes
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.run import Run, as_missing
 from pytest_infer.results.schema import Check, Result
-from pytest_infer.verdicts import acceptance, evidence, resources, scores, stored, whole_case
+from pytest_infer.verdicts import acceptance, evidence, resources, stored, whole_case
 from pytest_infer.verdicts.match import Entries, Match, match_of
 from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import counted
@@ -144,7 +144,9 @@ def _checks(new: Result, match: Match, tolerances: Tolerances, *, drops_missing:
         speeds = [each.name(str(each.speed_metric)) for each in new.benchmarks]
         return [match.without_entry(name) for name in new.gated_scores + speeds]
     tolerances = tolerances.accepting(acceptance.tolerances_in(new.accepted))
-    checks = [_score_check(name, new, old, tolerances) for name in new.gated_scores]
+    from pytest_infer.verdicts.scores import between_files
+
+    checks = between_files.checks(new, old, tolerances)
     checks += [check for each in new.benchmarks for check in stored.checks(each, new, old, tolerances)]
     if new.source == "measured":
         checks += [check for each in new.benchmarks for check in _resource_checks(each, new, old, tolerances)]
@@ -180,29 +182,6 @@ def _resource_checks(measured: Timings, new: Result, old: Result, tolerances: To
         else check
         for check in checks
     ]
-
-
-def _score_check(name: str, new: Result, old: Result, tolerances: Tolerances) -> Check:
-    from pytest_infer.verdicts.shared_samples import SharedSamples
-
-    if (theirs := scores.saved_score(old, name)) is None:
-        return stored.new(name)
-    ours = new.scores[name]
-    same_data = ours.on.is_same(theirs.on)
-    shared = None if same_data else SharedSamples.of(ours.on, theirs.on)
-    if shared and (sides := shared.sides(ours, theirs)):
-        ids = [str(position) for position in shared.ours]
-        check = scores.check(name, new, old, *sides, tolerances, sample_ids=lambda: ids, basis=shared.remark)
-        # The gate would score the old model on the new samples. A file cannot, so a fall there stays open.
-        is_same_model = ours.by.model and (ours.by.model, ours.by.options) == (
-            theirs.by.model,
-            theirs.by.options,
-        )
-        if check.fails or is_same_model or len(shared.ours) == ours.on.samples:
-            return check
-        overall = scores.check(name, new, old, replace(ours, per_sample=None), theirs, tolerances)
-        return stored.unjudged(name, scores.other_data(ours, theirs)) if overall.fails else check
-    return scores.check_stored(name, new, old, theirs, tolerances, same_data=same_data)
 
 
 def _judged(

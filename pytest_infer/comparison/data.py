@@ -20,11 +20,6 @@ def scored_indices(runner: Runner) -> list[int]:
     return [] if samples is None else samples.subset(runner.settings.samples)
 
 
-def sample_ids(runner: Runner, indices: Sequence[int] | None = None) -> list[str]:
-    samples = runner.samples()
-    return [] if samples is None else samples.ids(scored_indices(runner) if indices is None else indices)
-
-
 def is_same_data(runner: Runner, ours: ScoredOn, saved: ScoredOn) -> bool:
     """True if an entry's score is on the very samples that the candidate scored."""
     return ours.is_same(saved) or (

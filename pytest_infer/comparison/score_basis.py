@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,11 +12,14 @@ from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.methods import MethodChange, method_change
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError
+from pytest_infer.measure.scores.answers import AnswerLog
 from pytest_infer.measure.scores.own_metrics import OwnMetrics
+from pytest_infer.measure.scores.per_sample import Evaluate, by_formula
 from pytest_infer.results.measurement import ModelIdentity, Rescored, Score, ScoredOn, Scores
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts import scores
-from pytest_infer.verdicts.shared_samples import Evaluate, SharedSamples, by_formula
+from pytest_infer.verdicts.scores import checks as scores
+from pytest_infer.verdicts.scores.pair import Family, ScorePair
+from pytest_infer.verdicts.scores.shared_samples import SharedSamples
 from pytest_infer.wording import figure
 
 # New calibration data moves a derived model's score by chance, though by no more than this share of it.
@@ -31,6 +35,7 @@ class Pass:
     outputs_crc: int
     """Equal in two passes of a model whose answers do not vary."""
     own: OwnMetrics | None = None
+    log: AnswerLog | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class ScorePass:
     """True if the user's code, such as `postprocess`, comes between the model's outputs and every score."""
     own: OwnMetrics | None = None
     """The user's own metrics, with the labels of the first pass."""
+    log: AnswerLog | None = None
+    """The labels and the answers of the first pass."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,8 @@ class Basis:
     """The samples, if the data is not the baseline's and only those that both have are compared."""
     bar: Rescored | None = None
     """What a save is to store under the candidate's fingerprint and method, if not the candidate's score."""
+    is_by_other_method: bool = False
+    """True if the stored values mean something else than the candidate's."""
 
 
 class NoBasis(Exception):
@@ -71,6 +80,7 @@ class BasisFinder:
         self._case, self._entry, self._measured, self._score = case, entry, measured, score
         self._passes: dict[str, Scores | NoBasis] = {}
         self._partial_passes: dict[SharedSamples, Scores | None] = {}
+        self._pairs: dict[object, ScorePair | None] = {}
         self.remarks = Judgement()
         """What a reader should know about the bases so far."""
 
@@ -94,10 +104,55 @@ class BasisFinder:
             return Basis(ours, theirs, bar=_as_bar(theirs) if has_old_fingerprint and not change else None)
         return self._on_other_data(name, ours, theirs)
 
-    def indices(self, shared: SharedSamples | None) -> list[int]:
-        """Where a basis's samples are in the candidate's dataset."""
+    def pair(
+        self, name: str, ours: Score, theirs: Score, shared: SharedSamples | None = None
+    ) -> ScorePair | None:
+        """The values by sample of two scores that are on the same samples."""
+        if (key := (name, ours.per_sample, ours.on.samples, theirs.per_sample)) not in self._pairs:
+            self._pairs[key] = ScorePair.of(
+                ours, theirs, shared.ours if shared else None, self._evaluate(name)
+            )
+        return self._pairs[key]
+
+    def group_pairs(self, name: str, whole: str, basis: Basis) -> list[tuple[ScorePair, str]]:
+        """Each way to compare a score's classes or slices, with its remark. `basis` is that of the `whole`.
+
+        The stored answers come first, since only they show a loss that comes from code.
+        """
+        ours, evaluate = self._measured.by_group[name], self._evaluate(whole)
+        # An entry from before the test had these groups still has the whole score's values.
+        saved = [each for each in map(self._entry.scores.get, (name, whole)) if each and each.per_sample]
+        stored = (self._stored_groups(name, ours, theirs, evaluate) for theirs in saved)
+        found = (
+            [] if basis.is_by_other_method else [each for each in [next(filter(None, stored), None)] if each]
+        )
+        passes = (each for each in self._passes.values() if isinstance(each, Scores))
+        again = next((each for each in passes if each.gated.get(whole) is basis.theirs), None)
+        old = self._entry.scores.get(whole)
+        if not (found or again) and old and old.by.model and old.by != self._measured.gated[whole].by:
+            with suppress(NoBasis):
+                again = self._pass_of(old.by, partial(self._kept_build, old.by), "kept")
+        if again and name in again.by_group:
+            pair = ScorePair.of(ours, again.by_group[name], None, evaluate)
+            found += [(pair, basis.remark)] if pair else []
+        return found
+
+    def _stored_groups(
+        self, name: str, ours: Score, theirs: Score, evaluate: Evaluate
+    ) -> tuple[ScorePair, str] | None:
+        if self._is_same_data(ours, theirs):
+            pair = ScorePair.of(ours, theirs, None, evaluate)
+            return (pair, "") if pair else None
+        if (shared := SharedSamples.of(ours.on, data.with_hashes(self._case.runner, theirs.on))) is None:
+            return None
+        on_shared = self._partial_passes.get(shared)
+        pair = shared.pair(on_shared.by_group.get(name, ours) if on_shared else ours, theirs, evaluate)
+        return (pair, shared.remark) if pair else None
+
+    def indices(self, shared: SharedSamples) -> list[int]:
+        """Where the shared samples are in the candidate's dataset."""
         scored = data.scored_indices(self._case.runner)
-        return [scored[position] for position in shared.ours] if shared else scored
+        return [scored[position] for position in shared.ours]
 
     def value_in(self, again: Pass, name: str, basis: Basis) -> float:
         """The value that a further pass of the candidate gives, on a basis's samples."""
@@ -114,7 +169,7 @@ class BasisFinder:
             return Basis(ours, ours)
         theirs = self._rescored(name, change.saved, lambda: change.present_build(self._case), "present")
         self.remarks += change.measured_again
-        return Basis(ours, theirs, " by the present method", bar=_as_bar(theirs))
+        return Basis(ours, theirs, " by the present method", bar=_as_bar(theirs), is_by_other_method=True)
 
     def _has_fallen(self, name: str, saved: Score) -> bool:
         """True if the entry's own model no longer reaches its stored score, as when `preprocess` changed."""
@@ -123,7 +178,7 @@ class BasisFinder:
         except NoBasis:
             return False
         stored = self._with_stored_answers(name, again, saved, may_score_again=False)
-        return stored is not None and self._regresses(name, stored.ours, stored.theirs)
+        return stored is not None and self._regresses(name, stored.ours, stored.theirs, stored.shared)
 
     def _on_other_data(self, name: str, ours: Score, theirs: Score) -> Basis:
         """The basis where the data or the batch size is not the entry's.
@@ -145,7 +200,7 @@ class BasisFinder:
                     raise NoBasis(f"{scores.other_data(ours, theirs)}, and {lack}") from None
         if stored is None:
             return self._without_stored_answers(name, ours, theirs, again)
-        regresses = self._regresses(name, stored.ours, stored.theirs)
+        regresses = self._regresses(name, stored.ours, stored.theirs, stored.shared)
         if regresses and same_source and not same_file and self._is_from_calibration(name, stored, theirs):
             self._note("the model is the baseline's own, and new calibration data has changed it a little")
             return Basis(ours, ours)
@@ -224,11 +279,14 @@ class BasisFinder:
     def _is_same_data(self, ours: Score, theirs: Score) -> bool:
         return self._case.baseline.same_samples or data.is_same_data(self._case.runner, ours.on, theirs.on)
 
-    def _regresses(self, name: str, ours: Score, theirs: Score) -> bool:
-        case = self._case
-        return (
-            scores.check(name, case.result, self._entry, ours, theirs, case.tolerances).verdict == "regressed"
+    def _regresses(self, name: str, ours: Score, theirs: Score, shared: SharedSamples | None = None) -> bool:
+        case, pair = self._case, self.pair(name, ours, theirs, shared)
+        # The other scores have no bases yet, so this takes each of them to need its share of the risk.
+        family = Family(
+            [pair] if pair else [], scores.share_of(self._measured, self._entry) / len(self._measured.gated)
         )
+        sides = (case.result, self._entry, ours, theirs, case.tolerances)
+        return scores.check(name, *sides, pair=pair, family=family).verdict == "regressed"
 
     def _evaluate(self, name: str) -> Evaluate:
         own, plain = self._score.own, name.removeprefix(self._measured.prefix)
@@ -255,14 +313,17 @@ class BasisFinder:
     def _rescored(
         self, name: str, saved: ModelIdentity, build: Callable[[], Build | None], how: str
     ) -> Score:
+        if name not in (found := self._pass_of(saved, build, how)).gated:
+            raise NoBasis(f"the baseline's model gives no {name}")
+        return found.gated[name]
+
+    def _pass_of(self, saved: ModelIdentity, build: Callable[[], Build | None], how: str) -> Scores:
         """Scores one of the baseline's models on the candidate's data. `how` names the way to build it."""
         if (key := f"{how} {saved}") not in self._passes:
             self._passes[key] = self._score_again(saved, build)
         if isinstance(found := self._passes[key], NoBasis):
             raise found
-        if name not in found.gated:
-            raise NoBasis(f"the baseline's model gives no {name}")
-        return found.gated[name]
+        return found
 
     def _score_again(self, saved: ModelIdentity, build: Callable[[], Build | None]) -> Scores | NoBasis:
         # A damaged model is an error, and no mere lack of a basis.

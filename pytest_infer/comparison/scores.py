@@ -5,19 +5,24 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from pytest_infer.comparison import data
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.methods import method_change
+from pytest_infer.comparison.sample_facts import facts_of
 from pytest_infer.comparison.score_basis import Basis, BasisFinder, NoBasis, ScorePass
 from pytest_infer.results.measurement import ModelIdentity, Rescored, Scores
 from pytest_infer.results.schema import Check
-from pytest_infer.verdicts import scores
+from pytest_infer.verdicts.scores import checks as scores
+from pytest_infer.verdicts.scores import groups
+from pytest_infer.verdicts.scores.groups import GroupScores
+from pytest_infer.verdicts.scores.lost_samples import SampleFacts
+from pytest_infer.verdicts.scores.pair import Family
 from pytest_infer.verdicts.stored import new, unjudged
 from pytest_infer.wording import figure
 
 _MIN_PASSES, _MAX_PASSES = 4, 10
+_PROBED_SAMPLES = 200
 # A change within this many standard deviations will not become a verdict with more passes.
 _CHANCE_DEVIATIONS = 2
 
@@ -75,12 +80,18 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
         except NoBasis as lack:
             checks[name] = unjudged(name, str(lack)) if name in entry.metrics else new(name)
 
+    facts = facts_of(case.runner, score.log)
+    pairs = {name: finder.pair(name, each.ours, each.theirs, each.shared) for name, each in bases.items()}
+    family = Family([pair for pair in pairs.values() if pair], scores.share_of(measured, entry))
+
     def check(name: str, repeats: Sequence[float] = ()) -> Check:
         basis = bases[name]
-        ids = partial(data.sample_ids, case.runner, finder.indices(basis.shared))
-        sides = (basis.ours, basis.theirs, case.tolerances)
-        return scores.check(name, result, entry, *sides, repeats=repeats, sample_ids=ids, basis=basis.remark)
+        sides = (result, entry, basis.ours, basis.theirs, case.tolerances)
+        return scores.check(
+            name, *sides, pair=pairs[name], family=family, repeats=repeats, facts=facts, basis=basis.remark
+        )
 
+    by_group = _judge_groups(case, measured, finder, bases, facts)
     repeats = _repeat_while_in_doubt(case, outputs_crc, score, finder, bases, check)
     checks |= {name: check(name, repeats.get(name, ())) for name in bases}
     rescored = {name: basis.bar for name, basis in bases.items() if basis.bar}
@@ -92,7 +103,51 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
             f"the model's answers vary: {name} was {figure(min(values))} to {figure(max(values))} in "
             f"{len(values)} passes, and its change is judged against that spread"
         )
-    return finder.remarks + Judgement([checks[name] for name in measured.gated], notes, rescored=rescored)
+    whole = Judgement([checks[name] for name in measured.gated], notes, rescored=rescored)
+    return finder.remarks + whole + by_group
+
+
+def _judge_groups(
+    case: ComparedCase, measured: Scores, finder: BasisFinder, bases: Mapping[str, Basis], facts: SampleFacts
+) -> Judgement:
+    """Judges the classes and the slices of each score that has a basis."""
+    entry, checks, rescored = case.entry, [], {}
+    assert entry
+    ways: dict[str, dict[str, GroupScores]] = {}
+    for name, score in measured.by_group.items():
+        basis = bases.get(whole := measured.name(str(score.worst_of)))
+        if basis is None or basis.theirs is basis.ours:
+            continue
+        if found := finder.group_pairs(name, whole, basis):
+            ways[name] = {
+                remark: GroupScores(name, case.result, pair, case.tolerances) for pair, remark in found
+            }
+        elif name in entry.scores and score.per_sample:
+            reason = f"{name} cannot be compared, since the baseline has no values for these samples"
+            checks.append(unjudged(name, reason))
+        elif name not in entry.scores:
+            checks.append(new(name))
+    level = groups.level_of(
+        [each for found in ways.values() for each in found.values()], scores.share_of(measured, entry)
+    )
+    for name, by_remark in ways.items():
+        judged = [each.check(level, facts, remark) for remark, each in by_remark.items()]
+        checks.append(max(judged, key=lambda check: (check.fails, abs(check.change or 0))))
+        rescored[name] = Rescored(per_sample=next(iter(by_remark.values())).bar(level))
+    return Judgement(checks, rescored=rescored)
+
+
+def _may_vary(case: ComparedCase, score: ScorePass) -> bool:
+    """False if two fresh loads give the same outputs on the first samples, which spares a second pass."""
+    runner = case.runner
+    if len(indices := data.scored_indices(runner)) <= 2 * _PROBED_SAMPLES:
+        return True
+    runner.unload()
+    try:
+        one, other = (score.run(runner.own_build, None, indices[:_PROBED_SAMPLES]) for _ in range(2))
+    except Exception:  # The user's metric may fail in any way on only some of the samples.
+        return True
+    return one.outputs_crc != other.outputs_crc
 
 
 def _repeat_while_in_doubt(
@@ -104,7 +159,14 @@ def _repeat_while_in_doubt(
     check: Callable[[str, Sequence[float]], Check],
 ) -> dict[str, list[float]]:
     """Scores a loss or a gain again, and returns the candidate's value in each pass where those vary."""
-    changed = [name for name in bases if check(name, ()).verdict in ("regressed", "improved")]
+    first = {name: check(name, ()) for name in bases}
+    changed = [name for name, each in first.items() if each.verdict in ("regressed", "improved")]
+    # A model whose answers vary would otherwise have its luckiest pass saved as the bar.
+    by_chance = [
+        name for name, each in first.items() if name not in changed and scores.is_beyond_tolerance(each)
+    ]
+    if by_chance and (changed or _may_vary(case, score)):
+        changed += by_chance
     values = {name: [bases[name].ours.value] for name in changed}
 
     def in_doubt(name: str) -> bool:
@@ -112,8 +174,8 @@ def _repeat_while_in_doubt(
             return True
         judged, spread = check(name, values[name]), statistics.stdev(values[name])
         plain = (judged.tolerance or 0) - scores.noise_allowance(values[name])
-        by_chance = abs(judged.change or 0) <= plain + _CHANCE_DEVIATIONS * spread
-        return passes < _MAX_PASSES and judged.verdict == "ok" and not by_chance
+        is_noise = abs(judged.change or 0) <= plain + _CHANCE_DEVIATIONS * spread
+        return passes < _MAX_PASSES and judged.verdict == "ok" and not is_noise
 
     while any(map(in_doubt, changed)):
         case.runner.unload()

@@ -86,6 +86,16 @@ class Samples:
             return source.labels(indices)
         return [source.read(index).label for index in indices]
 
+    def columns(self, index: int) -> Mapping[str, Any]:
+        """The named parts of a raw sample, such as a row's cells. Empty if it has none."""
+        content = self._source.read(index).content
+        return content if isinstance(content, Mapping) else {}
+
+    def decoded(self, index: int) -> tuple[Any, str | None]:
+        """A sample as `preprocess` gets it, and its text if it has one."""
+        sample = self._source.decode(self._source.read(index))[0]
+        return sample, self._source.text(sample)
+
     def texts(self, indices: Sequence[int]) -> list[str]:
         """Each sample as a prompt, after any `preprocess`."""
         texts = []

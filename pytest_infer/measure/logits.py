@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pytest_infer.backends.protocol import Arrays
 
 IDS, MASK = "input_ids", "attention_mask"
+_BERT_MASK = "input_mask"
 _BLOCK_VALUES = 1 << 20
 _SUM_ERROR = 0.02
 # A probability that was rounded to 0 would make a score infinite.
@@ -33,7 +34,7 @@ class Tokens:
             others = [values for name, values in inputs.items() if name not in (MASK, "position_ids")]
             ids = arrays.get(IDS, others[0] if arrays is inputs and len(others) == 1 else None)
             if ids is not None and ids.dtype.kind in "iu" and ids.ndim == 2:
-                mask = arrays.get(MASK)
+                mask = arrays.get(MASK, arrays.get(_BERT_MASK))
                 return cls(
                     ids,
                     mask != 0 if mask is not None and mask.shape == ids.shape else np.ones(ids.shape, bool),

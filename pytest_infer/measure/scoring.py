@@ -66,10 +66,11 @@ def agree(
     output: str | None,
     postprocess: Postprocess | None,
     indices: Sequence[int],
-) -> tuple[Agreement, int]:
-    """Also returns a checksum of both sides' outputs."""
+    agreement: Agreement,
+) -> int:
+    """Adds both sides' outputs to `agreement`, and returns their checksum."""
     crc = 0
-    agreement, samples = Agreement(), runner.samples()
+    samples = runner.samples()
 
     def add(batch: Batch, own_inputs: Arrays, outputs: Arrays) -> None:
         nonlocal crc
@@ -103,19 +104,20 @@ def agree(
             return
         ours, theirs = (by_sample(each, batch, side.batch, side.axes) for side, each in sides)
         for index, meta in enumerate(batch.metas):
-            agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes)
+            own = tokens and Tokens(tokens.ids[index : index + 1], tokens.mask[index : index + 1])
+            agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes, own)
 
     if samples is None:
         inputs = random_inputs(engine.info.inputs, runner.spec.model.shapes, engine.axes, engine.batch)
         metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
         batch = Batch(inputs, engine.batch, [None] * engine.batch, metas, stacked=False)
         add(batch, inputs, engine.run_unchecked(inputs))
-        return agreement, crc
+        return crc
     if postprocess:
         dataset_pass.require_rows_by_sample(engine, samples, output)
     for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
         add(batch, inputs, outputs)
-    return agreement, crc
+    return crc
 
 
 def _tokens(engine: LoadedEngine, inputs: Arrays, outputs: Arrays) -> Tokens | None:

@@ -90,7 +90,12 @@ def by_subject(found: Sequence[Change]) -> dict[str, list[Change]]:
 
 def main_check(result: Result, metric: str) -> Check | None:
     """The check whose change is shown beside a metric: a failing one, or else the paired one."""
-    checks = [check for check in result.checks if check.metric == metric and check.change is not None]
+    # The class that changed most need not be the one whose value the metric has.
+    checks = [
+        each
+        for each in result.checks
+        if each.metric == metric and each.change is not None and not each.groups
+    ]
     return min(checks, key=lambda each: (each.verdict not in FAILING, each.kind != "paired"), default=None)
 
 
@@ -101,8 +106,8 @@ def shown_checks(result: Result) -> list[Check]:
 def is_shown(check: Check, result: Result) -> bool:
     """True if the check's change is worth showing.
 
-    A passing check is hidden if its score prints the same as the baseline's, if it is of the mean latency,
-    if it is of a resource that hardly moved, or if another check of the case has the same change's number.
+    A passing check is hidden if its score prints the same as the baseline's, if it is of classes or slices,
+    of the mean latency or of a resource that hardly moved, or if another check has the same change's number.
     """
     if check.change is None or is_echo(check, result):
         return False
@@ -114,6 +119,8 @@ def is_shown(check: Check, result: Result) -> bool:
     if result.kind_of(check.metric) == "resource" and check.metric not in result.scores:
         return resources.moved(check)
     if check.metric in result.scores:
+        if check.groups:
+            return check.metric in result.accepted
         if check.value is None or check.baseline is None:
             return check.change != 0
         return figure(check.value) != figure(check.baseline)
@@ -169,15 +176,21 @@ def _in_its_unit(change: float, check: Check, result: Result) -> str:
     return f"{signed(change)} MB" if split_label(check.metric)[1] == resources.GROWTH else percent(change)
 
 
-def interval(check: Check, between: str = "..") -> str:
+def interval(check: Check, result: Result, between: str = "..") -> str:
     if check.low is None or check.high is None:
         return ""
-    return percent(check.low).removesuffix("%") + between + percent(check.high)
+    if check.metric in result.scores:
+        return f"{check.low:+.2g}{between}{check.high:+.2g}"
+    low = percent(check.low)
+    return (low.removesuffix("%") if between == ".." else low) + between + percent(check.high)
 
 
-def resolved(check: Check) -> str:
+def resolved(check: Check, result: Result) -> str:
     """How finely a paired check saw: half its interval, or the rarest stall that it would have met."""
     if check.low is not None and check.high is not None:
+        if check.metric in result.scores:
+            # A fraction's interval may be cut short at one end.
+            return f"±{max(check.high - (check.change or 0), (check.change or 0) - check.low):.2g}"
         return "±" + percent((check.high - check.low) / 2).lstrip("+")
     if check.calls and check.verdict not in FAILING:
         return f"1 in {max(1, check.calls // _CALLS_FOR_ONE_STALL)}"
@@ -192,6 +205,6 @@ def legend(shown: Iterable[tuple[Check, Result]]) -> list[str]:
     """The meaning of each word that these checks put in a table."""
     words = set()
     for check, result in shown:
-        words |= {verdict(check, result), "resolved" if resolved(check) else ""}
+        words |= {verdict(check, result), "resolved" if resolved(check, result) else ""}
         words |= {check.kind} if result.kind_of(check.metric) == "timing" and not check.unchanged else set()
     return [text for word, text in _LEGEND.items() if word in words]

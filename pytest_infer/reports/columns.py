@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_infer.results.metrics import built_in, count_behind, percentile_of
+from pytest_infer.results.metrics import WORST_CLASS, built_in, count_behind, percentile_of
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts.percentiles import calls_needed
 from pytest_infer.wording import figure
@@ -19,7 +19,13 @@ LEGEND = {
 
 def shown_metrics(results: Sequence[Result]) -> list[str]:
     """The columns in order: the main scores, timings, other scores, then any metric with a limit."""
-    scores = {name: None for result in results for name in result.scores}
+    failed = {check.metric for result in results for check in result.checks if check.fails}
+    scores = {
+        name: None
+        for result in results
+        for name, score in result.scores.items()
+        if not name.endswith(WORST_CLASS) or not score.worst_of or name in failed
+    }
     timings = {name: None for result in results for name in _shown_timings(result)}
     limited = {check.metric: None for result in results for check in result.checks if _worth_a_column(check)}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]

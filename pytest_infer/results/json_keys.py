@@ -75,6 +75,8 @@ def _write_scores(measured: Scores, keys: dict[str, dict[str, Any]]) -> None:
                 "dataset_v1": score.on.alias,
                 "samples": score.on.samples,
                 "hashes": score.on.hashes,
+                "worst_of": score.worst_of,
+                "slices": score.slices,
                 **_packed_keys(score.per_sample),
             },
             "scored_by": vars(score.by),
@@ -135,6 +137,8 @@ def _score(name: str, row: Row, fingerprint: int) -> Score:
         value=row["metrics"][name],
         better=row["better"][name],
         per_sample=_packed(on),
+        worst_of=on.get("worst_of"),
+        slices=on.get("slices"),
         on=ScoredOn(
             dataset=dataset,
             alias=on.get("dataset_v1"),
@@ -148,20 +152,17 @@ def _score(name: str, row: Row, fingerprint: int) -> Score:
     )
 
 
-def _packed_keys(packed: PackedValues | None) -> dict[str, str]:
+def _packed_keys(packed: PackedValues | None) -> dict[str, str | None]:
     if packed is None:
         return {}
-    return (
-        {RIGHT: packed.text}
-        if packed.formula == RIGHT
-        else {"formula": packed.formula, "values": packed.text}
-    )
+    if packed.formula == RIGHT:
+        return {RIGHT: packed.text, "answers": packed.answers}
+    return {"formula": packed.formula, "values": packed.text, "answers": packed.answers}
 
 
 def _packed(keys: Row) -> PackedValues | None:
-    if keys.get(RIGHT):
-        return PackedValues(RIGHT, keys[RIGHT])
-    return PackedValues(keys.get("formula", ""), keys["values"]) if keys.get("values") else None
+    formula, text = (RIGHT, keys[RIGHT]) if keys.get(RIGHT) else (keys.get("formula", ""), keys.get("values"))
+    return PackedValues(formula, text, keys.get("answers")) if text else None
 
 
 def _present(values: Row) -> dict[str, Any]:

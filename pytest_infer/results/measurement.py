@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 METHODS = {
     "load": 1,
     "accuracy": 1,
-    "agreement": 2,
+    "agreement": 3,
     "record": 1,
     "drop": 1,
     "benchmark": 1,
@@ -117,6 +117,7 @@ class PackedValues:
 
     formula: str
     text: str = field(repr=False)
+    answers: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +148,13 @@ class Score:
     on: ScoredOn = ScoredOn()
     by: ModelIdentity = field(default_factory=ModelIdentity)
     rescored: Rescored = Rescored()
+    worst_of: str | None = None
+    """For `worst_class` or a `worst_slice_` score: the score, without its label, that it is taken from.
+
+    A baseline compares each class or slice of such a score, and not its one value.
+    """
+    slices: str | None = field(default=None, repr=False)
+    """For a `worst_slice_` score, the packed table of each sample's slices."""
 
     @property
     def right(self) -> PackedValues | None:
@@ -172,8 +180,16 @@ class Scores(Measurement):
 
     @property
     def gated(self) -> dict[str, Score]:
-        """The scores that a baseline compares, by their names in a result."""
-        return {self.name(name): score for name, score in self.scores.items() if score.better != "neither"}
+        """The scores that a baseline compares as a whole, by their names in a result."""
+        scores = self.scores.items()
+        return {
+            self.name(name): each for name, each in scores if each.better != "neither" and not each.worst_of
+        }
+
+    @property
+    def by_group(self) -> dict[str, Score]:
+        """The scores that a baseline compares by class or by slice, by their names in a result."""
+        return {self.name(name): score for name, score in self.scores.items() if score.worst_of}
 
 
 @dataclass(frozen=True, kw_only=True)

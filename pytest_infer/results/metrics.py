@@ -38,6 +38,8 @@ class MetricInfo:
         return self.measured_by in ("benchmark", "generate")
 
 
+WORST_CLASS, WORST_SLICE = "worst_class", "worst_slice_"
+"""The name of the worst class's score, and the start of the name of a score's value on its worst slice."""
 _PERCENTILE = r"p([0-9]{1,2})(?:_([0-9]{1,4}))?_ms"
 _AVERAGED = r"(f1|precision|recall)(_(macro|micro|weighted))?"
 
@@ -47,6 +49,7 @@ _BUILT_IN = {
         "score", "share", "higher", "accuracy", counted=True
     ),
     r"auc|miou|mrr|ma[pr]([0-9]+|_small|_medium|_large)?": MetricInfo("score", "share", "higher", "accuracy"),
+    WORST_CLASS: MetricInfo("score", "share", "higher", "accuracy"),
     "mae|rmse|wer|cer": MetricInfo("score", "error", "lower", "accuracy"),
     "perplexity": MetricInfo("score", "perplexity", "lower", "accuracy"),
     "samples": MetricInfo("count", "samples", "neither", "accuracy"),

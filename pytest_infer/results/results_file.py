@@ -186,7 +186,9 @@ def _field_types() -> dict[str, Any]:
 
     count: Any = Annotated[int, Meta(gt=0)]
     positive: Any = Annotated[float, Meta(gt=0)]
-    packed = [(key, str, "") for key in ("right", "formula", "values", "hashes")]
+    packed = [
+        (key, str, "") for key in ("right", "formula", "values", "hashes", "answers", "slices", "worst_of")
+    ]
     scored_on: Any = defstruct(
         "ScoredOn", [("dataset", str, ""), ("dataset_v1", str, ""), ("samples", count, 1), *packed]
     )

@@ -34,4 +34,4 @@ def leave_out(row: Mapping[str, Any]) -> None:
 
 def _places(row: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     for holder in (*row.get("scored_on", {}).values(), *row.get("rescored", {}).values()):
-        yield from ((holder, key) for key in ("hashes", "values") if key in holder)
+        yield from ((holder, key) for key in ("hashes", "values", "answers", "slices") if key in holder)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from pytest_infer.results import json_keys, sample_texts
 from pytest_infer.results.by_label import Measurements
@@ -22,6 +22,30 @@ Verdict = Literal["ok", "breached", "regressed", "improved", "new", "inconclusiv
 Key = tuple[str, str | None, str | None, str | None, int | None, str | None, str]
 SHA256 = re.compile(r"[0-9a-f]{64}")
 FAILING = ("breached", "regressed")
+
+
+class GroupChange(TypedDict):
+    """How one class or slice changed. `low` and `high` are around the change."""
+
+    title: str
+    size: str
+    verdict: Verdict
+    baseline: float
+    value: float
+    low: float
+    high: float
+
+
+class LostSample(TypedDict):
+    """A sample on which the candidate lost, in words. Its content is there only if the user asked for it."""
+
+    id: str
+    label: str
+    baseline: str
+    candidate: str
+    text: str
+    picture: str
+    """A small JPEG file in base64."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +64,11 @@ class Check:
     low: float | None = None
     high: float | None = None
     tolerance: float | None = None
+    p_value: float | None = None
+    """For a score: how often chance alone would give a change this large in this direction."""
+    groups: list[GroupChange] | None = None
+    """For classes or slices: those that changed most, from the worst on. The first gives the values above."""
+    lost: list[LostSample] | None = None
     pairs: int | None = None
     calls: int | None = None
     """For a paired check of the tail: how many of the candidate's calls were looked at for stalls."""
@@ -154,8 +183,8 @@ class Result:
 
     @property
     def gated_scores(self) -> list[str]:
-        """The scores that are compared with a baseline."""
-        return [name for name, score in self.scores.items() if score.better != "neither"]
+        """The scores that are compared with a baseline as a whole, and not by class or by slice."""
+        return [name for each in self.measurements if isinstance(each, Scores) for name in each.gated]
 
     @property
     def benchmarks(self) -> list[Timings]:
@@ -253,5 +282,5 @@ class Result:
         return cls(**known_fields(cls, data) | parts)
 
 
-_FREE_TEXT = ("message", "notes", "runtime", "fallbacks")
+_FREE_TEXT = ("message", "lost", "notes", "runtime", "fallbacks")
 _ALWAYS = ("model", "backend", "device", "precision", "batch", "metrics", "checks")

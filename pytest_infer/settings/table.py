@@ -189,6 +189,9 @@ class Settings:
         False, "", values.switch, "let outputs hold infinities; NaN still fails", marker=True, form="switch"
     )
     strict: bool = _setting(False, "", values.switch, "fail an inconclusive check", form="switch")
+    show_samples: bool = _setting(
+        False, "", values.switch, "put the pictures or texts of samples that lost in reports", form="switch"
+    )
     drop_missing: bool = _setting(
         False, "", values.switch, "when saving, drop the baseline's entries that are missing", form="switch"
     )

@@ -13,7 +13,14 @@ from typing import Any, Literal
 from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.model import Model, is_selected
-from pytest_infer.results.metrics import built_in, count_behind, percentile_of, token_series_of, with_at_sign
+from pytest_infer.results.metrics import (
+    WORST_SLICE,
+    built_in,
+    count_behind,
+    percentile_of,
+    token_series_of,
+    with_at_sign,
+)
 from pytest_infer.results.schema import Check, Verdict
 from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts import percentiles
@@ -173,6 +180,8 @@ def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
     advice = suggest(limit.metric, _with_drops(limit, measured)) if measured else "The test measured nothing."
     if method and method not in map(_method_behind, measured):
         advice = f"Call infer.{method}() in the test."
+    elif WORST_SLICE in limit.metric and not any(WORST_SLICE in name for name in measured):
+        advice = 'Give accuracy() its slices, as in by="region".'
     return limit.check(
         "breached", None, f"{limit.metric} was never measured, so {limit} cannot hold. {advice}"
     )

@@ -88,8 +88,11 @@ def unmeasured(result: Result, entry: Result) -> list[Check]:
     scores = [
         name
         for name in entry.gated_scores
-        if name not in result.gated_scores and not entry.is_emulator_timing(name)
+        if name not in result.gated_scores
+        and not (entry.is_emulator_timing(name) or _is_retired(name, result, entry))
     ]
+    # Classes go with their score. Slices can be dropped by themselves, by taking out `by=`.
+    scores += [name for name, each in entry.scores.items() if each.slices and name not in result.scores]
     timed = {each.label: each.speed_metric for each in result.benchmarks}
     speeds = [
         each.name(str(each.speed_metric))
@@ -104,6 +107,19 @@ def unmeasured(result: Result, entry: Result) -> list[Check]:
         )
         for name in scores + speeds
     ]
+
+
+def _is_retired(name: str, result: Result, entry: Result) -> bool:
+    """True for a score of `agreement()` that an earlier method gave, and the present one does not."""
+    old = entry.measurements.holder_of(name)
+    return (
+        old is not None
+        and old.operation == "agreement"
+        and any(
+            (each.operation, each.label) == (old.operation, old.label) and each.method != old.method
+            for each in result.measurements
+        )
+    )
 
 
 def _case_of(result: Result) -> object:

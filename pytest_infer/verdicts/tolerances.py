@@ -59,6 +59,10 @@ class Tolerances:
         other = self.other and self.other.accepting(accepted)
         return replace(self, by_metric={**self.by_metric, **accepted}, accepted=tuple(accepted), other=other)
 
+    @property
+    def sides(self) -> list[Tolerances]:
+        return [self, self.other] if self.other else [self]
+
     def least(self, allowed: Callable[[Tolerances], float]) -> float:
         """What the stricter side allows."""
         return allowed(self.strictest(allowed))
@@ -69,7 +73,7 @@ class Tolerances:
 
     def names(self, metric: str) -> bool:
         """True if either side gives this metric a tolerance of its own, which a flag would not change."""
-        return any(metric in side.by_metric for side in (self, self.other) if side)
+        return any(metric in side.by_metric for side in self.sides)
 
     def marker_advice(self, metric: str, passing: str) -> str:
         value = f'"{passing}"' if passing.endswith("%") else passing

@@ -145,7 +145,10 @@ def test_nobody_can_take_an_emulated_row_for_a_measured_one(laptop, workers):
 
     file = laptop.path / "base/results.json"
     (entry,) = json.loads(file.read_text())["results"]
-    assert (entry["source"], set(entry["metrics"])) == ("emulated", {"top1", "samples", "coverage"})
+    assert (entry["source"], set(entry["metrics"])) == (
+        "emulated",
+        {"top1", "worst_class", "samples", "coverage"},
+    )
     file.write_text(file.read_text().replace('"emulated"', '"measured"'))
     run = laptop.run(*EMULATE, "-k", "test_limits", "--infer-baseline=base", "--infer-save-baseline=base")
     assert {check["verdict"] for check in run.results[0]["checks"] if check["kind"] == "stored"} == {

@@ -42,17 +42,16 @@ def saved(suite, monkeypatch):
 def test_a_drop_names_the_samples_and_a_missing_instruction_set(saved, monkeypatch, workers):
     file = saved.path / "base/results.json"
     file.write_text(file.read_text().replace('"instruction_sets": "', '"instruction_sets": "avx9_vnni '))
-    monkeypatch.setenv("WRONG", "3 17 38")
+    monkeypatch.setenv("WRONG", "3 17 29 38")
     run = saved.run("--infer-baseline=base", workers)
     run.assert_outcomes(failed=3)
-    assert "top1 regressed: 0.9250 against the baseline's 0.9750" in run.text
-    assert (
-        "3 of 40 samples went from right to wrong, and 1 the other way. Now wrong: #3, #17, #38." in run.text
-    )
+    assert "top1 regressed: 0.9000 against the baseline's 0.9750" in run.text
+    assert "4 of 40 samples went from right to wrong, and 1 the other way." in run.text
+    assert "#17: label 1, baseline 1, candidate 2" in run.text
     assert "instruction_sets lacks avx9_vnni" in run.text
-    assert "mistakes regressed: 3 against the baseline's 1" in run.text
-    assert "--infer-accuracy-tolerance=0.05 would pass" in run.text
-    saved.run("--infer-baseline=base", "--infer-accuracy-tolerance=0.05", "-k", "top1").assert_outcomes(
+    assert "mistakes regressed: 4 against the baseline's 1" in run.text
+    assert "--infer-accuracy-tolerance=0.075 would pass" in run.text
+    saved.run("--infer-baseline=base", "--infer-accuracy-tolerance=0.075", "-k", "top1").assert_outcomes(
         passed=2
     )
 

@@ -9,9 +9,9 @@ import pytest
 from pull_requests import classifier
 
 from pytest_infer import Dataset, InputError
-from pytest_infer.cli import compare
 from pytest_infer.results import results_file
 from pytest_infer.results.run import Run
+from pytest_infer.verdicts.scores import between_files
 from pytest_infer.verdicts.tolerances import Tolerances
 
 ALL = range(1000)
@@ -90,7 +90,7 @@ def test_a_corrected_label_does_not_hide_broken_code_and_the_bar_stays(scored):
     scored.dataset = plain(range(40))
     outcome = baseline.advance(scored.run(baseline))
     assert "0 against the baseline's 1.000 on the 39 samples that both scored" in outcome.text
-    assert "Now wrong: #1, #2" in outcome.text
+    assert "#1: label 1, baseline 1, candidate" in outcome.text
     assert baseline.entry.metrics["top1"] == 0.975
 
 
@@ -150,10 +150,9 @@ def test_small_losses_add_up_over_changes_that_also_edit_the_data(scored, new_mo
     assert verdict(scored.run(baseline)) == "regressed"
 
 
-def test_a_score_with_no_values_by_sample_is_compared_on_all_of_the_baselines_samples(scored):
+def test_a_score_whose_samples_affect_each_other_is_compared_on_all_of_the_baselines_samples(scored):
     scored.body, allowed = scoring("mrr"), {"mrr": 0.1}
     baseline = scored.save()
-    assert baseline.entry.scores["mrr"].per_sample is None
     scored.dataset = samples(range(59, -1, -1), wrong=[3])
     assert baseline.advance(scored.run(baseline, allowed)).passed
     assert (baseline.entry.scores["mrr"].on.samples, baseline.entry.metrics["mrr"]) == (40, 1)
@@ -220,8 +219,8 @@ def test_the_compare_command_judges_the_shared_samples(scored):
     old = scored.run().result
     for wrong, expected in (((), "ok"), (range(20), "regressed")):
         scored.dataset = samples(range(5, 50), wrong=wrong, relabelled=range(40, 50))
-        assert compare._score_check("top1", scored.run().result, old, Tolerances()).verdict == expected
+        assert between_files.checks(scored.run().result, old, Tolerances())[0].verdict == expected
     classifier(scored.model, scale=2)
     for relabelled, expected in (((), "ok"), (range(40, 50), "unjudged")):
         scored.dataset = samples(range(5, 50), relabelled=relabelled)
-        assert compare._score_check("top1", scored.run().result, old, Tolerances()).verdict == expected
+        assert between_files.checks(scored.run().result, old, Tolerances())[0].verdict == expected

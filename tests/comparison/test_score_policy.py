@@ -57,7 +57,7 @@ def test_a_recorded_metric_regresses_in_its_own_direction(scored):
     baseline = scored.save()
     scored.body = recording(9)
     verdicts = {metric: verdict for (metric, _), verdict in scored.run(baseline).verdicts.items()}
-    assert verdicts == {"mistakes": "ok", "size": "improved", "model_mb": "ok"}
+    assert verdicts == {"mistakes": "ok", "worst_class": "ok", "size": "improved", "model_mb": "ok"}
     scored.body = recording(11)
     assert str(scored.run(baseline).failure).startswith("size regressed")
 

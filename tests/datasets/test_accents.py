@@ -41,4 +41,4 @@ def test_scores_take_both_forms_for_the_same_text():
     names = ["top1", "f1_macro", "exact_match", "squad_f1"]
     scorer = Scorer(names, lambda outputs, meta: JOINED)
     scorer.add(Batch(np.zeros(2), 2, [JOINED, APART], [{"id": 0}, {"id": 1}]), {"y": np.zeros((2, 1))})
-    assert scorer.finish().values == dict.fromkeys(names, 1)
+    assert scorer.finish().values == dict.fromkeys([*names, "worst_class"], 1)

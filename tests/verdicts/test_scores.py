@@ -8,9 +8,9 @@ from result_rows import result_of
 from pytest_infer import InputError
 from pytest_infer import settings as options
 from pytest_infer.results.measurement import Score, ScoredOn
-from pytest_infer.verdicts import scores
 from pytest_infer.verdicts.directions import direction
 from pytest_infer.verdicts.limits import LimitSet
+from pytest_infer.verdicts.scores import checks as scores
 from pytest_infer.verdicts.tolerances import Tolerances, require_sensible
 
 

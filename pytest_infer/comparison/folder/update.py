@@ -9,12 +9,13 @@ from pytest_infer.results import migrate
 from pytest_infer.results.by_label import Measurements
 from pytest_infer.results.measurement import Measurement, ModelIdentity, Rescored, Score, Scores, Timings
 from pytest_infer.results.metrics import TOKEN_MEDIANS, direction_of, split_label
-from pytest_infer.results.schema import Result
+from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts import stored
 from pytest_infer.verdicts.acceptance import CASE
 
 _MAX_HISTORY = 20
 _DIGITS = 6
+_ROUNDING = 1e-9
 _NAMES = ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe", "saved_at")
 
 
@@ -72,7 +73,9 @@ def restored(row: Result) -> Result:
             return replace(measured, metrics=metrics)
         # Its models are those that failed, so they must not stand in for the baseline's.
         scores = {
-            name: Score(value=metrics[name], better=each.better, on=each.on)
+            name: replace(each, per_sample=each.rescored.per_sample or each.per_sample, rescored=Rescored())
+            if each.worst_of
+            else Score(value=metrics[name], better=each.better, on=each.on)
             if measured.name(name) in values
             else replace(each, by=ModelIdentity(), rescored=Rescored())
             for name, each in measured.scores.items()
@@ -96,7 +99,9 @@ def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
     for measured in candidate.measurements:
         if isinstance(measured, Scores):
             for metric in measured.scores:
-                if measured.name(metric) in result.accepted:
+                # What a whole score was allowed to lose, its classes and slices have lost too.
+                whole = measured.scores[metric].worst_of or metric
+                if result.accepted.keys() & {measured.name(metric), measured.name(whole)}:
                     entry.add(
                         replace(
                             measured, metrics=_figures(measured), scores={metric: measured.scores[metric]}
@@ -146,9 +151,18 @@ def _advance_score(
 ) -> None:
     """Sets one score of `entry` to the candidate's, or to the bar that the candidate did not beat."""
     name, score = measured.name(metric), measured.scores[metric]
-    verdict = next((c.verdict for c in result.checks if c.metric == name and c.kind != "limit"), None)
+    check = next((each for each in result.checks if each.metric == name and each.kind != "limit"), None)
+    verdict = "improved" if check and _is_best_so_far(check, score) else check and check.verdict
     old, rescored = saved.scores.get(name), result.scores[name].rescored
-    if old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name):
+    if score.worst_of:
+        if old and (judged is None or judged.scores.get(name) != old):
+            return
+        score = replace(score, per_sample=rescored.per_sample or score.per_sample)
+        if old and (old.per_sample, old.slices) == (score.per_sample, score.slices):
+            score = replace(score, value=old.value)
+    elif (
+        old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name)
+    ):
         gain = (score.value - old.value) * (-1 if score.better == "lower" else 1)
         gains_values = gain >= 0 and score.per_sample and not old.per_sample
         if not (gains_values or (verdict in ("new", "improved") and gain > 0)):
@@ -164,6 +178,12 @@ def _advance_score(
         by = old.by if old and old.by.model else score.by
         score = replace(score, value=rescored.baseline, per_sample=rescored.per_sample, by=by)
     entry.add(replace(measured, metrics=_figures(measured), scores={metric: score}))
+
+
+def _is_best_so_far(check: Check, score: Score) -> bool:
+    """True for a gain beyond the tolerance, even one that could be chance."""
+    gain = (check.change or 0) * (-1 if score.better == "lower" else 1)
+    return check.verdict == "ok" and gain > (check.tolerance or 0) + _ROUNDING
 
 
 def _figures(measured: Scores) -> dict[str, float]:
@@ -289,7 +309,8 @@ def _faster(result: Result) -> bool:
     }
     # A faster model with a worse tail would lower the bar for the next one's tail.
     worse_tail = any(
-        direction_of(check.metric) == "lower" and (check.low or 0) > 0 for check in result.checks
+        check.kind == "paired" and direction_of(check.metric) == "lower" and (check.low or 0) > 0
+        for check in result.checks
     )
     return not worse_tail and "improved" in verdicts and verdicts <= {"improved", "new"}
 

@@ -55,8 +55,12 @@ class SequenceSource(Source):
         return RawSample(item)
 
     def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
-        role = raw.content.get("role") if isinstance(raw.content, Mapping) else None
-        return raw.content, {"role": role} if isinstance(role, str) else raw.meta
+        if not isinstance(raw.content, Mapping):
+            return raw.content, raw.meta
+        # A meta is cached with its sample, so it leaves out what is large.
+        cells = raw.content.items()
+        row = {key: cell for key, cell in cells if isinstance(cell, str | int | float | np.generic | None)}
+        return raw.content, {"row": row} | ({"role": row["role"]} if isinstance(row.get("role"), str) else {})
 
     def default_input(self, sample: Any, index: int) -> Any:
         if not isinstance(sample, Mapping):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,10 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.errors import EngineError, InputError
-from pytest_infer.measure import logits
 from pytest_infer.measure.agreement.boxes import BoxAgreement
-from pytest_infer.measure.agreement.class_axis import Shape, class_axis
-from pytest_infer.measure.agreement.distributions import Distributions
-from pytest_infer.measure.agreement.small_values import SmallValues
+from pytest_infer.measure.agreement.class_axis import Shape
+from pytest_infer.measure.agreement.padding import token_axis
+from pytest_infer.measure.agreement.totals import NUMBERS, Totals
 from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess
 from pytest_infer.measure.scores.detections import FORMS, Detections, are_detections, read_detections
@@ -29,10 +26,7 @@ from pytest_infer.measure.similarity import similarity, sqnr_db
 from pytest_infer.results.metrics import direction_of
 from pytest_infer.wording import figure
 
-# Keeps an error of exactly 1000 in its own decade, however the logarithm rounds.
-_LOG_ROUNDING = 1e-12
 _SUM_ROUNDING = 1e-9
-_NUMBERS = "fiub"
 # With more outputs, such as a decoder's cache, the values of single samples would make a baseline large.
 _MAX_OUTPUTS_BY_SAMPLE = 8
 
@@ -52,141 +46,13 @@ _SCORES = dict.fromkeys(
 )
 
 
-@dataclass
-class _Totals:
-    """The running sums of one output."""
-
-    sums: NDArray[Any] = field(default_factory=lambda: np.zeros(4))
-    """The arguments of `similarity`."""
-    small: SmallValues = field(default_factory=SmallValues)
-    error_sum: float = 0.0
-    error_max: float = 0.0
-    values: int = 0
-    rows: int = 0
-    same_rows: int = 0
-    labels: int = 0
-    """How many values are text, whole numbers or booleans, of which only equal ones agree."""
-    same_labels: int = 0
-    worst_sample: tuple[float, str] | None = None
-    """The lowest cosine of one sample, and that sample's id."""
-    decades: Counter[int] = field(default_factory=Counter)
-    """How many values differ by at most 10 to this power, and by more than a tenth of that."""
-    distributions: Distributions = field(default_factory=Distributions)
-    of_tokens: bool = False
-    """True for a language model's logits, in which padding does not count."""
-    by_sample: defaultdict[str, array[float]] = field(default_factory=lambda: defaultdict(lambda: array("d")))
-    """For each metric, one sample's row after another, as the metric's formula takes them."""
-
-    def add_text(self, actual: NDArray[Any], reference: NDArray[Any], sample: str) -> None:
-        """Takes the logits of one text's own tokens, a part at a time, since they can take gigabytes."""
-        self.of_tokens, before = True, self.sums.copy()
-        self.distributions.add(actual, reference)
-        for block in logits.blocks(actual):
-            self._add_numbers(actual[block], reference[block], ())
-        self._note_worst([similarity(*self.sums - before)["cosine"]], [sample])
-        self._keep_energies((self.sums - before)[1:])
-
-    def add(
-        self,
-        actual: NDArray[Any],
-        reference: NDArray[Any],
-        inputs: Sequence[Shape],
-        ids: Sequence[str],
-        tokens: Tokens | None,
-    ) -> None:
-        """`ids` are those of the samples, if the values can be split among them."""
-        if actual.dtype.kind != "f" and reference.dtype.kind != "f":
-            same = np.asarray(actual == reference)
-            self.labels += same.size
-            self.same_labels += int(same.sum())
-            self._keep_share("equal_share", same, ids)
-        if actual.dtype.kind in _NUMBERS:
-            self._add_numbers(actual, reference, ids)
-            axis = class_axis(actual.shape, inputs)
-            same = np.empty(0) if axis is None else actual.argmax(axis) == reference.argmax(axis)
-            if axis == actual.ndim - 1 and actual.dtype.kind == "f":
-                self._add_distributions(actual, reference, tokens)
-        elif ids:
-            self._note_worst(same.reshape(len(ids), -1).mean(axis=1), ids)
-        self.rows += same.size
-        self.same_rows += int(same.sum())
-        self._keep_share("top1_agreement", same, ids)
-
-    def _keep_share(self, metric: str, same: NDArray[Any], ids: Sequence[str]) -> None:
-        if ids and same.size and not same.size % len(ids):
-            for count in np.reshape(same, (len(ids), -1)).sum(axis=1).tolist():
-                self.by_sample[metric].extend((count, same.size // len(ids)))
-
-    def _keep_energies(self, energies: NDArray[Any]) -> None:
-        for metric in ("cosine", "sqnr_db"):
-            self.by_sample[metric].extend(energies.ravel().tolist())
-
-    def _add_distributions(
-        self, actual: NDArray[Any], reference: NDArray[Any], tokens: Tokens | None
-    ) -> None:
-        """An output holds logits of tokens if it has a row for each position, and a column for each id."""
-        if tokens is None or actual.shape[:-1] != tokens.mask.shape:
-            self.of_tokens, rows = False, np.ones(actual.shape[:-1], bool)
-        else:
-            so_far = self.of_tokens or not self.distributions.rows
-            self.of_tokens, rows = so_far and bool(tokens.ids.max() < actual.shape[-1]), tokens.mask
-        self.distributions.add(actual[rows], reference[rows])
-
-    def _add_numbers(self, actual: NDArray[Any], reference: NDArray[Any], ids: Sequence[str]) -> None:
-        ours, theirs = (
-            np.nan_to_num(np.atleast_1d(each).astype(np.float64), posinf=0, neginf=0)
-            for each in (actual, reference)
-        )
-        error = np.abs(ours - theirs)
-        terms = np.stack([ours * theirs, np.square(ours), np.square(theirs), np.square(error)])
-        by_sample = terms.reshape(4, len(ids) or 1, -1).sum(axis=2)
-        self.sums += by_sample.sum(axis=1)
-        self.small.add(terms, theirs)
-        if ids:
-            self._note_worst([similarity(*each)["cosine"] for each in by_sample.T], ids)
-            self._keep_energies(by_sample[1:].T)
-        self.error_sum += float(error.sum())
-        self.error_max = max(self.error_max, float(error.max()))
-        self.values += error.size
-        if (unequal := error[(error > 0) & (error < math.inf)]).size:
-            powers = np.ceil(np.log10(unequal) - _LOG_ROUNDING).astype(np.intp)
-            lowest = int(powers.min())
-            self.decades.update(dict(enumerate(np.bincount(powers - lowest).tolist(), lowest)))
-
-    def _note_worst(self, cosines: Sequence[float] | NDArray[Any], ids: Sequence[str]) -> None:
-        at = int(np.argmin(cosines))
-        if self.worst_sample is None or cosines[at] < self.worst_sample[0]:
-            self.worst_sample = float(cosines[at]), ids[at]
-
-    def metrics(self) -> dict[str, float]:
-        """This output's metrics. Where its small values are lost, they give the cosine and `sqnr_db`."""
-        metrics = {}
-        if self.values:
-            metrics = similarity(*self.sums)
-            if lost := self.small.lost():
-                metrics = {name: min(value, lost.metrics[name]) for name, value in metrics.items()}
-            metrics |= {"max_abs_diff": self.error_max, "mean_abs_diff": self.error_sum / self.values}
-        if self.distributions.rows:
-            metrics |= self.distributions.metrics()
-        if self.rows and not self.of_tokens:
-            metrics["top1_agreement"] = self.same_rows / self.rows
-        if self.labels:
-            metrics["equal_share"] = self.same_labels / self.labels
-        if self.worst_sample and self.values:
-            metrics["worst_sample_cosine"] = self.worst_sample[0]
-        return metrics
-
-    def counts(self) -> dict[str, int]:
-        counts = {"0": self.values - self.decades.total()}
-        counts |= {f"{10.0**power:g}": self.decades[power] for power in sorted(self.decades)}
-        return {end: count for end, count in counts.items() if count}
-
-
 class Agreement:
     """Takes both sides' outputs batch by batch, and keeps only running totals."""
 
-    def __init__(self) -> None:
-        self._totals: defaultdict[str, _Totals] = defaultdict(_Totals)
+    def __init__(self, *, classes_expected: bool = False) -> None:
+        """`classes_expected` says that the user has asked for a metric of classes."""
+        self._classes_expected = classes_expected
+        self._totals: defaultdict[str, Totals] = defaultdict(Totals)
         self._boxes: BoxAgreement | None = None
 
     def add(
@@ -200,10 +66,19 @@ class Agreement:
         """The shapes of the `inputs` show which outputs are maps of an image.
 
         `ids` has the samples' ids for each output that can be split among them along its first axis.
-        `tokens` are those of a language model's inputs.
+        `tokens` are those of a language model's inputs, whose padding then counts in no metric.
         """
         for name, actual, expected in self._matched(outputs, reference):
-            self._totals[name].add(actual, expected, inputs, ids.get(name, ()), tokens)
+            totals, samples = self._totals[name], ids.get(name, ())
+            if tokens is None or (axis := token_axis(name, actual, tokens.mask)) is None:
+                totals.add(actual, expected, inputs, samples, None)
+                continue
+            for row in np.flatnonzero(tokens.mask.any(axis=1)).tolist():
+                real, one = tokens.mask[row], slice(row, row + 1)
+                ours, theirs = (np.compress(real, each[one], axis) for each in (actual, expected))
+                totals.add(
+                    ours, theirs, (), samples[one], Tokens(tokens.ids[one, real], tokens.mask[one, real])
+                )
 
     def add_texts(
         self, outputs: Arrays, reference: Arrays, mask: NDArray[np.bool_], ids: Sequence[str]
@@ -220,7 +95,16 @@ class Agreement:
 
     @property
     def _of_tokens(self) -> list[str]:
-        return [name for name, totals in self._totals.items() if totals.of_tokens]
+        return [
+            name for name, totals in self._totals.items() if totals.of_tokens and not self._embedding(name)
+        ]
+
+    def _embedding(self, name: str) -> str | None:
+        totals = self._totals[name]
+        return totals.signs.reason(name, classes_expected=self._classes_expected or totals.of_tokens)
+
+    def _metrics(self, name: str) -> dict[str, float]:
+        return self._totals[name].metrics(is_embedding=bool(self._embedding(name)))
 
     def _matched(
         self, outputs: Arrays, reference: Arrays
@@ -240,12 +124,12 @@ class Agreement:
                 )
             if actual.dtype.kind == "c":
                 actual, expected = (np.stack([each.real, each.imag], axis=-1) for each in (actual, expected))
-            if (actual.dtype.kind in _NUMBERS) != (expected.dtype.kind in _NUMBERS):
+            if (actual.dtype.kind in NUMBERS) != (expected.dtype.kind in NUMBERS):
                 raise InputError(
                     f"Output {name!r} is {actual.dtype}, and the reference's is {expected.dtype}. Compare "
                     "another with output=, or make them alike with postprocess=."
                 )
-            if actual.dtype.kind in _NUMBERS:
+            if actual.dtype.kind in NUMBERS:
                 _require_same_infinities(name, actual, expected)
             else:
                 actual, expected = (_as_text(each) for each in (actual, expected))
@@ -259,6 +143,7 @@ class Agreement:
         postprocess: Postprocess,
         meta: Mapping[str, Any],
         inputs: Sequence[Shape] = (),
+        tokens: Tokens | None = None,
     ) -> None:
         """Compares what `postprocess` makes of one sample's outputs: detections, or numbers."""
         sides = (outputs, renamed(outputs, reference) or reference)
@@ -275,15 +160,18 @@ class Agreement:
                     f"Return the same shapes from postprocess, or detections. {FORMS}"
                 )
             else:
-                self.add(ours, theirs, inputs, dict.fromkeys(ours, (meta["id"],)))
+                self.add(ours, theirs, inputs, dict.fromkeys(ours, (meta["id"],)), tokens)
         except InputError as error:
             raise InputError(f"agreement() cannot compare sample {meta['id']}. {error}") from None
 
     def per_sample(self, count: int) -> dict[str, SampleValues]:
         """The scores that follow from the values of these `count` samples, as lost small values do not."""
         found = self._boxes.per_sample() if self._boxes else {}
-        for name in _SCORES if len(self._totals) <= _MAX_OUTPUTS_BY_SAMPLE else ():
-            outputs = [each.by_sample[name] for each in self._totals.values() if name in each.by_sample]
+        each = self._by_output()
+        for name in self.scores if len(self._totals) <= _MAX_OUTPUTS_BY_SAMPLE else ():
+            outputs = [
+                totals.by_sample[name] for output, totals in self._totals.items() if name in each[output]
+            ]
             if outputs and all(len(each) == count * FORMULAS[name].columns for each in outputs):
                 found[name] = SampleValues.of(name, *(np.reshape(each, (count, -1)) for each in outputs))
         worst = self.worst()[0]
@@ -295,8 +183,8 @@ class Agreement:
 
     def differences(self) -> dict[str, dict[str, Any]]:
         return {
-            name: {"metrics": totals.metrics(), "counts": totals.counts()}
-            | ({"worst_sample": totals.worst_sample[1]} if totals.worst_sample else {})
+            name: {"metrics": self._metrics(name), "counts": totals.counts()}
+            | ({"worst_sample": sample[1]} if (sample := totals.least_similar) else {})
             for name, totals in self._totals.items()
         }
 
@@ -318,7 +206,30 @@ class Agreement:
 
     def worst_sample(self) -> tuple[float, str] | None:
         """The lowest cosine of one sample in one output, or share of equal texts, and that sample's id."""
-        return min(filter(None, (totals.worst_sample for totals in self._totals.values())), default=None)
+        return min(filter(None, (totals.least_similar for totals in self._totals.values())), default=None)
+
+    def left_out(self) -> dict[str, str]:
+        """For a metric that has no meaning for some output, the reason."""
+        reasons: dict[str, str] = {}
+        for name, totals in self._totals.items():
+            if sign := self._embedding(name):
+                reason = f"output {name!r} is an embedding, going by its {sign}, so it has no best class"
+                reasons |= dict.fromkeys(
+                    ("top1_agreement", "kl_divergence"), f"{reason}. Limit cosine instead"
+                )
+            if totals.values and not totals.has_vectors:
+                reason = f"output {name!r} has one value for each sample, whose cosine is always 1 or -1"
+                reasons |= dict.fromkeys(
+                    ("cosine", "worst_sample_cosine"), f"{reason}. Limit max_abs_diff instead"
+                )
+        return reasons
+
+    def _by_output(self) -> dict[str, dict[str, float]]:
+        each = {name: self._metrics(name) for name in self._totals}
+        # Beside its logits, a decoder returns its cache, in which no position stands for a token.
+        for name in each.keys() - self._of_tokens if self._of_tokens else ():
+            each[name] = {n: v for n, v in each[name].items() if n not in ("top1_agreement", "kl_divergence")}
+        return each
 
     def worst(self) -> tuple[dict[str, float], str | None]:
         """Each metric at its worst over the outputs, and the least similar output if there are several."""
@@ -326,14 +237,17 @@ class Agreement:
             return self._boxes.metrics(), None
         if not self._totals:
             raise InputError("The model gave no numbers to compare. Score it with accuracy() instead.")
-        each = {name: totals.metrics() for name, totals in self._totals.items()}
-        # Beside its logits, a decoder returns its cache, in which no position stands for a token.
-        for name in each.keys() - self._of_tokens if self._of_tokens else ():
-            each[name] = {n: v for n, v in each[name].items() if n not in ("top1_agreement", "kl_divergence")}
-        worst = {}
+        each, worst = self._by_output(), {}
         for metric in dict.fromkeys(metric for metrics in each.values() for metric in metrics):
             values = [metrics[metric] for metrics in each.values() if metric in metrics]
             worst[metric] = min(values) if direction_of(metric) == "higher" else max(values)
+        # An output of one value has no cosine, and must not pass unseen on that of another output.
+        for metric in worst.keys() & {"cosine", "worst_sample_cosine"}:
+            lacking = (self._totals[name] for name in each if metric not in each[name])
+            single = [
+                totals for totals in lacking if totals.values and not (totals.has_vectors or totals.labels)
+            ]
+            worst[metric] = min([worst[metric], *(totals.worst_value_closeness() for totals in single)])
 
         def closeness_db(name: str) -> float:
             share = each[name].get("equal_share", 1)

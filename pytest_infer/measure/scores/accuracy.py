@@ -13,6 +13,7 @@ from pytest_infer.datasets.samples import Batch
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.measure import dataset_pass
 from pytest_infer.measure.logits import Tokens
+from pytest_infer.measure.scores.answers import AnswerLog
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.class_labels import VERY_LOW_SCORE, ClassAudit, class_of, column_of
 from pytest_infer.measure.scores.classification import ClassCounts, RocArea
@@ -24,8 +25,10 @@ from pytest_infer.measure.scores.perplexity import TOKENS, Perplexity
 from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
 from pytest_infer.measure.scores.retrieval import Retrieval
 from pytest_infer.measure.scores.segmentation import MeanIou
+from pytest_infer.measure.scores.slices import Slices
 from pytest_infer.measure.scores.squad import Answers
 from pytest_infer.measure.scores.transcripts import ErrorRates
+from pytest_infer.measure.scores.worst import add_worst_class
 from pytest_infer.results.measurement import RIGHT
 from pytest_infer.results.metrics import direction_of, with_at_sign
 from pytest_infer.storage.text import composed
@@ -44,7 +47,9 @@ _NAMES = [name for kind in _TALLIES for name in kind.offers]
 class Scorer:
     """Takes outputs batch by batch. Of raw outputs it keeps only the best classes and running totals."""
 
-    def __init__(self, metrics: Sequence[Metric], postprocess: Postprocess | None) -> None:
+    def __init__(
+        self, metrics: Sequence[Metric], postprocess: Postprocess | None, slices: Slices | None = None
+    ) -> None:
         names = [with_at_sign(str(metric)) for metric in metrics if not callable(metric)]
         self._depths = [_depth_of(name) for name in names if not any(kind.gives(name) for kind in _TALLIES)]
         kinds = dict.fromkeys(kind for name in names for kind in _TALLIES if kind.gives(name))
@@ -62,7 +67,10 @@ class Scorer:
         self._counts_classes = self._ranks or ClassCounts in kinds
         self._truths: list[Any] = []
         """The labels as top-k compares them. The user's own metrics get them as the dataset gave them."""
-        self._audit = ClassAudit()
+        self._audit, self._log, self._slices = ClassAudit(), AnswerLog(), slices
+        # A callable gets the best class too. With `auc` alone, no threshold makes a class of a score.
+        self._answers_classes = self._counts_classes or not (self._tallies or self.postprocesses)
+        self._has_classes = self._counts_classes
 
     def add(
         self,
@@ -97,7 +105,10 @@ class Scorer:
             if self._ranks:
                 self._rank(prediction, truth)
             if self._own.callables:
-                self._keep(prediction, label, columns)
+                self._keep(prediction, label, meta, columns)
+            if self._slices:
+                self._slices.add(meta)
+            self._log.add(prediction, truth, as_class=self._answers_classes)
 
     def _rank(self, prediction: Any, truth: Any) -> None:
         self._truths.append(truth)
@@ -111,17 +122,21 @@ class Scorer:
             _require_comparable(prediction, truth, postprocessed=self._postprocess is not None)
             self._ranked.append([prediction])
 
-    def _keep(self, prediction: Any, label: Any, columns: Sequence[Any] | None) -> None:
+    def _keep(
+        self, prediction: Any, label: Any, meta: Mapping[str, Any], columns: Sequence[Any] | None
+    ) -> None:
         """Holds a sample for the user's own metrics."""
-        self._own.labels.append(label)
         if self._postprocess is None:
             scores = as_scores(prediction) if is_class(label) else None
             best = None if scores is None else int(scores.argmax())
             prediction = plain(prediction) if best is None else columns[best] if columns else best
-        self._own.predictions.append(prediction)
+            self._has_classes |= best is not None and not self._tallies
+        self._has_classes |= isinstance(prediction, str) and not self._tallies
+        self._own.add(prediction, label, meta)
 
     def finish(self) -> Scores:
-        scores = Scores(own=self._own)
+        scores = Scores(own=self._own, log=self._log, slices=self._slices.table() if self._slices else None)
+        scores.answers = (self._log.classes() if self._has_classes else None) or self._log.numbers()
         self._audit.require_alike()
         self._require_same_sizes()
         depths = ([1, 5] if self._classes > 5 else [1]) if self._by_default else self._depths
@@ -141,6 +156,7 @@ class Scorer:
             if name in scores.values:
                 raise InputError(f"Two metrics are named {name!r}. Return {{name: value}} from one.")
             scores.values[name] = value
+        add_worst_class(scores)
         if self._ranked and all(map(is_class, self._truths)):
             scores.notes += self._label_hints()
         return scores

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pytest_infer.measure.scores.answers import AnswerLog
 from pytest_infer.measure.scores.own_metrics import OwnMetrics
 from pytest_infer.measure.scores.per_sample import SampleValues
 
@@ -20,7 +21,13 @@ class Scores:
     better: dict[str, str] = field(default_factory=dict)
     """The directions of the named metrics. Those of callables are the user's to say."""
     per_sample: dict[str, SampleValues] = field(default_factory=dict)
-    """For each named metric that follows from what it keeps of single samples."""
+    """For each named metric, and for the worst class of a callable's classifier."""
+    log: AnswerLog = field(default_factory=AnswerLog)
+    answers: SampleValues | None = None
+    """Each sample's answer, if those are classes or numbers."""
+    slices: SampleValues | None = None
+    worst_of: dict[str, str] = field(default_factory=dict)
+    """For `worst_class` and each `worst_slice_` score, the score that it is taken from."""
     own: OwnMetrics = field(default_factory=lambda: OwnMetrics(()))
     notes: list[str] = field(default_factory=list)
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pytest_infer.errors import InputError
+from pytest_infer.measure.scores.answers import class_table
 from pytest_infer.measure.scores.base import Scores, Tally
-from pytest_infer.measure.scores.formulas import AVERAGES, CLASS_SCORES, RATIOS
+from pytest_infer.measure.scores.formulas import AVERAGES, CLASS_SCORES, RATIOS, doubled_ranks
 from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers, as_scores, is_class, plain, shown
 from pytest_infer.storage.text import composed
-
-_MAX_CLASS = 2**24
 
 
 class ClassCounts(Tally):
@@ -51,16 +51,9 @@ class ClassCounts(Tally):
         self._guesses.append(guess)
 
     def finish(self, scores: Scores) -> None:
-        labelled = set(self._truths)
-        classes = [*sorted(labelled, key=str), *sorted(set(self._guesses) - labelled, key=str)]
-        # Names are numbered, so that no text is kept.
-        are_numbers = all(isinstance(each, int) and 0 <= each < _MAX_CLASS for each in classes)
-        numbers = {each: int(each) if are_numbers else at for at, each in enumerate(classes)}
-        truths, guesses = (
-            np.array([numbers[each] for each in side]) for side in (self._truths, self._guesses)
-        )
+        table = class_table(self._truths, self._guesses)
         for name in self.names:
-            scores.add(name, SampleValues.of(name, truths, np.where(guesses == truths, 0, guesses + 1)))
+            scores.add(name, replace(table, formula=name))
 
 
 class RocArea(Tally):
@@ -88,5 +81,5 @@ class RocArea(Tally):
                 f"auc needs samples of both classes, and every label is {self._labels[0]}. "
                 "Add some of the other class, or score a larger subset."
             )
-        ranks = np.unique(self._scores, return_inverse=True)[1]
+        ranks = doubled_ranks(np.array(self._scores))
         scores.add("auc", SampleValues.of("auc", self._labels, ranks))

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pytest_infer.errors import InputError
 from pytest_infer.extras import import_optional
+from pytest_infer.measure.scores import average_precision
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.detections import Detections, inversion_notes, read_detections
+from pytest_infer.measure.scores.formula import CLASS, SAMPLE, Table
+from pytest_infer.measure.scores.per_sample import SampleValues
 
 _VERY_LOW = 0.05
 
@@ -50,10 +56,20 @@ class CocoBoxes(Tally):
 
     def finish(self, scores: Scores) -> None:
         # Equal scores are ranked by image, so COCO's own order is needed for its figures to the last digit.
-        found, truths = zip(*sorted(self._images, key=_place), strict=True)
-        evaluation = self._evaluate(found, truths)
+        order = sorted(range(len(self._images)), key=lambda position: _place(self._images[position]))
+        found, truths = zip(*(self._images[position] for position in order), strict=True)
+        classes = sorted(
+            {kind for each in truths for kind in each.classes}, key=lambda kind: (str(kind), repr(kind))
+        )
+        evaluation = self._evaluate(found, truths, classes)
         values = {name: _value(evaluation, name) for name in self.names}
         scores.values.update(values)
+        matched = functools.cache(functools.partial(_matched_boxes, evaluation, order))
+        for name in self.names:
+            figure = _FIGURES[name]
+            table = matched(figure.size, figure.most_boxes)
+            formula = name if figure.iou else "map" if figure.table == "precision" else "mar"
+            scores.per_sample[name] = SampleValues(formula, table, len(order), tuple(classes))
         scores.notes += inversion_notes(sum(each.inverted for each in found))
         if max(values.values()) < _VERY_LOW:
             scores.notes.append(
@@ -61,8 +77,9 @@ class CocoBoxes(Tally):
                 "numbers the classes as they do"
             )
 
-    def _evaluate(self, found: Sequence[Detections], truths: Sequence[Detections]) -> Any:
-        classes = dict.fromkeys(kind for each in truths for kind in each.classes)
+    def _evaluate(
+        self, found: Sequence[Detections], truths: Sequence[Detections], classes: Sequence[int | str]
+    ) -> Any:
         if not classes:
             raise InputError(f"{self.names[0]} has nothing to score: no label holds a box. Check the labels.")
         ids = {kind: number for number, kind in enumerate(classes, 1)}
@@ -97,6 +114,27 @@ class CocoBoxes(Tally):
 
 def _place(image: tuple[Detections, Detections]) -> float:
     return next((each.image_id for each in reversed(image) if each.image_id is not None), float("inf"))
+
+
+def _matched_boxes(evaluation: Any, positions: Sequence[int], size: str, most_boxes: int) -> Table:
+    """The table that `average_precision` describes. `positions` has each image's place among the samples."""
+    areas = evaluation.params.areaRng[evaluation.params.areaRngLbl.index(size)]
+    # There is one of these for each class of each image, in the order that decides between equal scores.
+    matches = [each for each in evaluation.evalImgs if each and each["aRng"] == areas]
+    owners = np.array([(positions[each["image_id"]], each["category_id"] - 1) for each in matches])
+    wanted = np.array([np.count_nonzero(each["gtIgnore"] == 0) for each in matches])
+    labels = np.column_stack([owners, wanted, np.tile([-1, 0, 0], (len(wanted), 1))])[wanted > 0]
+
+    scores = [each["dtScores"][:most_boxes] for each in matches]
+    matched, ignored = (
+        np.hstack([each[key][:, :most_boxes] for each in matches]) > 0 for key in ("dtMatches", "dtIgnore")
+    )
+    ranks = np.argsort(np.argsort(-np.concatenate(scores), kind="stable"))
+    bits = 1 << np.arange(len(matched))
+    columns = [np.zeros(len(ranks)), ranks, bits @ (matched & ~ignored), bits @ ignored]
+    boxes = np.column_stack([np.repeat(owners, list(map(len, scores)), axis=0), *columns])
+    table = average_precision.ranked(np.concatenate([labels, boxes[~ignored.all(axis=0)]]))
+    return table[np.lexsort((table[:, CLASS], table[:, SAMPLE]))]
 
 
 def _value(evaluation: Any, name: str) -> float:

@@ -2,99 +2,183 @@
 
 from __future__ import annotations
 
-import base64
 import math
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.formulas import FORMULAS, Table
+from pytest_infer.measure.scores import packing
+from pytest_infer.measure.scores.formula import CLASS, SAMPLE, Formula, Positions, Table
+from pytest_infer.measure.scores.formulas import CLASSES, FORMULAS
 from pytest_infer.results.measurement import RIGHT, PackedValues
 
-MAX_CELLS = 2**24
-"""A larger table is not stored, and none is read."""
-_CELL_BYTES = 4
-_WHOLE, _FRACTION = "<i4", "<f4"
+ANSWERS, SLICES = "answers", "slices"
+"""These name tables that give no score: of one answer for each sample, and of its slice under each key."""
+Name = str | int
 
 
 @dataclass(frozen=True)
 class SampleValues:
-    """A table with a row for each sample, and the name of the formula that makes a score of it."""
+    """A table about `count` samples, and the name of the formula that makes a score of it."""
 
     formula: str
     table: Table
+    """A row for each sample. If the formula is by class, any number of rows for each, in their order."""
+    count: int
+    names: tuple[Name, ...] = ()
+    """What the numbers of classes, slices or texts stand for. With no names, a number is the class itself."""
+    answers: SampleValues | None = None
+    """What the model answered for each sample, which a failure shows."""
 
     @classmethod
-    def of(cls, formula: str, *columns: ArrayLike) -> SampleValues:
-        return cls(formula, np.column_stack(columns).astype(np.float64))
+    def of(cls, formula: str, *columns: ArrayLike, names: Sequence[Name] = ()) -> SampleValues:
+        """A table with a row for each sample."""
+        table = np.column_stack(columns).astype(np.float64)
+        return cls(formula, table, len(table), tuple(names))
 
-    def take(self, positions: Sequence[int]) -> SampleValues:
-        """The rows at these positions, which may repeat."""
-        return replace(self, table=self.table[np.asarray(positions, np.intp)])
+    @property
+    def traits(self) -> Formula | None:
+        """None for the predictions behind a user's metric, which only that metric can score."""
+        return FORMULAS.get(self.formula)
+
+    @property
+    def is_by_class(self) -> bool:
+        return bool(self.traits and self.traits.by_class)
+
+    @cached_property
+    def owners(self) -> Positions:
+        """The position of each row's sample."""
+        return self.table[:, SAMPLE].astype(np.intp) if self.is_by_class else np.arange(self.count)
+
+    @cached_property
+    def _first_rows(self) -> Positions:
+        return self.owners.searchsorted(np.arange(self.count + 1))
+
+    def take(self, positions: Sequence[int] | Positions) -> SampleValues:
+        """The samples at these positions, which may repeat."""
+        chosen = np.asarray(positions, np.intp)
+        answers = self.answers and self.answers.take(chosen)
+        if not self.is_by_class:
+            return replace(self, table=self.table[chosen], count=len(chosen), answers=answers)
+        starts = self._first_rows[chosen]
+        sizes = self._first_rows[chosen + 1] - starts
+        table = self.table[np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())]
+        table[:, SAMPLE] = np.repeat(np.arange(len(chosen)), sizes)
+        return replace(self, table=table, count=len(chosen), answers=answers)
+
+    def of_classes(self, numbers: Sequence[float], *, invert: bool = False) -> SampleValues:
+        """Of a table by class, the rows of these classes, or with `invert` of the others."""
+        return replace(self, table=self.table[np.isin(self.table[:, CLASS], numbers, invert=invert)])
+
+    def joined(self, other: SampleValues) -> SampleValues:
+        """Of two tables by class on the same samples, the rows of both."""
+        table = np.concatenate([self.table, other.table])
+        return replace(self, table=table[np.argsort(table[:, SAMPLE], kind="stable")], names=other.names)
+
+    def with_samples(self, positions: Sequence[int] | Positions, other: SampleValues) -> SampleValues:
+        """These, with another table's samples in the place of those at `positions`."""
+        chosen, other = np.asarray(positions, np.intp), other.numbered_as(self)
+        if self.is_by_class:
+            moved = other.table.copy()
+            moved[:, SAMPLE] = chosen[other.owners]
+            kept = replace(self, table=self.table[~np.isin(self.owners, chosen)])
+            return kept.joined(replace(other, table=moved))
+        table, answers = self.table.copy(), None
+        table[chosen] = other.table
+        if self.answers and other.answers and self.answers.is_like(other.answers):
+            answers = self.answers.with_samples(chosen, other.answers)
+        return replace(self, table=table, names=other.names, answers=answers)
+
+    def is_like(self, other: SampleValues) -> bool:
+        """True if the rows of both mean the same."""
+        same_columns = self.table.shape[1] == other.table.shape[1]
+        return self.formula == other.formula and same_columns and bool(self.names) == bool(other.names)
+
+    def numbered_as(self, other: SampleValues) -> SampleValues:
+        """These, with each name under the number that it has in another table. Further names come last."""
+        if not self.names or self.names == other.names:
+            return self
+        numbers = {name: at for at, name in enumerate(dict.fromkeys([*other.names, *self.names]))}
+        # The last is for -1, which stands for any answer that is not a class.
+        renumbered, table = np.array([*(numbers[name] for name in self.names), -1]), self.table.copy()
+        for column in self._named_columns:
+            table[:, column] = renumbered[table[:, column].astype(np.intp)]
+        return replace(self, table=table, names=tuple(numbers))
+
+    @property
+    def _named_columns(self) -> Sequence[int]:
+        return self.traits.class_columns if self.traits else range(self.table.shape[1])
+
+    def name_of(self, number: float) -> Name | None:
+        """What a cell of a class, a slice or a text stands for. None if that was not kept."""
+        if not self.names:
+            return int(number)
+        return self.names[int(number)] if number >= 0 else None
 
     def value(self) -> float | None:
         """The score of these rows. None if they have none, as rows of one class have no AUC."""
-        if (formula := FORMULAS.get(self.formula)) is None:
+        if self.traits is None or not len(self.table):
             return None
+        terms = self.traits.terms(self.table)
         with np.errstate(all="ignore"):
-            value = float(formula.compute(self.table))
+            value = float(terms.score(terms.sums()))
         return value if math.isfinite(value) else None
 
     def packed(self) -> PackedValues | None:
         """The table as short text, with fractions rounded to 32 bits. None if it is too large for that."""
-        if self.table.size > MAX_CELLS or not (np.abs(self.table) <= np.finfo(np.float32).max).all():
-            return None
+        answers = self.answers.packed() if self.answers else None
         if self.formula == RIGHT:
-            data = np.packbits(self.table[:, 0] > 0).tobytes()
+            text: str | None = packing.of_bits(self.table[:, 0])
         else:
-            data = b"".join(map(_column_bytes, self.table.T))
-        return PackedValues(self.formula, base64.b64encode(zlib.compress(data)).decode())
+            table = self.table.copy()
+            if self.is_by_class:
+                table[:, SAMPLE] = np.diff(table[:, SAMPLE], prepend=0)
+            text = packing.of_table(table, self.names)
+        return PackedValues(self.formula, text, answers.text if answers else None) if text else None
 
     @classmethod
     def unpacked(cls, packed: PackedValues, count: int) -> SampleValues:
-        """The reverse of `packed`, for a table of `count` rows."""
+        """The reverse of `packed`, for a table of `count` samples."""
         try:
-            table = _read_table(packed, count)
-        except (ValueError, zlib.error):
+            rows = cls._read(packed.formula, packed.text, count)
+            return (
+                replace(rows, answers=cls._read(ANSWERS, packed.answers, count)) if packed.answers else rows
+            )
+        except ValueError:
             raise InputError(
                 "The baseline's record of each sample's result is damaged. Restore the file, or save anew."
             ) from None
-        return cls(packed.formula, table)
+
+    @classmethod
+    def _read(cls, formula: str, text: str, count: int) -> SampleValues:
+        if formula == RIGHT:
+            return cls.of(RIGHT, packing.bits(text, count))
+        table, names = packing.table(text)
+        width = table.shape[1]
+        rows = cls(CLASSES if (formula, width) == (ANSWERS, 2) else formula, table, count, names)
+        columns, repeats = (
+            (rows.traits.columns, rows.traits.repeats) if rows.traits else (1, formula == SLICES)
+        )
+        if rows.is_by_class:
+            steps, table[:, SAMPLE] = table[:, SAMPLE].copy(), table[:, SAMPLE].cumsum()
+            fits = (steps >= 0).all() and table[:, SAMPLE].max(initial=0) < count
+        else:
+            fits = len(table) == count
+        if not fits or (width % columns if repeats else width != columns):
+            raise ValueError("a wrong shape")
+        named = table[:, list(rows._named_columns)]
+        if names and not ((named >= -1) & (named < len(names))).all():
+            raise ValueError("a number with no name")
+        return rows
 
 
-def _column_bytes(column: Table) -> bytes:
-    """A flag, and then the first byte of each cell, the second, and so on, which deflates best."""
-    is_whole = bool(((column % 1 == 0) & (np.abs(column) < 2**31)).all())
-    cells = column.astype(_WHOLE if is_whole else _FRACTION)
-    return bytes([is_whole]) + cells.view(np.uint8).reshape(-1, _CELL_BYTES).T.tobytes()
+Evaluate = Callable[[SampleValues, Sequence[int]], float | None]
+"""Gives the score of some rows. It is also told where their samples are among the candidate's."""
 
 
-def _read_column(data: Any) -> Table:
-    cells = data[1:].reshape(_CELL_BYTES, -1).T.tobytes()
-    with np.errstate(invalid="ignore"):
-        return np.frombuffer(cells, _WHOLE if data[0] else _FRACTION).astype(np.float64)
-
-
-def _read_table(packed: PackedValues, count: int) -> Table:
-    if not 0 < count <= MAX_CELLS:
-        raise ValueError("too many rows")
-    formula = FORMULAS.get(packed.formula)
-    columns, repeats = (formula.columns, formula.repeats) if formula else (1, False)
-    column_bytes = math.ceil(count / 8) if packed.formula == RIGHT else 1 + _CELL_BYTES * count
-    stream = zlib.decompressobj()
-    most_bytes = column_bytes * (MAX_CELLS // count if repeats else columns)
-    data = stream.decompress(base64.b64decode(packed.text, validate=True), most_bytes + 1)
-    by_column = np.frombuffer(data, np.uint8).reshape(-1, column_bytes)
-    if not stream.eof or not 0 < len(data) <= most_bytes or len(by_column) % columns:
-        raise ValueError("a wrong length")
-    if packed.formula == RIGHT:
-        return np.unpackbits(by_column[0], count=count)[:, None].astype(np.float64)
-    table = np.column_stack(list(map(_read_column, by_column)))
-    if not np.isfinite(table).all():
-        raise ValueError("not finite")
-    return table
+def by_formula(rows: SampleValues, positions: Sequence[int]) -> float | None:
+    return rows.value()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers, plain, shown
 from pytest_infer.storage import full_disk
 from pytest_infer.wording import counted
@@ -77,16 +78,17 @@ class Retrieval(Tally):
                 f"{self.names[0]} has nothing to score: no query shares its label with another sample. Give "
                 "each query the label of the documents that answer it."
             )
-        totals = dict.fromkeys(self.names, 0.0)
+        by_query = {name: np.zeros(len(groups)) for name in self.names}
         for queries in self._blocks(answerable):
             first_ranks, hits = self._search(queries, groups, is_document)
             found = {
                 name: hits[:, :depth].sum(axis=1) / matches[queries[0]]
                 for name, depth in self._depths.items()
             }
-            for name in totals:
-                totals[name] += float((1 / first_ranks if name == "mrr" else found[name]).sum())
-        scores.values.update({name: total / int(answerable.sum()) for name, total in totals.items()})
+            for name, values in by_query.items():
+                values[queries[0]] = 1 / first_ranks if name == "mrr" else found[name]
+        for name, values in by_query.items():
+            scores.add(name, SampleValues.of("retrieval", values, answerable))
         if lone := int((is_query & ~answerable).sum()):
             scores.notes.append(
                 f"{self.names[0]} leaves out {counted(lone, 'query', 'queries')} with no match"

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
-from pytest_infer.measure.scores.per_sample import MAX_CELLS, SampleValues
+from pytest_infer.measure.scores.formula import Table, numbered
+from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
 
 _VOID = 255
@@ -52,24 +53,20 @@ class MeanIou(Tally):
         samples = np.repeat(np.arange(len(self._pixels)), list(map(len, self._pixels)))
         counted = np.isin(pixels[:, 0], list(labelled))
         pixels, samples = pixels[counted], samples[counted]
-        classes, columns = np.unique(pixels[:, :2].ravel(), return_inverse=True)
-        pixels[:, :2] = columns.reshape(-1, 2)
-        if 2 * len(classes) * len(self._pixels) <= MAX_CELLS:
-            scores.add("miou", _by_sample(pixels, samples, (len(self._pixels), len(classes))))
-        else:
-            scores.values["miou"] = _by_sample(pixels, np.zeros_like(samples), (1, len(classes))).value()
+        scores.add("miou", SampleValues("miou", _by_class(pixels, samples), len(self._pixels)))
 
 
-def _by_sample(pixels: NDArray[Any], samples: NDArray[Any], shape: tuple[int, int]) -> SampleValues:
-    """Each sample's intersection and union for each class. `samples` says whose each row of `pixels` is."""
-    truths, guesses, counts = pixels.T
-    cells, size = samples * shape[1], shape[0] * shape[1]
-    intersections = np.bincount(cells + truths, counts * (truths == guesses), size)
+def _by_class(pixels: NDArray[Any], samples: NDArray[Any]) -> Table:
+    """A row for each class of each sample. `samples` says whose each row of `pixels` is."""
+    classes, codes = numbered(pixels[:, :2])
+    keys, rows = numbered(samples[:, None] * len(classes) + codes)
+    counts, is_right = pixels[:, 2], codes[:, 0] == codes[:, 1]
+    labelled, predicted = (np.bincount(side, counts, len(keys)) for side in rows.T)
+    intersections = np.bincount(rows[:, 0], counts * is_right, len(keys))
     # So a class that was predicted, and that no label has, counts as 0.
-    unions = (
-        np.bincount(cells + truths, counts, size) + np.bincount(cells + guesses, counts, size) - intersections
-    )
-    return SampleValues("miou", np.column_stack([intersections, unions]).reshape(shape[0], -1))
+    unions = labelled + predicted - intersections
+    columns = [keys // len(classes), classes[keys % len(classes)], labelled > 0, intersections, unions]
+    return np.column_stack(columns).astype(np.float64)
 
 
 def _mask(prediction: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int64]:

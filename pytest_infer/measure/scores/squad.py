@@ -44,7 +44,7 @@ class Answers(Tally):
     def finish(self, scores: Scores) -> None:
         rows = {
             "exact_match": SampleValues.of(RIGHT, self._exact),
-            "squad_f1": SampleValues.of("squad_f1", self._f1s),
+            "squad_f1": SampleValues.of("mean", self._f1s),
         }
         for name in self.names:
             scores.add(name, rows[name])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pytest_infer.reports import changes, layers
 from pytest_infer.reports.changes import Change, changes_of
 from pytest_infer.reports.headline import headline
-from pytest_infer.reports.pages import charts, history, overview
+from pytest_infer.reports.pages import charts, history, overview, score_details
 from pytest_infer.reports.pages.document import Cell, Document, Kind, Section, Table, tone_of
 from pytest_infer.reports.remarks import remarks_on
 from pytest_infer.reports.rows import (
@@ -41,6 +41,8 @@ def build(run: Run) -> Document:
         overview.verdicts(cases),
         _unused_limits(run.unused_limits),
         _changes(found),
+        score_details.groups(final),
+        score_details.lost_samples(final),
         charts.speed(final),
         _layers(final),
         _fallbacks(final),
@@ -102,8 +104,8 @@ def _change(change: Change) -> list[Cell]:
         _number(check.value),
         Cell(change.amount, tone_of(word, "muted" if check.unchanged else "plain")),
         Cell(changes.allowed(check, change.case.result), "muted"),
-        Cell(changes.interval(check, "% to ")),
-        Cell(changes.resolved(check), "muted"),
+        Cell(changes.interval(check, change.case.result, " to ")),
+        Cell(changes.resolved(check, change.case.result), "muted"),
     ]
 
 

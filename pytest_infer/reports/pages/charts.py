@@ -138,14 +138,14 @@ def _variant(benchmark: _Benchmark, with_test: bool) -> str:
 
 def _throughputs(variants: _Variants) -> list[Series]:
     return [
-        Series(_short(name), colour, _points(benchmarks, "qps"))
+        Series(short(name), colour, _points(benchmarks, "qps"))
         for colour, (name, benchmarks) in enumerate(variants.items())
     ]
 
 
 def _latencies(variants: _Variants) -> list[Series]:
     return [
-        Series(_short(name), colour, _points(benchmarks, "mean_ms"), _points(benchmarks, "p99_ms"))
+        Series(short(name), colour, _points(benchmarks, "mean_ms"), _points(benchmarks, "p99_ms"))
         for colour, (name, benchmarks) in enumerate(variants.items())
     ]
 
@@ -190,9 +190,7 @@ def _by_threads(subject: str, benchmarks: Sequence[_Benchmark], with_test: bool)
         subject=subject,
         x_label="threads",
         y_label=with_source(_QPS if rate == "qps" else "tokens per second", benchmarks[0].case.result),
-        series=[
-            Series(_short(name), colour, each) for colour, (name, each) in enumerate(swept[:_MAX_SERIES])
-        ],
+        series=[Series(short(name), colour, each) for colour, (name, each) in enumerate(swept[:_MAX_SERIES])],
         by_count=True,
         note=f"Left out: {counted(more, 'more variant')}." if more > 0 else "",
     )
@@ -221,7 +219,7 @@ def _trade_off(
         )
         if found:
             tag = f"b{found[-1][2]}" if found[-1][2] else ""
-            series.append(Series(_short(name), colour, [(qps, score) for qps, score, _ in found], tag=tag))
+            series.append(Series(short(name), colour, [(qps, score) for qps, score, _ in found], tag=tag))
     if sum(len(each.points) for each in series) < 2:
         return None
     result = next(iter(variants.values()))[0].case.result
@@ -229,7 +227,7 @@ def _trade_off(
         title="Accuracy against speed",
         subject=subject,
         x_label=with_source(_QPS, result),
-        y_label=with_source(_short(metric), result),
+        y_label=with_source(short(metric), result),
         series=series,
         by_count=False,
         note=f"Each point is a batch size, and the fastest is labelled. {note}".strip(),
@@ -240,7 +238,7 @@ def _latency_chart(subject: str, variants: _Variants, note: str) -> Chart | None
     found = [
         (
             benchmark,
-            LatencyRow(_short(name + f" b{benchmark.batch}" * bool(benchmark.batch)), colour, values, *marks),
+            LatencyRow(short(name + f" b{benchmark.batch}" * bool(benchmark.batch)), colour, values, *marks),
         )
         for colour, (name, benchmarks) in enumerate(variants.items())
         for benchmark in benchmarks
@@ -286,7 +284,7 @@ def _change_row(change: Change) -> ChangeRow:
     allowed = allowed_change(check, result) if change.is_score or check.kind == "paired" else None
     metric = "" if check.metric == "qps" else check.metric
     kind = "" if change.is_score or check.kind == "paired" else check.kind
-    label = _short(" ".join(filter(None, [change.case.name.removeprefix("test_"), metric, kind])))
+    label = short(" ".join(filter(None, [change.case.name.removeprefix("test_"), metric, kind])))
     return ChangeRow(
         with_source(label, result),
         tone_of(change.verdict.lower()),
@@ -332,5 +330,5 @@ def _bound(key: str) -> float:
         return float("inf")
 
 
-def _short(label: str) -> str:
+def short(label: str) -> str:
     return shortened(label, _MAX_LABEL_LENGTH)

@@ -52,6 +52,8 @@ class Cell:
     """The change from the baseline, shown beside the value."""
     share: float | None = None
     """The length of a bar behind the text, from 0 to 1."""
+    picture: str = ""
+    """A JPEG file in base64. A format that has no pictures shows the text."""
 
 
 @dataclass

@@ -54,7 +54,7 @@ def _cells(check: Check, result: Result) -> list[str]:
         check.kind,
         changes.amount(check, result),
         changes.allowed(check, result),
-        changes.interval(check),
-        changes.resolved(check),
+        changes.interval(check, result),
+        changes.resolved(check, result),
         changes.verdict(check, result),
     ]

@@ -16,7 +16,7 @@ SCORES = ONE_HOT[GUESSES] * 0.6 + 0.1
 def scored(outputs, labels, metrics=("top1", "f1_micro"), postprocess=None, classes=None):
     scorer, metas = Scorer(metrics, postprocess), [{"id": at} for at in range(len(labels))]
     scorer.add(Batch({}, len(labels), list(labels), metas), {"y": np.asarray(outputs)}, classes or {})
-    return list(scorer.finish().values.values())
+    return [value for name, value in scorer.finish().values.items() if name != "worst_class"]
 
 
 @pytest.mark.parametrize(

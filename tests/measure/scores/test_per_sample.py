@@ -21,6 +21,14 @@ def text(rng):
     return " ".join(rng.choice(["red", "green", "fox", "hen"], rng.integers(1, 5)))
 
 
+def detections(rng):
+    corners, kinds = rng.uniform(0, 60, (4, 2)), rng.choice(["cat", "dog", "owl"], 4).tolist()
+    truth = np.hstack([corners, corners + rng.uniform(10, 50, (4, 2))])
+    found = np.vstack([truth, truth]) + rng.normal(0, 2.5, (8, 4))
+    label = {"boxes": truth, "labels": kinds, "iscrowd": rng.random(4) < 0.15}
+    return {"boxes": found, "labels": kinds * 2, "scores": rng.random(8)}, label
+
+
 def gap(predictions, labels):
     return float(np.mean(np.abs(np.array(predictions) - np.array(labels))))
 
@@ -42,12 +50,13 @@ TASKS = {
     "answers": (["exact_match", "squad_f1"], lambda rng: (text(rng), text(rng))),
     "transcripts": (["wer", "cer"], lambda rng: (text(rng), text(rng))),
     "tokens": (["perplexity"], lambda rng: (rng.normal(size=(3, 6)), rng.choice([-100, 1, 2, 5], 3))),
+    "boxes": (["map", "map50", "map75", "map_small", "mar1", "mar100"], lambda rng: detections(rng)),
     "masks": (["miou"], lambda rng: (rng.integers(-1, 30, (2, 2)), rng.choice([255, *range(20)], (2, 2)))),
 }
 
 
 def scored(metrics, pairs):
-    scorer = Scorer(metrics, None)
+    scorer = Scorer(metrics, (lambda outputs, meta: outputs["y"]) if "map" in metrics else None)
     for prediction, label in pairs:
         scorer.add(Batch({}, 1, [label], [{"id": ""}]), {"y": np.array([prediction])})
     return scorer.finish()
@@ -64,11 +73,15 @@ def test_the_value_of_some_rows_is_the_score_of_those_samples(task, seed):
         pytest.importorskip("rapidfuzz")
     (metrics, draw), rng = TASKS[task], np.random.default_rng(seed)
     pairs = [draw(rng) for _ in range(COUNT)]
-    chosen = rng.integers(COUNT, size=25).tolist()
+    # Copies of one box would tie.
+    chosen = rng.choice(COUNT, 25, replace=task != "boxes").tolist()
     whole, afresh = scored(metrics, pairs), scored(metrics, [pairs[at] for at in chosen])
     values = {name: stored(rows).take(chosen).value() for name, rows in whole.per_sample.items()}
     for name in whole.own.by_name:
-        values[name] = whole.own.value_of(name, stored(whole.own.per_sample(0)).take(chosen), chosen)
+        rows = stored(whole.own.per_sample(name, whole.values[name], 0))
+        values[name] = whole.own.value_of(name, rows.take(chosen), chosen)
+    for each in values, afresh.values:
+        each.pop("worst_class", None)
     assert values == pytest.approx(afresh.values, rel=1e-6)
 
 
@@ -113,7 +126,8 @@ def test_a_cosine_of_lost_small_values_has_no_values_by_sample():
 
 
 def test_predicted_texts_are_not_kept():
-    assert scored([hits], [("a secret", "a label")] * 3).own.per_sample(0) is None
+    rows = scored([hits], [("a secret", "a label")] * 3).own.per_sample("hits", 0, 0)
+    assert (rows.names, rows.table.tolist()) == ((), [[0]] * 3)
 
 
 def deflated(data):
@@ -129,12 +143,18 @@ def deflated(data):
         ("mae", deflated(bytes(10**6)), 1),
         ("mae", deflated(bytes(10))[:-4], 1),
         ("mae", deflated(b"\0\xff\xff\xff\xff" * 2), 1),
-        ("miou", deflated(bytes(15)), 1),
+        ("mae", deflated(b"[1, []]\n" + b"\0\xff\xff\xff\xff" * 2), 1),
+        ("mae", deflated(b"[1, []]\n" + bytes(10)), 2),
+        ("mae", deflated(b"[1, [[]]]\n" + bytes(10)), 1),
+        ("mae", deflated(b"[" * 10**5 + b"\n"), 1),
+        ("f1", deflated(b'[1, ["cat"]]\n' + b"\1\7\0\0\0" * 2), 1),
+        ("miou", deflated(b"[1, []]\n" + b"\1\7\0\0\0" * 5), 1),
+        ("miou", deflated(b"[1, []]\n" + bytes(15)), 1),
         ("miou", deflated(b""), 1),
         ("right", deflated(bytes(2)), 8),
         ("right", deflated(bytes(1)), 10**30),
     ],
-    ids=range(10),
+    ids=range(16),
 )
 def test_damaged_values_are_refused(formula, packed, count):
     with pytest.raises(InputError, match="record of each sample's result is damaged"):

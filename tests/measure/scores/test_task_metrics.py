@@ -29,7 +29,8 @@ def scored(names, predictions, labels):
 
 
 def values(names, predictions, labels):
-    return list(scored(names, predictions, labels).values.values())
+    found = scored(names, predictions, labels).values
+    return [value for name, value in found.items() if name != "worst_class"]
 
 
 def pairs_of(classes):
@@ -103,7 +104,7 @@ def test_neither_outputs_nor_labels_are_held():
     scorer.add(Batch({}, 1, [label], [{"id": "#0"}]), {"y": outputs})
     del outputs, label
     assert [each() for each in held] == [None, None]
-    assert scorer.finish().values == {"miou": 1, "mae": 0}
+    assert scorer.finish().values == {"miou": 1, "mae": 0, "worst_class": 1}
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_map_with_crowds_empty_images_and_no_detections(capsys):
     assert values("map", [in_crowd, []], labels) == pytest.approx([1])
     assert values("map", [in_crowd, [box(score=0.7)]], labels) == pytest.approx([0.5])
     nothing = scored("map", [[], {"boxes": [], "labels": [], "scores": []}], labels)
-    assert nothing.values == {"map": 0}
+    assert nothing.values == {"map": 0, "worst_class": 0}
     assert "labels' units" in nothing.notes[0]
     assert capsys.readouterr().out == ""
 
@@ -225,7 +226,7 @@ def test_limits_baselines_and_the_table_follow_each_direction(suite, monkeypatch
     run = suite.run("--infer-save-baseline=base")
     run.assert_outcomes(passed=2)
     assert [row["better"] for row in run.results] == [
-        {"top1": "higher", "f1": "higher", "auc": "higher"},
+        {"top1": "higher", "f1": "higher", "auc": "higher", "worst_class": "higher"},
         {"mae": "lower"},
     ]
     run.stdout.re_match_lines(["case +top1 +f1 +auc"])

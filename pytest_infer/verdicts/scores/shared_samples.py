@@ -8,19 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.formulas import FORMULAS
-from pytest_infer.measure.scores.per_sample import SampleValues
+from pytest_infer.measure.scores.per_sample import Evaluate, SampleValues, by_formula
 from pytest_infer.results.measurement import HASH_BYTES, Score, ScoredOn
+from pytest_infer.verdicts.scores.pair import ScorePair
 
 # Shared samples are evidence if they reach one of these counts, and its share of the candidate's samples.
 _ENOUGH = ((100, 0.0), (10, 0.1), (3, 0.5))
-
-Evaluate = Callable[[SampleValues, Sequence[int]], float | None]
-"""Gives the score of some rows. It is also told where their samples are among the candidate's."""
-
-
-def by_formula(rows: SampleValues, positions: Sequence[int]) -> float | None:
-    return rows.value()
 
 
 @dataclass(frozen=True)
@@ -69,26 +62,31 @@ class SharedSamples:
             if own and saved:
                 return own, saved
         if has_all_theirs and (own := self.narrowed(ours, evaluate) or score_again()):
-            return own, replace(theirs, per_sample=None)
+            in_our_order = theirs.per_sample and _rows(theirs).take(self.theirs).packed()
+            return own, replace(theirs, per_sample=in_our_order)
         return None
+
+    def pair(self, ours: Score, theirs: Score, evaluate: Evaluate = by_formula) -> ScorePair | None:
+        """Both scores' values on the shared samples. The candidate may have scored only those."""
+        has_more = ours.on.samples != len(self.ours)
+        own = _some_rows(ours, self.ours if has_more else range(len(self.ours)))
+        saved = _some_rows(theirs, self.theirs)
+        return ScorePair.of_rows(own, saved, self.ours, ours.better, evaluate) if own and saved else None
 
     def overlaid(self, score: Score, theirs: Score, evaluate: Evaluate = by_formula) -> Score | None:
         """A score of the candidate's data, with the baseline's results in place on the shared samples."""
         if not _have_one_formula(score, theirs):
             return None
-        rows, saved = _rows(score), _rows(theirs).take(self.theirs).table
-        own, formula = rows.take(self.ours).table, FORMULAS.get(rows.formula)
-        if own.shape != saved.shape or (formula and not formula.mixes(own, saved)):
+        rows = _rows(score)
+        own, saved = rows.take(self.ours), _rows(theirs).take(self.theirs).numbered_as(rows)
+        if not own.is_like(saved) or (rows.traits and not rows.traits.mixes(own.table, saved.table)):
             return None
-        rows.table[list(self.ours)] = saved
-        value = evaluate(rows, range(len(rows.table)))
+        rows = rows.with_samples(self.ours, saved)
+        value = evaluate(rows, range(rows.count))
         return None if value is None else replace(score, value=value, per_sample=rows.packed())
 
     def _among(self, score: Score, positions: Sequence[int], evaluate: Evaluate) -> Score | None:
-        if score.per_sample is None:
-            return None
-        rows = _rows(score).take(positions)
-        if (value := evaluate(rows, self.ours)) is None:
+        if (rows := _some_rows(score, positions)) is None or (value := evaluate(rows, self.ours)) is None:
             return None
         return replace(score, value=value, per_sample=rows.packed(), on=ScoredOn(samples=len(positions)))
 
@@ -97,6 +95,15 @@ def _have_one_formula(ours: Score, theirs: Score) -> bool:
     return bool(
         ours.per_sample and theirs.per_sample and ours.per_sample.formula == theirs.per_sample.formula
     )
+
+
+def _some_rows(score: Score, positions: Sequence[int]) -> SampleValues | None:
+    """None if a sample's values would be others without the samples that are left out."""
+    if score.per_sample is None:
+        return None
+    rows = _rows(score)
+    stands_alone = rows.traits is None or rows.traits.stands_alone
+    return rows.take(positions) if stands_alone or len(positions) == rows.count else None
 
 
 def _rows(score: Score) -> SampleValues:

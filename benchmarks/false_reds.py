@@ -63,7 +63,7 @@ def verdict(machine, generator, slowdown):
     stall_share = generator.uniform(0, 0.03) / (1 + machine.call_ms / 10)
     alone = max(5, int(1000 / machine.call_ms)) // machine.calls
     latencies_ns = timings_ns(machine, generator, stall_share, alone, [1 + slowdown]).ravel()
-    own = tails_of(Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), 1, None)
+    own = tails_of(Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), [0], None)
     trial = Trial({WHOLE: machine.tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, own)
     elapsed_s = pairs = 0
     while trial.is_open:

@@ -1,7 +1,7 @@
 """How often the gate goes red and how soon, beside its first release and pytest-benchmark.
 
     pip install -e ".[benchmarks]"
-    python benchmarks/gate.py [--parts networks small] [--runs 5] [--lanes 1]
+    SENTENCES=dev.tsv python benchmarks/gate.py [--parts networks small] [--runs 5] [--lanes 1]
 
 It needs a clone with its history. Each tool saves a new baseline every few runs, under the load of those
 runs. Nothing else may run on the machine meanwhile.
@@ -36,11 +36,14 @@ RELEASE_RUNS = 3
 INFER_SUITE = """
 import json, numpy as np, pytest
 from pathlib import Path
-from pytest_infer import Model
+from pytest_infer import Dataset, Model
 
 def marked(case, marker):
     tokens = "distilbert" in marker["model"]
     inputs = {"x": np.random.default_rng(0).integers(0, 30_000, (1, 128))} if tokens else None
+    if lengths := marker.pop("lengths", None):
+        inputs, rng = None, np.random.default_rng(0)
+        marker["dataset"] = Dataset.from_samples([{"x": rng.integers(0, 30_000, each)} for each in lengths])
 
     @pytest.mark.infer(**marker | {"model": Model(marker["model"], name=case)})
     def test(infer):

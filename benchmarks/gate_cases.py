@@ -1,8 +1,10 @@
 """What benchmarks/gate.py runs: models, and changes to them whose right verdict is known."""
 
 import json
+import os
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import gate_models
 import networks
@@ -107,6 +109,26 @@ def real_networks(folder):
         )
 
 
+def sentences(folder):
+    """DistilBERT on the lines of the file that SENTENCES names, with a token for each word."""
+    if not (file := os.environ.get("SENTENCES")):
+        sys.exit("The part `sentences` needs SENTENCES to name a file of real ones, such as SST-2's dev.tsv.")
+    lengths = [len(line.split()) + 1 for line in Path(file).read_text().splitlines()]
+    sides, facts = stored(folder, "distilbert_sentences", lambda: gate_models.slower_when_long(lengths, 0.15))
+    sides = {name: side | {"lengths": lengths} for name, side in sides.items()}
+    changes = from_old(sides, unchanged="unchanged", slower="the longest tenth slower, 15% in all")
+    yield Workload(
+        "DistilBERT, real sentences",
+        facts,
+        changes,
+        20,
+        ("quiet",),
+        whole_runs=True,
+        quiet_lanes=True,
+        release_loads=(),
+    )
+
+
 def fine(folder):
     sides, facts = stored(
         folder, "fine", lambda: gate_models.make_variants(gate_models.convolutions_of(4), 1, 0.01, 200)
@@ -161,6 +183,7 @@ def two_threads(folder):
 
 PARTS = {
     "networks": real_networks,
+    "sentences": sentences,
     "small": small,
     "fine": fine,
     "alone": as_if_alone,

@@ -2,7 +2,9 @@
 
 import statistics
 import time
+from functools import partial
 
+import networks
 import numpy as np
 import onnx
 import onnxruntime
@@ -165,3 +167,28 @@ def network_variants(base, batch, slowdown):
         "slower": variant(base, width=width, rows=rows, chance=2),
     }
     return files, {"call_ms": call_ms, "slowdown": seen}
+
+
+def slower_when_long(lengths, slowdown):
+    """DistilBERT of any length, and one whose longest tenth of these texts adds `slowdown` in all."""
+    longest = int(np.percentile(lengths, 90))
+    texts = [{"x": np.ones((1, length), np.int64)} for length in sorted(lengths)[5::10]]
+
+    def model(rows, length=longest):
+        return networks.distilbert(tokens="T", detour=(length, rows)).SerializeToString()
+
+    def slowdown_of(variant):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        sessions = [onnxruntime.InferenceSession(each, options) for each in (variant, old)]
+        times_ms = [[median_ms(partial(each.run, None, text), 0) for each in sessions] for text in texts]
+        new_ms, old_ms = np.mean(times_ms, axis=0)
+        return new_ms / old_ms - 1, old_ms
+
+    old = model(1)
+    slower = model(round(2000 * slowdown / slowdown_of(model(2000))[0]))
+    found, call_ms = slowdown_of(slower)
+    return {"old": old, "unchanged": model(1, longest + 1), "slower": slower}, {
+        "call_ms": call_ms,
+        "slowdown": found,
+    }

@@ -61,10 +61,13 @@ def resnet50():
     return graph.model([("x", TensorProto.FLOAT, ["N", 3, 224, 224])], graph.dense(pooled, channels, 1000))
 
 
-def distilbert(size=768, heads=12):
+def distilbert(size=768, heads=12, tokens=TOKENS, detour=None):
+    """`tokens` may be a name, for any length. `detour` has the last arguments of `_detour`."""
     graph = Graph()
     words = graph.add("Gather", graph.random(30522, size, spread=1), "x")
-    source = graph.normalised(graph.add("Add", words, graph.random(TOKENS, size, spread=1)), size)
+    source = graph.normalised(
+        graph.add("Add", words, graph.random(tokens if tokens == TOKENS else 1, size, spread=1)), size
+    )
     by_head, joined = (graph.constant(np.int64(shape)) for shape in ([0, 0, heads, -1], [0, 0, -1]))
     for _ in range(6):
         queries, keys, values = (
@@ -84,7 +87,19 @@ def distilbert(size=768, heads=12):
         source = graph.normalised(graph.add("Add", outer, source), size)
     first = graph.add("Gather", source, graph.constant(np.array(0)), axis=1)
     logits = graph.dense(graph.add("Relu", graph.dense(first, size, size)), size, 2)
-    return graph.model([("x", TensorProto.INT64, ["N", TOKENS])], logits)
+    if detour:
+        logits = graph.add("Add", logits, _detour(graph, first, size, *detour))
+    return graph.model([("x", TensorProto.INT64, ["N", tokens])], logits)
+
+
+def _detour(graph, vector, size, length, rows):
+    """Multiplies that many copies of the vector by a matrix if the text is longer, and otherwise one."""
+    is_long = graph.add("Greater", graph.add("Shape", "x", start=1), graph.constant(np.int64([length])))
+    repeats = graph.add(
+        "Where", is_long, graph.constant(np.int64([rows, 1])), graph.constant(np.int64([1, 1]))
+    )
+    product = graph.add("MatMul", graph.add("Tile", vector, repeats), graph.random(size, size, spread=0.01))
+    return graph.add("ReduceMean", product)
 
 
 def lookups(table_mb, count, repeats, products):

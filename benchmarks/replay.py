@@ -9,7 +9,7 @@ from pytest_infer.measure.scores.accuracy import Scorer
 from pytest_infer.measure.scores.own_metrics import OwnMetrics
 from pytest_infer.measure.scores.per_sample import by_formula
 from pytest_infer.measure.scores.stored import stored_scores, with_values
-from pytest_infer.results.measurement import Rescored, ScoredOn, Scores
+from pytest_infer.results.measurement import ScoredOn, Scores
 from pytest_infer.results.schema import Result
 from pytest_infer.verdicts.scores import checks, groups
 from pytest_infer.verdicts.scores.lost_samples import SampleFacts
@@ -59,6 +59,6 @@ def judged(new, old, as_result=False):
         level = groups.level_of([classes], 1)
         ours.checks.append(classes.check(level, SampleFacts()))
         if as_result:
-            bar = Rescored(per_sample=classes.bar(level))
+            bar = classes.bar(level)
             ours.measurements = ours.measurements.with_score("worst_class", rescored=bar)
     return ours if as_result else ours.checks

@@ -110,7 +110,7 @@ def main():
         seeds = range(first_seed, first_seed + count)
         return [Network(trained(images, labels, seed, **shares), labels[TRAINING:]) for seed in seeds]
 
-    good, smaller, weak = networks(0), networks(100, share=0.23), networks(200, share_of_class=0.12)
+    good, smaller, weak = networks(0), networks(100, share=0.29), networks(200, share_of_class=0.12)
 
     def among(seeds):
         return [(*two, at) for two in itertools.permutations(seeds, 2) for at in sets]

@@ -1,7 +1,8 @@
 """A backend whose calls advance a fake clock, so that verdicts on speed do not depend on this machine.
 
 A model is a JSON file: `ms` for a call, `stall_every` and `stall_ms`, `noise` as the spread between loads,
-`ms_per_value` of input, a fixed input `length`, and `hog` to die beside another engine.
+`ms_per_value` of input, `slow_ms` more on inputs of `slow_length`, a fixed input `length`,
+and `hog` to die beside another engine.
 FAKE_SLOWNESS scales all calls; FAKE_CPU_WAIT is the share of time
 spent waiting for the CPU; FAKE_RUNTIME is the runtime's version.
 """
@@ -56,6 +57,8 @@ class Engine:
         stalls = self.calls % self.model.get("stall_every", 10**9) == 0
         now_ns += round(self.model.get("ms_per_value", 0) * sum(each.size for each in inputs.values()) * 1e6)
         now_ns += round((self.ms + (self.model["stall_ms"] if stalls else 0)) * 1e6)
+        if any(each.shape[1:] == (self.model.get("slow_length"),) for each in inputs.values()):
+            now_ns += round(self.model["slow_ms"] * 1e6)
         return inputs
 
     def close(self):

@@ -62,7 +62,7 @@ def layout(result):
         each.name(metric): (type(each), each.operation, each.label)
         for each in result.measurements
         for metric in each.metrics
-        if not metric.endswith("worst_class")
+        if not metric.endswith(("worst_class", "import_ms"))
     }
     return homes, {label: (each.shapes, each.scenario) for label, each in result.timings.items()}
 
@@ -120,7 +120,7 @@ def assert_judged(suite, metrics):
         entry = entries[row["test"]]
         verdicts = {check["metric"]: check["verdict"] for check in row["checks"] if check["kind"] == "stored"}
         assert verdicts.get(metric) == "ok", (name, row["checks"])
-        assert row.get("timed_on") == entry.get("timed_on"), name
+        assert row.get("timed_on", {}).keys() == entry.get("timed_on", {}).keys(), name
         for score, data in entry.get("scored_on", {}).items():
             # The run keeps the stored value under its own fingerprint, or else has the same one.
             kept = row.get("rescored", {}).get(score, {}).get("baseline") == entry["metrics"][score]

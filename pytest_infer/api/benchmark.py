@@ -6,9 +6,12 @@ from pytest_infer.api.context import Context
 from pytest_infer.api.returns import EmulatedMetrics, Metrics
 from pytest_infer.api.timings import time_and_judge
 from pytest_infer.child.traffic import Traffic
-from pytest_infer.comparison import data
-from pytest_infer.measure.batches import timing_batches
+from pytest_infer.comparison import timed_data
+from pytest_infer.measure.batches import FEWEST_BATCHES, timed_inputs
 from pytest_infer.measure.benchmark_plan import BenchmarkPlan
+from pytest_infer.verdicts import timing_limits
+
+_TAIL_PERCENT = 90
 
 
 def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: str) -> Metrics:
@@ -16,9 +19,13 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: 
     recorder.require_untimed(label)
     context.engine()
     is_emulated = recorder.result.source == "emulated"
-    plan = BenchmarkPlan(timing_batches(runner, inputs), runner.settings, runner.progress, label, traffic)
-    measured = time_and_judge(context, plan, lambda: data.timed_data(runner, inputs))
-    context.precision.ran(plan.batches)
+    percents = (percent for _, percent in timing_limits.on_percentiles(recorder.limits, label).values())
+    timed = timed_inputs(runner, inputs, for_a_tail=max(percents, default=0) > _TAIL_PERCENT)
+    plan = BenchmarkPlan(timed, runner.settings, runner.progress, label, traffic)
+    measured = time_and_judge(
+        context, plan, lambda: timed_data.of_benchmark(runner, inputs, len(timed.batches))
+    )
+    context.precision.ran(plan.batches if inputs is not None else plan.batches[:FEWEST_BATCHES])
     if not any(plan.batches):
         recorder.note("timed with no inputs; give the test dataset=, or Model(shapes=)")
     if traffic and not is_emulated:

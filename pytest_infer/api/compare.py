@@ -14,7 +14,7 @@ from pytest_infer.comparison.paired import layers
 from pytest_infer.comparison.paired.builds import PairedBuilds
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, NeedsDevice, Unsupported
-from pytest_infer.measure.batches import timing_batches
+from pytest_infer.measure.batches import DESCRIBED_BATCHES, timed_inputs
 from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
 from pytest_infer.results import layer_changes
@@ -49,7 +49,11 @@ def compare(
     if prompts and by_layer:
         raise InputError("compare(layers=True) profiles calls, and this compares generations. Leave it out.")
     source = recorder.result.source
-    batches = [] if prompts else timing_batches(runner, inputs)
+    batches = (
+        []
+        if prompts
+        else timed_inputs(runner, inputs).batches[: DESCRIBED_BATCHES if inputs is None else None]
+    )
     emulated = source == "emulated"
     if not emulated:
         _require_same_source(source, variant, runner.allocator.source(variant.backend))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pytest_infer.api.context import Context
 from pytest_infer.api.returns import EmulatedGeneration, Generation
 from pytest_infer.api.timings import time_and_judge
+from pytest_infer.comparison import timed_data
 from pytest_infer.measure.generation_plan import GenerationPlan
 from pytest_infer.measure.prompts import Prompts
 
@@ -16,16 +17,17 @@ def generate(context: Context, prompts: Prompts, label: str) -> Generation:
     plan = GenerationPlan(prompts, runner.settings, runner.own_build.is_server, label)
     measured = time_and_judge(context, plan, lambda: _timed_data(context, prompts))
     context.precision.generated(prompts)
+    # Prompts are timed in an order of their own.
+    places = sorted(range(len(prompts.texts)), key=(prompts.indices or range(len(prompts.texts))).__getitem__)
+    texts = [measured.raw.texts[at] for at in places]
     if recorder.result.source == "emulated":
-        return EmulatedGeneration(measured.metrics, measured.raw.series_ns, measured.raw.texts)
+        return EmulatedGeneration(measured.metrics, measured.raw.series_ns, texts)
     context.generations.append(prompts)
     if prompts.streams > 1:
         name = measured.name("ttft_ms")
         recorder.note(f"{name} and the other token timings are under load: {prompts.streams} streams")
-    return Generation(measured.metrics, measured.raw.series_ns, measured.raw.texts)
+    return Generation(measured.metrics, measured.raw.series_ns, texts)
 
 
 def _timed_data(context: Context, prompts: Prompts) -> str:
-    if prompts.indices is None or (samples := context.runner.samples()) is None:
-        return "given"
-    return f"{len(prompts.indices)}:{samples.fingerprint(prompts.indices)}"
+    return "given" if prompts.indices is None else timed_data.of_samples(context.runner, prompts.indices)

@@ -18,10 +18,10 @@ from pytest_infer.api.generate import generate
 from pytest_infer.api.ingest import ingest
 from pytest_infer.api.profile import profile
 from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile
+from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.traffic import Traffic, checked_streams
 from pytest_infer.engine import variants
-from pytest_infer.engine.binding import bind
 from pytest_infer.errors import InputError
 from pytest_infer.measure import diagnosis
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts

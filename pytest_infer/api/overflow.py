@@ -8,8 +8,8 @@ from functools import cached_property
 
 from pytest_infer.api.recorder import Recorder
 from pytest_infer.backends import selection
+from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import EngineError, Unsupported

@@ -17,7 +17,7 @@ def profile(context: Context, given: object) -> Profile:
     inputs = timing_batches(runner, given)[0]
     runner.unload()
     try:
-        kernels, inputs = profiling.kernels_of(runner, runner.own_build, inputs, _SECONDS)
+        kernels, of_model = profiling.kernels_of(runner, runner.own_build, inputs, _SECONDS)
     except Unsupported as error:
         if unmeasured := [each for each in recorder.limits if each.metric not in recorder.result.metrics]:
             raise InputError(
@@ -25,7 +25,7 @@ def profile(context: Context, given: object) -> Profile:
                 "measuring, or in a test of its own."
             ) from None
         raise
-    layers = profiling.as_layers(kernels, runner.own_build.onnx_file(), inputs)
+    layers = profiling.as_layers(kernels, runner.own_build.onnx_file(), of_model)
     recorder.add_layers(layers)
     context.precision.ran([inputs])
     return Profile(layers)

@@ -126,6 +126,7 @@ class Recorder:
             dict(info.runtime),
             build.source_sha256,
         )
+        result.pipeline = build.spec.model.pipeline and str(build.spec.model.pipeline)
         result.recipe = recipes.REVISION if build.derived else None
         size_mb = build.size_mb if result.source == "measured" else None
         reported = {"coverage": info.coverage, "quantised_share": info.quantised_share}

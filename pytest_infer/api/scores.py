@@ -92,7 +92,7 @@ def accuracy(
     context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
     again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own, log=first.log)
-    _compare(context, lambda case: scores.judge(case, measured, first.outputs_crc, again))
+    _compare(context, measured, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     of_classes = [
         name for name, each in measured.scores.items() if each.worst_of and name.endswith(WORST_CLASS)
@@ -165,7 +165,7 @@ def agreement(
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
     again = ScorePass(agree_again, has_user_code=postprocess is not None or built.is_code)
-    _compare(context, lambda case: scores.judge(case, measured, first.outputs_crc, again))
+    _compare(context, measured, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
         if (sample := agreements[0].worst_sample()) and sample[0] < 1:
@@ -182,11 +182,13 @@ def record(context: Context, name: str, value: Any, better: str | None) -> None:
     better = direction("", str(name), better, context.recorder.limits, recorded=True)
     recorded = Scores(operation="record", scores={name: Score(value=value, better=better)})
     measured = context.recorder.add(_with_data(context, recorded, None))
-    _compare(context, lambda case: scores.judge_once(case, measured))
+    _compare(context, measured, lambda case: scores.judge_once(case, measured))
 
 
-def _compare(context: Context, judge: Callable[[ComparedCase], Judgement]) -> None:
-    context.recorder.add_judgement(fallback.for_scores(context.case, judge))
+def _compare(context: Context, measured: Scores, judge: Callable[[ComparedCase], Judgement]) -> None:
+    context.recorder.add_judgement(
+        fallback.for_scores(context.case, measured.gated | measured.by_group, judge)
+    )
 
 
 def load_reference(

@@ -14,6 +14,7 @@ from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import timing_limits
 from pytest_infer.verdicts.limits import Limit
+from pytest_infer.wording import figure
 
 _MAX_LOADS = 3
 
@@ -50,6 +51,8 @@ def measure_until_settled(
     goal = Goal(
         {limit.metric.removeprefix(prefix): at for limit, at in percentiles.items()},
         partial(timing_limits.shortfall, limits),
+        partial(timing_limits.has_open_breach, limits),
+        partial(timing_limits.are_met, limits),
     )
     measured = plan.measure(engine, goal)
     checks, notes = timing_limits.checks(limits, measured), list(measured.notes)
@@ -69,7 +72,17 @@ def measure_until_settled(
     for limit in _breached(checks).keys() - earlier.keys():
         message = f"{checks[limit].message}, but on one load of {_MAX_LOADS} only; the machine may be busy"
         checks[limit] = replace(checks[limit], verdict="inconclusive", message=message)
-    return replace(measured, notes=notes), checks
+    values = {measured.name(name): value for name, value in measured.metrics.items()}
+    notes += [
+        f"{limit.metric} is {figure(values[limit.metric])} by the clock, and keeps {limit} at "
+        f"{figure(check.value or 0)} without its waits for other processes"
+        for limit, check in checks.items()
+        if not timing_limits.is_beyond(check)
+        and timing_limits.is_beyond(replace(check, value=values[limit.metric]))
+    ]
+    return replace(measured, notes=notes), {
+        limit: timing_limits.closed(check) for limit, check in checks.items()
+    }
 
 
 def _breached(checks: LimitChecks) -> LimitChecks:

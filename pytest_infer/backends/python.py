@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +169,15 @@ class PythonEngine:
         return type(self.given_case) is _UnreadCase
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
-        return partial(self._call, inputs)
+        import numpy as np
+
+        model, to_host = self._call, np.asarray
+
+        def call() -> object:
+            # A lazy array, such as JAX gives, is still being computed until it is read.
+            return [to_host(value) for value in model(inputs).values()]
+
+        return call
 
     def close(self) -> None:
         sys.modules.pop(self._module.__name__, None)

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pytest_infer.backends.protocol import Arrays, Engine
-from pytest_infer.child.scenario import Series, bound_calls
+from pytest_infer.child.feed import Feed, binder
+from pytest_infer.child.scenario import Series
 
 _T = TypeVar("_T")
 _WARM_UP_CALLS = 3
@@ -32,8 +33,8 @@ class Stream:
 
     def load(self, load: Callable[[], Engine], batches: Sequence[Arrays]) -> None:
         self._engine = load()
-        self.calls = bound_calls(self._engine, batches)
-        for call in self.calls + self.calls[:1] * _WARM_UP_CALLS:
+        self.calls = Feed(binder(self._engine), batches).calls_under_load()
+        for call in self.calls[:1] * _WARM_UP_CALLS:
             start_ns = perf_counter_ns()
             call()
             self.call_ns = max(1, perf_counter_ns() - start_ns)

@@ -21,6 +21,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
+from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
@@ -31,8 +32,11 @@ from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.child import file_log, forking, linux, loadgen, trackers
 from pytest_infer.child.concurrent import Concurrent, Stream
+from pytest_infer.child.feed import Feed, binder
 from pytest_infer.child.generation import Generations, TokenSeries, WarmUp
-from pytest_infer.child.scenario import Scenario, Series, bound_calls
+from pytest_infer.child.import_time import imports_timed
+from pytest_infer.child.pipeline import PipelineEngine
+from pytest_infer.child.scenario import Scenario, Series
 from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
 from pytest_infer.child.traffic import Traffic
@@ -41,6 +45,7 @@ from pytest_infer.storage import frames, full_disk
 
 PROTOCOL = 1
 _MIN_PROFILED_CALLS, _MAX_PROFILED_CALLS = 3, 50
+_BATCHES_IN_PEAK = 8
 OUT_OF_MEMORY = re.compile(r"bad_alloc|out.?of.?memory|failed to allocate|resource.?exhausted", re.IGNORECASE)
 """How runtimes say that memory ran out. Most of them have no exception type for it."""
 
@@ -103,25 +108,32 @@ class EngineServer:
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
-        self._loop: Sequential | ToolLoop | ToolSummary = Sequential([])
+        self._loop: Sequential | ToolLoop | ToolSummary | None = None
         self._trackers: list[trackers.Tracker] = []
         self._streams: list[Stream] = []
         self._generations: Generations | None = None
+        self._batches: list[Arrays] = []
         self._once_ms: dict[str, float] = {}
-        self._waits_ms: dict[str, float] = {}
+        self._import_ms = self._peak_mb = self._inputs_mb = self._before_inputs_mb = 0.0
 
     def handle(self, request: Message) -> Any:
         arguments = dict(request)
         return getattr(self, "op_" + arguments.pop("op"))(**arguments)
 
     @contextmanager
-    def _timing_once(self, metric: str) -> Iterator[None]:
-        """Times what happens once in a load, and notes how much of that other processes took."""
-        with linux.foreign_waits() as waited_ns:
-            start_ns = perf_counter_ns()
-            yield
-            self._once_ms[metric] = _ms_since(start_ns)
-            self._waits_ms[metric] = min(waited_ns() / 1e6, self._once_ms[metric])
+    def _timing_once(self, metric: str) -> Iterator[Callable[[], int]]:
+        """Times what happens once in a load, less its waits for other processes. It gives those so far."""
+        waits_ns = 0
+        with linux.foreign_waits() as since_last_ns:
+
+            def waited_ns() -> int:
+                nonlocal waits_ns
+                waits_ns += since_last_ns() if get_ident() == thread else 0
+                return waits_ns
+
+            thread, start_ns = get_ident(), perf_counter_ns()
+            yield waited_ns
+            self._once_ms[metric] = max(0.0, _ms_since(start_ns) - waited_ns() / 1e6)
 
     def op_start(self, protocol: int, backend: str, backend_paths: list[str]) -> None:
         if protocol != PROTOCOL:
@@ -155,22 +167,38 @@ class EngineServer:
         build_ms = _ms_since(start_ns) + job.earlier_ms
         return {"path": str(built), "build_ms": build_ms, "derived": job.honours_keep_float}
 
-    def op_load(self, cpus: list[int], case: Message, path: str) -> Message:
+    def op_load(
+        self, cpus: list[int], case: Message, path: str, has_code: bool, pipeline: str | None
+    ) -> Message:
+        """With `has_code`, the process loads no other model, and what this one imports counts in its load."""
         linux.pin(cpus)
         linux.reset_peak_rss()
         file_log.restart()
-        self._once_ms, self._waits_ms = {}, {}
-        self._built, self._case = Path(path), Case(**case)
-        with self._timing_once("load_ms"):
-            self._engine = self._backend.load(self._built, self._case)
+        self._once_ms, self._peak_mb, self._inputs_mb = {}, 0.0, 0.0
+        self._built, self._case, self._pipeline = Path(path), Case(**case), pipeline
+        with (
+            self._timing_once("load_ms") as waited_ns,
+            imports_timed(waited_ns if has_code else None) as imports_ns,
+        ):
+            self._engine = self._load(self._case)
+        if has_code:
+            # A later load finds its modules imported, and a service that starts afresh would not.
+            self._once_ms["load_ms"] += self._import_ms
+            self._once_ms["import_ms"] = self._import_ms + sum(imports_ns) / 1e6
+            self._import_ms = self._import_ms or self._once_ms["import_ms"]
+        own = self._engine.engine if isinstance(self._engine, PipelineEngine) else self._engine
         return {
-            "info": asdict(self._engine.info),
-            "summarises": has(self._engine, abilities.SupportsFigures),
-            "times_itself": has(self._engine, abilities.SupportsTime),
-            "profiles": has(self._engine, abilities.SupportsProfile),
+            "info": asdict(own.info),
+            "summarises": has(own, abilities.SupportsFigures),
+            "times_itself": has(own, abilities.SupportsTime),
+            "profiles": has(own, abilities.SupportsProfile),
             "generates": has(self._engine, abilities.HasTextGenerator),
             "ignores_precision": self.op_ignores_precision(),
         }
+
+    def _load(self, case: Case) -> Engine:
+        engine = self._backend.load(self._built, case)
+        return PipelineEngine(engine, self._pipeline) if self._pipeline else engine
 
     def op_ignores_precision(self) -> bool:
         return has(self._engine, abilities.WatchesPrecision) and self._engine.ignores_precision()
@@ -180,9 +208,29 @@ class EngineServer:
             outputs = self._engine.run(inputs)
         return {name: np.asarray(value) for name, value in outputs.items()}
 
-    def op_prepare(self, batches: list[Arrays]) -> None:
+    def op_inputs_of_runs(self, inputs: Arrays) -> list[Arrays]:
+        assert isinstance(self._engine, PipelineEngine)
+        return self._engine.inputs_of_runs(inputs)
+
+    def op_time_stages(self, batch: int) -> Message:
+        """One call's ms in each stage. Without a pipeline, all of it is the model's."""
+        assert isinstance(self._loop, Sequential)
+        self._loop.time_net(0, batch)
+        (call_ns,) = self._loop.time_net(1, batch)
+        return self._engine.last_ms if isinstance(self._engine, PipelineEngine) else {"model": call_ns / 1e6}
+
+    def op_release_batches(self) -> None:
+        """Lets go of the prepared batches, and notes the peak of memory before others arrive."""
+        self._peak_mb = self._peak_without_inputs_mb() or 0.0
+        self._loop, self._trackers, self._batches, self._inputs_mb = None, [], [], 0.0
+        linux.release_memory()
+        linux.reset_peak_rss()
+        self._before_inputs_mb = linux.memory_mb("VmRSS") or 0.0
+
+    def op_prepare(self, batches: list[Arrays], largest: Arrays | None) -> None:
+        """`largest` comes after the batches, and no loop goes through it."""
         engine, self._batches = self._engine, batches
-        self._cpu_wait = trackers.CpuWait()
+        self._cpu_wait, self._growth = trackers.CpuWait(), trackers.MemoryGrowth()
         if has(engine, abilities.SupportsFigures):
             self._loop, self._trackers = ToolSummary(engine, batches), []
         elif has(engine, abilities.SupportsTime):
@@ -191,31 +239,48 @@ class EngineServer:
                 [trackers.ToolThroughput(self._case.batch)],
             )
         else:
-            self._loop, self._trackers = Sequential(bound_calls(engine, batches)), [self._cpu_wait]
+            feed = Feed(binder(engine), [*batches, largest] if largest else batches)
+            self._loop, self._trackers = Sequential(feed, len(batches)), [self._cpu_wait]
+            if len(batches) > _BATCHES_IN_PEAK:
+                held_mb = max(0.0, (linux.memory_mb("VmRSS") or 0.0) - self._before_inputs_mb)
+                self._inputs_mb = held_mb * (1 - _BATCHES_IN_PEAK / len(batches))
             if self._backend.device_kind == "cpu":
                 self._trackers.append(trackers.CoreSpeed(len(batches)))
-            self._trackers.append(trackers.MemoryGrowth())
+            self._trackers.append(self._growth)
         if has(engine, abilities.SupportsTotals):
             self._trackers.append(trackers.CallParts(engine))
+
+    def _peak_without_inputs_mb(self) -> float | None:
+        """The peak of memory, which is not to depend on how many batches are timed."""
+        peak_mb = linux.memory_mb("VmHWM")
+        return None if peak_mb is None else max(self._peak_mb, peak_mb - self._inputs_mb)
 
     def op_warm_up(self, seconds: float, batch: int) -> Series:
         assert isinstance(self._loop, Sequential)
         return self._loop.warm_up(seconds, batch)
 
     def op_time(self, seconds: float) -> Series:
-        assert not isinstance(self._loop, ToolSummary)
+        assert isinstance(self._loop, Sequential | ToolLoop)
+        if isinstance(self._loop, Sequential) and self._loop.has_cold_shapes:
+            # A runtime keeps memory for each new shape, which is no leak.
+            with self._growth.excused():
+                self._loop.warm_ahead(seconds)
         return trackers.run_tracked(self._loop, seconds, self._trackers)
 
     def op_time_net(self, calls: int, batch: int) -> list[int]:
+        assert self._loop
         return self._loop.time_net(calls, batch)
 
     def op_time_on_cpu(self, batch: int) -> tuple[int, int]:
         assert isinstance(self._loop, Sequential)
         return self._loop.time_on_cpu(batch)
 
-    def op_watched(self) -> tuple[list[int], list[int]]:
-        loop = self._loop
-        return (loop.net_latencies_ns, loop.finite_batches) if isinstance(loop, Sequential) else ([], [])
+    def op_watch_waits(self) -> None:
+        assert isinstance(self._loop, Sequential)
+        self._loop.watching = True
+
+    def op_finite_batches(self) -> list[int]:
+        return self._loop.finite_batches if isinstance(self._loop, Sequential) else []
 
     def op_waited_ns(self) -> int:
         return sum(linux.cpu_waits_ns().values())
@@ -232,7 +297,7 @@ class EngineServer:
             scenario = loadgen.LoadGenScenario(self._streams, load, self._case.batch, seed)
         # The streams share the case's cores.
         case = replace(self._case, threads=max(1, self._case.threads // load.streams))
-        load_engine = partial(self._backend.load, self._built, case)
+        load_engine = partial(self._load, case)
         while len(self._streams) < load.streams:
             self._streams.append(stream := Stream())
             stream.start(partial(stream.load, load_engine, self._batches)).result()
@@ -264,30 +329,28 @@ class EngineServer:
 
     def op_profile(self, inputs: Arrays, seconds: float, calls: int | None) -> list[Message]:
         # The prepared calls would keep a runtime's session in memory, beside the one that it profiles.
-        self._loop, self._trackers = Sequential([]), []
+        self._loop, self._trackers = None, []
+        engine = self._engine.engine if isinstance(self._engine, PipelineEngine) else self._engine
         if calls is None:
             for _ in range(2):
                 start_ns = perf_counter_ns()
-                self._engine.run(inputs)
+                engine.run({name: values.copy() for name, values in inputs.items()})
             calls = int(seconds * 1e3 / max(_ms_since(start_ns), 1e-3))
             calls = min(_MAX_PROFILED_CALLS, max(_MIN_PROFILED_CALLS, calls))
-        assert has(self._engine, abilities.SupportsProfile)
-        return [asdict(layer) for layer in self._engine.profile(inputs, calls)]
+        assert has(engine, abilities.SupportsProfile)
+        return [asdict(layer) for layer in engine.profile(inputs, calls)]
 
     def op_usage(self) -> Message:
         tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
         if has(self._engine, abilities.SupportsDeviceMemory):
             tracked |= {"peak_device_mb": peak_mb} if (peak_mb := self._engine.peak_device_mb()) else {}
-        return {**self._once_ms, "peak_rss_mb": linux.memory_mb("VmHWM"), **tracked}
-
-    def op_cpu_waits(self) -> Message:
-        return self._waits_ms
+        return {**self._once_ms, "peak_rss_mb": self._peak_without_inputs_mb(), **tracked}
 
     def op_footprint(self) -> Message:
         return linux.footprint()
 
     def op_unload(self) -> float | None:
-        self._loop, self._trackers, self._batches, self._generations = Sequential([]), [], [], None
+        self._loop, self._trackers, self._batches, self._generations = None, [], [], None
         self.op_close_streams()
         self._engine.close()
         del self._engine

@@ -6,7 +6,8 @@ import gc
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter_ns, process_time_ns
 from typing import Protocol, TypeVar
 
@@ -116,6 +117,14 @@ class MemoryGrowth:
 
     def start(self) -> None:
         self._before_mb = self._before_mb or _own_memory_mb()
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """Leaves out what the process gains meanwhile."""
+        before_mb = self._before_mb and _own_memory_mb()
+        yield
+        if before_mb and self._before_mb:
+            self._before_mb += _own_memory_mb() - before_mb
 
     def stop(self, series: Series) -> None:
         """Memory is read when the metrics are, since the series itself takes some until then."""

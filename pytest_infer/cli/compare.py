@@ -167,21 +167,7 @@ def _resource_checks(measured: Timings, new: Result, old: Result, tolerances: To
     same_samples = saved and saved.timed_data == measured.timed_data != "given"
     if saved is None or not (saved.timed_on == measured.timed_on or (same_samples and measured.shapes)):
         return []
-    checks = resources.checks([measured], new, old, tolerances)
-    if measured.metrics.get("cpu_wait", 0) < stored.BUSY_CPU_WAIT:
-        return checks
-    # The gate would take off the waits for the CPU and load again. A file has one load, and not its waits.
-    return [
-        replace(
-            check,
-            verdict="inconclusive",
-            passing=None,
-            message=f"{check.metric} is not settled: the machine was busy",
-        )
-        if check.verdict == "regressed" and check.metric.endswith("_ms")
-        else check
-        for check in checks
-    ]
+    return resources.checks([measured], new, old, tolerances)
 
 
 def _judged(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from pytest_infer.comparison.timed_data import SavedSamples
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InferError
-from pytest_infer.measure.batches import timed_indices
 from pytest_infer.models import model_files
 from pytest_infer.models.model import is_address
 from pytest_infer.results.measurement import ScoredOn
@@ -50,32 +50,13 @@ def with_hashes(runner: Runner, saved: ScoredOn) -> ScoredOn:
     return replace(saved, hashes=samples.hashes(indices))
 
 
-def timed_data(runner: Runner, given: object, count: int | None = None) -> str:
-    """Says where a benchmark's inputs come from, as `Timings.timed_data` has it."""
-    if given is not None:
-        return "given"
-    if (samples := runner.samples()) is None:
-        return "random"
-    indices = (
-        timed_indices(len(samples), runner.spec.batch) if count is None else range(min(count, len(samples)))
-    )
-    return f"{len(indices)}:{samples.fingerprint(indices)}"
-
-
-def timed_count(text: str | None) -> int | None:
-    """How many of a dataset's samples were timed."""
-    count = (text or "").partition(":")[0]
-    return int(count) if count.isdecimal() else None
-
-
 def shares_model_or_data(runner: Runner, entry: Result) -> bool:
     """True if a test's model or data shows that it succeeds an entry, where their names do not."""
     if not runner.has_model:
         # Only metrics of the same name will be compared, and that is evidence enough.
         return entry.model is None or entry.source in ("imported", "estimated")
     with suppress(InferError):
-        texts = {each.timed_data for each in entry.timings.values()}
-        timed = (timed_data(runner, None, count) == text for text in texts if (count := timed_count(text)))
+        timed = (SavedSamples.of(runner, each, entry.batch or 1) for each in entry.timings.values())
         scored = (saved_indices(runner, each.on) is not None for each in entry.scores.values())
         return is_same_model(runner, entry) or any(timed) or any(scored)
     return False

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.results.measurement import Measurement
-from pytest_infer.results.schema import Check
 
 
 def at_its_commit(
@@ -25,26 +24,29 @@ def at_its_commit(
     return replace(found, checks=checks, rescored={}) if checks else Judgement(notes=notes)
 
 
-def for_scores(case: ComparedCase, judge: Callable[[ComparedCase], Judgement]) -> Judgement:
-    """Judges scores against the baseline, and those that it cannot settle against its commit."""
+def for_scores(
+    case: ComparedCase, names: Iterable[str], judge: Callable[[ComparedCase], Judgement]
+) -> Judgement:
+    """Judges the named scores against the baseline, and those that it cannot settle against its commit."""
     found = case.judged(judge)
     lacking = [check.metric for check in found.checks if check.fails and check.verdict == "unjudged"]
-    fallen = [check.metric for check in found.checks if not check.fails and _fell_on_new_data(case, check)]
+    failed = {check.metric for check in found.checks if check.fails}
+    fallen = [name for name in names if name not in failed and _fell_on_new_data(case, name)]
     if not (lacking or fallen) or (entry := case.entry) is None:
         return found
     again = at_its_commit(case, entry.measurements.holder_of([*lacking, *fallen][0]), judge)
     better = {
         check.metric: check
         for check in again.checks
-        if check.metric in lacking or (check.metric in fallen and check.fails)
+        if check.metric in lacking or (check.metric not in failed and check.fails)
     }
-    checks = [better.get(check.metric, check) for check in found.checks]
+    checks = [better.pop(check.metric, check) for check in found.checks] + list(better.values())
     return replace(found, checks=checks) + Judgement(notes=again.notes)
 
 
-def _fell_on_new_data(case: ComparedCase, check: Check) -> bool:
+def _fell_on_new_data(case: ComparedCase, name: str) -> bool:
     """True if the new samples are harder, or else the code is wrong on those alone."""
-    ours, theirs = case.result.scores.get(check.metric), case.entry and case.entry.scores.get(check.metric)
+    ours, theirs = case.result.scores.get(name), case.entry and case.entry.scores.get(name)
     if not (ours and theirs) or ours.on.is_same(theirs.on):
         return False
     return ours.value > theirs.value if ours.better == "lower" else ours.value < theirs.value

@@ -10,8 +10,11 @@ import numpy as np
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.comparison import data
 from pytest_infer.comparison.case import ComparedCase
+from pytest_infer.comparison.timed_data import SavedSamples
 from pytest_infer.engine.runner import Runner
 from pytest_infer.measure import timing
+from pytest_infer.measure.batches import DESCRIBED_BATCHES
+from pytest_infer.measure.timing_plan import TimingPlan
 from pytest_infer.results import timed_on
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Result
@@ -42,12 +45,15 @@ class InputChange:
 
 
 def input_change(
-    case: ComparedCase, measured: Timings, saved: Timings, batches: Sequence[Arrays]
+    case: ComparedCase, measured: Timings, saved: Timings, plan: TimingPlan
 ) -> InputChange | None:
     """How a benchmark's shapes differ from the baseline's. None if they do not, or if that is not known."""
-    runner, entry = case.runner, case.entry
+    runner, entry, batches = case.runner, case.entry, plan.batches
     assert entry
     if own := case.baseline.inputs_for(measured.label):
+        if measured.timed_data != "given":
+            # As many batches are timed as fit in a bound, so larger ones are fewer.
+            own, batches = own[: len(batches)], batches[: len(own)]
         differ = measured.shapes and timing.shapes_of(own) != timing.shapes_of(batches)
         # Smaller `inputs=` are less work, which is no gain of the model's. Larger ones may come from code.
         is_less_work = "given" in (measured.timed_data, saved.timed_data) and _size(batches) < _size(own)
@@ -58,9 +64,10 @@ def input_change(
     if any(len(each) != len(batches[0]) for each in shapes):
         return None
     same = _same_samples(runner, measured, saved, entry)
-    if same and (count := data.timed_count(saved.timed_data)):
-        # Samples that were added later have no shape on record.
-        batches = batches[: max(1, count // runner.spec.batch)]
+    if same:
+        batches = on_saved_samples(case, measured, plan).batches
+    # Only the first batches have their shapes on record.
+    batches = batches[: len(shapes) if len(shapes) > 1 else DESCRIBED_BATCHES]
     shapes = [shapes[index % len(shapes)] for index in range(len(batches))]
     if shapes == timing.shapes_of(batches):
         return None
@@ -69,6 +76,16 @@ def input_change(
         for inputs, each in zip(batches, shapes, strict=True)
     ]
     return InputChange(batches, resized, same)
+
+
+def on_saved_samples(case: ComparedCase, measured: Timings, plan: TimingPlan) -> TimingPlan:
+    """The plan on the samples that a saved timing ran on, where a dataset that has grown still has them."""
+    saved, runner, entry = case.saved_timings(measured.label), case.runner, case.entry
+    if not (saved and entry and case.baseline.is_stored) or saved.operation != measured.operation:
+        return plan
+    if measured.timed_data in ("given", saved.timed_data) or entry.batch != runner.spec.batch:
+        return plan
+    return found.plan(runner, plan) if (found := SavedSamples.of(runner, saved, runner.spec.batch)) else plan
 
 
 def _size(batches: Sequence[Arrays]) -> float:
@@ -82,12 +99,10 @@ def _same_samples(runner: Runner, measured: Timings, saved: Timings, entry: Resu
         return False
     if measured.timed_data == "random":
         return saved.timed_data in ("random", None)
-    if (count := data.timed_count(saved.timed_data)) is not None:
-        # A short batch was filled with repeats, and further samples now take their place.
-        whole = count >= runner.spec.batch or count == data.timed_count(measured.timed_data)
-        return whole and data.timed_data(runner, None, count) == saved.timed_data
     if saved.timed_data is not None:
-        return False
+        return SavedSamples.of(runner, saved, runner.spec.batch) is not None or (
+            saved.timed_data == measured.timed_data
+        )
     # The entry does not say what it was timed on, so its scores' data must tell, or else its shapes.
     if scored := [each.on for each in entry.scores.values() if each.on.samples]:
         return data.saved_indices(runner, scored[0]) is not None

@@ -78,4 +78,8 @@ def method_change(
     # The file of a `.py` model does not show what it imports, so code is never provably the same.
     same_source = bool(ours.model and ours.source) and ours.source == theirs.source
     same_source = same_source and list(ours.keep_float) == list(theirs.keep_float)
-    return MethodChange(of_recipe, (same_file or same_source) and ours.options == theirs.options, theirs)
+    return MethodChange(
+        of_recipe,
+        (same_file or same_source) and ours.options == theirs.options and not result.pipeline,
+        theirs,
+    )

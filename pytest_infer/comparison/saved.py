@@ -101,7 +101,7 @@ class SavedBaseline(NoBaseline):
 
     def is_unchanged(self, label: str, batches: Sequence[Arrays]) -> bool:
         own, entry = self._runner.own_build, self._entry
-        if own.is_code or entry.model_sha256 != own.sha256:
+        if own.has_code or entry.pipeline or entry.model_sha256 != own.sha256:
             return False
         # The kept copy is not needed now, but damage to it should be found before it is.
         self._folder.model(entry.model_sha256, required=False)

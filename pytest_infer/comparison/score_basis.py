@@ -13,6 +13,7 @@ from pytest_infer.comparison.methods import MethodChange, method_change
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.answers import AnswerLog
+from pytest_infer.measure.scores.formulas import FORMULAS
 from pytest_infer.measure.scores.own_metrics import OwnMetrics
 from pytest_infer.measure.scores.per_sample import Evaluate, by_formula
 from pytest_infer.results.measurement import ModelIdentity, Rescored, Score, ScoredOn, Scores
@@ -145,7 +146,9 @@ class BasisFinder:
             return (pair, "") if pair else None
         if (shared := SharedSamples.of(ours.on, data.with_hashes(self._case.runner, theirs.on))) is None:
             return None
-        on_shared = self._partial_passes.get(shared)
+        formula = FORMULAS.get(ours.per_sample.formula) if ours.per_sample else None
+        is_apart = formula and not formula.stands_alone and len(shared.theirs) == theirs.on.samples
+        on_shared = self._pass_on_only(shared) if is_apart and len(shared.ours) != ours.on.samples else None
         pair = shared.pair(on_shared.by_group.get(name, ours) if on_shared else ours, theirs, evaluate)
         return (pair, shared.remark) if pair else None
 
@@ -251,7 +254,12 @@ class BasisFinder:
         """What could lower the scores of both models alike, apart from the data."""
         samples, score = self._case.runner.samples(), self._score
         is_own = self._evaluate(name) is not by_formula
-        if is_own or score.has_user_code or (samples is not None and samples.has_user_code):
+        if (
+            is_own
+            or score.has_user_code
+            or self._case.result.pipeline
+            or (samples is not None and samples.has_user_code)
+        ):
             return "your code"
         return None if self._entry.batch == self._case.result.batch else "the batch size"
 
@@ -294,6 +302,9 @@ class BasisFinder:
 
     def _scored_on_only(self, name: str, shared: SharedSamples) -> Score | None:
         """Scores the candidate on the shared samples alone. None if those have no such score."""
+        return found.gated.get(name) if (found := self._pass_on_only(shared)) else None
+
+    def _pass_on_only(self, shared: SharedSamples) -> Scores | None:
         if shared not in self._partial_passes:
             runner = self._case.runner
             runner.unload()
@@ -303,8 +314,7 @@ class BasisFinder:
                 ).measured
             except InputError:
                 self._partial_passes[shared] = None
-        found = self._partial_passes[shared]
-        return found.gated.get(name) if found else None
+        return self._partial_passes[shared]
 
     def _kept_build(self, saved: ModelIdentity) -> Build | None:
         runner, path = self._case.runner, self._case.baseline.kept_model(saved.model)

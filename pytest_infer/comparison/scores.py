@@ -91,7 +91,7 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
             name, *sides, pair=pairs[name], family=family, repeats=repeats, facts=facts, basis=basis.remark
         )
 
-    by_group = _judge_groups(case, measured, finder, bases, facts)
+    by_group = _judge_groups(case, measured, finder, bases, facts, checks)
     repeats = _repeat_while_in_doubt(case, outputs_crc, score, finder, bases, check)
     checks |= {name: check(name, repeats.get(name, ())) for name in bases}
     rescored = {name: basis.bar for name, basis in bases.items() if basis.bar}
@@ -108,14 +108,21 @@ def judge(case: ComparedCase, measured: Scores, outputs_crc: int, score: ScorePa
 
 
 def _judge_groups(
-    case: ComparedCase, measured: Scores, finder: BasisFinder, bases: Mapping[str, Basis], facts: SampleFacts
+    case: ComparedCase,
+    measured: Scores,
+    finder: BasisFinder,
+    bases: Mapping[str, Basis],
+    facts: SampleFacts,
+    lacking: Mapping[str, Check],
 ) -> Judgement:
-    """Judges the classes and the slices of each score that has a basis."""
+    """Judges the classes and the slices of each score. `lacking` has the checks of those with no basis."""
     entry, checks, rescored = case.entry, [], {}
     assert entry
     ways: dict[str, dict[str, GroupScores]] = {}
     for name, score in measured.by_group.items():
         basis = bases.get(whole := measured.name(str(score.worst_of)))
+        if basis is None and name in entry.scores and whole in lacking:
+            checks.append(replace(lacking[whole], metric=name))
         if basis is None or basis.theirs is basis.ours:
             continue
         if found := finder.group_pairs(name, whole, basis):
@@ -133,7 +140,7 @@ def _judge_groups(
     for name, by_remark in ways.items():
         judged = [each.check(level, facts, remark) for remark, each in by_remark.items()]
         checks.append(max(judged, key=lambda check: (check.fails, abs(check.change or 0))))
-        rescored[name] = Rescored(per_sample=next(iter(by_remark.values())).bar(level))
+        rescored[name] = next(iter(by_remark.values())).bar(level)
     return Judgement(checks, rescored=rescored)
 
 

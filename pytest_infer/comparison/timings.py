@@ -10,7 +10,7 @@ from functools import cache, partial
 from pytest_infer.backends import registry
 from pytest_infer.comparison import fallback, resources
 from pytest_infer.comparison.case import ComparedCase, Judgement
-from pytest_infer.comparison.inputs import InputChange, input_change
+from pytest_infer.comparison.inputs import InputChange, input_change, on_saved_samples
 from pytest_infer.comparison.methods import method_change
 from pytest_infer.comparison.paired import check as paired
 from pytest_infer.measure.timing_plan import TimingPlan
@@ -40,7 +40,7 @@ def _judge(
     entry, saved = case.entry, case.saved_timings(measured.label)
     if entry is None or saved is None:
         return judge_once(case, measured)
-    inputs, remarks = input_change(case, measured, saved, plan.batches), Judgement()
+    inputs, remarks = input_change(case, measured, saved, plan), Judgement()
     if change := method_change(case, (measured, saved), (case.result.timed_model, entry.timed_model)):
         if change.is_same_model and not (inputs and inputs.same_samples):
             return (
@@ -51,10 +51,12 @@ def _judge(
             return change.measured_again + paired.against(case, measured, plan, inputs, build, tails())
         remarks = change.as_it_is
     found = _paired(case, measured, plan, inputs, tails)
-    found += _stored(case, measured, plan, inputs, found.checks)
-    return (
-        remarks + found + resources.judge(case, measured, plan, inputs) + _stale(case, measured, found.checks)
-    )
+    # Stored values mean something only on the samples that gave them.
+    if (alike := on_saved_samples(case, measured, plan)) is not plan and measured.timed_on != saved.timed_on:
+        measured = replace(alike.measure(case.runner.reload()), timed_data=saved.timed_data)
+    found += _stored(case, measured, alike, inputs, found.checks)
+    found += resources.judge(case, measured, alike, inputs)
+    return remarks + found + _stale(case, measured, found.checks)
 
 
 def _paired(
@@ -70,14 +72,14 @@ def _paired(
     def at_commit(other: ComparedCase) -> Judgement:
         if (timed := other.saved_timings(measured.label)) is None:
             return Judgement()
-        return paired.judge(other, measured, plan, input_change(other, measured, timed, plan.batches), tails)
+        return paired.judge(other, measured, plan, input_change(other, measured, timed, plan), tails)
 
     remarks = Judgement()
     if (
         saved
         and saved.commit
         and not own.is_server
-        and (own.is_code or not paired.has_model(case, measured, plan))
+        and (own.has_code or not paired.has_model(case, measured, plan))
     ):
         tails()
         if (remarks := fallback.at_its_commit(case, saved, at_commit)).checks:
@@ -139,7 +141,12 @@ def _is_same_setup(case: ComparedCase) -> bool:
     """True if the model, options and runtime are the baseline's, and the backend is a built-in one."""
     ours, theirs = case.result, case.entry
     # The code of a user's backend may have changed, and nothing would tell.
-    if theirs is None or not ours.model_sha256 or not registry.is_built_in(str(ours.backend)):
+    if (
+        theirs is None
+        or not ours.model_sha256
+        or ours.pipeline
+        or not registry.is_built_in(str(ours.backend))
+    ):
         return False
     return all(
         getattr(ours, name) == getattr(theirs, name) for name in ("model_sha256", "options", "runtime")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,9 @@ def _stack(arrays: list[NDArray[Any]], ids: list[str], place: str) -> NDArray[An
 
 def _as_array(value: Any, origin: str) -> NDArray[Any]:
     fix = "Give an array, or a dict of arrays by input name; preprocess= and collate= can make them."
+    if isinstance(value, bytes | os.PathLike):
+        # numpy's own type for bytes would drop the zeros at a file's end.
+        return np.array(os.fspath(value), object)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -87,11 +87,13 @@ class Dataset:
         preprocess: Preprocess | None = None,
         collate: Collate | None = None,
         encoding: str | None = None,
+        decode: bool = True,
     ) -> Dataset:
         """A folder of class folders, a folder with the label list `labels`, or such a list alone.
 
         `classes` gives the class names in the model's order. `preprocess` gets an RGB PIL image.
         `encoding` applies to the label list and to a file of class names.
+        Without `decode`, a sample is its file's bytes, for a pipeline that decodes them itself.
         """
         return cls._make(
             "images",
@@ -101,6 +103,7 @@ class Dataset:
             path=_path(path, "path"),
             labels=None if labels is None else _path(labels, "labels"),
             classes=_path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes,
+            decodes=decode,
             encoding=_encoding(encoding),
         )
 

@@ -25,6 +25,7 @@ from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.datasets.sources.images import ImageSource
+from pytest_infer.datasets.timing_order import TimingOrder
 from pytest_infer.errors import InputError
 from pytest_infer.results.measurement import HASH_BYTES
 from pytest_infer.storage import frames
@@ -33,6 +34,7 @@ from pytest_infer.storage.text import composed
 # A prepared sample is a dict with the keys "inputs", "label" and "meta". Its record adds "digest".
 _Parts = dict[str, Any]
 _FINGERPRINT_DIGITS = 16
+_FEWEST_TO_TIME, _MOST_TO_HASH, _MOST_VALUES_TO_HASH = 256, 4096, 10**7
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,53 @@ class Samples:
         self._digests: dict[int, SampleDigest] = {}
         self._fingerprints: dict[bytes, str] = {}
         self._hashes: dict[bytes, str] = {}
+        self._timing_orders: dict[object, TimingOrder] = {}
         self._release = weakref.finalize(self, _release, source, cache)
 
     def __len__(self) -> int:
         return len(self._source)
 
-    def subset(self, count: int | None) -> list[int]:
-        """A fixed, scattered choice of positions. A larger subset contains every smaller one."""
-        if count is None or count >= len(self):
-            return list(range(len(self)))
+    def subset(self, count: int | None, among: int = 0) -> list[int]:
+        """A fixed, scattered choice of positions. A larger subset contains every smaller one.
+
+        `among` keeps to the first samples, as if the dataset had that length.
+        """
+        positions = range(among or len(self))
+        if count is None or count >= len(positions):
+            return list(positions)
         # A hash, unlike a random generator, cannot change with a library's version.
-        return sorted(heapq.nsmallest(count, range(len(self)), key=_rank))
+        return sorted(heapq.nsmallest(count, positions, key=_rank))
+
+    def timing_pool(self, batch: int, scored: int | None, among: int = 0) -> list[int]:
+        """The samples that timed ones are chosen from. `scored` is the count that the test scores, if set."""
+        most = min(self._source.most_sized, max(scored, _FEWEST_TO_TIME) if scored else len(self))
+        return self.subset(max(most, 8 * batch), among)
+
+    def timing_order(self, batch: int, scored: int | None, among: int = 0) -> TimingOrder:
+        """The batches that stand for the dataset in a timing."""
+        if (key := (batch, scored, among or len(self))) not in self._timing_orders:
+            pool, source = self.timing_pool(*key), self._source
+            sizes = dict(zip(pool, source.sizes(pool), strict=True))
+            # Shuffling by name or by content gives the same batches whatever the dataset's order is.
+            if source.has_file_names:
+                tags = [hashlib.sha256(source.id(index).encode(errors="replace")).digest() for index in pool]
+            elif (
+                len(pool) <= _MOST_TO_HASH and sum(sizes.values()) <= _MOST_VALUES_TO_HASH and not source.slow
+            ):
+                tags = self._short_hashes(pool)
+            else:
+                tags = list(map(_rank, pool))
+            shuffled = [index for _, index in sorted(zip(tags, pool, strict=True))]
+            self._timing_orders[key] = TimingOrder.of(shuffled, sizes, batch)
+        return self._timing_orders[key]
+
+    def _short_hashes(self, indices: Sequence[int]) -> list[bytes]:
+        try:
+            data = base64.b64decode(self.hashes(indices))
+        except InputError:
+            # Only a comparison needs samples that can be hashed.
+            return list(map(_rank, indices))
+        return [data[start : start + HASH_BYTES] for start in range(0, len(data), HASH_BYTES)]
 
     def ids(self, indices: Sequence[int]) -> list[str]:
         return [self._source.id(index) for index in indices]

@@ -1,4 +1,4 @@
-"""Fits a user's arrays to a model's inputs, or says how they differ."""
+"""Arranges samples into a model's inputs, by their batch axes."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_infer.backends.fitting import bind, bind_batch, described_tensor, expects, fits
 from pytest_infer.backends.protocol import Arrays, Tensor
 from pytest_infer.datasets.samples import Batch
 from pytest_infer.engine import dummy_inputs
-from pytest_infer.errors import InputError, Unsupported, suggest
+from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.batch_axes import ADVICE, Axis, BatchAxes, described
 
 Shapes = Mapping[str, Sequence[int]]
@@ -23,16 +24,16 @@ def sized(tensors: Sequence[Tensor] | None, shapes: Shapes, axes: BatchAxes) -> 
     if tensors is None:
         return None
     for name in shapes.keys() - {tensor.name for tensor in tensors}:
-        raise InputError(f"Model(shapes=) names {name!r}, which is no input. {_expects(tensors)}")
+        raise InputError(f"Model(shapes=) names {name!r}, which is no input. {expects(tensors)}")
     filled = []
     for tensor in tensors:
         if tensor.name in shapes:
             sample, declared = shapes[tensor.name], tensor.shape or ()
             wholes = (_with_batch(sample, axis, declared) for axis in axes.of_input(tensor.name))
-            if (shape := next((each for each in wholes if _fits(each, tensor.shape)), None)) is None:
+            if (shape := next((each for each in wholes if fits(each, tensor.shape)), None)) is None:
                 raise InputError(
                     f"Model(shapes=) gives {tensor.name!r} the shape {tuple(sample)}, which "
-                    f"is not that of one sample, without the batch axis. {_expects(tensors)}"
+                    f"is not that of one sample, without the batch axis. {expects(tensors)}"
                 )
             tensor = replace(tensor, shape=shape)
         filled.append(tensor)
@@ -92,35 +93,6 @@ def some_samples(inputs: Arrays, axes: BatchAxes, start: int, count: int) -> Arr
     }
 
 
-def bind(inputs: object, tensors: Sequence[Tensor] | None) -> Arrays:
-    """An array, or a dict of arrays, under the model's names and in its types."""
-    if tensors is None:
-        named = inputs if isinstance(inputs, Mapping) else {"input": inputs}
-        return {str(name): _as_array(name, value) for name, value in named.items()}
-    if not isinstance(inputs, Mapping):
-        if len(tensors) != 1:
-            raise InputError(
-                f"One array was given for {len(tensors)} inputs. Give a dict. {_expects(tensors)}"
-            )
-        inputs = {tensors[0].name: inputs}
-    for tensor in tensors:
-        if tensor.name not in inputs:
-            spare = [str(name) for name in inputs if name not in {known.name for known in tensors}]
-            advice = f" {suggest(tensor.name, spare)} Rename it." if len(spare) > 1 else ""
-            raise InputError(
-                f"No array was given for input {tensor.name!r}; the data has {list(inputs)}.{advice} "
-                f"{_expects(tensors)}"
-            )
-    return {tensor.name: _fitted(_as_array(tensor.name, inputs[tensor.name]), tensor) for tensor in tensors}
-
-
-def bind_batch(inputs: object, tensors: Sequence[Tensor] | None) -> Arrays:
-    """As `bind`, but a dataset's only array goes to the only input, whatever its name."""
-    if tensors is not None and len(tensors) == 1 and isinstance(inputs, Mapping) and len(inputs) == 1:
-        (inputs,) = inputs.values()
-    return bind(inputs, tensors)
-
-
 def bind_samples(batch: Batch, tensors: Sequence[Tensor] | None, axes: BatchAxes) -> Arrays:
     """As `bind_batch`, for a dataset's batch. What no `collate` made has its samples first until here."""
     if not batch.stacked:
@@ -151,7 +123,7 @@ def _arranged(name: str, stacked: NDArray[Any], tensor: Tensor | None, axes: Bat
         for axis in candidates
         if axis is None or axis < stacked.ndim
     }
-    fitting = [axis for axis, view in views.items() if _fits(view.shape, wanted)]
+    fitting = [axis for axis, view in views.items() if fits(view.shape, wanted)]
     dynamic = [axis for axis in fitting if axis is not None and wanted and not isinstance(wanted[axis], int)]
     if len({views[axis].shape for axis in dynamic}) > 1 or (len(dynamic) > 1 and len(stacked) > 1):
         raise InputError(
@@ -180,7 +152,7 @@ def random_inputs(tensors: Sequence[Tensor] | None, shapes: Shapes, axes: BatchA
     for tensor in tensors:
         if np.dtype(tensor.dtype).kind != "f":
             raise InputError(
-                f"Input {_described(tensor)} is not a float, so random values would mean nothing to it. "
+                f"Input {described_tensor(tensor)} is no float, so random values would mean nothing to it. "
                 "Give the test a dataset=, or pass inputs=."
             )
         declared = axes.signature.inputs.get(tensor.name) if tensor.shape is None else tensor.shape
@@ -188,71 +160,9 @@ def random_inputs(tensors: Sequence[Tensor] | None, shapes: Shapes, axes: BatchA
         dynamic = [at for at, size in enumerate(declared or ()) if not isinstance(size, int)]
         if declared is None or (set(dynamic) - {axis} and tensor.name not in shapes):
             raise InputError(
-                f"Input {_described(tensor)} has a dynamic axis beside the batch. Give the test a "
+                f"Input {described_tensor(tensor)} has a dynamic axis beside the batch. Give the test a "
                 f"dataset=, pass inputs=, or size one sample with Model(shapes={{{tensor.name!r}: (...)}})."
             )
         shape = tuple(size if isinstance(size, int) else None for size in declared)
         inputs.append(dummy_inputs.DummyInput(tensor.name, tensor.dtype, shape))
     return dummy_inputs.generate(inputs, batch)
-
-
-def _as_array(name: object, value: object) -> NDArray[Any]:
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"Input {name!r} is not an array: {error}") from None
-
-
-def _fitted(values: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
-    if not _fits(values.shape, tensor.shape):
-        raise InputError(
-            f"Input {tensor.name!r} has shape {list(values.shape)}, but the model expects "
-            f"{_described(tensor)}. {_shape_advice(values.shape, tensor.shape or ())}"
-        )
-    wanted = np.dtype(tensor.dtype)
-    kinds = values.dtype.kind + wanted.kind
-    if values.dtype == wanted:
-        return values
-    if kinds == "SO":
-        # ONNX Runtime would take the repr of each bytes object for its text.
-        return np.char.decode(values, "utf-8", "replace").astype(wanted)
-    if kinds in ("ff", "UO"):
-        return values.astype(wanted)
-    if set(kinds) <= set("iub") and np.array_equal(converted := values.astype(wanted), values):
-        return converted
-    # Pixels cast to float with no scaling would run, and score at chance.
-    raise InputError(
-        f"Input {tensor.name!r} is {values.dtype}, but the model expects {_described(tensor)}. "
-        f"Convert it in preprocess=, with the scaling that the model was trained on."
-    )
-
-
-def _fits(shape: Sequence[object], wanted: Sequence[object] | None) -> bool:
-    return wanted is None or (
-        len(shape) == len(wanted)
-        and all(size == want for size, want in zip(shape, wanted, strict=True) if isinstance(want, int))
-    )
-
-
-def _shape_advice(shape: tuple[int, ...], wanted: Sequence[object]) -> str:
-    if len(shape) >= 3 and _fits((shape[0], shape[-1], *shape[1:-1]), wanted):
-        return "The data is channels-last (NHWC) and the model channels-first (NCHW): transpose it."
-    if len(shape) >= 3 and _fits((shape[0], *shape[2:], shape[1]), wanted):
-        return "The data is channels-first (NCHW) and the model channels-last (NHWC): transpose it."
-    if shape[1:2] == (1,) and _fits((shape[0], *shape[2:]), wanted):
-        return "Each sample has an axis too many: preprocess= returns one sample, with no batch axis."
-    if shape and _fits((shape[0], 1, *shape[1:]), wanted):
-        return "The data lacks an axis of size 1, such as the channel: add it."
-    if len(shape) + 1 == len(wanted) and _fits(shape, wanted[1:]):
-        return "The data lacks the batch axis: add it."
-    if shape[:1] == (1,) and _fits(shape[1:], wanted):
-        return "A sample fills the whole input. If the model has no batch axis, say Model(batch_axis=None)."
-    return "Resize or reshape it, in preprocess= for a dataset."
-
-
-def _described(tensor: Tensor) -> str:
-    return f"{tensor.name!r}: {tensor.dtype} {described(tensor.shape)}"
-
-
-def _expects(tensors: Sequence[Tensor]) -> str:
-    return f"The model expects {', '.join(map(_described, tensors)) or 'no inputs'}."

@@ -25,6 +25,7 @@ from pytest_infer.models.model import changed, is_address
 from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.settings import Settings
 
+_EXAMPLES = 16
 _BUILD = "build"
 """The purpose of the processes that build. An export runs the user's code, so it has a process of its own."""
 
@@ -68,7 +69,13 @@ class Builder:
     def _export(self, spec: CaseSpec, data: BuildData) -> Build:
         stated = batch_axes.BatchAxes(stated=spec.model.batch_axis)
         samples = None if data.dataset is None else self._session.samples(data.dataset)
-        inputs, axes = examples.for_export(samples, data.given_inputs, spec.model.shapes, stated)
+        given = data.given_inputs
+        if spec.model.pipeline and (samples or given is not None):
+            samples, given = (
+                None,
+                list(data.through_pipeline(spec, data.for_pipeline(data.dataset, _EXAMPLES, 1))),
+            )
+        inputs, axes = examples.for_export(samples, given, spec.model.shapes, stated)
         batched = {name: stated.of_input(name, values.ndim)[0] for name, values in inputs.items()}
         options = {"examples": inputs, "dynamic_axes": axes, "batch_axes": batched}
         site = self._locate(spec)
@@ -84,8 +91,9 @@ class Builder:
         self._session.progress.show(f"building {spec}")
         path = spec.model_file()
         source_sha256 = None if is_address(path) else model_files.sha256_of(path)
-        if isinstance(spec.source, Factory):
-            _make_importable(spec.source)
+        for code in (spec.source, spec.model.pipeline):
+            if isinstance(code, Factory):
+                _make_importable(code)
         notes: list[str] = []
         signature = read_signature(path)
         axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)

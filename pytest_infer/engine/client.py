@@ -22,7 +22,8 @@ from pytest_infer.engine.pool import Pool, ProcessKind
 from pytest_infer.engine.site import Site
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
-from pytest_infer.models.batch_axes import BatchAxes
+from pytest_infer.models import batch_axes
+from pytest_infer.models.batch_axes import BatchAxes, Signature
 from pytest_infer.results.layers import Layer
 
 _T = TypeVar("_T")
@@ -78,7 +79,9 @@ class LoadedEngine:
         self.isolated = self._connection.isolated
         if fork is not None:
             self._request("fork", "loading", **fork)
-        loaded = self._request("load", "loading", path=path, case=asdict(case), cpus=list(site.cpus))
+        self.pipeline = build.spec.model.pipeline
+        code: dict[str, Any] = {"has_code": build.has_code, "pipeline": self.pipeline}
+        loaded = self._request("load", "loading", path=path, case=asdict(case), cpus=list(site.cpus), **code)
         for role in ("inputs", "outputs"):
             if declared := loaded["info"].get(role):
                 loaded["info"][role] = [Tensor(**item) for item in declared]
@@ -105,14 +108,38 @@ class LoadedEngine:
 
     @cached_property
     def axes(self) -> BatchAxes:
-        """The batch axis of each input and output."""
+        """The batch axis of each input and output. A pipeline has its samples first."""
+        return batch_axes.find(Signature(), "auto", self.batch) if self.pipeline else self._model_axes
+
+    @cached_property
+    def _model_axes(self) -> BatchAxes:
         return self._build.spec.batch_axes(self._build.signature, self.reported.inputs, self.reported.outputs)
 
     @cached_property
+    def _model_inputs(self) -> Sequence[Tensor] | None:
+        return binding.sized(self.reported.inputs, self._build.spec.model.shapes, self._model_axes)
+
+    @cached_property
     def info(self) -> EngineInfo:
-        """What the runtime reported, with the sizes of `Model(shapes=)` filled in."""
-        inputs = binding.sized(self.reported.inputs, self._build.spec.model.shapes, self.axes)
-        return replace(self.reported, inputs=inputs)
+        """What the runtime reported, with the sizes of `Model(shapes=)` filled in. A pipeline has none."""
+        if self.pipeline:
+            return replace(self.reported, inputs=None, outputs=None, takes_text=False)
+        return replace(self.reported, inputs=self._model_inputs)
+
+    def random_inputs(self) -> Arrays:
+        return binding.random_inputs(
+            self._model_inputs, self._build.spec.model.shapes, self._model_axes, self.batch
+        )
+
+    def inputs_of_runs(self, inputs: Arrays) -> list[Arrays]:
+        """What the model itself gets for these inputs. A pipeline may run it any number of times."""
+        return list(self._request("inputs_of_runs", "running", inputs=inputs)) if self.pipeline else [inputs]
+
+    def inputs_of_model(self, inputs: Arrays) -> Arrays:
+        """What the model itself gets first."""
+        if not (runs := self.inputs_of_runs(inputs)):
+            raise InputError(f"The pipeline of {self.title} did not call `run`, so no layer ran.")
+        return runs[0]
 
     def classes(self) -> Mapping[str, Sequence[Any]]:
         """The class of each column, for the outputs that name them."""
@@ -144,9 +171,15 @@ class LoadedEngine:
                 raise
             yield tag, inputs, outputs
 
-    def prepare(self, batches: Sequence[Arrays]) -> None:
-        """Hands over the inputs that `time` cycles through."""
-        self._request("prepare", "preparing", batches=list(batches))
+    def prepare(self, batches: Sequence[Arrays], largest: Arrays | None = None) -> None:
+        """Hands over the inputs that `time` cycles through. To `time_net`, `largest` is one more."""
+        if self.pipeline and self.self_timed:
+            raise InputError(
+                f"{self.title} is timed by its vendor's tool, which cannot run a pipeline. Time the model in "
+                "a test without pipeline=."
+            )
+        self._request("release_batches", "preparing")
+        self._request("prepare", "preparing", batches=list(batches), largest=largest)
 
     def warm_up(self, seconds: float, batch: int) -> Series:
         """Calls one prepared batch for this long. No tracker watches."""
@@ -165,7 +198,9 @@ class LoadedEngine:
 
     def time_net(self, calls: int, batch: int) -> list[int]:
         """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
-        return list(self._request("time_net", "timing", self._timeout_s * calls, calls=calls, batch=batch))
+        return list(
+            self._request("time_net", "timing", self._timeout_s * (calls + 2), calls=calls, batch=batch)
+        )
 
     def time_in_slices(self, batch: int, slice_s: float) -> Iterator[tuple[int, int] | None]:
         """Makes one call, which is suspended after each slice, and then yields None.
@@ -210,10 +245,17 @@ class LoadedEngine:
 
         return self._request(op, "generating with", self._timeout_s + _GRACE_S, answer, **arguments)
 
-    def watched(self) -> tuple[list[int], list[int]]:
-        """If the timed calls were long: their latencies less waits, and the batches seen to be finite."""
-        net_latencies_ns, finite_batches = self._request("watched", "running")
-        return list(net_latencies_ns), list(finite_batches)
+    def watch_waits(self) -> None:
+        """From now on, `time` also gives each call's time less its waits for other processes."""
+        self._request("watch_waits", "running")
+
+    def finite_batches(self) -> list[int]:
+        """If the timed calls were long, the batches whose outputs were seen to be finite."""
+        return list(self._request("finite_batches", "running"))
+
+    def time_stages(self, batch: int) -> dict[str, float]:
+        """The ms of one call in each stage: "pre", "model" and "post"."""
+        return dict(self._request("time_stages", "timing", self._timeout_s * 3, batch=batch))
 
     def waited_ns(self) -> int:
         """How long its threads have been ready to run without a core, in all."""
@@ -244,14 +286,10 @@ class LoadedEngine:
     def usage(self) -> dict[str, float]:
         """The process's metrics, less those that would describe something other than the engine."""
         usage = self._request("usage", "running")
-        foreign = {"load_ms", "first_ms"} if self.self_timed else set()
+        foreign = {"load_ms", "import_ms", "first_ms"} if self.self_timed else set()
         if self.self_timed or not self.isolated:
             foreign |= {"peak_rss_mb", "rss_growth_mb"}
         return {name: value for name, value in usage.items() if value is not None and name not in foreign}
-
-    def cpu_waits_ms(self) -> dict[str, float]:
-        """How much of `load_ms` and `first_ms` the process spent waiting for other processes."""
-        return {} if self.self_timed else dict(self._request("cpu_waits", "running"))
 
     def ignores_precision(self) -> bool:
         """True for a user's code that was loaded for a lower precision, and has not read which."""

@@ -55,7 +55,7 @@ class Loader:
 
         A runtime forgets a file that it has unloaded. Code leaves its imports, so it needs a new process.
         """
-        if not build.is_code:
+        if not build.has_code:
             return self.load(build)
         environment, kind = build.environment, self._kind(build)
         # A GPU's driver does not survive a fork, and nor do the system libraries of macOS.
@@ -82,6 +82,8 @@ class Loader:
     def _kind(self, build: Build) -> ProcessKind:
         """The kind of process for a build. Code leaves state, so only loads of the same code share one."""
         purpose = str(build.path) if build.is_code else "run"
+        if pipeline := build.spec.model.pipeline:
+            purpose += f" {pipeline}"
         if is_factory(build.path):
             # A callable may return the same module each time, and a lower precision rounds its weights.
             purpose += f" {build.spec.precision}"
@@ -93,7 +95,7 @@ class Loader:
         pool: Pool = self._session.pool
         path = str(build.path)
         if site.board:
-            sent = site.board.send(build.path, build.environment)
+            sent = site.board.send(build.path, build.environment, build.spec.model.pipeline)
             pool, path = sent.pool, sent.path
             if not build.owner:
                 for note in sent.notes:
@@ -124,7 +126,7 @@ class Loader:
 
 def _checked(build: Build, engine: LoadedEngine) -> LoadedEngine:
     spec = build.spec
-    if not build.owner:
+    if not (build.owner or spec.model.pipeline):
         batch_axes.require_known_names(engine.axes.signature, spec.model.batch_axis)
     binding.require_batch(engine.info.inputs, engine.axes, spec.batch, spec.model.name)
     return engine

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
-from pytest_infer.backends.protocol import Case
+from pytest_infer.backends.protocol import Arrays, Case
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import Allocator, Place
+from pytest_infer.engine import variants
 from pytest_infer.engine.builder import Builder
 from pytest_infer.engine.calibration import BuildData
 from pytest_infer.engine.client import LoadedEngine
@@ -126,7 +128,21 @@ class Runner:
         self._loader.close()
 
     def _build_data(self) -> BuildData:
-        return BuildData(self.session, self._calibration, self.dataset, self.given_inputs)
+        return BuildData(
+            self.session, self._calibration, self.dataset, self.given_inputs, self._through_pipeline
+        )
+
+    def _through_pipeline(self, spec: CaseSpec, batches: Iterable[Arrays]) -> Iterator[Arrays]:
+        """Runs the pipeline around the fp32 model, since one `run` may depend on an earlier one's outputs."""
+        has_run = False
+        with closing(self.load_afresh(self.build(variants.reference(self, spec.model, None)))) as engine:
+            for passed in (each for inputs in batches for each in engine.inputs_of_runs(inputs)):
+                has_run = True
+                yield passed
+        if not has_run:
+            raise InputError(
+                f"The pipeline of {spec.model.name} never called `run` on these samples. Give it others."
+            )
 
     def _locate(self, spec: CaseSpec) -> Site:
         # A reference takes no lease: it is not timed, and a test that holds a board could wait for ever.

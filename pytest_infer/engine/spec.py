@@ -97,6 +97,11 @@ class Build:
         return is_python_file(self.path) or is_address(self.path)
 
     @property
+    def has_code(self) -> bool:
+        """True if the user's code runs in its calls: it is code, or a pipeline wraps it."""
+        return self.is_code or self.spec.model.pipeline is not None
+
+    @property
     def is_server(self) -> bool:
         return is_server(self.path)
 
@@ -124,6 +129,7 @@ class Build:
                 each.spec.backend,
                 each.spec.precision,
                 each.spec.stored_options,
+                each.spec.model.pipeline,
             )
             for each in (self, other)
         )

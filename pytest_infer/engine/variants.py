@@ -4,23 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from pytest_infer import settings
 from pytest_infer.backends import registry, selection
 from pytest_infer.backends.abilities import NOT_PASSED, HasReference, has
 from pytest_infer.backends.info import Takes
-from pytest_infer.engine.runner import Runner
+from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import Model, is_language_model, is_python_file, is_torch
 from pytest_infer.models.server_url import is_server
+from pytest_infer.settings import Settings
+
+
+class RunningTest(Protocol):
+    """What this file needs of a test's `Runner`."""
+
+    session: Session
+    settings: Settings
+
+    @property
+    def spec(self) -> CaseSpec: ...
 
 
 def variant(
-    runner: Runner, model: Model, backend: str | None, precision: str | None, options: Mapping[str, Any]
+    runner: RunningTest, model: Model, backend: str | None, precision: str | None, options: Mapping[str, Any]
 ) -> CaseSpec:
     """The case, with whatever is given here in place of its own."""
     own, given = runner.spec, runner.settings.options
@@ -53,11 +64,11 @@ def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
     return is_torch(model.path) if takes is Takes.TORCH else takes is not Takes.SERVER
 
 
-def reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
+def reference(runner: RunningTest, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
     return replace(_reference(runner, model, options), is_reference=bool(runner.settings.remotes))
 
 
-def _reference(runner: Runner, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
+def _reference(runner: RunningTest, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
     """The model in fp32 on the CPU, or as the case's backend says if ONNX Runtime cannot read it.
 
     A PyTorch model runs in eager mode, whatever the case's backend is. The reference does not get the

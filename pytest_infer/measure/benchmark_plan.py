@@ -13,35 +13,54 @@ from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import EngineError
 from pytest_infer.measure import timing
+from pytest_infer.measure.batches import DESCRIBED_BATCHES, FEWEST_BATCHES, TimedInputs, bytes_of
 from pytest_infer.measure.timing import Timing, TrafficTiming
 from pytest_infer.measure.timing_plan import NO_GOAL, Goal
 from pytest_infer.results import timed_on
 from pytest_infer.results.measurement import RawTimings, Timings
+from pytest_infer.results.metrics import STAGES
 from pytest_infer.settings import Settings
 
 _MIN_CALLS = 5
+# Each stream warms up every shape, so fewer serve under load.
+_SHAPES_UNDER_LOAD = 32
 
 
 @dataclass(frozen=True)
 class BenchmarkPlan:
     """The `TimingPlan` of one `infer.benchmark()`."""
 
-    batches: Sequence[Arrays]
+    inputs: TimedInputs
     settings: Settings
     progress: Callable[[str], None]
     label: str = ""
     traffic: Traffic | None = None
 
     @property
+    def batches(self) -> Sequence[Arrays]:
+        return self.inputs.batches
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.inputs.names
+
+    @property
     def inputs_mb(self) -> float:
-        return sum(values.nbytes for inputs in self.batches for values in inputs.values()) / 1e6
+        return sum(map(bytes_of, self.batches[:FEWEST_BATCHES])) / 1e6
 
     @property
     def is_paired_alike(self) -> bool:
         return self.traffic is None
 
+    @property
+    def cycle(self) -> Sequence[Arrays]:
+        """The batches that the timing loop goes through."""
+        if self.traffic and len(timing.distinct_shapes(self.batches)) > _SHAPES_UNDER_LOAD:
+            return self.batches[:_SHAPES_UNDER_LOAD]
+        return [*self.batches, *self.inputs.further]
+
     def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
-        shapes = timing.shapes_of(self.batches)
+        shapes = timing.shapes_of(self.batches[:DESCRIBED_BATCHES])
         unchecked = self._check_outputs(engine)
         measured = Timings(
             operation="benchmark",
@@ -63,32 +82,36 @@ class BenchmarkPlan:
             measured = self._time_calls(measured, engine, goal)
         if self.traffic:
             engine.close_streams()
-        net_latencies_ns, finite = engine.watched()
+        finite = engine.finite_batches()
         # Outputs are checked before the timed calls and after them. The loop checks those of long calls.
         for index in sorted(unchecked - set(finite)) or ([] if finite else [0]):
             engine.run(self.batches[index])
-        kept = net_latencies_ns[-int(measured.metrics["calls"]) :] if net_latencies_ns else ()
-        raw = replace(measured.raw, net_latencies_ns=kept, cpu_waits_ms=engine.cpu_waits_ms())
-        return replace(measured, raw=raw)
+        return measured
 
     def _check_outputs(self, engine: LoadedEngine) -> set[int]:
-        """Runs each batch once, unless calls are long. Returns the batches that are left to check."""
+        """Runs the first batches and the largest, unless calls are long. Returns those left to check."""
         self.progress("warming up")
-        batches = self.batches[:1] if engine.self_timed else self.batches
-        one_shape = len(timing.distinct_shapes(batches)) == 1
+        batches = self.batches[: 1 if engine.self_timed else FEWEST_BATCHES]
+        one_shape, unchecked = len(timing.distinct_shapes(batches)) == 1, set[int]()
         for index, inputs in enumerate(batches):
             start_ns = time.perf_counter_ns()
             engine.run(inputs)
             if index and one_shape and time.perf_counter_ns() - start_ns >= LONG_CALL_NS:
-                return set(range(index + 1, len(batches)))
-        return set()
+                unchecked = set(range(index + 1, len(batches)))
+                break
+        if self.inputs.largest is not None and not engine.self_timed:
+            engine.run(self.inputs.largest)
+        return unchecked
 
     def _warm_up(self, engine: LoadedEngine) -> list[str]:
         """Warms the engine up, and returns a note if its timings did not settle."""
-        batches = self.batches[:1] if engine.self_timed else self.batches
-        engine.prepare(batches)
-        max_s = max(self.settings.max_duration_s / 2, 1)
-        if engine.self_timed or timing.warm_up(engine, timing.distinct_shapes(batches), max_s):
+        if engine.self_timed:
+            engine.prepare(self.batches[:1])
+            return []
+        engine.prepare(self.cycle, self.inputs.largest)
+        # The engine warms up each later shape when its turn comes.
+        shapes = timing.distinct_shapes(self.batches[:FEWEST_BATCHES])
+        if timing.warm_up(engine, shapes, max(self.settings.max_duration_s / 2, 1)):
             return []
         return ["timings had not settled when warm-up ended; raise --infer-max-duration"]
 
@@ -97,24 +120,63 @@ class BenchmarkPlan:
         return TrafficTiming(engine, samples, self.progress, partial(engine.time_traffic, traffic))
 
     def _time_calls(self, measured: Timings, engine: LoadedEngine, goal: Goal) -> Timings:
+        timed = self._first_calls(engine)
+        is_sequential = not (self.traffic or engine.self_timed)
+        largest_ms = 0.0
+        if is_sequential and self.inputs.largest is not None and timed.calls < len(self.cycle) * 2:
+            largest_ms = engine.time_net(1, len(self.cycle))[0] / 1e6
+        usage = engine.traffic_usage if self.traffic else engine.usage
+        while True:
+            metrics = timed.metrics() | usage() | goal.metrics({"": timed.latencies_ns})
+            metrics["max_ms"] = max(metrics["max_ms"], largest_ms)
+            raw = RawTimings(
+                series_ns={"": timed.latencies_ns},
+                net_latencies_ns=timed.net_ns.tolist() if len(timed.net_ns) == timed.calls else (),
+                cycle=(timed.dropped, len(self.cycle)) if is_sequential else None,
+                queue_grows=timed.queue_grows,
+            )
+            measured = replace(measured, metrics=metrics, raw=raw)
+            if len(timed.net_ns):
+                net = _without_waits(measured, timed, goal, largest_ms)
+                measured = replace(measured, raw=replace(raw, without_waits=net))
+            if is_sequential and not len(timed.net_ns) and goal.needs_net_times(measured):
+                engine.watch_waits()
+                timed.extend(self.settings.duration_s)
+            elif (more_s := goal.more_seconds(measured, timed.seconds, self.settings.max_duration_s)) > 0:
+                timed.extend(more_s)
+            else:
+                return replace(measured, quantiles_ms={"": timed.quantiles_ms()})
+
+    def _first_calls(self, engine: LoadedEngine) -> Timing:
+        """Times for the least duration, and on enough of the batches to stand for them all."""
         least_s, max_s = self.settings.duration_s, self.settings.max_duration_s
+        is_uneven = self.inputs.largest is not None and not engine.self_timed
         timed = (
             self._under_load(engine, self.traffic)
             if self.traffic
             else Timing(engine, engine.batch, self.progress, one_block=engine.self_timed)
         )
-        timed.extend(least_s)
-        timed.drop_cold_start()
-        while timed.seconds < least_s or (timed.calls < _MIN_CALLS and timed.seconds < max_s):
+        uneven_calls = min(len(self.batches), DESCRIBED_BATCHES) if is_uneven else 0
+        while (
+            timed.seconds < least_s
+            or not timed.calls
+            or (timed.calls < _MIN_CALLS and timed.seconds < max_s)
+            or (timed.calls < uneven_calls and timed.seconds < max_s / 4)
+        ):
             timed.extend(least_s - timed.seconds)
-            timed.drop_cold_start()
-        while True:
-            raw = RawTimings(series_ns={"": timed.latencies_ns}, queue_grows=timed.queue_grows)
-            metrics = timed.metrics() | (engine.traffic_usage() if self.traffic else engine.usage())
-            measured = replace(measured, metrics=metrics | goal.metrics(raw.series_ns), raw=raw)
-            if (more_s := min(goal.shortfall(measured) * timed.seconds, max_s - timed.seconds)) <= 0:
-                return replace(measured, quantiles_ms={"": timed.quantiles_ms()})
-            timed.extend(more_s)
+            # Where inputs differ in size, a slow call is no sign of a cold one.
+            if not is_uneven:
+                timed.drop_cold_start()
+        return timed
+
+
+def _without_waits(measured: Timings, timed: Timing, goal: Goal, largest_ms: float) -> Timings:
+    # The calling thread's waits are known call by call. Those of all threads are known only as a share.
+    wall, unhindered = measured.metrics, 1 - measured.metrics.get("cpu_wait", 0)
+    net = timing.latency_metrics(timed.net_ns) | goal.metrics({"": timed.net_ns})
+    net |= {name: wall[name] * unhindered for name in ("mean_ms", *STAGES) if name in wall}
+    net |= {"qps": wall["qps"] / unhindered, "max_ms": max(net["max_ms"], largest_ms)}
+    return replace(measured, metrics=net, raw=RawTimings(series_ns={"": timed.net_ns}))
 
 
 def _summary(engine: LoadedEngine, seconds: float) -> dict[str, float]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_infer.backends.fitting import bind_batch
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind_batch, some_samples
+from pytest_infer.engine.binding import some_samples
 from pytest_infer.engine.client import LoadedEngine, NonFiniteOutput
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
@@ -57,7 +58,8 @@ def _exposed(runner: Runner, build: Build, batch: int | None = None) -> Iterator
         except Exception as error:  # onnx's and protobuf's exceptions share no other base.
             raise Unsupported(f"{source} cannot be rewritten: {error}") from None
         axes = batch_axes.find(build.signature or Signature(), build.spec.model.batch_axis, build.spec.batch)
-        spec = replace(build.spec, batch=batch or (build.spec.batch if axes.fixed_size else 1))
+        model = changed(build.spec.model, pipeline=None)
+        spec = replace(build.spec, model=model, batch=batch or (build.spec.batch if axes.fixed_size else 1))
         if source == build.path:
             copy = replace(build, spec=spec, path=path)
         else:
@@ -68,11 +70,16 @@ def _exposed(runner: Runner, build: Build, batch: int | None = None) -> Iterator
 
 def steps_from(runner: Runner, reference: Build, inputs: Arrays) -> list[divergence.Step]:
     """How much each layer of the case differs from the reference's, on the first sample."""
+    inputs = _of_the_model(runner, inputs)
     with (
         _exposed(runner, runner.own_build) as ours,
         _exposed(runner, reference, ours.engine.batch) as theirs,
     ):
         return divergence.steps(ours.taps, ours.run(inputs, 0), theirs.taps, theirs.run(inputs, 0))
+
+
+def _of_the_model(runner: Runner, inputs: Arrays) -> Arrays:
+    return runner.engine().inputs_of_model(inputs) if runner.spec.model.pipeline else inputs
 
 
 def diverging_layers(runner: Runner, reference: Build, inputs: Arrays) -> str:
@@ -106,6 +113,7 @@ def explaining_non_finite(runner: Runner) -> Iterator[None]:
 def _non_finite_layers(runner: Runner, build: Build, inputs: Arrays) -> str:
     """A sentence for the failure, or nothing."""
     try:
+        inputs = _of_the_model(runner, inputs)
         with _exposed(runner, build) as ours:
             for sample in range(0, build.spec.batch, ours.engine.batch):
                 if affected := divergence.not_finite(ours.taps, ours.run(inputs, sample)):

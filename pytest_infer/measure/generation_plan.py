@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.client import LoadedEngine
@@ -34,6 +34,10 @@ class GenerationPlan:
     def batches(self) -> Sequence[Arrays]:
         return self.prompts.batches
 
+    @property
+    def names(self) -> Sequence[str]:
+        return [f"prompt {at + 1}" for at in self.prompts.indices or range(len(self.prompts.texts))]
+
     def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
         asked, least_s, max_s = self.prompts, self.settings.duration_s, self.settings.max_duration_s
         self._warm_up(engine)
@@ -42,13 +46,26 @@ class GenerationPlan:
         self.texts.update(timed.texts | self.texts)
         while timed.seconds < least_s:
             timed.extend(math.ceil(timed.requests * (least_s / timed.seconds - 1)))
+        measured = self._so_far(engine, timed, goal)
         while True:
-            measured = self._so_far(engine, timed, goal)
-            wanted = math.ceil(goal.shortfall(measured) * timed.requests)
-            affordable = int(timed.requests * (max_s / timed.seconds - 1))
-            if not wanted or affordable < max(len(asked.texts), asked.streams):
-                return measured
-            timed.extend(min(wanted, affordable))
+            if asked.streams == 1 and not (self.is_server or timed.is_net) and goal.needs_net_times(measured):
+                # The reported timings stay those of the clock. Further requests serve only the limits.
+                requests, timed = (
+                    timed.requests,
+                    TokenTiming(engine, len(asked.texts), asked.max_tokens, 1, net=True),
+                )
+                timed.extend(requests)
+            else:
+                more_s = goal.more_seconds(measured, timed.seconds, max_s)
+                wanted = math.ceil(timed.requests * more_s / timed.seconds)
+                is_short_of_time = more_s < goal.shortfall(measured) * timed.seconds
+                if wanted <= 0 or (is_short_of_time and wanted < max(len(asked.texts), asked.streams)):
+                    return measured
+                timed.extend(wanted)
+            latest = self._so_far(engine, timed, goal)
+            measured = (
+                replace(measured, raw=replace(measured.raw, without_waits=latest)) if timed.is_net else latest
+            )
 
     def _warm_up(self, engine: LoadedEngine) -> None:
         """Warms the engine up. Where timed prompts get a tag, it also generates each text without one."""
@@ -74,7 +91,6 @@ class GenerationPlan:
             raw=RawTimings(
                 series_ns=dict(timed.series_ns),
                 texts=[self.texts[prompt] for prompt in range(len(asked.texts))],
-                cpu_waits_ms=engine.cpu_waits_ms(),
                 in_bursts=timed.in_bursts,
             ),
         )

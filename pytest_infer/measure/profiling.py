@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from pytest_infer.backends.fitting import bind_batch
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.measure.profile import attributed
@@ -18,7 +18,7 @@ def kernels_of(runner: Runner, build: Build, inputs: Arrays, seconds: float) -> 
     """Profiles a fresh load. Returns the runtime's kernels, and the inputs as the engine took them."""
     runner.progress(f"profiling {build}")
     with closing(runner.load_afresh(build)) as engine:
-        inputs = bind_batch(inputs, engine.info.inputs)
+        inputs = engine.inputs_of_model(bind_batch(inputs, engine.info.inputs))
         return engine.profile(inputs, seconds), inputs
 
 

@@ -49,10 +49,10 @@ def choose_prompts(runner: Runner, given: object, max_tokens: int, streams: int)
         runner.notes.append("generated from one built-in prompt; give the test dataset=, or pass prompts")
         return Prompts([_BUILT_IN], max_tokens, streams)
     count = runner.settings.samples
-    indices = samples.subset(count) if count else range(min(len(samples), _TIMED_PROMPTS))
+    indices = [index for (index,) in samples.timing_order(1, count).first(count or _TIMED_PROMPTS)]
     if not count and len(samples) > len(indices):
         runner.notes.append(
-            f"generated from the first {len(indices)} of {len(samples)} prompts; samples= sets that"
+            f"generated from {len(indices)} of {len(samples)} prompts, of all lengths; samples= sets that"
         )
     return Prompts(_checked(samples.texts(indices)), max_tokens, streams, indices)
 

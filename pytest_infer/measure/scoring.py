@@ -11,7 +11,7 @@ import numpy as np
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.samples import Batch, Samples
-from pytest_infer.engine.binding import bind_samples, random_inputs
+from pytest_infer.engine.binding import bind_samples
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
@@ -108,7 +108,7 @@ def agree(
             agreement.add_sample(row(ours, index), row(theirs, index), postprocess, meta, shapes, own)
 
     if samples is None:
-        inputs = random_inputs(engine.info.inputs, runner.spec.model.shapes, engine.axes, engine.batch)
+        inputs = engine.random_inputs()
         metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
         batch = Batch(inputs, engine.batch, [None] * engine.batch, metas, stacked=False)
         add(batch, inputs, engine.run_unchecked(inputs))

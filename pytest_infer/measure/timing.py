@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.child.scenario import Series
+from pytest_infer.child.scenario import Series, WatchedSeries
 from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.results.measurement import quantile_ranks
 
@@ -70,6 +70,10 @@ class Timing:
         self._batch = batch
         self._progress = progress
         self.latencies_ns: Latencies = np.empty(0, np.int64)
+        self.net_ns: Latencies = np.empty(0, np.int64)
+        """The last calls less their waits for other processes, from when those were watched."""
+        self.dropped = 0
+        self._between_calls_ns = 0
 
     @property
     def calls(self) -> int:
@@ -77,26 +81,38 @@ class Timing:
 
     @property
     def seconds(self) -> float:
+        """The time that they took, with that of any copies of their inputs."""
+        return (int(self.latencies_ns.sum()) + self._between_calls_ns) / 1e9
+
+    @property
+    def _busy_s(self) -> float:
         return int(self.latencies_ns.sum()) / 1e9
 
     def extend(self, seconds: float) -> None:
         blocks = [self.latencies_ns]
         calls, left_ns = 0, round(seconds * 1e9)
         while left_ns > 0 or not calls:
-            blocks.append(self._engine.time(min(max(left_ns, 0) / 1e9, self._block_s))["latencies_ns"])
-            left_ns -= int(blocks[-1].sum())
+            series = self._engine.time(min(max(left_ns, 0) / 1e9, self._block_s))
+            blocks.append(series["latencies_ns"])
+            if "net_ns" in series:
+                self.net_ns = np.append(self.net_ns, cast("WatchedSeries", series)["net_ns"])
+            between_ns = max(0, round(series["wall_s"] * 1e9) - int(blocks[-1].sum()))
+            self._between_calls_ns += between_ns
+            left_ns -= int(blocks[-1].sum()) + between_ns
             calls += len(blocks[-1])
             self._progress(f"timed {self.calls + calls} calls")
         self.latencies_ns = np.concatenate(blocks)
 
     def drop_cold_start(self) -> None:
         """Drops opening calls that were far slower than the rest, and long ones that were still falling."""
+        calls = self.calls
         if self.latencies_ns[0] >= LONG_CALL_NS:
             falling = self.latencies_ns[1:] < _SETTLED_SHARE * self.latencies_ns[:-1]
             self.latencies_ns = self.latencies_ns[int(np.argmin([*falling, False])) :]
         late_ns = np.median(self.latencies_ns[-max(1, self.calls // 4) :])
         first_warm = int(np.argmax(self.latencies_ns <= _COLD_FACTOR * late_ns))
         self.latencies_ns = self.latencies_ns[first_warm:]
+        self.net_ns, self.dropped = self.net_ns[-self.calls :], self.dropped + calls - self.calls
 
     def percentile_ms(self, percent: float) -> float:
         return percentile(self.latencies_ns, percent) / 1e6
@@ -105,14 +121,17 @@ class Timing:
         return quantiles_ms(self.latencies_ns)
 
     def metrics(self) -> dict[str, float]:
-        return {
-            "qps": self._batch * self.calls / self.seconds,
-            "mean_ms": int(self.latencies_ns.sum()) / self.calls / 1e6,
-            "min_ms": int(self.latencies_ns.min()) / 1e6,
-            "max_ms": int(self.latencies_ns.max()) / 1e6,
-            **{f"p{percent}_ms": self.percentile_ms(percent) for percent in (50, 90, 95, 99)},
-            "calls": self.calls,
-        }
+        rate = {"qps": self._batch * self.calls / self._busy_s}
+        return rate | latency_metrics(self.latencies_ns) | {"calls": self.calls}
+
+
+def latency_metrics(latencies_ns: Latencies) -> dict[str, float]:
+    return {
+        "mean_ms": int(latencies_ns.sum()) / len(latencies_ns) / 1e6,
+        "min_ms": int(latencies_ns.min()) / 1e6,
+        "max_ms": int(latencies_ns.max()) / 1e6,
+        **{f"p{percent}_ms": percentile(latencies_ns, percent) / 1e6 for percent in (50, 90, 95, 99)},
+    }
 
 
 class TrafficTiming(Timing):
@@ -128,6 +147,10 @@ class TrafficTiming(Timing):
     @property
     def seconds(self) -> float:
         return max(self.wall_s, self._asked_s)
+
+    @property
+    def _busy_s(self) -> float:
+        return self.seconds
 
     def extend(self, seconds: float) -> None:
         """Makes one long run, since a queue that grows slowly shows only in a long one."""

@@ -33,7 +33,11 @@ def by_request(series: TokenSeries, max_tokens: int) -> dict[str, Latencies]:
 class TokenTiming:
     """The requests of one load. It can be extended."""
 
-    def __init__(self, engine: Generates, prompts: int, max_tokens: int, streams: int) -> None:
+    def __init__(
+        self, engine: Generates, prompts: int, max_tokens: int, streams: int, *, net: bool = False
+    ) -> None:
+        self.is_net = net
+        """True if waits for other processes are left out."""
         self._engine, self._max_tokens, self._streams = engine, max_tokens, streams
         self._prompts = prompts
         self._upcoming = itertools.cycle(range(prompts))
@@ -41,7 +45,7 @@ class TokenTiming:
         """`ttft` and `tpot` for each request, and `itl` for each gap between tokens."""
         self.texts: dict[int, str] = {}
         self.notes: list[str] = []
-        self.requests, self.seconds = 0, 0.0
+        self.requests, self.seconds, self._busy_s = 0, 0.0, 0.0
         self._requests_in_bursts = 0
 
     def extend(self, requests: int) -> None:
@@ -50,7 +54,9 @@ class TokenTiming:
             self._streams * _MIN_REQUESTS_A_STREAM * (self._streams > 1), _MIN_REQUESTS - self.requests
         )
         count = _rounded_up(_rounded_up(max(requests, least, 1), self._prompts), self._streams)
-        series = self._engine.time_tokens(list(itertools.islice(self._upcoming, count)), self._streams)
+        series = self._engine.time_tokens(
+            list(itertools.islice(self._upcoming, count)), self._streams, net=self.is_net
+        )
         gaps = {"itl": series["gaps_ns"]} if len(series["gaps_ns"]) else {}
         for name, values_ns in (by_request(series, self._max_tokens) | gaps).items():
             self.series_ns[name] = np.concatenate([self.series_ns.get(name, values_ns[:0]), values_ns])
@@ -59,6 +65,7 @@ class TokenTiming:
         self.requests += count
         self._requests_in_bursts += count * series["in_bursts"]
         self.seconds += series["wall_s"]
+        self._busy_s += int(series["latencies_ns"].sum()) / 1e9 if self.is_net else series["wall_s"]
 
     @property
     def in_bursts(self) -> bool:
@@ -74,7 +81,7 @@ class TokenTiming:
     def metrics(self) -> dict[str, float]:
         of_requests = [name for name in self.series_ns if name != "itl"]
         metrics = {f"{name}_ms": self.percentile_ms(name, 50) for name in of_requests}
-        metrics["tokens_per_s"] = self.requests * self._max_tokens / self.seconds
+        metrics["tokens_per_s"] = self.requests * self._max_tokens / self._busy_s
         metrics |= {
             f"{name}_p99_ms": self.percentile_ms(name, 99) for name in self.series_ns if name != "tpot"
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -41,6 +42,8 @@ class Model:
     """Where the batch is: a number, None for nowhere, a dict of those by input or output name, or "auto"."""
     keep_float: tuple[str, ...]
     """The layers and operator types that a derived precision leaves in float."""
+    pipeline: Factory | None
+    """The function `(inputs, run)` that each call goes through, by its `module:qualname`."""
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Model:
         shapes: Mapping[str, Sequence[int]] | None = None,
         batch_axis: Stated = "auto",
         keep_float: Iterable[str] | str = (),
+        pipeline: Callable[..., object] | None = None,
     ) -> None:
         source = _source(path, "A model")
         if name is not None and not (isinstance(name, str) and name.strip()):
@@ -70,6 +74,7 @@ class Model:
             },
             batch_axis=_batch_axis(batch_axis),
             keep_float=_keep_float(keep_float),
+            pipeline=_pipeline(pipeline),
         )
 
 
@@ -210,6 +215,19 @@ def _keep_float(value: object) -> tuple[str, ...]:
         )
     return tuple(
         dict.fromkeys(map(str, sorted(names, key=str) if isinstance(value, set | frozenset) else names))
+    )
+
+
+def _pipeline(value: object) -> Factory | None:
+    if value is None or isinstance(value, Factory):
+        return value
+    with suppress(InputError):
+        if callable(value):
+            return Factory.of(value)
+    raise InputError(
+        f"A model's pipeline cannot be {value!r:.80}, since the engine's own process must import it by "
+        "its name. Write `def detect(inputs, run): ...` at the top level of a module, and give "
+        "pipeline=detect."
     )
 
 

@@ -200,8 +200,10 @@ class RawTimings:
     """The time of each call under "", or each value of a generation's series, such as "ttft"."""
     net_latencies_ns: Sequence[int] = ()
     """Each call's time less waits for other processes, where calls are long enough to watch one by one."""
-    cpu_waits_ms: Mapping[str, float] = field(default_factory=dict)
-    """How much of `load_ms` and `first_ms` was spent waiting for other processes."""
+    without_waits: Timings | None = None
+    """The same timings less their waits for other processes, where those are known. Limits go by these."""
+    cycle: tuple[int, int] | None = None
+    """For calls that were made one after another: the batch of the first, and the count of batches."""
     texts: Sequence[str] = ()
     """What was generated from each prompt."""
     queue_grows: bool = False
@@ -217,10 +219,10 @@ class Timings(Measurement):
     timed_on: str | None = None
     """Its inputs and load in words, such as "4x3x224x224, 2 streams". Only equal ones are compared."""
     shapes: Sequence[BatchShapes] = field(default_factory=list)
-    """The shapes of each timed batch, or of one if all are alike."""
+    """The shapes of the first timed batches, or of one if all are alike."""
     scenario: str | None = None
     timed_data: str | None = None
-    """Where its inputs came from: "given", "random", or "COUNT:FINGERPRINT" of a dataset's samples."""
+    """Where its inputs came from: "given", "random", or a fingerprint of a dataset's samples."""
     quantiles_ms: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """For each series: the fastest value, then percentiles 1 to 100."""
     history: Sequence[float] = field(default_factory=list)

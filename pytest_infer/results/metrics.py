@@ -62,7 +62,9 @@ _BUILT_IN = {
     "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),
     "kl_divergence": MetricInfo("score", "nats", "lower", "agreement"),
     "qps": MetricInfo("timing", "samples/s", "higher", "benchmark", in_table=True, tracked=True),
-    "(mean|p99|compute)_ms": MetricInfo("timing", "ms", "lower", "benchmark", in_table=True, tracked=True),
+    "(mean|p99|compute|pre|model|post)_ms": MetricInfo(
+        "timing", "ms", "lower", "benchmark", in_table=True, tracked=True
+    ),
     _PERCENTILE: MetricInfo("timing", "ms", "lower", "benchmark", tracked=True),
     "(min|max|enqueue)_ms": MetricInfo("timing", "ms", "lower", "benchmark"),
     "relative_time": MetricInfo("timing", "x", "lower", "benchmark"),
@@ -71,7 +73,7 @@ _BUILT_IN = {
     "(ttft|tpot)_ms": MetricInfo("timing", "ms", "lower", "generate", in_table=True, tracked=True),
     "tokens_per_s": MetricInfo("timing", "tokens/s", "higher", "generate", in_table=True, tracked=True),
     "requests|token_gaps": MetricInfo("count", "count", "neither", "generate"),
-    "(load|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
+    "(load|import|first)_ms": MetricInfo("resource", "ms", "lower", "benchmark"),
     "peak_(rss|device)_mb": MetricInfo("resource", "MB", "lower", "benchmark", tracked=True),
     "rss_growth_mb": MetricInfo("resource", "MB", "lower", "benchmark"),
     "(sram|flash|dram)_kib": MetricInfo("resource", "KiB", "lower", "benchmark", in_table=True, tracked=True),
@@ -84,6 +86,9 @@ _BUILT_IN = {
 
 # The medians that stand for a generation's speed: the first token, and each later one.
 TOKEN_MEDIANS = ("ttft_ms", "tpot_ms")
+
+# The parts of a call through a pipeline: before its first `run`, inside `run`, and the rest.
+STAGES = ("pre_ms", "model_ms", "post_ms")
 
 # The metrics that `agreement()` also keeps for each output, in the order that reports show them.
 PER_OUTPUT = ("cosine", "sqnr_db", "max_abs_diff", "mean_abs_diff", "top1_agreement")

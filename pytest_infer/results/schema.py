@@ -124,6 +124,8 @@ class Result:
     """The digest of the timed model as it ran, after any quantising."""
     source_sha256: str | None = None
     """The digest of the user's own file, from which that was built."""
+    pipeline: str | None = None
+    """The user's function that its calls went through. No digest shows a change in that."""
     recipe: int | None = None
     """The revision of the recipes that derived its precision."""
     supersedes: bool | None = None

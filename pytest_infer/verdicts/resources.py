@@ -23,6 +23,7 @@ class _Allowance:
 
 
 PEAK, GROWTH = "peak_rss_mb", "rss_growth_mb"
+_IMPORTS = "import_ms"
 # Each share is below a doubling, and above what a busy or another machine adds. Less than a floor is
 # harmless.
 _ALLOWANCES = {
@@ -107,7 +108,12 @@ def _like_for_like(metric: str, load: Timings, saved: Mapping[str, float]) -> tu
     if metric == GROWTH:
         calls = calls_in(load.metrics)
         return value, baseline * calls / calls_in(saved), floor + _HARMLESS_MB_PER_CALL * calls
-    return value - load.raw.cpu_waits_ms.get(metric, 0), baseline, floor
+    if metric != "load_ms":
+        return value, baseline, floor
+    own, other = value - load.metrics.get(_IMPORTS, 0), baseline - saved.get(_IMPORTS, 0)
+    # A framework takes seconds to import, which must not hide a slower load beside it.
+    grew_by_itself = own - other > max(floor, _ALLOWANCES[metric].share * other)
+    return (own, other, floor) if grew_by_itself or _IMPORTS not in saved else (value, baseline, floor)
 
 
 def _check(

@@ -33,7 +33,7 @@ _RUNS_FOR_SPREAD = 5
 _DEVIATIONS = 4
 _MEAN_SUPPORT = 1 / 3
 _MIN_TAIL_TOLERANCE = 1.0
-BUSY_CPU_WAIT = 0.01
+BUSY_CPU_WAIT, _CROWDED_CPU_WAIT = 0.01, 0.1
 # Less than this in a token's time is the cost of the clock and of Python.
 _SHORTEST_CHANGE_MS = 0.02
 _ESTIMATED_SIZES = ("sram_kib", "flash_kib", "dram_kib")
@@ -82,8 +82,13 @@ def checks(
         # A metric's own tolerance may be as tight as a paired check can bear, so here it can only loosen.
         return max(default, own)
 
+    # The waits of one thread are known exactly. Those of several overlap, and may be overstated.
+    knows_waits = candidate.threads == 1 and candidate.source == "measured"
+
     def sides(judged: str) -> _Sides:
-        return _Sides(measured, before.metrics, tolerances.least(partial(allowed, judged)), tolerances)
+        return _Sides(
+            measured, before.metrics, tolerances.least(partial(allowed, judged)), tolerances, knows_waits
+        )
 
     medians = (
         each for each in TOKEN_MEDIANS if each in measured.speed_metrics and each in before.speed_metrics
@@ -110,7 +115,13 @@ def _unchanged(measured: Timings, candidate: Result, before: Timings, saved: Res
         (row.model_sha256, row.options, row.runtime, row.threads, each.method)
         for row, each in ((candidate, measured), (saved, before))
     )
-    if not candidate.model_sha256 or ours != theirs or _is_other_work(measured, before):
+    if (
+        not candidate.model_sha256
+        or candidate.pipeline
+        or saved.pipeline
+        or ours != theirs
+        or _is_other_work(measured, before)
+    ):
         return []
     names = map(measured.name, measured.speed_metrics)
     return [Check(metric=name, kind="paired", verdict="ok", unchanged=True) for name in names]
@@ -176,6 +187,14 @@ def unhindered_qps(metrics: Mapping[str, float], rate: str = "qps") -> float:
     return metrics[rate] / (1 - metrics.get("cpu_wait", 0))
 
 
+def _without_waits(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The rate and the fastest call of a machine on which no call may have been left undisturbed."""
+    net = {"qps": unhindered_qps(metrics)}
+    if "min_ms" in metrics and "mean_ms" in metrics:
+        net["min_ms"] = min(metrics["min_ms"], metrics["mean_ms"] * (1 - metrics.get("cpu_wait", 0)))
+    return net
+
+
 def _changed_conditions(measured: Timings, candidate: Result, before: Timings, saved: Result) -> str:
     ours, theirs = (
         {
@@ -201,6 +220,7 @@ class _Sides:
     saved: Mapping[str, float]
     tolerance: float
     given: Tolerances
+    knows_waits: bool = False
 
     @property
     def candidate(self) -> Mapping[str, float]:
@@ -216,6 +236,10 @@ class _Sides:
         On a shared machine the mean can swing by half for seconds, and an undisturbed call far less. Each
         measure of that call has noise of its own, so all of them must show the slowdown.
         """
+        if self.knows_waits and self.saved.get("cpu_wait", 0) >= _CROWDED_CPU_WAIT:
+            # A baseline from a busy machine would excuse a slowdown of that size.
+            net = replace(self.measured, metrics=_without_waits(self.candidate))
+            return replace(self, measured=net, saved=_without_waits(self.saved)).check_qps()
         tolerance = self.tolerance
         mean = unhindered_qps(self.saved) / unhindered_qps(self.candidate) - 1
         raw = self.saved["qps"] / self.candidate["qps"] - 1
@@ -265,9 +289,13 @@ class _Sides:
         # Waits for the CPU stretch a whole request, and so the fastest one too.
         unhindered = (1 - self.candidate.get("cpu_wait", 0)) / (1 - self.saved.get("cpu_wait", 0))
         fastest = self._change(fastest_metric) if self._both(fastest_metric) else raw
-        median, fastest = ((1 + change) * min(1, unhindered) - 1 for change in (raw, fastest))
+        median, fastest = (
+            (1 + change) * (unhindered if self.knows_waits else min(1, unhindered)) - 1
+            for change in (raw, fastest)
+        )
         if (passing := max(min(fastest, median), math.sqrt(1 + median) - 1)) > self.tolerance:
-            return self._regressed(metric, passing)
+            saved = {**self.saved, metric: self.saved[metric] / max(1, unhindered)}
+            return replace(self, saved=saved)._regressed(metric, passing)
         if raw > self.tolerance:
             doubt = (
                 self._busy() if median <= self.tolerance else "the fastest request did not slow by as much"

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_infer.results.measurement import IN_BURSTS, Timings
-from pytest_infer.results.metrics import percentile_of
+from pytest_infer.results.metrics import direction_of, percentile_of
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits, percentiles
 from pytest_infer.verdicts.limits import Limit
+from pytest_infer.wording import figure
 
 _UNITS = {"": "calls", "ttft": "requests", "tpot": "requests", "itl": "token gaps"}
 
@@ -44,14 +45,59 @@ def shortfall(marked: Iterable[Limit], measured: Timings) -> float:
     found, shares = _judged(marked, measured), [0.0]
     for limit, (series, percent) in on_percentiles(found, measured.label).items():
         if found[limit].verdict == "inconclusive":
-            count = len(measured.raw.series_ns[series])
+            count = len((measured.raw.without_waits or measured).raw.series_ns[series])
             # Each check risks a false verdict, so there are few: once there are enough calls, they double.
             lacking = percentiles.calls_needed(percent) - count
             shares.append(min(lacking + 5, count * 4) / count if lacking > 0 else 1.0)
     return max(shares)
 
 
+def are_met(marked: Iterable[Limit], measured: Timings) -> bool:
+    """True if no measured value is beyond its limit, and no slow call leaves a percentile open."""
+    found = _judged(marked, measured)
+    slow = (
+        (measured.raw.series_ns[series] > limit.value * 1e6).any()
+        for limit, (series, _) in on_percentiles(found, measured.label).items()
+        if found[limit].verdict == "inconclusive"
+    )
+    return not any(map(is_beyond, found.values())) and not any(slow)
+
+
+def has_open_breach(marked: Iterable[Limit], measured: Timings) -> bool:
+    return any(
+        each.verdict == "inconclusive" and is_beyond(each) for each in _judged(marked, measured).values()
+    )
+
+
+def is_beyond(check: Check) -> bool:
+    """True if the measured value breaks its limit, whether or not that is shown."""
+    if check.value is None or check.limit is None:
+        return False
+    return check.value > check.limit if check.bound == "max" else check.value < check.limit
+
+
+def closed(check: Check) -> Check:
+    """The check once measuring has ended. A percentile that is beyond its limit cannot pass as open."""
+    if check.verdict != "inconclusive" or not (percentile_of(check.metric) and is_beyond(check)):
+        return check
+    message = f"{check.metric} is {figure(check.value or 0)}, which is beyond its limit, and {check.message}"
+    return replace(check, verdict="unjudged", message=message)
+
+
 def _judged(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
+    """Where waits for other processes are known, a limit that does not hold is judged without them."""
+    found = _as_measured(marked, measured)
+    open_limits = [limit for limit, check in found.items() if check.verdict != "ok"]
+    if (net := measured.raw.without_waits) is None or not measured.metrics.get("cpu_wait"):
+        return found
+    return found | {
+        limit: check
+        for limit, check in _as_measured(open_limits, net).items()
+        if (limit.bound == "min") == (direction_of(limit.metric) == "higher")
+    }
+
+
+def _as_measured(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
     values = {measured.name(name): value for name, value in measured.metrics.items()}
     found = {limit: limits.judge(limit, values[limit.metric]) for limit in marked if limit.metric in values}
     for limit, (series, percent) in on_percentiles(found, measured.label).items():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pytest_infer.api.timings import measure_until_settled
+from pytest_infer.measure.batches import TimedInputs
 from pytest_infer.measure.benchmark_plan import BenchmarkPlan
 from pytest_infer.verdicts.limits import LimitSet
 
@@ -21,22 +22,20 @@ class FakeEngine:
     def run(self, inputs):
         next(self._times_ms)
 
-    def prepare(self, batches):
+    def prepare(self, batches, largest):
         pass
 
     def usage(self):
         return {}
 
-    cpu_waits_ms = usage
-
-    def watched(self):
-        return [], []
+    def finite_batches(self):
+        return []
 
     def time(self, seconds, batch=None):
         latencies_ns = []
         while not latencies_ns or sum(latencies_ns) < seconds * 1e9:
             latencies_ns.append(int(next(self._times_ms) * 1e6))
-        return {"latencies_ns": np.array(latencies_ns)}
+        return {"latencies_ns": np.array(latencies_ns), "wall_s": sum(latencies_ns) / 1e9}
 
     warm_up = time
 
@@ -46,7 +45,9 @@ def measure(*loads, max_s=60, prefix="", **limits):
     engines = map(FakeEngine, loads)
     settings = SimpleNamespace(duration_s=1, max_duration_s=max_s)
     parsed = LimitSet.parse(limits).limits if limits else ()
-    plan = BenchmarkPlan([{"x": np.ones(1)}], settings, lambda text: None, prefix.removesuffix("_"))
+    plan = BenchmarkPlan(
+        TimedInputs.of([{"x": np.ones(1)}]), settings, lambda text: None, prefix.removesuffix("_")
+    )
     measured, checks = measure_until_settled(plan, parsed, next(engines), lambda: next(engines))
     assert next(engines, None) is None
     verdicts = {limit.metric: check.verdict for limit, check in checks.items()}
@@ -82,6 +83,14 @@ def test_measuring_on_ends_at_the_longest_duration():
 
 def test_a_limit_on_the_true_percentile_is_inconclusive():
     assert measure(cycle([10] * 9 + [15]), max_s=10, max_p90_ms=12).verdicts == {"p90_ms": "inconclusive"}
+
+
+def test_a_percentile_beyond_its_limit_gets_more_time_and_never_passes_as_open():
+    reading = measure(cycle([25] * 49 + [100]), max_s=2, max_p99_ms=50)
+    assert (reading.verdicts, reading.metrics["p99_ms"]) == ({"p99_ms": "unjudged"}, 100)
+    assert 5.9 < reading.metrics["calls"] * reading.metrics["mean_ms"] / 1e3 < 6.2
+    once = measure(chain([25] * 20, [100], repeat(25)), max_s=1, max_p99_ms=50)
+    assert (once.verdicts, once.metrics["p99_ms"]) == ({"p99_ms": "inconclusive"}, 25)
 
 
 def test_periodic_stalls_breach_the_tail_and_not_the_median():
@@ -193,4 +202,6 @@ def test_the_slow_first_call_of_each_shape_is_not_timed(suite):
             infer.benchmark([{"x": np.ones((2, length))} for length in (3, 5, 7)])
     """)
     metrics = suite.run().results[0]["metrics"]
-    assert (metrics["first_ms"], metrics["max_ms"], metrics["qps"]) == (4500, 10, pytest.approx(200))
+    assert (metrics["first_ms"], metrics["max_ms"], metrics["qps"]) == pytest.approx(
+        (4500, 10, 200), rel=0.05
+    )

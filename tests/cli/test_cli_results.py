@@ -311,7 +311,6 @@ def test_compare_finds_what_int8_made_slower_on_a_phone(shared):
         ({"peak_rss_mb": 400}, 1, "peak_rss_mb regressed"),
         ({"rss_growth_mb": 50}, 1, "rss_growth_mb regressed"),
         ({"load_ms": 2000}, 1, "load_ms regressed"),
-        ({"load_ms": 2000, "cpu_wait": 0.5}, 0, "load_ms is not settled"),
         ({"model_mb": 20}, 1, "model_mb regressed"),
     ],
 )

@@ -315,6 +315,56 @@ def test_three_samples_that_only_lose_are_no_chance(answering, metric):
     assert not outcome.passed
 
 
+def test_accepting_one_class_leaves_the_bars_of_the_others(answering):
+    baseline = answering(guesses(WRONG)).save()
+    assert baseline.advance(
+        accepted(answering(guesses(WRONG | of_class(3, 80) | of_class(2, 8))), baseline)
+    ).passed
+    baseline.acceptances = None
+    outcome = answering(guesses(WRONG | of_class(3, 80) | of_class(2, 16))).run(baseline)
+    assert "class 2: 0.7200 against the baseline's 0.8000" in outcome.text
+
+
+def test_classes_are_unjudged_where_their_score_is(answering):
+    case = answering(guesses(WRONG))
+    baseline = case.save()
+    baseline.models = None
+    outcome = answering(guesses(WRONG), [(each + 1) % 5 for each in LABELS]).run(baseline)
+    assert outcome.verdicts["top1", "stored"] == outcome.verdicts["worst_class", "stored"] == "unjudged"
+
+
+def test_a_slice_that_loses_its_score_does_not_drop_out(answering):
+    predictions, labels, _ = drawn(correlation, 0)
+    baseline = answering(
+        [each + 3 * (at % 3) for at, each in enumerate(predictions)], labels, correlation, by="region"
+    ).save()
+    flat = [0.0 if at // 5 % 2 else each for at, each in enumerate(predictions)]
+    outcome = answering(flat, labels, correlation, by="region").run(baseline)
+    assert "correlation has no value in slice region='south'" in str(outcome.failure)
+
+
+def test_ranked_scores_add_up_by_slice_while_the_data_grows(answering):
+    def after(steps):
+        flipped = {at for at in range(400) if at % 80 == 5}
+        mended = set(range(0, 60 * steps))
+        answers = [
+            at % 2 if at // 5 % 2 else (at % 2 if at in mended or at % 3 else 0.5) for at in range(440)
+        ]
+        answers = [0.0 if at in flipped and steps else float(each) for at, each in enumerate(answers)]
+        return answering(
+            answers, [at % 2 for at in range(440)], "auc", by="region", order=range(400 + 5 * steps)
+        )
+
+    baseline = after(0).save()
+    assert baseline.advance(after(1).run(baseline)).passed
+    assert baseline.entry.scores["worst_slice_auc"].on.samples == 400
+
+
+def test_a_small_error_that_grows_many_times_fails(answering):
+    baseline = answering([1e-5] * 20, [0.0] * 20, "mae").save()
+    assert not answering([12e-5] * 20, [0.0] * 20, "mae").run(baseline).passed
+
+
 def test_a_callable_may_take_the_meta(answering):
     def southern(predictions, labels, metas):
         return np.mean([meta["row"]["region"] == "south" for meta in metas])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_infer.child import sequential
+from pytest_infer.child.feed import Feed
 from pytest_infer.measure import timing
 
 
@@ -18,7 +19,9 @@ class Scripted:
         self.outputs = [np.ones(2)]
         self._scripts = [chain(script, repeat(script[-1])) for script in scripts]
         monkeypatch.setattr(sequential, "perf_counter_ns", lambda: self.now_ns)
-        self.loop = sequential.Sequential([partial(self._run, shape) for shape in range(len(scripts))])
+        batches = [{"x": np.array(shape)} for shape in range(len(scripts))]
+        feed = Feed(lambda inputs: partial(self._run, int(inputs["x"])), batches)
+        self.loop = sequential.Sequential(feed, len(scripts))
 
     def _run(self, shape):
         self.order.append(shape)
@@ -51,8 +54,9 @@ def test_a_long_call_is_warmed_up_once_and_gives_its_waits_and_its_outputs_for_f
     engine = Scripted(monkeypatch, [900, 600])
     monkeypatch.setattr(sequential.linux, "foreign_waits", lambda: nullcontext(lambda: 100_000_000))
     assert timing.warm_up(engine, [0], 30)
-    assert timed(engine).metrics()["max_ms"] == 600
-    assert (len(engine.order), engine.loop.net_latencies_ns) == (3, [500_000_000] * 2)
+    result = timed(engine)
+    assert result.metrics()["max_ms"] == 600
+    assert (len(engine.order), result.net_ns.tolist()) == (3, [500_000_000] * 2)
     assert engine.loop.finite_batches == [0, 0]
     for unchecked in ([np.float32([np.nan])], {"y": np.float32([np.inf])}, object(), []):
         engine.outputs = unchecked
@@ -115,6 +119,6 @@ def test_percentiles_are_nearest_rank(count, percent, rank):
 
 def test_paired_calls_leave_out_waits_for_other_processes(monkeypatch):
     engine = Scripted(monkeypatch, [1, 5, 1, 0.01])
-    waits_ns = iter([0, 4_000_000, 3_000_000])
+    waits_ns = iter([0, 0, 0, 4_000_000, 3_000_000])
     monkeypatch.setattr(sequential.linux, "foreign_waits", lambda: nullcontext(lambda: next(waits_ns)))
     assert engine.loop.time_net(4, 0) == [1_000_000, 1_000_000, 1_000_000, 10_000]

@@ -4,19 +4,16 @@ import pytest
 from result_rows import result_of
 
 from pytest_infer import settings
-from pytest_infer.results.measurement import RawTimings, Timings
+from pytest_infer.results.measurement import Timings
 from pytest_infer.verdicts import resources
 from pytest_infer.verdicts.tolerances import Tolerances
 
 USUAL = {"peak_rss_mb": 100, "rss_growth_mb": 0, "load_ms": 500, "first_ms": 5, "calls": 1000}
 
 
-def red(*loads, saved=None, own=None, machine=None, waits_ms=None):
+def red(*loads, saved=None, own=None, machine=None):
     today, entry = result_of(id="", machine=machine or {}), result_of(id="", metrics=USUAL | (saved or {}))
-    measured = [
-        Timings(operation="benchmark", metrics=USUAL | load, raw=RawTimings(cpu_waits_ms=waits_ms or {}))
-        for load in loads
-    ]
+    measured = [Timings(operation="benchmark", metrics=USUAL | load) for load in loads]
     checks = resources.checks(measured, today, entry, Tolerances(by_metric=settings.tolerances(own or {})))
     return [check.metric for check in checks if check.verdict == "regressed"]
 
@@ -41,10 +38,6 @@ def test_a_doubling_that_matters_is_red(today, expected):
 
 def test_one_good_load_clears_a_suspicion():
     assert red({"load_ms": 2000}, {"load_ms": 600}, {"load_ms": 2000}) == []
-
-
-def test_waiting_for_a_busy_core_is_not_a_slower_load():
-    assert red({"load_ms": 1500}, waits_ms={"load_ms": 900}) == []
 
 
 def test_a_known_leak_that_ran_for_longer_is_not_new():
@@ -79,3 +72,16 @@ def test_a_model_file_fails_when_it_grows_by_30_percent_and_a_megabyte(before, n
     (check,) = resources.model_size(candidate, saved, Tolerances(by_metric=settings.tolerances(own)))
     assert (check.verdict, check.change) == (verdict, pytest.approx(now / before - 1))
     assert resources.moved(check) == (now > 1.1 * before)
+
+
+@pytest.mark.parametrize(
+    ("load_ms", "import_ms", "saved", "expected"),
+    [
+        (5500, 5000, {"load_ms": 2500, "import_ms": 2000}, ["load_ms"]),
+        (3500, 2000, {"load_ms": 2500, "import_ms": 2000}, ["load_ms"]),
+        (3000, 2500, {"load_ms": 2500, "import_ms": 2000}, []),
+        (2500, 2000, {"load_ms": 500}, []),
+    ],
+)
+def test_a_load_is_judged_with_its_imports_and_without(load_ms, import_ms, saved, expected):
+    assert red({"load_ms": load_ms, "import_ms": import_ms}, saved=saved) == expected

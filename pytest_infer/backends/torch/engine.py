@@ -67,10 +67,14 @@ class TorchEngine:
         return arrays | (tokens or {})
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
-        call = self._call_on(as_tensors(self._tokens_of(inputs) or inputs, self._dtype))
-        if self._compiled:
-            # Each new shape is compiled on its first call, which must not be a timed one.
-            call()
+        given = self._tokens_of(inputs) or inputs
+        tensors = as_tensors(given, self._dtype)
+
+        def changed_inputs() -> bool:
+            return not all(map(torch.equal, tensors.values(), as_tensors(given, self._dtype).values()))
+
+        call = self._call_on(tensors)
+        vars(call)["changed_inputs"] = changed_inputs
         return call
 
     def profile(self, inputs: Arrays, calls: int) -> Sequence[Layer]:

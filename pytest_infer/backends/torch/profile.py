@@ -33,11 +33,19 @@ def profile_modules(network: Network, tensors: Tensors, calls: int, device: torc
             torch.cuda.synchronize(device)
         return perf_counter_ns()
 
-    module, (args, kwargs) = network.module, network.arguments(tensors)
+    def arguments() -> Any:
+        """Fresh copies, since a module may change its inputs."""
+        return network.arguments({name: each.clone() for name, each in tensors.items()})
+
+    module = network.module
     if isinstance(module, torch.jit.ScriptModule):
-        return _scripted(partial(module, *args, **kwargs), calls, device)
+        # The copies are made first, or the profile would show them.
+        ready = [partial(module, *args, **kwargs) for args, kwargs in (arguments() for _ in range(calls))]
+        return _scripted(lambda: ready.pop()(), calls, device)
     timed = _exported if isinstance(network, ExportedNetwork) else _eager
-    profiles = [merged(timed(module, args, kwargs, clock_ns)) for _ in range(calls)]
+    profiles = [
+        merged(timed(module, args, kwargs, clock_ns)) for args, kwargs in (arguments() for _ in range(calls))
+    ]
     times_ms = [{layer.name: layer.ms for layer in each} for each in profiles]
     return [
         replace(layer, ms=statistics.median(each.get(layer.name, 0) for each in times_ms))

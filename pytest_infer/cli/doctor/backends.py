@@ -22,9 +22,9 @@ import numpy as np
 
 from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import HasReference, SupportsFromOnnx, has
+from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.info import Takes
 from pytest_infer.datasets.dataset import Dataset
-from pytest_infer.engine.binding import bind
 from pytest_infer.engine.progress import Progress
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any
 
+from pytest_infer.backends import fitting
 from pytest_infer.backends.protocol import Tensor
 from pytest_infer.backends.stored_precision import OTHER_PRECISION
 from pytest_infer.cli.init.dummy_inputs import GUESSES, GuessedInput, guess_inputs
@@ -206,7 +207,7 @@ def _try(runner: Runner, spec: CaseSpec, inputs: Sequence[GuessedInput]) -> str 
     try:
         with closing(runner.load(runner.build(spec))) as engine:
             arrays = dummy_inputs.generate(inputs, spec.batch)
-            engine.run(binding.bind(arrays, engine.info.inputs))
+            engine.run(fitting.bind(arrays, engine.info.inputs))
     except (*_FAILURES, MemoryError) as error:
         return str(error)
     return None

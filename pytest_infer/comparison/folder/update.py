@@ -16,7 +16,19 @@ from pytest_infer.verdicts.acceptance import CASE
 _MAX_HISTORY = 20
 _DIGITS = 6
 _ROUNDING = 1e-9
-_NAMES = ("id", "test", "outcome", "model", "backend", "precision", "batch", "swept", "recipe", "saved_at")
+_NAMES = (
+    "id",
+    "test",
+    "outcome",
+    "model",
+    "backend",
+    "precision",
+    "batch",
+    "swept",
+    "pipeline",
+    "recipe",
+    "saved_at",
+)
 
 
 def accepted(result: Result) -> Result:
@@ -99,9 +111,9 @@ def advanced(saved: Result, result: Result, judged: Result | None) -> Result:
     for measured in candidate.measurements:
         if isinstance(measured, Scores):
             for metric in measured.scores:
-                # What a whole score was allowed to lose, its classes and slices have lost too.
-                whole = measured.scores[metric].worst_of or metric
-                if result.accepted.keys() & {measured.name(metric), measured.name(whole)}:
+                if measured.scores[metric].worst_of:
+                    _advance_groups(entry, measured, metric, result, saved, judged)
+                elif measured.name(metric) in result.accepted:
                     entry.add(
                         replace(
                             measured, metrics=_figures(measured), scores={metric: measured.scores[metric]}
@@ -154,15 +166,7 @@ def _advance_score(
     check = next((each for each in result.checks if each.metric == name and each.kind != "limit"), None)
     verdict = "improved" if check and _is_best_so_far(check, score) else check and check.verdict
     old, rescored = saved.scores.get(name), result.scores[name].rescored
-    if score.worst_of:
-        if old and (judged is None or judged.scores.get(name) != old):
-            return
-        score = replace(score, per_sample=rescored.per_sample or score.per_sample)
-        if old and (old.per_sample, old.slices) == (score.per_sample, score.slices):
-            score = replace(score, value=old.value)
-    elif (
-        old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name)
-    ):
+    if old and verdict != "unjudged" and result.batch == saved.batch and _alike(measured, score, saved, name):
         gain = (score.value - old.value) * (-1 if score.better == "lower" else 1)
         gains_values = gain >= 0 and score.per_sample and not old.per_sample
         if not (gains_values or (verdict in ("new", "improved") and gain > 0)):
@@ -177,6 +181,22 @@ def _advance_score(
     elif rescored.baseline is not None and verdict != "improved":
         by = old.by if old and old.by.model else score.by
         score = replace(score, value=rescored.baseline, per_sample=rescored.per_sample, by=by)
+    entry.add(replace(measured, metrics=_figures(measured), scores={metric: score}))
+
+
+def _advance_groups(
+    entry: Result, measured: Scores, metric: str, result: Result, saved: Result, judged: Result | None
+) -> None:
+    """Sets the values that a score's classes or slices are compared with."""
+    name, score = measured.name(metric), measured.scores[metric]
+    old, rescored = saved.scores.get(name), result.scores[name].rescored
+    is_accepted = result.accepted.keys() & {name, measured.name(str(score.worst_of))}
+    # Another run may have changed them since, and the candidate's cannot be compared with those.
+    if old and not is_accepted and (rescored.stays or judged is None or judged.scores.get(name) != old):
+        return
+    score = replace(score, per_sample=rescored.per_sample or score.per_sample)
+    if old and (old.per_sample, old.slices) == (score.per_sample, score.slices):
+        score = replace(score, value=old.value)
     entry.add(replace(measured, metrics=_figures(measured), scores={metric: score}))
 
 

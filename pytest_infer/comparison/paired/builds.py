@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 
 from pytest_infer.backends import registry
+from pytest_infer.backends.fitting import bind_batch
 from pytest_infer.backends.info import Takes
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.child.sequential import LONG_CALL_NS
-from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.measure import timing
+from pytest_infer.measure.batches import DESCRIBED_BATCHES, FEWEST_BATCHES
 from pytest_infer.measure.paired.calls import Calls
 from pytest_infer.measure.paired.pair import Pair
-from pytest_infer.measure.paired.pairing import OTHER, Pairing, Workload
+from pytest_infer.measure.paired.pairing import OTHER, Pairing
 from pytest_infer.measure.paired.tokens import Requests
+from pytest_infer.measure.paired.totals import SlowerInput, strata
 from pytest_infer.measure.prompts import Prompts, texts_in
+from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.results.measurement import RawTimings
+
+_DATA_DEPENDENT = {"If", "Loop", "Scan", "NonMaxSuppression", "NonZero", "Compress", "Unique"}
 
 BothSides = tuple[Sequence[Arrays], Sequence[Arrays]]
 """The candidate's inputs, then the other side's."""
@@ -35,7 +41,7 @@ class PairedBuilds:
         runner: Runner,
         other: Build,
         batches: BothSides,
-        workload: Workload[Any],
+        workload: Calls | Requests,
         prepare: Callable[[LoadedEngine, Sequence[Arrays]], object],
         *,
         reuses_engine: bool = False,
@@ -56,17 +62,30 @@ class PairedBuilds:
 
     @classmethod
     def on_batches(
-        cls, runner: Runner, other: Build, batches: BothSides, warm_call_ns: float = 0
+        cls,
+        runner: Runner,
+        other: Build,
+        batches: BothSides,
+        own: RawTimings | None = None,
+        *,
+        is_warm: bool = False,
     ) -> PairedBuilds:
-        """Pairs calls. `warm_call_ns` is that of the runner's own engine, if it was just timed on these."""
+        """Pairs calls. `own` is the candidate's benchmark on these, whose engine may still be warm."""
+        warm_call_ns = (
+            statistics.median(own.net_latencies_ns) if own and is_warm and own.net_latencies_ns else 0
+        )
         builds, count = (runner.own_build, other), min(map(len, batches))
         shapes = sorted({index for side in batches for index in timing.distinct_shapes(side[:count])})
         computes_only = all(_computes_only(runner, build) for build in builds)
-        are_files = not any(build.is_code for build in builds)
+        are_files = not any(build.has_code for build in builds)
         # Code, a device or another shape may go on getting faster, which would favour the side that is warm.
         reuse = computes_only and are_files and len(shapes) == 1 and warm_call_ns >= LONG_CALL_NS
         threads = runner.settings.threads
-        calls = Calls(count, shapes, threads, computes_only, are_files, warm_call_ns if reuse else 0.0)
+        are_alike = count == 1 or (len(shapes) == 1 and all(map(_costs_the_same_on_any_input, builds)))
+        counts = {} if are_alike else _counts(batches[0][:count], own)
+        calls = Calls(
+            count, shapes, threads, computes_only, are_files, warm_call_ns if reuse else 0.0, counts
+        )
         return cls(runner, other, batches, calls, _prepare_batches, reuses_engine=reuse)
 
     @classmethod
@@ -101,11 +120,11 @@ class PairedBuilds:
             notes.append(
                 "the two engines did not run side by side, so their loads alternated, which is less precise"
             )
-        if isinstance(self._workload, Requests) and 2 * self._workload.requests < len(self.batches[0]):
-            notes.append(
-                "the pairs timed fewer than half of the prompts, spread from the longest to the shortest"
-            )
         return notes
+
+    def slower_inputs(self, series: str) -> list[SlowerInput]:
+        """Those behind a slowdown in one series, if only some are."""
+        return totals.slower() if (totals := self._workload.totals.get(series)) else []
 
     def warm_engine(self, side: int) -> tuple[LoadedEngine, float] | None:
         """A side's engine of the last pair and its typical call in ns, if it is still loaded."""
@@ -123,10 +142,28 @@ class PairedBuilds:
 
 def _prepare_batches(engine: LoadedEngine, given: Sequence[Arrays]) -> None:
     batches = [bind_batch(inputs, engine.info.inputs) for inputs in given]
-    # The first call on each shape is slow, and these calls also show a side that gives NaN.
-    for index in timing.distinct_shapes(batches):
-        engine.run(batches[index])
+    # The first call is slow, and it also shows a side that gives NaN.
+    engine.run(batches[0])
     engine.prepare(batches)
+
+
+def _counts(batches: Sequence[Arrays], own: RawTimings | None) -> Mapping[int, float]:
+    """The batches to pair, each with how many it stands for."""
+    shapes = [str(each) for each in timing.shapes_of(batches)]
+    found = (
+        strata(own.net_latencies_ns or own.series_ns[""].tolist(), own.cycle, shapes)
+        if own and own.cycle
+        else {}
+    )
+    first = batches[: DESCRIBED_BATCHES if len(set(shapes)) > 1 else FEWEST_BATCHES]
+    return found if len(found) > 1 else dict.fromkeys(range(len(first)), 1)
+
+
+def _costs_the_same_on_any_input(build: Build) -> bool:
+    """True for an ONNX graph with no branch, loop or selection, whose work goes by its shapes alone."""
+    graph = None if build.has_code else build.onnx_file()
+    outline = read_outline(graph) if graph else None
+    return outline is not None and not outline.operators & _DATA_DEPENDENT
 
 
 def _computes_only(runner: Runner, build: Build) -> bool:
@@ -134,4 +171,4 @@ def _computes_only(runner: Runner, build: Build) -> bool:
     backend = runner.allocator.stand_in(build.spec.backend)
     on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
     ours = registry.info(backend).takes not in (Takes.CODE, Takes.UNKNOWN)
-    return on_cpu and ours and runner.session.has_linux_children
+    return on_cpu and ours and not build.spec.model.pipeline and runner.session.has_linux_children

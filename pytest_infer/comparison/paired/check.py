@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
+from pytest_infer.backends.fitting import bind_batch
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.inputs import InputChange
-from pytest_infer.comparison.paired import layers
+from pytest_infer.comparison.paired import causes
 from pytest_infer.comparison.paired.builds import PairedBuilds
-from pytest_infer.engine.binding import bind_batch
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
-from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
+from pytest_infer.errors import EngineError, InputError, Unsupported
+from pytest_infer.measure.batches import bytes_of
+from pytest_infer.measure.benchmark_plan import BenchmarkPlan
 from pytest_infer.measure.generation_plan import GenerationPlan
 from pytest_infer.measure.paired.pair import WHOLE
 from pytest_infer.measure.paired.stalls import Tail, tails_of
 from pytest_infer.measure.timing_plan import TimingPlan
-from pytest_infer.results import layer_changes
-from pytest_infer.results.layers import listed_fallbacks
 from pytest_infer.results.measurement import Timings
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Check
 from pytest_infer.verdicts.differences import differences
 from pytest_infer.verdicts.paired import checks as rules
 from pytest_infer.verdicts.paired.trial import Trial
@@ -56,8 +55,12 @@ def judge(
     resized = bool(inputs and inputs.same_samples)
     if baseline.is_unchanged(measured.label, plan.batches) and not resized:
         return _unchanged(case, measured)
-    notes = [_CODE_IS_NOT_PAIRED] if own.is_code and baseline.is_stored else []
-    if notes and not (resized or case.runner.settings.baseline_python):
+    notes = [_CODE_IS_NOT_PAIRED] if own.has_code and baseline.is_stored else []
+    # Inside a pipeline, a changed model file can still be paired, with the candidate's code on both sides.
+    is_same_file = own.is_code or (
+        case.entry is not None and case.entry.timed_model == case.result.timed_model
+    )
+    if notes and is_same_file and not (resized or case.runner.settings.baseline_python):
         return Judgement(notes=notes)
     if (build := baseline.build_for(measured.label)) is None:
         return _unpaired(case, measured, "the baseline did not keep its model")
@@ -86,13 +89,14 @@ def against(
             while trial.is_open:
                 trial.add(sides.pair(trial.calls_wanted))
                 runner.progress(rules.progress(next(iter(trial.findings.values())).interval))
-            is_slower = WHOLE in allowed and trial.findings[WHOLE].verdict == "regressed"
-            causes = _slower_layers(sides, case.result, entry) if is_slower else []
+            slower = [series for series, found in trial.findings.items() if found.verdict == "regressed"]
+            lines = causes.slower_inputs(sides, slower[0], () if inputs else plan.names) if slower else []
+            lines += causes.of_calls(sides, case.result, entry) if WHOLE in slower else []
     except (InputError, Unsupported) as error:
         return _unpaired(case, measured, f"the baseline's model cannot run this case. {error}")
     checks = rules.checks(measured, trial, allowed, case.tolerances)
     if red := next((check for check in checks if check.verdict == "regressed"), None):
-        checks[checks.index(red)] = explained(red, [str(inputs), *causes] if inputs else causes)
+        checks[checks.index(red)] = explained(red, [str(inputs), *lines] if inputs else lines)
     notes = sides.notes
     if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
         notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")
@@ -121,10 +125,10 @@ def _paired_builds(
         same_samples = plan.prompts.indices is not None and saved and saved.timed_data == measured.timed_data
         return PairedBuilds.on_prompts(runner, other, plan.prompts, own if same_samples else None)
     if inputs:
-        return PairedBuilds.on_batches(runner, other, (inputs.candidate, inputs.saved))
-    warm_ns = measured.raw.net_latencies_ns if is_warm else ()
+        raw = measured.raw if inputs.candidate[0] is plan.batches[0] else None
+        return PairedBuilds.on_batches(runner, other, (inputs.candidate, inputs.saved), raw)
     batches = (plan.batches, own or plan.batches)
-    return PairedBuilds.on_batches(runner, other, batches, statistics.median(warm_ns) if warm_ns else 0)
+    return PairedBuilds.on_batches(runner, other, batches, measured.raw, is_warm=is_warm)
 
 
 def has_model(case: ComparedCase, measured: Timings, plan: TimingPlan) -> bool:
@@ -138,9 +142,9 @@ def own_tails(runner: Runner, measured: Timings, plan: TimingPlan) -> Tails:
     """The tail of the candidate's calls when it ran alone. A tool that gives only a mean has none."""
     if isinstance(plan, GenerationPlan) or (engine := runner.engine()).summarises:
         return {}
-    return tails_of(
-        measured, 1 if engine.self_timed else len(plan.batches), partial(engine.time_net, batch=0)
-    )
+    assert isinstance(plan, BenchmarkPlan)
+    sizes = [0] if engine.self_timed else list(map(bytes_of, plan.cycle))
+    return tails_of(measured, sizes, partial(engine.time_net, batch=0))
 
 
 def _accepts(runner: Runner, build: Build, batches: Sequence[Arrays]) -> bool:
@@ -150,7 +154,7 @@ def _accepts(runner: Runner, build: Build, batches: Sequence[Arrays]) -> bool:
         try:
             for inputs in batches:
                 bound = bind_batch(inputs, engine.info.inputs)
-                if build.is_code and not engine.info.takes_text:
+                if build.has_code and not engine.info.takes_text:
                     engine.run(bound)
         except (InputError, EngineError):
             return False
@@ -175,16 +179,3 @@ def _unpaired(case: ComparedCase, measured: Timings, reason: str) -> Judgement:
         return Judgement(notes=[message])
     name = measured.name(str(measured.speed_metric))
     return Judgement([Check(metric=name, kind="paired", verdict="unjudged", message=message)])
-
-
-def _slower_layers(sides: PairedBuilds, result: Result, entry: Result) -> list[str]:
-    """Lines that name the layers behind a slowdown."""
-    lines = []
-    # Whatever goes wrong here must not hide the slowdown.
-    with suppress(InferError):
-        samples = layers.fewer_samples(sides)
-        lines = layer_changes.describe(layers.changes(sides, samples))
-        lines += [f"(profiled at batch {samples}, to save time)"] if lines and samples else []
-    if moved := {name: why for name, why in result.fallbacks.items() if name not in entry.fallbacks}:
-        lines.append(f"newly off the device: {listed_fallbacks(moved)}")
-    return ["The layers behind it, largest first:", *(f"  {line}" for line in lines)] if lines else []

@@ -20,7 +20,8 @@ from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError
-from pytest_infer.models.model import Model
+from pytest_infer.models.factory import Factory
+from pytest_infer.models.model import Model, changed
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts.match import Match, match_of
@@ -148,6 +149,7 @@ class RevisionBaseline(NoBaseline):
         path = self.kept_model(side.sha256) or Path(side.path)
         source = side.source if Path(side.source).exists() else path
         model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
+        model = changed(model, pipeline=side.pipeline and Factory(side.pipeline))
         environment = Environment(revision.python)
         # A file that our own backend loads can share the candidate's processes, which evens out their biases.
         own_packages = revision.packages.is_in_use
@@ -155,6 +157,7 @@ class RevisionBaseline(NoBaseline):
             own_packages
             or side.sha256 is None
             or side.modules
+            or side.pipeline
             or side.variables
             or self._candidate_variables()
         ):
@@ -178,8 +181,9 @@ class RevisionBaseline(NoBaseline):
         if (side := self._timed.get(label)) is None:
             return False
         revision, candidate = self._revision, self._runner.own_build
-        same_setup = (side.sha256, masked(side.options), side.variables) == (
+        same_setup = (side.sha256, side.pipeline, masked(side.options), side.variables) == (
             candidate.sha256,
+            candidate.spec.model.pipeline,
             candidate.spec.stored_options,
             self._candidate_variables(),
         )

@@ -56,7 +56,9 @@ def of_other_side(runner: Runner | None, originals: Iterable[str] = ()) -> dict[
     return {
         **found,
         "scripts": by_scripts,
-        "is_code": bool(runner and runner.has_model and is_python_file(runner.spec.source)),
+        "is_code": bool(
+            runner and runner.has_model and (is_python_file(runner.spec.source) or runner.spec.model.pipeline)
+        ),
         "written": [file for file in written if not any(map(Path(file).resolve().is_relative_to, kept))],
         "outside": sorted(file for file in read - written if _may_change(file, kept)),
     }

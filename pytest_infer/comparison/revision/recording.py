@@ -35,6 +35,7 @@ class TimedRecord:
     source: str
     shapes: Mapping[str, Sequence[int]]
     batch_axis: Stated = "auto"
+    pipeline: str | None = None
     options: Mapping[str, Any]
     batches: Sequence[Arrays]
     variables: Mapping[str, str | None]
@@ -126,6 +127,7 @@ class Recording(Sink):
             source=str(build.spec.model_file()),
             shapes=build.spec.model.shapes,
             batch_axis=build.spec.model.batch_axis,
+            pipeline=build.spec.model.pipeline,
             options=dict(build.spec.options),
             batches=batches,
             variables=changed_variables(self.start_variables),

@@ -11,7 +11,6 @@ from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.fingerprint import digest
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.engine.calibration import CALIBRATION_SAMPLES
-from pytest_infer.measure.batches import timed_indices
 from pytest_infer.storage import frames
 
 # The other arguments, such as the order of the classes, describe the model, and so stay the other side's own.
@@ -56,7 +55,7 @@ def differ_by_code(
 
 
 def _used(samples: Samples, count: int | None, batch: int) -> list[int]:
-    return sorted({*samples.subset(count), *timed_indices(len(samples), batch)})
+    return sorted({*samples.subset(count), *samples.timing_pool(batch, count)})
 
 
 def _labels(samples: Samples, count: int | None, batch: int) -> str:
@@ -74,7 +73,7 @@ def _export(dataset: Dataset, samples: Samples, count: int | None, batch: int) -
     if "sequence" in arguments:
         needed = {
             *samples.subset(count),
-            *timed_indices(len(samples), batch),
+            *samples.timing_pool(batch, count),
             *samples.subset(CALIBRATION_SAMPLES),
         }
         arguments["sequence"] = {index: arguments["sequence"][index] for index in needed}

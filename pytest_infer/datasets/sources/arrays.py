@@ -70,6 +70,12 @@ class ArraySource(Source):
         rows = {key: column.take([index])[0] for key, column in self._inputs.items()}
         return RawSample(rows if self._named else next(iter(rows.values())), self.labels([index])[0])
 
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        first = [column.take(indices[:1]) for column in self._inputs.values()]
+        if any(each.dtype.kind in "OSU" for each in first):
+            return super().sizes(indices)
+        return [sum(each.size for each in first)] * len(indices)
+
     def take(self, indices: Sequence[int]) -> Inputs | None:
         """A whole batch at once, or None if the samples are objects that need converting."""
         arrays = {key: column.take(indices) for key, column in self._inputs.items()}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import RawSample, Source, text_file
+from pytest_infer.datasets.sources.base import RawSample, Source, file_sizes, text_file
 from pytest_infer.datasets.sources.transcript_list import WAV_NAME, locate, no_entries, read_transcript_list
 from pytest_infer.errors import InputError
 from pytest_infer.extras import import_optional
@@ -27,7 +27,7 @@ _Entries = list[tuple[str, str | None]]
 class AudioSource(Source):
     """The samples of `from_audio`. It lists the files once, and reads each when it is needed."""
 
-    slow = True
+    slow = has_file_names = True
 
     def __init__(
         self,
@@ -59,6 +59,9 @@ class AudioSource(Source):
 
     def id(self, index: int) -> str:
         return self._entries[index][0]
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        return file_sizes(self._folder, map(self.id, indices))
 
     def read(self, index: int) -> RawSample:
         name, transcript = self._entries[index]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Set
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pytest_infer.datasets.fingerprint import key_orders
+from pytest_infer.datasets.timing_order import raw_size
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import TextFile, fold
 
@@ -38,6 +40,11 @@ class Source(ABC):
     folder: Path | None = None
     """Where the relative paths in its samples start, if they were read from a file."""
 
+    has_file_names = False
+    """True if each sample is a file, whose name is its id."""
+    most_sized = 100_000
+    """How many samples `sizes` may be asked about, for the time that it takes."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -46,6 +53,10 @@ class Source(ABC):
 
     def id(self, index: int) -> str:
         return f"#{index}"
+
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        """How large each of these samples is before any decoding, on a scale of the source's own."""
+        return [raw_size(self.read(index).content) for index in indices]
 
     def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
         """What `preprocess` gets, and the sample's meta."""
@@ -76,6 +87,12 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         """Releases open files."""
+
+
+def file_sizes(folder: Path, names: Iterable[str]) -> list[int]:
+    """A file that cannot be read has the size 0, since only a test that uses it needs to fail."""
+    paths = (os.path.join(folder, name) for name in names)  # noqa: PTH118 - A Path takes longer than the stat.
+    return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]  # noqa: PTH110, PTH202
 
 
 def text_file(path: Path, encoding: str | None, example: str) -> TextFile:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.datasets.imagenet import decode_image
-from pytest_infer.datasets.sources.base import RawSample, Source, text_file
+from pytest_infer.datasets.sources.base import RawSample, Source, file_sizes, text_file
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
 from pytest_infer.datasets.sources.numerals import number_or_text, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
@@ -34,10 +34,12 @@ _Entries = list[tuple[str, Any]]
 class ImageSource(Source):
     """The samples of `from_images`. It lists the files once, and reads each image when it is needed."""
 
-    slow = True
+    slow = has_file_names = True
 
-    def __init__(self, path: Path, labels: Path | None, classes: Any, encoding: str | None) -> None:
-        self.name = path.name
+    def __init__(
+        self, path: Path, labels: Path | None, classes: Any, encoding: str | None, decodes: bool = True
+    ) -> None:
+        self.name, self._decodes = path.name, decodes
         if labels is None and path.is_file():
             path, labels = path.parent, path
         self._folder = path
@@ -60,6 +62,9 @@ class ImageSource(Source):
     def id(self, index: int) -> str:
         return self._entries[index][0]
 
+    def sizes(self, indices: Sequence[int]) -> list[int]:
+        return file_sizes(self._folder, map(self.id, indices))
+
     def read(self, index: int) -> RawSample:
         name, label = self._entries[index]
         path = self._folder / name
@@ -69,6 +74,8 @@ class ImageSource(Source):
             raise unreadable(path, error) from None
 
     def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
+        if not self._decodes:
+            return raw.content, raw.meta
         image = decode_image(raw.content, raw.meta["path"])
         return image, {**raw.meta, "size": image.size}
 

@@ -10,6 +10,8 @@ import numpy as np
 from pytest_infer.datasets.sources.base import RawSample, Source
 from pytest_infer.errors import InputError, suggest
 
+_MOST_SLOW_READS = 256
+
 
 class SequenceSource(Source):
     """The samples of `from_samples`, which are fetched from the user's sequence by position."""
@@ -25,6 +27,7 @@ class SequenceSource(Source):
         self._sequence, self._label, self._length = sequence, label, len(sequence)
         # Anything but a plain list may decode a file for each item.
         self.slow = not isinstance(sequence, list | tuple)
+        self.most_sized = _MOST_SLOW_READS if self.slow else self.most_sized
         # The first item shows whether there are labels. It is kept so that it is not fetched twice.
         self._first = [sequence[0]] if self._length else []
         self.labelled = any(map(self._has_label, self._first))

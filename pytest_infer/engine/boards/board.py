@@ -21,6 +21,7 @@ from pytest_infer.engine.launchers import Connection, Receive
 from pytest_infer.engine.pool import ProcessKind
 from pytest_infer.engine.progress import Progress
 from pytest_infer.errors import InferError, InputError
+from pytest_infer.models.factory import Factory
 from pytest_infer.models.model import is_python_file
 from pytest_infer.settings import Settings
 from pytest_infer.storage.cache import Cache
@@ -67,20 +68,22 @@ class Board:
         self.machine: dict[str, str] = facts["machine"]
         self.python: str = facts["python"]
 
-    def send(self, model: Path, environment: Environment) -> SentModel:
+    def send(self, model: Path, environment: Environment, pipeline: Factory | None = None) -> SentModel:
         folder, paths = Path(environment.folder or Path.cwd()), environment.project_paths()
-        files = needed_files.of_model(model, folder, paths)
-        if not is_python_file(model):
-            # A model's folder is its weights, but for what hides in it.
-            hidden = [file for file in files if model.is_dir() and file.name.startswith(".")]
-            copy_of = self.transfer.send(
-                files, [model] if model.is_dir() else [], transient_files.among(hidden)
-            )
+        code = [model] if is_python_file(model) else []
+        code += needed_files.of_module(pipeline.module, paths) if pipeline else []
+        of_code = sorted({file for each in code for file in needed_files.of_model(each, folder, paths)})
+        weights = [] if model in code else needed_files.with_weights(model)
+        # A model's folder is its weights, but for what hides in it.
+        hidden = [file for file in weights if model.is_dir() and file.name.startswith(".")]
+        paths = [path for path in paths if any(file.is_relative_to(path) for file in of_code)]
+        folders = [*([model] if model.is_dir() else []), *([folder, *paths] if code else [])]
+        files = list(dict.fromkeys([*weights, *of_code]))
+        copy_of = self.transfer.send(files, folders, transient_files.among([*hidden, *of_code]))
+        if not code:
             return SentModel(copy_of(model), BoardPool(self, None))
-        paths = [path for path in paths if any(file.is_relative_to(path) for file in files)]
-        copy_of = self.transfer.send(files, [folder, *paths], transient_files.among(files))
         project = {"folder": copy_of(folder), "paths": list(map(copy_of, paths))}
-        return SentModel(copy_of(model), BoardPool(self, project), [_what_went(model, files)])
+        return SentModel(copy_of(model), BoardPool(self, project), [_what_went(code[-1], of_code)])
 
     def build(
         self,

@@ -28,6 +28,16 @@ def of_model(path: Path, folder: Path, import_paths: Sequence[Path]) -> list[Pat
     return sorted(files)
 
 
+def of_module(name: str, import_paths: Sequence[Path]) -> list[Path]:
+    """The project's file of a module, after those of its packages. An installed module has none."""
+    parts = name.split(".")
+    for root in import_paths:
+        packages = (root.joinpath(*parts[:depth], "__init__.py") for depth in range(1, len(parts) + 1))
+        if files := list(filter(Path.is_file, [*packages, root.joinpath(*parts[:-1], f"{parts[-1]}.py")])):
+            return files
+    return []
+
+
 def with_weights(path: Path) -> list[Path]:
     """The files of a folder, or a file and those that hold its weights."""
     openvino_weights = [path.with_suffix(".bin")] if path.suffix.lower() == ".xml" else []

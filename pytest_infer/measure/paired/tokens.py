@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,10 @@ from typing import Protocol
 
 import numpy as np
 
-from pytest_infer.measure.paired.pair import WHOLE, Pair, deviation, middle_mean
+from pytest_infer.datasets.timing_order import spread
+from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.paired.pairing import CANDIDATE, OTHER, PairContext, Suspendable
+from pytest_infer.measure.paired.totals import ByInput, Seen, Totals
 from pytest_infer.measure.token_timing import Generates, by_request
 
 _ALTERNATED_ROUNDS = 4
@@ -20,7 +21,9 @@ _ALTERNATED_ROUNDS = 4
 _SHORTEST_NS = 10_000
 
 _Turn = dict[str, float]
-"""The median of each series in one turn, in ns."""
+"""The mean of each series in one turn, in ns."""
+_Round = tuple[int, _Turn, _Turn]
+"""An input, the candidate's turn on it, and the other side's."""
 
 
 class Generator(Generates, Suspendable, Protocol):
@@ -39,59 +42,73 @@ class Requests:
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
-        self.requests = 0
-        """How many each side has made."""
-        self._upcoming = itertools.cycle(spread_order(self.prompt_lengths))
+        # Under load, a stream's second request is the first to meet the queue as it will stay.
+        size, count = 1 if self.streams == 1 else 2 * self.streams, len(self.prompt_lengths)
+        by_length = sorted(range(count), key=self.prompt_lengths.__getitem__)
+        order = [by_length[rank] for rank in spread(count)]
+        self._turns = {
+            order[start]: [order[at % count] for at in range(start, start + size)]
+            for start in range(0, count, size)
+        }
+        """The prompts that are sent together, under the first of them."""
+        series = (WHOLE, "ttft", *(["tpot"] if self.max_tokens > 1 else []))
+        self.totals = {name: Totals(dict.fromkeys(self._turns, 1)) for name in series}
 
     def warm_up(self, side: int, engine: Generator) -> None:
         # Preparing its prompts has warmed it up.
         engine.suspend()
 
     def side_by_side(self, engines: Mapping[int, Generator], pair: PairContext) -> dict[str, Pair]:
-        end_s = self.clock() + min(2 * pair.load_s, pair.max_s)
-        rounds: list[tuple[_Turn, _Turn]] = []
-        # In an even count of rounds, each side goes first as often as the other.
-        while not rounds or (not self.one_round and (len(rounds) % 2 or self.clock() < end_s)):
-            prompts = self._next_prompts()
-            turns = {side: self._turn(engines[side], prompts) for side in _order(pair.number + len(rounds))}
-            rounds.append((turns[CANDIDATE], turns[OTHER]))
-        return _by_series(rounds)
+        end_s, inputs = self.clock() + min(2 * pair.load_s, pair.max_s), self._inputs()
+        rounds: list[_Round] = []
+
+        def take(each: int) -> None:
+            order = _order(pair.number + len(rounds))
+            turns = {side: self._turn(engines[side], self._turns[each]) for side in order}
+            rounds.append((each, turns[CANDIDATE], turns[OTHER]))
+
+        # A lone prompt is sent twice, so that each side goes first once.
+        while not rounds or (not self.one_round and self.clock() < end_s):
+            for each in inputs * (1 if self.one_round or len(inputs) > 1 else 2):
+                take(each)
+        while suspects := {
+            at for name, each in self.totals.items() for at in each.suspects(_by_input(rounds, name))
+        }:
+            for each in sorted(suspects):
+                take(each)
+        return self._as_pairs(rounds)
 
     def one_at_a_time(self, load_alone: Callable[[int], Generator], pair: PairContext) -> dict[str, Pair]:
-        prompts, turns = [self._next_prompts() for _ in range(_ALTERNATED_ROUNDS)], {}
+        inputs, turns = self._inputs(), {}
+        inputs *= math.ceil(_ALTERNATED_ROUNDS / len(inputs))
         for side in _order(pair.number):
             engine = load_alone(side)
-            turns[side] = [self._turn(engine, each) for each in prompts]
-        return _by_series(list(zip(turns[CANDIDATE], turns[OTHER], strict=True)))
+            turns[side] = [self._turn(engine, self._turns[each]) for each in inputs]
+        return self._as_pairs(list(zip(inputs, turns[CANDIDATE], turns[OTHER], strict=True)))
 
-    def _next_prompts(self) -> list[int]:
-        # Under load, a stream's second request is the first to meet the queue as it will stay.
-        count = 1 if self.streams == 1 else 2 * self.streams
-        self.requests += count
-        return list(itertools.islice(self._upcoming, count))
+    def _inputs(self) -> list[int]:
+        return list(dict.fromkeys(at for each in self.totals.values() for at in each.inputs()))
 
     def _turn(self, engine: Generator, prompts: list[int]) -> _Turn:
         series = engine.time_tokens(prompts, self.streams, net=True)
         engine.suspend()
         series_ns = by_request(series, self.max_tokens) | {WHOLE: series["latencies_ns"]}
-        return {name: max(_SHORTEST_NS, float(np.median(each))) for name, each in series_ns.items()}
+        return {name: max(_SHORTEST_NS, float(np.mean(each))) for name, each in series_ns.items()}
+
+    def _as_pairs(self, rounds: Sequence[_Round]) -> dict[str, Pair]:
+        pairs = {}
+        for name, totals in self.totals.items():
+            pairs[name] = Pair(*totals.estimate(by_input := _by_input(rounds, name)))
+            totals.add(by_input)
+        return pairs
 
 
-def _by_series(rounds: Sequence[tuple[_Turn, _Turn]]) -> dict[str, Pair]:
-    logs = {name: [math.log(ours[name] / theirs[name]) for ours, theirs in rounds] for name in rounds[0][0]}
-    return {
-        name: Pair(middle_mean(each), deviation(each) / math.sqrt(len(each))) for name, each in logs.items()
-    }
-
-
-def spread_order(lengths: Sequence[int]) -> list[int]:
-    """The prompts' positions, so ordered that the first few already span all lengths, the longest first.
-
-    A verdict may come after a few prompts, and a slowdown may affect only the long ones.
-    """
-    by_length = sorted(range(len(lengths)), key=lambda at: (lengths[at], at), reverse=True)
-    # Reversing the bits of 0, 1, 2 and so on halves the gaps again and again.
-    return [by_length[rank] for rank in sorted(range(len(lengths)), key=lambda rank: f"{rank:032b}"[::-1])]
+def _by_input(rounds: Sequence[_Round], series: str) -> ByInput:
+    found: dict[int, list[Seen]] = {}
+    for at, ours, theirs in rounds:
+        seen = Seen(math.log(ours[series] / theirs[series]), theirs[series], ours[WHOLE] + theirs[WHOLE])
+        found.setdefault(at, []).append(seen)
+    return found
 
 
 def _order(turn: int) -> tuple[int, int]:

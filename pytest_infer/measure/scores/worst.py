@@ -12,6 +12,7 @@ from pytest_infer.measure.scores.groups import groups_of, values_of
 from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.results.measurement import RIGHT
 from pytest_infer.results.metrics import WORST_CLASS, WORST_SLICE
+from pytest_infer.wording import counted
 
 # Where several scores could be taken by class, the first of these is.
 _PREFERRED = ("top1", "map", "miou", "map50")
@@ -50,6 +51,10 @@ def add_worst_slices(scores: Scores, directions: Mapping[str, str]) -> None:
             raise InputError(
                 f"{name} cannot be computed on any slice alone, such as {slices[0].title}. Give by= larger "
                 "slices, or score it in an accuracy() of its own."
+            )
+        if lacking := len(slices) - len(values):
+            scores.notes.append(
+                f"{WORST_SLICE}{name} leaves out {counted(lacking, 'slice')} on which {name} has no value"
             )
         if (worst := WORST_SLICE + name) in scores.values:
             raise InputError(f"Two metrics are named {worst!r}. Give your own another name.")

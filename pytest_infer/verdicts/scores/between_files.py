@@ -12,6 +12,7 @@ from pytest_infer.verdicts.scores import groups
 from pytest_infer.verdicts.scores.groups import GroupScores
 from pytest_infer.verdicts.scores.lost_samples import SampleFacts
 from pytest_infer.verdicts.scores.pair import Family, ScorePair
+from pytest_infer.verdicts.scores.rule import Rule
 from pytest_infer.verdicts.scores.shared_samples import SharedSamples
 from pytest_infer.verdicts.tolerances import Tolerances
 
@@ -27,9 +28,18 @@ def checks(new: Result, old: Result, tolerances: Tolerances) -> list[Check]:
             saved = map(old.scores.get, (name, measured.name(str(ours.worst_of))))
             if pair := next(filter(None, (_pair(ours, theirs) for theirs in saved)), None):
                 by_group.append(GroupScores(name, new, pair, tolerances))
+            elif name in old.scores and _has_fallen(
+                Rule(name, new, None, tolerances), ours, old.scores[name]
+            ):
+                reason = f"{name} has fallen, and two files cannot tell whether that is chance"
+                found.append(stored.unjudged(name, reason))
         level = groups.level_of(by_group, family.share)
         found += [each.check(level, SampleFacts()) for each in by_group]
     return found
+
+
+def _has_fallen(rule: Rule, ours: Score, theirs: Score) -> bool:
+    return rule.loss(theirs.value, ours.value) > rule.margin_of_a_group(theirs.value, ours.value)
 
 
 def _pair(ours: Score, theirs: Score | None) -> ScorePair | None:

@@ -9,12 +9,13 @@ from functools import cached_property
 from pytest_infer.measure.scores.formulas import PARTS
 from pytest_infer.measure.scores.groups import Group, groups_of, with_groups
 from pytest_infer.measure.scores.per_sample import SLICES, SampleValues
-from pytest_infer.results.measurement import PackedValues
+from pytest_infer.results.measurement import PackedValues, Rescored
 from pytest_infer.results.schema import Check, GroupChange, Result, Verdict
 from pytest_infer.verdicts.scores import chance, lost_samples
 from pytest_infer.verdicts.scores.lost_samples import SampleFacts
 from pytest_infer.verdicts.scores.pair import ScorePair
 from pytest_infer.verdicts.scores.rule import ROUNDING, Rule
+from pytest_infer.verdicts.stored import unjudged
 from pytest_infer.verdicts.tolerances import Tolerances
 from pytest_infer.wording import counted, figure, listed, signed
 
@@ -46,15 +47,27 @@ class GroupScores:
     tolerances: Tolerances
 
     @cached_property
-    def trials(self) -> list[_Trial]:
-        """Those in which some sample differs."""
+    def _differing(self) -> list[tuple[Group, ScorePair]]:
         score, slices = self.result.scores[self.metric], None
         if score.slices and self.pair.differing:
             packed = PackedValues(SLICES, score.slices)
             slices = SampleValues.unpacked(packed, score.on.samples or 0).take(self.pair.positions)
         groups = groups_of(self.pair.ours, slices) if self.pair.differing else []
-        pairs = ((group, self.pair.within(group)) for group in groups)
-        return [_Trial(group, pair, *pair.values) for group, pair in pairs if pair.differing and pair.values]
+        return [(group, pair) for group in groups if (pair := self.pair.within(group)).differing]
+
+    @cached_property
+    def trials(self) -> list[_Trial]:
+        """Those in which some sample differs."""
+        return [_Trial(group, pair, *pair.values) for group, pair in self._differing if pair.values]
+
+    def _lost_their_score(self) -> list[str]:
+        """Those that have a score only in the baseline, as a correlation has none with constant answers."""
+        lacking = ((group, pair) for group, pair in self._differing if pair.values is None)
+        return [
+            group.title
+            for group, pair in lacking
+            if pair.evaluate(pair.theirs, pair.positions.tolist()) is not None
+        ]
 
     @cached_property
     def _whole(self) -> str:
@@ -70,7 +83,7 @@ class GroupScores:
         own, whole = self._rule(self.metric, side), self._rule(self._whole, side)
         if own.has_exact_tolerance(by_name=True):
             return own.allowed(trial.before)
-        margin = own.large_change(trial.before, trial.value)
+        margin = own.margin_of_a_group(trial.before, trial.value)
         # What the whole score may lose, every class may lose on top.
         widened = margin + (whole.allowed(trial.before) if whole.has_tolerance else 0)
         if self.metric in side.accepted:
@@ -85,11 +98,16 @@ class GroupScores:
             is_exact = self._rule(self.metric, side).has_exact_tolerance(by_name=True)
             if trial.loss > self._margin(trial, side) + ROUNDING and (is_exact or is_shown()):
                 return "regressed"
-        large = self._rule(self.metric, self.tolerances).large_change(trial.before, trial.value)
+        large = self._rule(self.metric, self.tolerances).margin_of_a_group(trial.before, trial.value)
         return "improved" if -trial.loss > large + ROUNDING and is_shown() else "ok"
 
     def check(self, level: float, facts: SampleFacts, basis: str = "") -> Check:
         judged = [(trial, self._verdict(trial, level)) for trial in self.trials]
+        if all(verdict != "regressed" for _, verdict in judged) and (lacking := self._lost_their_score()):
+            where = listed(lacking, _WITH_VALUES)
+            return unjudged(
+                self.metric, f"{self._whole} has no value in {where}, and the baseline's answers give one"
+            )
         # Those that failed come first, and then the largest changes either way.
         judged.sort(key=lambda each: (each[1] != "regressed", each[1] == "ok", -abs(each[0].loss)))
         fallen = [trial for trial, verdict in judged if verdict == "regressed"]
@@ -145,28 +163,39 @@ class GroupScores:
         rest = [each.group.title for each in fallen[_WITH_VALUES:]]
         return lines + ([f"  and also {listed(rest, _NAMED)}"] if rest else [])
 
-    def bar(self, level: float) -> PackedValues | None:
-        """The values that a saved baseline is to keep, on all of the candidate's samples.
+    def bar(self, level: float) -> Rescored:
+        """What a saved baseline is to keep, if not the candidate's values.
 
-        They stay the baseline's, so that small losses add up, except in a group that has clearly improved.
-        A gain that could be chance moves nothing, or the luckiest training of each class would set its bar.
+        They stay the baseline's, so that small losses add up, except in a group that has clearly improved or
+        whose loss was accepted. A gain that could be chance moves nothing, or the luckiest training of each
+        class would set its bar.
         """
         score, pair = self.result.scores[self.metric], self.pair
         if not (pair.differing and score.per_sample and score.on.samples):
-            return None
-        improved = [each.group for each in self.trials if self._verdict(each, level) == "improved"]
+            return Rescored()
+        is_accepted = not self.result.accepted.keys().isdisjoint((self.metric, self._whole))
+        rule = self._rule(self.metric, self.tolerances)
+        moved = [
+            each.group
+            for each in self.trials
+            if self._verdict(each, level) == "improved"
+            or (is_accepted and each.loss > rule.margin_of_a_group(each.before, each.value))
+        ]
         traits = pair.ours.traits
         mixes = traits is None or traits.mixes(pair.ours.table, pair.theirs.table)
         overlap = len({each.group.key for each in self.trials}) > 1 or pair.ours.formula == PARTS
         is_whole = pair.ours.count == score.on.samples
-        if not mixes and (not is_whole or (improved and overlap)):
-            return None
-        rows = with_groups(pair.theirs, improved, pair.ours) if improved else pair.theirs
+        if is_accepted and self._lost_their_score():
+            return Rescored()
+        if not mixes and (not is_whole or (moved and overlap)):
+            stays = not is_accepted and any(each.loss > 0 for each in self.trials)
+            return Rescored(stays=stays or None)
+        rows = with_groups(pair.theirs, moved, pair.ours) if moved else pair.theirs
         if not is_whole:
             rows = SampleValues.unpacked(score.per_sample, score.on.samples).with_samples(
                 pair.positions, rows
             )
-        return rows.packed()
+        return Rescored(per_sample=rows.packed())
 
 
 def level_of(scores: Sequence[GroupScores], share: float) -> float:

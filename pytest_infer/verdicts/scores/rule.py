@@ -17,6 +17,7 @@ _TIMING_TOLERANCE, _SIZE_TOLERANCE = 0.5, 0.25
 # A smaller tolerance can exceed a score that is near 0 without being a mistake.
 _LARGE_TOLERANCE = 0.5
 _LARGE_CHANGE = 0.05
+_FINEST_SHARE, _FINEST_ERROR = 1e-4, 1e-6
 _MAX_DB, _TINY = 200, 1e-300
 
 
@@ -68,6 +69,13 @@ class Rule:
         """Five points of a fraction, or 5% of any other score."""
         return _LARGE_CHANGE * (1 if self._is_fraction(before, value) else abs(before))
 
+    def margin_of_a_group(self, before: float, value: float) -> float:
+        """What a class or a slice may lose. A user's error may be no fraction, so it may only double."""
+        margin = self.large_change(before, value)
+        return (
+            margin if self._higher or built_in(self.metric) else min(margin, max(before, _DEFAULT_TOLERANCE))
+        )
+
     def interval(self, before: float, value: float, half: float) -> tuple[float, float]:
         """The ends of an interval around the change, as far as a fraction can go."""
         low, high = value - half, value + half
@@ -96,6 +104,13 @@ class Rule:
             # The tolerance is that of the loss, whose exponential this is.
             return max(tolerance, abs(before) * math.expm1(min(tolerance, 1)))
         info = built_in(self.metric)
+        if (
+            self.tolerances.accuracy is None
+            and self.samples
+            and split_label(self.metric)[1] in ("mae", "rmse")
+        ):
+            # These are in the labels' units, in which 0.001 may be all of the error or none of it.
+            return max(min(tolerance, _LARGE_CHANGE * before), _FINEST_SHARE * before, _FINEST_ERROR)
         if self.tolerances.accuracy is None and self.samples and self.samples > 1 and info and info.counted:
             return max(tolerance, 1 / self.samples)
         return tolerance

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx_models
 import pytest
 from command import command
 from locations import DOUBLES, ROOT
@@ -404,3 +405,29 @@ def test_doctor(board_cache):
     said = command("doctor", "cpu", f"--remote=popen//env:XDG_CACHE_HOME={board_cache}")
     assert (said.status, "cpu ok cores popen/" in said.text) == (0, True)
     assert command("doctor", "--remote=popen//python=/absent").status == 1
+
+
+@pytest.mark.full_tier
+def test_a_pipeline_goes_to_the_board_with_what_it_imports(suite, board):
+    onnx_models.mlp(suite.path / "model.onnx", width=4, classes=4)
+    suite.write("scale.py", "BY = 255")
+    suite.write(
+        "wrap.py",
+        f"""
+        import scale
+
+        def scaled(inputs, run):
+            assert not scale.__file__.startswith({str(suite.path)!r})
+            return run(inputs["input"] / scale.BY)
+        """,
+    )
+    suite.test("""
+        from wrap import scaled
+
+        DATA = Dataset.from_arrays(np.eye(4) * 255)
+
+        @pytest.mark.infer(model=Model("model.onnx", pipeline=scaled), dataset=DATA)
+        def test_it(infer):
+            assert infer.benchmark().model_ms > 0
+    """)
+    suite.run(board).assert_outcomes(passed=1)

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -98,16 +99,20 @@ def judged(machine, candidate, other, tolerance=0.02, batches=1, max_s=60, loade
     calls = max(5, min(1000, int(1 / candidate.call_s)))
     latencies_ns = np.array([alone.time_net(1, index % batches)[0] for index in range(calls)])
     tails = tails_of(
-        Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), batches, None
+        Timings(operation="benchmark", raw=RawTimings(series_ns={"": latencies_ns})), range(batches), None
     )
     trial = Trial({WHOLE: tolerance, "p99_ms": 0.5, "mean_ms": 0.5}, tails)
-    models, calls = (candidate, other), Calls(batches, known_call_ns=loaded[1], **how)
+    models, calls = (
+        (candidate, other),
+        Calls(batches, known_call_ns=loaded[1], counts=dict.fromkeys(range(batches), 1), **how),
+    )
     pairing = Pairing(
         lambda side: Engine(machine, models[side]), calls, max_s, lambda: machine.now_s, loaded[0]
     )
     while trial.is_open:
         trial.add(pairing.pair(trial.calls_wanted))
     trial.elapsed_s, trial.typical = pairing.elapsed_s, trial.findings[WHOLE]
+    trial.slower = calls.totals[WHOLE].slower() if calls.totals else []
     return trial
 
 
@@ -209,7 +214,22 @@ def test_a_model_that_lives_in_the_cache_gets_turns_long_enough_to_win_it_back()
 
 def test_every_shape_is_timed_before_a_slow_model_passes():
     trial = judged(Machine(0), Model(0.1, slow_batch=3), Model(0.1), batches=3, shapes=(0, 1, 2), **FILES)
-    assert "regressed" in {trial.typical.verdict, *(each.verdict for each in trial.tails.values())}
+    assert (trial.typical.verdict, trial.typical.interval.ratio) == ("regressed", pytest.approx(2, rel=0.03))
+
+
+@pytest.mark.parametrize(("call_s", "batches"), [(0.001, 8), (0.02, 12)])
+def test_one_slow_input_counts_by_its_share_of_the_time(call_s, batches):
+    trial = judged(Machine(0), Model(call_s, slow_batch=5), Model(call_s), 0.05, batches)
+    expected = 1 + 4 * 3 / sum(range(batches + 1))
+    assert (trial.typical.verdict, trial.typical.interval.ratio) == (
+        "regressed",
+        pytest.approx(expected, rel=0.04),
+    )
+    assert [each.position for each in trial.slower] == [2]
+
+
+def test_many_inputs_and_a_noisy_machine_do_not_turn_the_same_model_red():
+    assert not reds(Model(0.005), Model(0.005), 6, partial(Machine, hiccups=0.2), batches=24, tolerance=0.05)
 
 
 def test_crowded_threads_are_compared_by_their_undisturbed_calls():

@@ -87,8 +87,8 @@ class Infer:
     ) -> Metrics:
         """Warms up, then times calls at this batch size.
 
-        `inputs` is one batch, or a list of dicts to cycle over. The default is the dataset's first
-        batches or, with no dataset, seeded random floats.
+        `inputs` is one batch, or a list of dicts to cycle over. The default is a sample of the whole
+        dataset or, with no dataset, seeded random floats.
 
         `concurrency` is the number of streams that call at once. `scenario` has MLPerf's LoadGen send the
         queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.

@@ -430,4 +430,4 @@ def test_a_pipeline_goes_to_the_board_with_what_it_imports(suite, board):
         def test_it(infer):
             assert infer.benchmark().model_ms > 0
     """)
-    suite.run(board).assert_outcomes(passed=1)
+    suite.run(board()).assert_outcomes(passed=1)

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
         Unjudged,
         Unsupported,
     )
-    from pytest_infer.models.model import Model
+    from pytest_infer.models.model import Model, Service
     from pytest_infer.results.layer_changes import LayerChange
     from pytest_infer.results.layers import Layer
 
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "datasets.dataset": ["Dataset"],
     "datasets.imagenet": ["imagenet_preprocess"],
-    "models.model": ["Model"],
+    "models.model": ["Model", "Service"],
     "backends.abilities": [
         "HasEmulator",
         "HasReference",
@@ -107,6 +107,7 @@ __all__ = [
     "Profile",
     "ProfiledLayer",
     "Regressed",
+    "Service",
     "SupportsBind",
     "SupportsDeviceMemory",
     "SupportsFigures",

@@ -58,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         tokens = [f"t{at}\u2028" for at in range(body["max_tokens"] - (fault == "short"))]
         self.event({"choices": [{"delta": {"role": "assistant", "content": None}}]})
         time.sleep(0 if cached else server.prompt_s)
-        step = len(tokens) if fault == "buffered" else server.tokens_a_chunk
+        step = server.tokens_a_chunk
         for at in range(0, len(tokens), step):
             text = "".join(tokens[at : at + step])
             self.event({"choices": [{"text": text} if "prompt" in body else {"delta": {"content": text}}]})

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pytest_infer.api.context import Context
 from pytest_infer.api.returns import EmulatedMetrics, Metrics
 from pytest_infer.api.timings import time_and_judge
-from pytest_infer.child.traffic import Traffic
+from pytest_infer.child.traffic import CONNECTIONS, Traffic
 from pytest_infer.comparison import timed_data
 from pytest_infer.measure.batches import FEWEST_BATCHES, timed_inputs
 from pytest_infer.measure.benchmark_plan import BenchmarkPlan
@@ -17,7 +19,8 @@ _TAIL_PERCENT = 90
 def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: str) -> Metrics:
     runner, recorder = context.runner, context.recorder
     recorder.require_untimed(label)
-    context.engine()
+    if context.engine().is_server and traffic and (traffic.scenario, traffic.streams) == ("server", 1):
+        traffic = replace(traffic, streams=CONNECTIONS)
     is_emulated = recorder.result.source == "emulated"
     percents = (percent for _, percent in timing_limits.on_percentiles(recorder.limits, label).values())
     timed = timed_inputs(runner, inputs, for_a_tail=max(percents, default=0) > _TAIL_PERCENT)

@@ -12,9 +12,11 @@ from pytest_infer.api.returns import Comparison, EmulatedComparison
 from pytest_infer.backends import registry
 from pytest_infer.comparison.paired import layers
 from pytest_infer.comparison.paired.builds import PairedBuilds
+from pytest_infer.datasets.sources.base import is_chat
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import InputError, NeedsDevice, Unsupported
 from pytest_infer.measure.batches import DESCRIBED_BATCHES, timed_inputs
+from pytest_infer.measure.generation_plan import IN_BURSTS
 from pytest_infer.measure.paired.pair import WHOLE, Pair
 from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
 from pytest_infer.results import layer_changes
@@ -71,6 +73,9 @@ def compare(
             seen = _estimate(sides, limits)
             changes = layers.changes(sides) if by_layer and not emulated else []
     notes = sides.notes
+    if sides.in_bursts:
+        seen.pop("tpot", None)
+        notes.append(IN_BURSTS)
     if lines := layer_changes.describe(changes):
         notes.append(f"against {variant}: {'; '.join(lines)}")
     metrics = {
@@ -97,7 +102,8 @@ def _prompts(context: Context, inputs: object, max_tokens: int | None) -> Prompt
     """What to generate, or None if calls are to be timed."""
     engine, last = context.engine(), next(reversed(context.generations), None)
     are_texts = isinstance(inputs, str) or (
-        isinstance(inputs, list | tuple) and all(isinstance(each, str) for each in inputs)
+        isinstance(inputs, list | tuple)
+        and (is_chat(inputs) or all(isinstance(each, str) or is_chat(each) for each in inputs))
     )
     if max_tokens is None and not (engine.generates and (inputs is None or are_texts)):
         return None

@@ -14,7 +14,7 @@ def generate(context: Context, prompts: Prompts, label: str) -> Generation:
     runner, recorder = context.runner, context.recorder
     recorder.require_untimed(label)
     context.engine()
-    plan = GenerationPlan(prompts, runner.settings, runner.own_build.is_server, label)
+    plan = GenerationPlan(prompts, runner.settings, label)
     measured = time_and_judge(context, plan, lambda: _timed_data(context, prompts))
     context.precision.generated(prompts)
     # Prompts are timed in an order of their own.

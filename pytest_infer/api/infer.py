@@ -12,6 +12,7 @@ from typing import Any, Literal, SupportsFloat
 from pytest_infer import settings
 from pytest_infer.api import scores
 from pytest_infer.api.benchmark import benchmark
+from pytest_infer.api.capacity import bound_of, capacity
 from pytest_infer.api.compare import compare
 from pytest_infer.api.context import Context
 from pytest_infer.api.generate import generate
@@ -20,11 +21,13 @@ from pytest_infer.api.profile import profile
 from pytest_infer.api.returns import Comparison, Generation, Metrics, Profile
 from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.backends.text_generator import Messages
 from pytest_infer.child.traffic import Traffic, checked_streams
 from pytest_infer.engine import variants
 from pytest_infer.errors import InputError
 from pytest_infer.measure import diagnosis
-from pytest_infer.measure.prompts import DEFAULT_TOKENS, choose_prompts
+from pytest_infer.measure.answering import Answering
+from pytest_infer.measure.prompts import DEFAULT_TOKENS, checked_fields, choose_prompts
 from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
@@ -57,6 +60,8 @@ class Infer:
         better: Better | Mapping[str, Better] | None = None,
         label: str | None = None,
         by: slices.Key | Sequence[slices.Key] | None = None,
+        max_tokens: int | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> Metrics:
         """Scores every sample: top-1 by default, and top-5 above five classes.
 
@@ -66,14 +71,25 @@ class Infer:
 
         `by` also scores slices of the data: by a column, a key of the meta, a function of the meta, or a
         list of those. A callable with a third parameter also gets the list of the samples' metas.
+
+        A language model is scored on its answers, of at most `max_tokens`. `request` adds fields to each.
         """
         label, new_scorer = _label_of(label), partial(Scorer, metrics, postprocess)
         # A misspelt metric is refused before anything loads.
         new_scorer()
         keys = slices.keys_of(by)
+        if max_tokens is not None:
+            max_tokens = settings.checked(settings.count, max_tokens, "accuracy(max_tokens=)")
+        answering = Answering(metrics, output, postprocess is not None, max_tokens, checked_fields(request))
         with self._measuring() as context:
-            measured = scores.accuracy(context, new_scorer, output, better, keys, label)
-            context.precision.scored()
+            samples = scores.samples_to_score(context, new_scorer())
+            if answering.applies(context.engine(), samples):
+                new_scorer = partial(Scorer, metrics or ["exact_match"], postprocess)
+                measured = scores.accuracy(context, new_scorer, output, better, keys, label, answering)
+                context.precision.answered(answering.fields)
+            else:
+                measured = scores.accuracy(context, new_scorer, output, better, keys, label)
+                context.precision.scored()
             return measured
 
     def benchmark(
@@ -97,23 +113,44 @@ class Infer:
         with self._measuring(inputs) as context:
             return benchmark(context, inputs, traffic, label)
 
+    def capacity(
+        self,
+        inputs: object = None,
+        *,
+        concurrency: int | None = None,
+        label: str | None = None,
+        **bound: float,
+    ) -> Metrics:
+        """Finds `capacity_qps`, the highest rate of random arrivals that keeps a bound on the latency.
+
+        The bound is on any one percentile, and by default `max_p99_ms=100`. `concurrency` is the most
+        queries in flight: by default 64 for a server, and otherwise one.
+        """
+        label, checked = _label_of(label), bound_of(bound)
+        streams = None if concurrency is None else checked_streams(concurrency, "capacity")
+        with self._measuring(inputs) as context:
+            return capacity(context, inputs, checked, streams, label)
+
     def generate(
         self,
-        prompts: str | Iterable[str] | None = None,
+        prompts: str | Messages | Iterable[str | Messages] | None = None,
         *,
         max_tokens: int = DEFAULT_TOKENS,
         concurrency: int = 1,
         label: str | None = None,
+        request: Mapping[str, Any] | None = None,
     ) -> Generation:
         """Warms up, then times streamed generations of exactly `max_tokens` tokens.
 
-        `prompts` is one text or a list, and by default the dataset's. `concurrency` is the number of
-        requests in flight. The result's `texts` has what each prompt gave.
+        `prompts` is one or a list, and by default the dataset's. Each is a text or a list of chat messages.
+        `concurrency` is the number of requests in flight, and `request` has further fields for each. The
+        result's `texts` has what each prompt gave.
         """
         label, streams = _label_of(label), checked_streams(concurrency, "generate")
         length = settings.checked(settings.count, max_tokens, "generate(max_tokens=)")
+        fields = checked_fields(request)
         with self._measuring() as context:
-            return generate(context, choose_prompts(context.runner, prompts, length, streams), label)
+            return generate(context, choose_prompts(context.runner, prompts, length, streams, fields), label)
 
     def agreement(
         self,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pytest_infer.api.overflow import OverflowCheck
 from pytest_infer.api.recorder import Recorder
@@ -11,7 +12,7 @@ from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.measure.batches import scored_batches
-from pytest_infer.measure.prompts import Prompts
+from pytest_infer.measure.prompts import DEFAULT_TOKENS, Prompts, choose_prompts
 
 
 class PrecisionChecks:
@@ -31,6 +32,10 @@ class PrecisionChecks:
     def generated(self, prompts: Prompts) -> None:
         if self._enabled:
             self._unread.add(prompts)
+
+    def answered(self, fields: Mapping[str, Any]) -> None:
+        if self._enabled and self._runner.engine().ignores_precision():
+            self.generated(choose_prompts(self._runner, None, DEFAULT_TOKENS, 1, fields))
 
     def conclude(self, references: Sequence[Build]) -> None:
         """Makes the check that must wait for the test's end, since code may read its precision late."""

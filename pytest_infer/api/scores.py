@@ -12,12 +12,14 @@ from pytest_infer.api.returns import Metrics
 from pytest_infer.comparison import data, fallback, kept_builds, scores
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.score_basis import Pass, ScorePass
+from pytest_infer.datasets.samples import Samples
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.measure import diagnosis, scoring
 from pytest_infer.measure.agreement.outputs import Agreement
+from pytest_infer.measure.answering import Answering
 from pytest_infer.measure.batches import timing_batches
 from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
@@ -35,6 +37,19 @@ from pytest_infer.wording import figure
 _NOTABLE_COSINE = 0.99
 
 
+def samples_to_score(context: Context, scorer: Scorer) -> Samples:
+    if (samples := context.runner.samples()) is None:
+        raise InputError(
+            "accuracy() needs samples. Give the infer marker dataset=, or override infer_dataset."
+        )
+    if not samples.labelled and scorer.needs_labels:
+        raise InputError(
+            f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
+            'language model accuracy("perplexity").'
+        )
+    return samples
+
+
 def accuracy(
     context: Context,
     new_scorer: Callable[..., Scorer],
@@ -42,17 +57,10 @@ def accuracy(
     better: str | Mapping[str, str] | None,
     by: Sequence[slices.Key],
     label: str,
+    answering: Answering | None = None,
 ) -> Metrics:
-    runner, samples = context.runner, context.runner.samples()
-    if samples is None:
-        raise InputError(
-            "accuracy() needs samples. Give the infer marker dataset=, or override infer_dataset."
-        )
-    if not samples.labelled and new_scorer().needs_labels:
-        raise InputError(
-            f"{samples.name} has no labels. Add them, or use agreement(), which needs none, or for a "
-            'language model accuracy("perplexity").'
-        )
+    """With `answering`, the model's generated answers are scored."""
+    runner, samples = context.runner, samples_to_score(context, new_scorer())
     prefix = f"{label}_" if label else ""
     has_worst_class = prefix + WORST_CLASS in context.recorder.result.metrics
 
@@ -61,7 +69,10 @@ def accuracy(
 
     def score(engine: LoadedEngine, indices: Sequence[int] | None = None) -> Pass:
         indices = indices or data.scored_indices(runner)
-        scored, crc = scoring.score(runner, engine, samples, with_slices, output, indices)
+        if answering:
+            scored, crc = answering.score(runner, engine, samples, with_slices, indices)
+        else:
+            scored, crc = scoring.score(runner, engine, samples, with_slices, output, indices)
         own = [name for name in scored.values if name not in scored.worst_of]
         stated = better if isinstance(better, Mapping) else dict.fromkeys(own, better)
         for name in stated.keys() - set(own):

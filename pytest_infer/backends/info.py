@@ -18,12 +18,17 @@ class Takes(Enum):
     """A `.py` file."""
     SERVER = auto()
     """A server's URL."""
+    SERVICE = auto()
+    """A `Service`, whose server the backend starts."""
     SAVED_MODEL = auto()
     TFLITE = auto()
     OWN_FORMAT = auto()
     """A vendor's own files. The backend converts the tiny models itself, with `from_onnx`."""
     UNKNOWN = auto()
     """Whatever a third-party backend reads."""
+
+
+SERVERS = (Takes.SERVER, Takes.SERVICE)
 
 
 @dataclass(frozen=True, kw_only=True)

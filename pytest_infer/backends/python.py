@@ -8,12 +8,13 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
-from pytest_infer.backends.text_generator import Request, TextGenerator
+from pytest_infer.backends.text_generator import Answer, Request, TextGenerator
 from pytest_infer.errors import InputError
 from pytest_infer.models.model import PRECISIONS, is_python_file
 
@@ -118,13 +119,19 @@ class PythonGenerator(TextGenerator):
         self.caches_prompts = getattr(model, "caches_prompts", True) is not False
 
     def stream(self, request: Request) -> Iterator[Any]:
-        tokens = self._model.generate(request.prompt, request.max_tokens)
+        tokens = self._model.generate(request.prompt.content, request.max_tokens, **request.prompt.fields)
         if isinstance(tokens, Sized) or not isinstance(tokens, Iterable):
             raise InputError(
                 f"generate() in {self._file} returned {type(tokens).__name__}, so its tokens cannot be timed "
                 f"one by one. Write a plain generator function {_GENERATE}."
             )
         return iter(tokens)
+
+    def answer(self, request: Request) -> Answer:
+        stream, end = self.stream(request), getattr(self._model, "eos_token", None)
+        tokens = list(takewhile(lambda token: token != end, islice(stream, request.max_tokens)))
+        getattr(stream, "close", int)()
+        return Answer(self.text_of(tokens), len(tokens) == request.max_tokens)
 
 
 def _generates(model: object) -> bool:
@@ -155,7 +162,7 @@ class PythonEngine:
         if self.info.only_generates:
             raise InputError(
                 f"The model in {self._module.__file__} only generates, so time it with infer.generate(). To "
-                "call or score it too, give it `__call__(self, inputs)`, returning a dict of arrays."
+                "call it too, give it `__call__(self, inputs)`, returning a dict of arrays."
             )
         outputs = self._call(inputs)
         if not isinstance(outputs, Mapping):

@@ -36,6 +36,7 @@ _CPU_OPTIONS = replace(_ORT_OPTIONS, swept=(*_ORT_OPTIONS.defaults, *_SESSION_EN
 _DLA_OPTIONS = OptionsInfo(defaults={"gpu_fallback": False})
 _TENSORFLOW_OPTIONS = OptionsInfo(texts=("signature",))
 _TORCH_OPTIONS = OptionsInfo(defaults={"compile": False})
+_SERVER_OPTIONS = OptionsInfo(texts=("model", "version"))
 _NOT_SWEPT = OptionsInfo(swept=())
 
 # The first row that takes a kind of model is the default for that kind.
@@ -88,8 +89,19 @@ _BUILT_IN = {
         f"{_HERE}.openai.backend:OpenAiBackend",
         Takes.SERVER,
         packages="httpx",
-        options=OptionsInfo(texts=("model",)),
+        options=_SERVER_OPTIONS,
         client_modules=("httpx", "httpx_sse"),
+    ),
+    "oip": BackendInfo(
+        f"{_HERE}.oip.backend:OipBackend",
+        Takes.SERVER,
+        packages="tritonclient",
+        options=_SERVER_OPTIONS,
+        client_modules=("tritonclient",),
+    ),
+    "service": BackendInfo(f"{_HERE}.service.backend:ServiceBackend", Takes.SERVICE, options=_SERVER_OPTIONS),
+    "service-gpu": BackendInfo(
+        f"{_HERE}.service.backend:ServiceGpuBackend", Takes.SERVICE, options=_SERVER_OPTIONS
     ),
     "openvino": BackendInfo(
         f"{_HERE}.openvino:OpenVinoBackend", packages="openvino", runs_on_boards=True, suffix=".xml"

@@ -5,13 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from pytest_infer.backends import registry
-from pytest_infer.backends.info import Takes
+from pytest_infer.backends.info import SERVERS, Takes
 from pytest_infer.backends.python import uses_gpu
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import is_language_model, is_python_file, is_torch
 from pytest_infer.models.onnx.outline import read_outline
-from pytest_infer.models.server_url import is_server
+from pytest_infer.models.server_url import is_server, speaks_oip
+from pytest_infer.models.service import is_service
 
 
 def default_for(model: Path | str) -> str:
@@ -25,9 +26,21 @@ def default_for(model: Path | str) -> str:
 
 def only_backends_for(model: Path | str) -> tuple[str, ...]:
     """For a server or a language model, the built-in backends that can run it. For any other, none."""
+    if is_service(model):
+        return registry.names_that_take(Takes.SERVICE)
     if is_server(model):
-        return registry.names_that_take(Takes.SERVER)
+        return tuple(
+            sorted(
+                registry.names_that_take(Takes.SERVER), key=lambda name: (name == "oip") != speaks_oip(model)
+            )
+        )
     return registry.names_that_take(Takes.TORCH) if is_language_model(model) else ()
+
+
+def for_model(name: str, model: Path | str) -> str:
+    """The backend that this name means for a model. A service is started, whichever client calls it."""
+    is_client = is_service(model) and registry.info(name).takes is Takes.SERVER
+    return default_for(model) if is_client else name
 
 
 def suits(name: str, model: Path | str) -> bool:
@@ -38,14 +51,15 @@ def suits(name: str, model: Path | str) -> bool:
     if only := only_backends_for(model):
         # A third-party backend may read a language model's folder itself.
         return name in only or (takes is Takes.UNKNOWN and not is_server(model))
-    return is_torch(model) if takes is Takes.TORCH else takes not in (Takes.CODE, Takes.SERVER)
+    return is_torch(model) if takes is Takes.TORCH else takes not in (Takes.CODE, *SERVERS)
 
 
 def needs_export(name: str, model: Path | str) -> bool:
     """True if a model must be exported to ONNX for this backend."""
     if (only := only_backends_for(model)) and not suits(name, model):
         kind = "a server" if is_server(model) else "a language model in the format of transformers"
-        raise InputError(f"Backend {name} cannot run {model}, which is {kind}. Use {' or '.join(only)}.")
+        shown = "this Service" if is_service(model) else model
+        raise InputError(f"Backend {name} cannot run {shown}, which is {kind}. Use {' or '.join(only)}.")
     takes = registry.info(name).takes
     if takes is Takes.ONNX:
         return is_factory(model) or is_torch(model)

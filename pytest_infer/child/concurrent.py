@@ -31,8 +31,13 @@ class Stream:
     def start(self, work: Callable[[], _T]) -> Future[_T]:
         return self._thread.submit(work)
 
-    def load(self, load: Callable[[], Engine], batches: Sequence[Arrays]) -> None:
+    def load(self, load: Callable[[], Engine], batches: Sequence[Arrays], warm: Stream | None = None) -> None:
+        """`warm` is a stream that has warmed up the server which this one calls too."""
         self._engine = load()
+        if warm:
+            self.calls = Feed(binder(self._engine), batches).calls_on_copies()
+            self.call_ns = warm.call_ns
+            return
         self.calls = Feed(binder(self._engine), batches).calls_under_load()
         for call in self.calls[:1] * _WARM_UP_CALLS:
             start_ns = perf_counter_ns()

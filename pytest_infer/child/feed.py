@@ -76,8 +76,9 @@ class Feed:
                 self.call(batch)()
                 self.check(batch)
             self.warm(batch)
-        if not self._changed:
-            return self.plain_calls
+        return self.calls_on_copies() if self._changed else self.plain_calls
+
+    def calls_on_copies(self) -> list[Call]:
         return [partial(self._on_a_copy, inputs) for inputs in self._batches]
 
     def _on_a_copy(self, inputs: Arrays) -> object:

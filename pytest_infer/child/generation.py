@@ -16,7 +16,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_infer.backends.text_generator import Request, TextGenerator
+from pytest_infer.backends.text_generator import NoTokens, Prompt, Request, TextGenerator
 from pytest_infer.child import linux
 from pytest_infer.child.scenario import Series
 from pytest_infer.errors import InferError
@@ -24,6 +24,8 @@ from pytest_infer.errors import InferError
 _TAG_DIGITS = 8
 _HEARTBEAT_S = 0.1
 _BURST_GAP_NS = 200_000
+# Speculative decoding puts a few tokens in a chunk. More than this is a buffer that empties.
+_MOST_TOKENS_A_CHUNK = 8
 
 
 class TokenSeries(Series):
@@ -36,7 +38,7 @@ class TokenSeries(Series):
     texts: list[tuple[int, str]]
     """Each with its prompt's position, if the prompts were sent with no tag."""
     in_bursts: bool
-    """True if most of a server's replies came all at once, after a far longer wait."""
+    """True if most of a server's replies came all at once, or in a few large chunks."""
     notes: list[str]
 
 
@@ -66,7 +68,11 @@ class Generations:
         heartbeat: Callable[[int], object],
     ) -> None:
         self.generator = generator
-        self._prompts, self._max_tokens, self._timeout_s = prompts, max_tokens, timeout_s
+        self._prompts, self._max_tokens, self._timeout_s = (
+            list(map(Prompt.parse, prompts)),
+            max_tokens,
+            timeout_s,
+        )
         self._heartbeat = heartbeat
         # A server's cache outlasts this process, so the tags start at random.
         self._tags = itertools.count(random.SystemRandom().randrange(10**_TAG_DIGITS))
@@ -103,8 +109,13 @@ class Generations:
 
     def _are_bursts(self, ended: Sequence[_Timed]) -> bool:
         most_ns = _BURST_GAP_NS * (self._max_tokens - 1)
-        bursts = sum(each.whole_ns - each.first_ns < min(most_ns, each.first_ns / 10) for each in ended)
-        return self.generator.yields_chunks and 2 * bursts > len(ended)
+        fewest_chunks = max(2, self._max_tokens / _MOST_TOKENS_A_CHUNK)
+        bursts = sum(
+            len(each.tokens) < fewest_chunks
+            or each.whole_ns - each.first_ns < min(most_ns, each.first_ns / 10)
+            for each in ended
+        )
+        return self.generator.yields_chunks and self._max_tokens > 1 and 2 * bursts > len(ended)
 
     def _in_turn(self, prompts: Sequence[int], net: bool) -> Iterator[_Timed]:
         with linux.foreign_waits() if net else nullcontext(int) as waited_ns:
@@ -139,26 +150,25 @@ class Generations:
             yield outcome
 
     def _request(self, prompt: int, *, timed: bool, waited_ns: Callable[[], int] = int) -> _Timed:
-        generator, wanted, text = self.generator, self._max_tokens, self._prompts[prompt]
+        generator, wanted, asked = self.generator, self._max_tokens, self._prompts[prompt]
         if timed and generator.caches_prompts:
             # A cache matches prompts from their start, so the digit that changes fastest comes first.
-            text = f"{next(self._tags):0{_TAG_DIGITS}d}"[: -_TAG_DIGITS - 1 : -1] + " " + text
-        request = Request(text, wanted, self._timeout_s, timed)
+            asked = asked.tagged(f"{next(self._tags):0{_TAG_DIGITS}d}"[: -_TAG_DIGITS - 1 : -1])
+        request = Request(asked, wanted, self._timeout_s, timed)
         tokens: list[Any] = []
         stamps_ns, clock, first_wait_ns = array("q"), perf_counter_ns, 0
         waited_ns()
         sent_ns = clock()
         stream, chunked = generator.stream(request), generator.yields_chunks
         for token in stream if chunked else itertools.islice(stream, wanted):
-            end_ns = clock()
-            # A server's last tokens may have no text, so its last event ends the request.
-            if chunked and not token:
-                continue
-            stamps_ns.append(end_ns)
+            stamps_ns.append(clock())
             if not tokens:
                 first_wait_ns = waited_ns()
             tokens.append(token)
         later_wait_ns = waited_ns()
+        if isinstance(last := tokens[-1] if tokens else None, NoTokens):
+            kept = [at for at in range(len(tokens) - 1) if at not in last.positions]
+            tokens, stamps_ns = [tokens[at] for at in kept], array("q", (stamps_ns[at] for at in kept))
         if not chunked:
             if len(tokens) < wanted:
                 raise InferError(
@@ -169,7 +179,7 @@ class Generations:
             # Its own clean-up runs here, outside the timed part.
             next(stream, None)
             getattr(stream, "close", int)()
-        first_ns, later_ns = stamps_ns[0] - sent_ns, end_ns - stamps_ns[0]
+        first_ns, later_ns = stamps_ns[0] - sent_ns, stamps_ns[-1] - stamps_ns[0]
         first_ns -= first_wait_ns * (first_wait_ns < first_ns)
         later_ns -= later_wait_ns * (later_wait_ns < later_ns)
         return _Timed(prompt, first_ns, first_ns + later_ns, np.diff(stamps_ns).astype(np.int64), tokens)

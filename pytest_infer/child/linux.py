@@ -16,6 +16,9 @@ _LINUX = sys.platform == "linux"
 _HELD = {"threads": "task", "files": "fd"}
 _PR_SET_PDEATHSIG = 1
 
+serves_itself = True
+"""False while the engine is a server's client. Its waits for a core are then the server's work, and count."""
+
 
 def follow_parent(parent_pid: int) -> None:
     """Makes this process end with its parent, even while it is suspended."""
@@ -111,7 +114,7 @@ def footprint() -> dict[str, int]:
 def cpu_waits_ns() -> dict[str, int]:
     """For each thread, how long it has been ready to run without a CPU to run on."""
     waits_ns = {}
-    for stat in Path("/proc/self/task").glob("*/schedstat"):
+    for stat in Path("/proc/self/task").glob("*/schedstat") if serves_itself else ():
         with suppress(OSError):
             waits_ns[stat.parent.name] = int(stat.read_text().split()[1])
     return waits_ns
@@ -123,9 +126,10 @@ def foreign_waits() -> Iterator[Callable[[], int]]:
 
     A wait that the process's own threads could have caused is the engine's own cost, and is not counted.
     """
-    try:
-        stat = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
+    stat = None
+    with suppress(OSError):
+        stat = os.open("/proc/thread-self/schedstat", os.O_RDONLY) if serves_itself else None
+    if stat is None:
         yield lambda: 0
         return
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
-from operator import attrgetter
 from time import perf_counter_ns
 from typing import Any
 
@@ -36,7 +34,7 @@ class PipelineEngine:
 
     def __init__(self, engine: Engine, address: str) -> None:
         self.engine, self.info = engine, engine.info
-        self._address, self._function = address, _imported(Factory(address))
+        self._address, self._function = address, Factory(address).imported("the pipeline")
         self.last_ms: dict[str, float] = {}
         """The last call's time before its first `run`, inside all of them, and in the rest."""
         self._totals_ms = dict.fromkeys(("pre", "model", "post"), 0.0)
@@ -94,16 +92,6 @@ class PipelineEngine:
 
     def close(self) -> None:
         self.engine.close()
-
-
-def _imported(address: Factory) -> Any:
-    try:
-        return attrgetter(address.qualname)(import_module(address.module))
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"The engine's process cannot import the pipeline {address}: {error}. Put it in a module of its "
-            "own, which imports only what the engine's machine has."
-        ) from None
 
 
 def _on_the_host(value: Any) -> NDArray[Any]:

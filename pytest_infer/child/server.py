@@ -30,12 +30,15 @@ import numpy as np
 from pytest_infer.backends import abilities, host_steps, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
+from pytest_infer.backends.served import Client
+from pytest_infer.backends.text_generator import Prompt, Request
 from pytest_infer.child import file_log, forking, linux, loadgen, trackers
 from pytest_infer.child.concurrent import Concurrent, Stream
 from pytest_infer.child.feed import Feed, binder
 from pytest_infer.child.generation import Generations, TokenSeries, WarmUp
 from pytest_infer.child.import_time import imports_timed
 from pytest_infer.child.pipeline import PipelineEngine
+from pytest_infer.child.queries import Queries
 from pytest_infer.child.scenario import Scenario, Series
 from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
@@ -112,13 +115,20 @@ class EngineServer:
         self._trackers: list[trackers.Tracker] = []
         self._streams: list[Stream] = []
         self._generations: Generations | None = None
+        self._client: Client | None = None
+        """The engine, if it only calls a server."""
         self._batches: list[Arrays] = []
         self._once_ms: dict[str, float] = {}
         self._import_ms = self._peak_mb = self._inputs_mb = self._before_inputs_mb = 0.0
 
     def handle(self, request: Message) -> Any:
         arguments = dict(request)
-        return getattr(self, "op_" + arguments.pop("op"))(**arguments)
+        try:
+            return getattr(self, "op_" + arguments.pop("op"))(**arguments)
+        except Exception:
+            if self._client:
+                self._client.explain_failure()
+            raise
 
     @contextmanager
     def _timing_once(self, metric: str) -> Iterator[Callable[[], int]]:
@@ -174,7 +184,7 @@ class EngineServer:
         linux.pin(cpus)
         linux.reset_peak_rss()
         file_log.restart()
-        self._once_ms, self._peak_mb, self._inputs_mb = {}, 0.0, 0.0
+        self._once_ms, self._peak_mb, self._inputs_mb, self._client = {}, 0.0, 0.0, None
         self._built, self._case, self._pipeline = Path(path), Case(**case), pipeline
         with (
             self._timing_once("load_ms") as waited_ns,
@@ -187,6 +197,8 @@ class EngineServer:
             self._once_ms["import_ms"] = self._import_ms + sum(imports_ns) / 1e6
             self._import_ms = self._import_ms or self._once_ms["import_ms"]
         own = self._engine.engine if isinstance(self._engine, PipelineEngine) else self._engine
+        self._client = own if isinstance(own, Client) else None
+        linux.serves_itself = self._client is None
         return {
             "info": asdict(own.info),
             "summarises": has(own, abilities.SupportsFigures),
@@ -197,7 +209,7 @@ class EngineServer:
         }
 
     def _load(self, case: Case) -> Engine:
-        engine = self._backend.load(self._built, case)
+        engine = self._client.new_client() if self._client else self._backend.load(self._built, case)
         return PipelineEngine(engine, self._pipeline) if self._pipeline else engine
 
     def op_ignores_precision(self) -> bool:
@@ -295,14 +307,26 @@ class EngineServer:
         if load.scenario:
             loadgen.import_loadgen()
             scenario = loadgen.LoadGenScenario(self._streams, load, self._case.batch, seed)
-        # The streams share the case's cores.
-        case = replace(self._case, threads=max(1, self._case.threads // load.streams))
-        load_engine = partial(self._load, case)
-        while len(self._streams) < load.streams:
-            self._streams.append(stream := Stream())
-            stream.start(partial(stream.load, load_engine, self._batches)).result()
+        self._open_streams(load.streams)
         # A server idles between queries, so a share of its wall clock says little.
         return trackers.run_tracked(scenario, seconds, [] if load.scenario == "server" else [self._cpu_wait])
+
+    def op_time_queries(self, queries: Message) -> Series:
+        asked = Queries(**queries)
+        self._open_streams(asked.streams)
+        return asked.send(self._streams)
+
+    def _open_streams(self, count: int) -> None:
+        # The streams share the case's cores.
+        load_engine = partial(self._load, replace(self._case, threads=max(1, self._case.threads // count)))
+        while len(self._streams) < count:
+            warm = self._streams[0] if self._client and self._streams else None
+            self._streams.append(stream := Stream())
+            stream.start(partial(stream.load, load_engine, self._batches, warm)).result()
+
+    def op_answer(self, prompt: str, max_tokens: int, timeout_s: float) -> list[object]:
+        assert has(self._engine, abilities.HasTextGenerator)
+        return list(self._engine.text_generator.answer(Request(Prompt.parse(prompt), max_tokens, timeout_s)))
 
     def op_prepare_prompts(self, prompts: list[str], max_tokens: int, timeout_s: float) -> WarmUp:
         """Also warms up, on the longest prompt."""
@@ -341,6 +365,13 @@ class EngineServer:
         return [asdict(layer) for layer in engine.profile(inputs, calls)]
 
     def op_usage(self) -> Message:
+        if self._client:
+            stages = (each.metrics() for each in self._trackers if isinstance(each, trackers.CallParts))
+            return {
+                **next(stages, {}),
+                "first_ms": self._once_ms.get("first_ms"),
+                **self._client.server_usage(),
+            }
         tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
         if has(self._engine, abilities.SupportsDeviceMemory):
             tracked |= {"peak_device_mb": peak_mb} if (peak_mb := self._engine.peak_device_mb()) else {}
@@ -352,6 +383,7 @@ class EngineServer:
     def op_unload(self) -> float | None:
         self._loop, self._trackers, self._batches, self._generations = None, [], [], None
         self.op_close_streams()
+        self._client, linux.serves_itself = None, True
         self._engine.close()
         del self._engine
         gc.collect()

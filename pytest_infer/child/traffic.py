@@ -13,6 +13,8 @@ from pytest_infer.results.timed_on import describe_load
 _SCENARIOS = ("single-stream", "multi-stream", "server", "offline")
 _MULTI_STREAM_SAMPLES = 8
 _MAX_STREAMS = 256
+CONNECTIONS = 64
+"""How many random arrivals a server may have in flight, so that they queue there and not in its client."""
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pytest_infer.backends.text_generator import Prompt
 from pytest_infer.engine.runner import Runner
 from pytest_infer.measure.batches import DESCRIBED_BATCHES, TimedInputs, batch_of, timed_inputs
 from pytest_infer.measure.benchmark_plan import BenchmarkPlan
 from pytest_infer.measure.generation_plan import GenerationPlan
+from pytest_infer.measure.prompts import checked_prompts
 from pytest_infer.measure.timing_plan import TimingPlan
 from pytest_infer.results.measurement import Timings
 
@@ -57,7 +59,8 @@ class SavedSamples:
         samples, size = runner.samples(), runner.spec.batch
         assert samples is not None
         if isinstance(own, GenerationPlan):
-            prompts = replace(own.prompts, texts=samples.texts(self.indices), indices=self.indices)
+            texts = checked_prompts(samples.prompts(self.indices), Prompt.parse(own.prompts.texts[0]).fields)
+            prompts = replace(own.prompts, texts=texts, indices=self.indices)
             return replace(own, prompts=prompts, texts=dict.fromkeys(range(len(self.indices)), ""))
         assert isinstance(own, BenchmarkPlan)
         if self.among:

@@ -14,6 +14,7 @@ from pytest_infer.comparison.inputs import InputChange, input_change, on_saved_s
 from pytest_infer.comparison.methods import method_change
 from pytest_infer.comparison.paired import check as paired
 from pytest_infer.measure.timing_plan import TimingPlan
+from pytest_infer.models.server_url import is_loopback, is_url
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts import stored
@@ -78,7 +79,8 @@ def _paired(
     if (
         saved
         and saved.commit
-        and not own.is_server
+        # A server on another machine is the same for every commit.
+        and not (is_url(own.path) and not is_loopback(own.path))
         and (own.has_code or not paired.has_model(case, measured, plan))
     ):
         tails()
@@ -110,17 +112,19 @@ def _stored(
     if match.entry and result.renamed_from and match.entry.batch != result.batch:
         return Judgement([stored.new(name)])
     pairs = [check for check in of_pairs if check.metric == name]
-    was_paired = bool(pairs and pairs[0].verdict != "unjudged" and plan and plan.is_paired_alike)
-    if was_paired and not case.baseline.is_stored:
-        # The pairs have seen all that the change can do. What slows both sides is not its fault.
+    was_paired = bool(pairs and pairs[0].verdict != "unjudged")
+    # Pairs see what the change does, and what slows both sides is not its fault. Under load they see no tail.
+    only_tail = was_paired and not case.baseline.is_stored
+    if only_tail and not (plan and plan.traffic):
         return Judgement()
-    judged = partial(
-        stored.checks,
-        candidate=result,
-        saved=match.entry or Result(id=""),
-        tolerances=case.tolerances,
-        resized=bool(inputs and inputs.same_samples),
-    )
+
+    def judged(timings: Timings) -> list[Check]:
+        resized = bool(inputs and inputs.same_samples)
+        found = stored.checks(timings, result, match.entry or Result(id=""), case.tolerances, resized=resized)
+        # The search for a capacity is what sees its tail.
+        tails = [timings.name("qps" if timings.operation == "capacity" else "p99_ms")]
+        return [check for check in found if check.metric in tails or not only_tail]
+
     checks = judged(measured)
     if plan and any(c.kind == "paired" and c.verdict == "regressed" for c in (*result.checks, *of_pairs)):
         # The case has failed already, so a suspicion is not worth the time that confirming takes.

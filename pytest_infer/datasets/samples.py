@@ -23,7 +23,7 @@ from pytest_infer.datasets.fingerprint import SampleDigest, digest, names_paths,
 from pytest_infer.datasets.named_files import NamedFiles
 from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
-from pytest_infer.datasets.sources.base import RawSample, Source
+from pytest_infer.datasets.sources.base import RawSample, Source, chat_in, is_chat
 from pytest_infer.datasets.sources.images import ImageSource
 from pytest_infer.datasets.timing_order import TimingOrder
 from pytest_infer.errors import InputError
@@ -134,23 +134,21 @@ class Samples:
         sample = self._source.decode(self._source.read(index))[0]
         return sample, self._source.text(sample)
 
-    def texts(self, indices: Sequence[int]) -> list[str]:
-        """Each sample as a prompt, after any `preprocess`."""
-        texts = []
-        for index in indices:
-            source = self._source
-            if self._preprocess is None:
-                value = source.decode(source.read(index))[0]
-            else:
-                inputs = self._fetch([index])[0]["inputs"]
-                value = {k: v[()] for k, v in inputs.items()} if isinstance(inputs, dict) else inputs[()]
-            if (text := source.text(value)) is None:
-                raise InputError(
-                    f"Sample {source.id(index)} of {self.name} is not a prompt. Give texts, or rows with a "
-                    "column 'prompt' or 'text', or return the text from preprocess=."
-                )
-            texts.append(text)
-        return texts
+    def prompts(self, indices: Sequence[int]) -> list[Any]:
+        return [self.question(index)[0] for index in indices]
+
+    def question(self, index: int) -> tuple[Any, Any, dict[str, Any]]:
+        """A sample's text or chat messages, after any `preprocess`, with its label and its meta."""
+        raw = self._source.read(index)
+        value, meta = self._source.decode(raw)
+        if self._preprocess is not None:
+            value, meta = self._preprocessed(index, value, meta)
+        if (prompt := chat_in(value) or self._source.text(value)) is None:
+            raise InputError(
+                f"Sample {self._source.id(index)} of {self.name} is not a prompt. Give texts, or rows with a "
+                "column 'prompt', 'text' or 'messages', or return the text from preprocess=."
+            )
+        return prompt, raw.label, {"index": index, "id": self._source.id(index), **meta}
 
     def batches(self, indices: Sequence[int], size: int, *, as_text: bool = False) -> Iterator[Batch]:
         """With `as_text`, a sample that has a text and no `preprocess` gives that, and not its numbers."""
@@ -334,11 +332,17 @@ class Samples:
         if self._preprocess is None:
             inputs = as_inputs(self._source.default_input(value, index), f"With no preprocess, {where}")
         else:
-            value = _call(self._preprocess, value, f"preprocess, on {where}")
-            if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping):
-                value, meta = value[0], {**meta, **value[1]}
+            value, meta = self._preprocessed(index, value, meta)
             inputs = as_inputs(value, f"The result of preprocess, on {where},")
         return {"inputs": inputs, "label": raw.label, "meta": meta}
+
+    def _preprocessed(self, index: int, value: Any, meta: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        assert self._preprocess
+        value = _call(
+            self._preprocess, value, f"preprocess, on sample {self._source.id(index)} of {self.name}"
+        )
+        has_meta = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Mapping)
+        return (value[0], {**meta, **value[1]}) if has_meta and not is_chat(value) else (value, meta)
 
     def _digest(self, index: int, raw: RawSample) -> SampleDigest:
         source, preprocessed, collated = self._source, self._preprocess is not None, self._collate is not None

@@ -23,6 +23,7 @@ from pytest_infer.models.batch_axes import Signature
 from pytest_infer.models.factory import Factory
 from pytest_infer.models.model import changed, is_address
 from pytest_infer.models.onnx.signature import read_signature
+from pytest_infer.models.service import ServiceAddress, is_service
 from pytest_infer.settings import Settings
 
 _EXAMPLES = 16
@@ -91,11 +92,12 @@ class Builder:
         self._session.progress.show(f"building {spec}")
         path = spec.model_file()
         source_sha256 = None if is_address(path) else model_files.sha256_of(path)
-        for code in (spec.source, spec.model.pipeline):
+        client = ServiceAddress.parse(path).function if is_service(path) else None
+        for code in (spec.source, spec.model.pipeline, client):
             if isinstance(code, Factory):
                 _make_importable(code)
         notes: list[str] = []
-        signature = read_signature(path)
+        signature = None if is_address(path) else read_signature(path)
         axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)
         job: Message = {
             "op": "build",

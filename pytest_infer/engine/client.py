@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
+from pytest_infer.backends.text_generator import Answer
 from pytest_infer.child.generation import TokenSeries, WarmUp
+from pytest_infer.child.queries import Queries, QuerySeries
 from pytest_infer.child.scenario import Series
 from pytest_infer.child.server import Ask
 from pytest_infer.child.traffic import Traffic
@@ -29,6 +31,7 @@ from pytest_infer.results.layers import Layer
 _T = TypeVar("_T")
 # An engine that gives up on a stalled server says why, so it gets this long to do that before it is killed.
 _GRACE_S = 2
+_SHUTDOWN_S = 5
 
 
 class NonFiniteOutput(EngineError):
@@ -81,7 +84,10 @@ class LoadedEngine:
             self._request("fork", "loading", **fork)
         self.pipeline = build.spec.model.pipeline
         code: dict[str, Any] = {"has_code": build.has_code, "pipeline": self.pipeline}
-        loaded = self._request("load", "loading", path=path, case=asdict(case), cpus=list(site.cpus), **code)
+        self.is_server, verb = build.is_server, "starting" if build.is_service else "loading"
+        self._connection.follow_service(running=build.is_service)
+        loaded = self._request("load", verb, path=path, case=asdict(case), cpus=list(site.cpus), **code)
+        self._connection.follow_service(running=build.is_service)
         for role in ("inputs", "outputs"):
             if declared := loaded["info"].get(role):
                 loaded["info"][role] = [Tensor(**item) for item in declared]
@@ -191,10 +197,20 @@ class LoadedEngine:
 
     def time_traffic(self, traffic: Traffic, seconds: float) -> Series:
         """Sends queries on the prepared batches for this long."""
-        if self.self_timed:
-            raise Unsupported(f"{self.title} is timed by a tool's own loop, so it cannot be put under load.")
+        self._require_own_loop()
         self._traffic_runs += 1
         return self._series("time_traffic", seconds, traffic=asdict(traffic), seed=self._traffic_runs)
+
+    def time_queries(self, queries: Queries) -> QuerySeries:
+        """Sends these queries on the prepared batches."""
+        self._require_own_loop()
+        wait_s = self._timeout_s + max(queries.arrivals_s or [0])
+        series: QuerySeries = self._request("time_queries", "timing", wait_s, queries=asdict(queries))
+        return series
+
+    def _require_own_loop(self) -> None:
+        if self.self_timed:
+            raise Unsupported(f"{self.title} is timed by a tool's own loop, so it cannot be put under load.")
 
     def time_net(self, calls: int, batch: int) -> list[int]:
         """Latencies in ns of calls on one prepared batch, less the waits for other processes."""
@@ -218,14 +234,25 @@ class LoadedEngine:
 
     def prepare_prompts(self, prompts: Sequence[str], max_tokens: int) -> WarmUp:
         """Hands over the prompts, and warms up on the longest."""
-        if not self.generates:
-            raise InputError(
-                f"{self.title} cannot generate. That takes a language model on backend torch without the "
-                "option compile, a server's URL, or a .py model with `generate(prompt, max_tokens)`."
-            )
+        self._require_generator()
         arguments = {"prompts": list(prompts), "max_tokens": max_tokens, "timeout_s": self._timeout_s}
         warm_up: WarmUp = self._generating("prepare_prompts", **arguments)
         return warm_up
+
+    def answer(self, prompt: str, max_tokens: int) -> Answer:
+        """The model's own answer to a prompt. It is not timed."""
+        self._require_generator()
+        return Answer(
+            *self._generating("answer", prompt=prompt, max_tokens=max_tokens, timeout_s=self._timeout_s)
+        )
+
+    def _require_generator(self) -> None:
+        if not self.generates:
+            raise InputError(
+                f"{self.title} cannot generate. That takes a language model on backend torch without the "
+                "option compile, an OpenAI-compatible server, or a .py model with "
+                "`generate(prompt, max_tokens)`."
+            )
 
     def generate_text(self, prompt: int) -> str:
         """The text for one prepared prompt. It is not timed."""
@@ -270,8 +297,9 @@ class LoadedEngine:
         return series
 
     def traffic_usage(self) -> dict[str, float]:
-        """Gives `cpu_wait` alone, since the other metrics describe the idle engine beside the streams."""
-        return {name: value for name, value in self.usage().items() if name == "cpu_wait"}
+        """Most metrics describe the idle engine beside the streams. A service's are those of all its work."""
+        kept = ("load_ms", "peak_rss_mb") if self.is_server else ("cpu_wait",)
+        return {name: value for name, value in self.usage().items() if name in kept}
 
     def close_streams(self) -> None:
         self._request("close_streams", "closing the streams of")
@@ -287,7 +315,7 @@ class LoadedEngine:
         """The process's metrics, less those that would describe something other than the engine."""
         usage = self._request("usage", "running")
         foreign = {"load_ms", "import_ms", "first_ms"} if self.self_timed else set()
-        if self.self_timed or not self.isolated:
+        if self.self_timed or not (self.isolated or self.is_server):
             foreign |= {"peak_rss_mb", "rss_growth_mb"}
         return {name: value for name, value in usage.items() if value is not None and name not in foreign}
 
@@ -323,7 +351,8 @@ class LoadedEngine:
                 request = partial(self._connection.request, doing=f"closing {self.title}")
                 if self._ignores_precision:
                     self._ignores_precision = request({"op": "ignores_precision"}, timeout_s=self._timeout_s)
-                rss_mb = request({"op": "unload"}, timeout_s=self._timeout_s)
+                rss_mb = request({"op": "unload"}, timeout_s=self._timeout_s + _SHUTDOWN_S * self.is_server)
+                self._connection.follow_service(running=False)
         finally:
             self._pool.give_back(self._connection, rss_mb)
 

@@ -54,6 +54,10 @@ class Connection(Protocol):
     def suspend(self) -> None:
         """Keeps the server off its cores until the next request."""
 
+    def follow_service(self, *, running: bool) -> None:
+        """Says that the engine is about to start a service, has started it, or has stopped it."""
+        return
+
     def close(self) -> None: ...
 
 
@@ -142,6 +146,9 @@ class _ChildConnection(Connection):
 
     def suspend(self) -> None:
         self._process.suspend()
+
+    def follow_service(self, *, running: bool) -> None:
+        self._process.follow_service(running=running)
 
     def close(self) -> None:
         self._process.close()

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from pytest_infer import processes
 from pytest_infer.backends import jetson
 from pytest_infer.child.linux import GroupGuard
 from pytest_infer.child.server import OUT_OF_MEMORY, Message
@@ -118,6 +119,8 @@ class ChildProcess:
         self._tick = tick
         self._suspended = self._closed = False
         self._doing = "starting"
+        self._starts_service = False
+        self._service_groups: dict[int, GroupGuard] = {}
         self._timeout_s = self._deadline_s = self._worked_s = 0.0
         output, their_output = os.pipe()
         self._output = _OutputTail(output)
@@ -208,10 +211,17 @@ class ChildProcess:
                 if time.monotonic() > self._deadline_s:
                     self._report_hang()
                 self._tick()
+                if self._doing.startswith("starting"):
+                    self._find_service_groups()
             except ConnectionError:
                 self._report_end()
 
     def _report_hang(self) -> NoReturn:
+        if self._starts_service and self._doing.startswith("starting"):
+            self._fail(
+                f"The service was not ready after {self._timeout_s:.3g} s, so it was killed. If it needs "
+                "longer, raise --infer-timeout."
+            )
         flag = "--infer-build-timeout" if self._doing.startswith("building") else "--infer-timeout"
         self._fail(
             f"{self._subject} hung while {self._doing}: no answer in {self._timeout_s:.3g} s, "
@@ -259,15 +269,34 @@ class ChildProcess:
             self._signal(signal.SIGCONT)
             self._suspended = False
 
+    def follow_service(self, *, running: bool) -> None:
+        """While a service runs, those of its processes that leave the engine's group share its fate too."""
+        self._starts_service = running
+        self._find_service_groups()
+        while self._service_groups and not running:
+            self._service_groups.popitem()[1].close()
+
+    def _find_service_groups(self) -> None:
+        family = (
+            processes.marked_family(self.pid, processes.service_mark(self.pid))
+            if self._starts_service
+            else []
+        )
+        for group in {each.group for each in family} - {self.pid, os.getpgrp(), *self._service_groups}:
+            self._service_groups[group] = GroupGuard(group)
+
     def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
+        for group in (self._process.pid, *self._service_groups):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
+        self._find_service_groups()
         self._signal(signal.SIGKILL)
+        self.follow_service(running=False)
         self._process.kill()
         # A process that is stuck in a driver cannot be killed, and must not hold up the next test.
         with suppress(subprocess.TimeoutExpired):

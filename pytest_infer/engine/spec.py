@@ -19,6 +19,7 @@ from pytest_infer.models.model import Model, is_address, is_python_file
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.onnx.signature import read_signature
 from pytest_infer.models.server_url import is_server
+from pytest_infer.models.service import is_service
 from pytest_infer.settings import secrets
 
 
@@ -103,7 +104,12 @@ class Build:
 
     @property
     def is_server(self) -> bool:
+        """True for a server's URL, and for a service."""
         return is_server(self.path)
+
+    @property
+    def is_service(self) -> bool:
+        return is_service(self.path)
 
     @cached_property
     def sha256(self) -> str | None:
@@ -137,12 +143,12 @@ class Build:
 
     def onnx_file(self) -> Path | None:
         """The graph that runs or, where that is compiled, the one that it was compiled from."""
-        return next(filter(is_onnx, (self.path, self.spec.model_file())), None)
+        return next(filter(is_onnx, () if self.is_server else (self.path, self.spec.model_file())), None)
 
     @cached_property
     def signature(self) -> Signature | None:
         """What its ONNX graph declares. Many runtimes forget the names of axes, or fix their sizes."""
-        return read_signature(self.path) or (None if self.is_code else read_signature(self.spec.model_file()))
+        return None if self.is_code else read_signature(self.path) or read_signature(self.spec.model_file())
 
     @cached_property
     def masked_outputs(self) -> set[str]:

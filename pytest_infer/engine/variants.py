@@ -9,14 +9,15 @@ from typing import Any, Protocol
 from pytest_infer import settings
 from pytest_infer.backends import registry, selection
 from pytest_infer.backends.abilities import NOT_PASSED, HasReference, has
-from pytest_infer.backends.info import Takes
+from pytest_infer.backends.info import SERVERS, Takes
+from pytest_infer.backends.served import SERVED
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import Model, is_language_model, is_python_file, is_torch
-from pytest_infer.models.server_url import is_server
+from pytest_infer.models.server_url import is_server, is_url, speaks_oip
 from pytest_infer.settings import Settings
 
 
@@ -42,7 +43,7 @@ def variant(
         # Options with no backend's name before them were written for the case's backend.
         given = {key: value for key, value in given.items() if ":" in key}
     inherited = settings.options_for(backend, given)
-    has_server = any(registry.info(name).takes is Takes.SERVER for name in (backend, own.backend))
+    has_server = any(registry.info(name).takes in SERVERS for name in (backend, own.backend))
     if precision is None and has_server and model != own.model:
         # A server has the precision that it was started with, which says nothing about the other side's.
         precision = runner.session.inventory.backend(backend).precisions[0]
@@ -53,6 +54,8 @@ def variant(
 
 def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
     takes = registry.info(own.backend).takes
+    if is_url(model.path) and speaks_oip(model.path):
+        return own.backend == selection.default_for(model.path)
     if selection.only_backends_for(model.path):
         return selection.suits(own.backend, model.path)
     if is_python_file(model.path) or is_python_file(own.model.path):
@@ -61,7 +64,7 @@ def _runs_on_own_backend(own: CaseSpec, model: Model) -> bool:
             # A file that says that it uses a GPU must lease one.
             return selection.default_for(model.path) == own.backend
         return both
-    return is_torch(model.path) if takes is Takes.TORCH else takes is not Takes.SERVER
+    return is_torch(model.path) if takes is Takes.TORCH else takes not in SERVERS
 
 
 def reference(runner: RunningTest, model: Model, options: Mapping[str, Any] | None) -> CaseSpec:
@@ -82,9 +85,15 @@ def _reference(runner: RunningTest, model: Model, options: Mapping[str, Any] | N
         addressed = {} if own.backend == name else variant(runner, model, name, "fp32", {}).options
         return CaseSpec(model, name, "fp32", own.batch, {**addressed, **options})
     backend = runner.session.inventory.backend(own.backend)
-    # A user's own backend may read PyTorch's files itself, and then names its own reference.
     if is_server(model.path):
-        raise InputError("agreement() compares logits, and a server gives none. Give it another reference.")
+        if model.path == own.model.path and own.precision == SERVED and not options:
+            raise InputError(
+                "A server has no fp32 form of its own to agree with. Give agreement() a reference, such as "
+                'reference="model.onnx".'
+            )
+        name = own.backend if selection.suits(own.backend, model.path) else selection.default_for(model.path)
+        return CaseSpec(model, name, SERVED, own.batch, options)
+    # A user's own backend may read PyTorch's files itself, and then names its own reference.
     for_torch = is_torch(model.path) or is_language_model(model.path)
     if is_factory(model.path) or (for_torch and not has(backend, HasReference)):
         return CaseSpec(model, registry.names_that_take(Takes.TORCH)[0], "fp32", own.batch, options)

@@ -71,9 +71,21 @@ def _zoo(value: object, folder: Path) -> list[Model]:
         raise InputError(f"infer(models=) cannot be {value!r}: give a list of at least one model.")
     models = [as_model(entry, folder) for entry in entries]
     names = [model.name for model in models]
+    models = [_with_port(model) if names.count(model.name) > 1 else model for model in models]
+    names = [model.name for model in models]
     if twins := [name for name in names if names.count(name) > 1]:
         raise InputError(f"infer(models=) has two models named {twins[0]!r}. Name them with Model(name=).")
     return sorted(models, key=lambda model: model.name) if isinstance(value, set) else models
+
+
+def _with_port(model: Model) -> Model:
+    """Only their ports tell two servers of this machine apart."""
+    from pytest_infer.models import server_url
+    from pytest_infer.models.model import changed
+
+    url = str(model.path)
+    is_unnamed = server_url.is_url(url) and model.name == server_url.name_of(url)
+    return changed(model, name=server_url.with_port(url)) if is_unnamed else model
 
 
 def read_limits(item: pytest.Item) -> dict[str, LimitSet]:

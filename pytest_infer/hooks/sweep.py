@@ -76,6 +76,7 @@ def _backends(test: _Test, chosen: _Chosen) -> Sequence[str]:
     if is_python_file(model.path):
         # A file that says that it uses a GPU must lease one.
         listed = tuple(default if name == registry.DEFAULT_FOR_CODE else name for name in listed)
+    listed = tuple(dict.fromkeys(selection.for_model(name, model.path) for name in listed))
     if "backends" in test.marker:
         return listed
     by_flag = "backends" in test.sources.flags

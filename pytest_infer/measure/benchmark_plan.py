@@ -49,10 +49,6 @@ class BenchmarkPlan:
         return sum(map(bytes_of, self.batches[:FEWEST_BATCHES])) / 1e6
 
     @property
-    def is_paired_alike(self) -> bool:
-        return self.traffic is None
-
-    @property
     def cycle(self) -> Sequence[Arrays]:
         """The batches that the timing loop goes through."""
         if self.traffic and len(timing.distinct_shapes(self.batches)) > _SHAPES_UNDER_LOAD:

@@ -12,8 +12,13 @@ from pytest_infer.measure.prompts import Prompts
 from pytest_infer.measure.timing_plan import NO_GOAL, Goal
 from pytest_infer.measure.token_timing import TokenTiming
 from pytest_infer.results import timed_on
-from pytest_infer.results.measurement import IN_BURSTS, RawTimings, Timings
+from pytest_infer.results.measurement import RawTimings, Timings
 from pytest_infer.settings import Settings
+
+IN_BURSTS = (
+    "each reply's tokens arrived in bursts, so there is no tpot_ms, and ttft_ms includes later tokens. "
+    "Switch off any buffering in a proxy before the server"
+)
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,12 @@ class GenerationPlan:
 
     prompts: Prompts
     settings: Settings
-    is_server: bool
     label: str = ""
     texts: dict[int, str] = field(default_factory=dict)
     """What each prompt gave as it stands. Only the first load spends time on these."""
 
     inputs_mb = 0.0
-    is_paired_alike = True
+    traffic = None
 
     @property
     def batches(self) -> Sequence[Arrays]:
@@ -48,7 +52,7 @@ class GenerationPlan:
             timed.extend(math.ceil(timed.requests * (least_s / timed.seconds - 1)))
         measured = self._so_far(engine, timed, goal)
         while True:
-            if asked.streams == 1 and not (self.is_server or timed.is_net) and goal.needs_net_times(measured):
+            if asked.streams == 1 and not timed.is_net and goal.needs_net_times(measured):
                 # The reported timings stay those of the clock. Further requests serve only the limits.
                 requests, timed = (
                     timed.requests,
@@ -77,8 +81,7 @@ class GenerationPlan:
                 self.texts[prompt] = engine.generate_text(prompt)
 
     def _so_far(self, engine: LoadedEngine, timed: TokenTiming, goal: Goal) -> Timings:
-        # The memory and the load of a server's client say nothing about the server.
-        asked, usage = self.prompts, {} if self.is_server else engine.usage()
+        asked, usage = self.prompts, engine.usage()
         # The first call is that of an earlier `accuracy()`, if there was one at all.
         usage.pop("first_ms", None)
         return Timings(
@@ -91,6 +94,5 @@ class GenerationPlan:
             raw=RawTimings(
                 series_ns=dict(timed.series_ns),
                 texts=[self.texts[prompt] for prompt in range(len(asked.texts))],
-                in_bursts=timed.in_bursts,
             ),
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.measure.timing import Latencies, percentile
 from pytest_infer.results.measurement import Timings
@@ -67,8 +68,8 @@ class TimingPlan(Protocol):
         """The memory that those take in the engine's process."""
 
     @property
-    def is_paired_alike(self) -> bool:
-        """True if a paired check puts the same load on the model as this does."""
+    def traffic(self) -> Traffic | None:
+        """The load that its calls are under."""
 
     def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
         """Warms up and times one load."""

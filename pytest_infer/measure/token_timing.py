@@ -41,8 +41,7 @@ class TokenTiming:
         self._engine, self._max_tokens, self._streams = engine, max_tokens, streams
         self._prompts = prompts
         self._upcoming = itertools.cycle(range(prompts))
-        self.series_ns: dict[str, Latencies] = {}
-        """`ttft` and `tpot` for each request, and `itl` for each gap between tokens."""
+        self._series_ns: dict[str, Latencies] = {}
         self.texts: dict[int, str] = {}
         self.notes: list[str] = []
         self.requests, self.seconds, self._busy_s = 0, 0.0, 0.0
@@ -59,7 +58,7 @@ class TokenTiming:
         )
         gaps = {"itl": series["gaps_ns"]} if len(series["gaps_ns"]) else {}
         for name, values_ns in (by_request(series, self._max_tokens) | gaps).items():
-            self.series_ns[name] = np.concatenate([self.series_ns.get(name, values_ns[:0]), values_ns])
+            self._series_ns[name] = np.concatenate([self._series_ns.get(name, values_ns[:0]), values_ns])
         self.texts = dict(series["texts"]) | self.texts
         self.notes = series["notes"]
         self.requests += count
@@ -71,6 +70,11 @@ class TokenTiming:
     def in_bursts(self) -> bool:
         """True if the time between tokens is that of a buffer that empties, and not the model's."""
         return 2 * self._requests_in_bursts > self.requests
+
+    @property
+    def series_ns(self) -> dict[str, Latencies]:
+        """`ttft` and `tpot` for each request, and `itl` for each gap. Bursts give only `ttft`."""
+        return {"ttft": self._series_ns["ttft"]} if self.in_bursts else self._series_ns
 
     def percentile_ms(self, series: str, percent: float) -> float:
         return percentile(self.series_ns[series], percent) / 1e6

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from pytest_infer.errors import InputError
 
@@ -49,6 +51,16 @@ class Factory(str):
     @property
     def qualname(self) -> str:
         return self.partition(":")[2]
+
+    def imported(self, role: str) -> Any:
+        """The callable itself, in the engine's process. `role` says what it is, as in "the pipeline"."""
+        try:
+            return attrgetter(self.qualname)(import_module(self.module))
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"The engine's process cannot import {role} {self}: {error}. Put it in a module of its own, "
+                "which imports only what the engine's machine has."
+            ) from None
 
     def import_root(self) -> str | None:
         """The folder that `sys.path` needs in order to find the module that this process has imported."""

@@ -15,6 +15,7 @@ from pytest_infer.models import server_url
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
+from pytest_infer.models.service import ServiceAddress, is_service
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
 _TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
@@ -52,7 +53,7 @@ class Model:
         name: str | None = None,
         dataset: object = None,
         batches: Iterable[int] | int | None = None,
-        variants: Mapping[str, Source] | None = None,
+        variants: Mapping[str, Source | Service] | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         batch_axis: Stated = "auto",
         keep_float: Iterable[str] | str = (),
@@ -78,6 +79,27 @@ class Model:
         )
 
 
+class Service(Model):
+    """A server that the plugin starts for each load, calls through `client`, and stops.
+
+    In `command`, `{port}` becomes a free port on loopback. It runs in `cwd`, which starts at the test file's
+    folder. It is ready once the path `ready` answers: by default /health, and /v2/health/ready for "oip".
+    `client` is "openai", "oip", or an importable function `(inputs, url)` that returns the outputs.
+    The other arguments are those of `Model`.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str | float | os.PathLike[str]],
+        ready: str | None = None,
+        client: str | Callable[..., object] = "openai",
+        *,
+        cwd: str | os.PathLike[str] = ".",
+        **settings: Any,
+    ) -> None:
+        super().__init__(str(ServiceAddress.checked(command, ready, client, cwd)), **settings)
+
+
 def changed(model: Model, path: Source | None = None, **settings: Any) -> Model:
     """A copy of the model, with this path and these settings in place of its own."""
     own = {name: value for name, value in vars(model).items() if name != "path"}
@@ -93,6 +115,8 @@ def is_selected(model: Model, selector: object, folder: Path) -> bool:
     text = os.fspath(selector)
     if text in (str(model.path), Path(model.path).name):
         return True
+    if server_url.is_url(model.path) and text == server_url.with_port(str(model.path)):
+        return True
     path = folder / os.path.expanduser(text)  # noqa: PTH111
     return "\0" not in text and os.path.realpath(path) == os.path.realpath(model.path)
 
@@ -106,6 +130,8 @@ def as_model(value: object, folder: Path) -> Model:
         raise InputError(f"A model must be a path or a Model(...), not a {type(value).__name__}. {fix}")
 
     def anchored(path: Path | str) -> Path | str:
+        if is_service(path):
+            return str(ServiceAddress.parse(path).starting_at(folder))
         return path if isinstance(path, str) else folder.absolute() / os.path.expanduser(path)  # noqa: PTH111
 
     variants = {precision: anchored(path) for precision, path in value.variants.items()}
@@ -134,6 +160,8 @@ def is_language_model(path: Path | str) -> bool:
 
 
 def _source(value: object, subject: str) -> Path | str:
+    if isinstance(value, Service):
+        return value.path
     if isinstance(value, Factory):
         return value
     if callable(value):
@@ -141,12 +169,14 @@ def _source(value: object, subject: str) -> Path | str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"{subject} needs a path such as 'models/resnet50.onnx', not {value!r}.")
+    if is_service(text):
+        return text
     if text.startswith(SCHEME):
         HubFile.parse(text)
         return text
     if text.startswith("hf:/"):
         raise InputError(f"Give {text!r} as a string that starts with {SCHEME}: a Path drops a slash.")
-    if server_url.is_server(text.strip()):
+    if server_url.is_url(text.strip()):
         return server_url.checked(text)
     if "://" in text:
         raise InputError(f"{text} is a URL. Download the file, or use {SCHEME}owner/repo[@revision]/file.")
@@ -158,7 +188,9 @@ def _default_name(source: Path | str) -> str:
         return source.stem or "model"
     if isinstance(source, Factory):
         return source.qualname
-    if server_url.is_server(source):
+    if is_service(source):
+        return "service"
+    if server_url.is_url(source):
         return server_url.name_of(source)
     remote = HubFile.parse(source)
     stem = PurePosixPath(remote.file).stem or "model"

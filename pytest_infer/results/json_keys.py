@@ -44,6 +44,7 @@ def write(measurements: Measurements) -> dict[str, Any]:
             _write_timings(each, keys)
             shapes = [[list(shape) for shape in batch] for batch in each.shapes]
             listed |= {"series": list(each.quantiles_ms), "shapes": shapes, "scenario": each.scenario}
+            listed["curve"] = [list(point) for point in each.curve]
         index.append(_present(listed))
     return {**keys, "measurements": index}
 
@@ -125,6 +126,7 @@ def _measurement(listed: Row, row: Row) -> Measurement:
         timed_data=row.get("timed_data", {}).get(plain.prefix),
         shapes=listed.get("shapes", []),
         scenario=listed.get("scenario"),
+        curve=listed.get("curve", []),
         quantiles_ms={series: quantiles_ms[key] for series, key in keys.items() if key in quantiles_ms},
         history=row.get("history", {}).get(plain.name(Timings(**common).rate_metric), []),
     )

@@ -20,6 +20,7 @@ METHODS = {
     "record": 1,
     "drop": 1,
     "benchmark": 1,
+    "capacity": 1,
     "generate": 1,
     "compare": 1,
     "ingest": 1,
@@ -31,12 +32,6 @@ HASH_BYTES = 5
 """The length of one sample's own hash. Two sets of 50,000 samples have a false match once in 400 times."""
 RIGHT = "right"
 """The formula of a share of right answers, whose values are a bit for each sample."""
-
-IN_BURSTS = (
-    "each reply's tokens arrived in one burst, so ttft_ms is the whole request's time and tpot_ms is not the "
-    "model's. Switch off any buffering in a proxy before the server"
-)
-"""What `RawTimings.in_bursts` means to a reader."""
 
 BatchShapes = Sequence[Sequence[int]]
 """The shape of each input of one batch."""
@@ -208,13 +203,13 @@ class RawTimings:
     """What was generated from each prompt."""
     queue_grows: bool = False
     """True if queries arrived faster than they were answered."""
-    in_bursts: bool = False
-    """True if the time between tokens is that of a buffer that empties, and not the model's."""
+    saturated: tuple[int, float] | None = None
+    """For a capacity: the streams that gave its highest throughput, and that in queries a second."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timings(Measurement):
-    """What `benchmark()` or `generate()` gave, or the timings in a log."""
+    """What `benchmark()`, `capacity()` or `generate()` gave, or the timings in a log."""
 
     timed_on: str | None = None
     """Its inputs and load in words, such as "4x3x224x224, 2 streams". Only equal ones are compared."""
@@ -225,6 +220,8 @@ class Timings(Measurement):
     """Where its inputs came from: "given", "random", or a fingerprint of a dataset's samples."""
     quantiles_ms: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """For each series: the fastest value, then percentiles 1 to 100."""
+    curve: Sequence[Sequence[float]] = field(default_factory=list)
+    """For a capacity, each rate that was tried: its QPS, and the ms of p50 and of the bound's percentile."""
     history: Sequence[float] = field(default_factory=list)
     """In a baseline: the `rate_metric` of recent passing runs."""
     raw: RawTimings = field(default_factory=RawTimings, compare=False, repr=False)
@@ -232,6 +229,9 @@ class Timings(Measurement):
     @property
     def speed_metrics(self) -> list[str]:
         """The metrics that stand for its speed. Some tools' logs give a mean time and no throughput."""
+        if (self.operation, self.scenario) == ("benchmark", "server") and "p50_ms" in self.metrics:
+            # Its QPS is only the rate at which queries came.
+            return ["p50_ms"]
         of_calls = [name for name in ("qps", "mean_ms") if name in self.metrics]
         return of_calls[:1] + [name for name in TOKEN_MEDIANS if name in self.metrics]
 

@@ -35,7 +35,7 @@ class MetricInfo:
     @property
     def is_timed(self) -> bool:
         """True if it comes from a timing loop."""
-        return self.measured_by in ("benchmark", "generate")
+        return self.measured_by in ("benchmark", "capacity", "generate")
 
 
 WORST_CLASS, WORST_SLICE = "worst_class", "worst_slice_"
@@ -62,6 +62,7 @@ _BUILT_IN = {
     "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),
     "kl_divergence": MetricInfo("score", "nats", "lower", "agreement"),
     "qps": MetricInfo("timing", "samples/s", "higher", "benchmark", in_table=True, tracked=True),
+    "qps_(low|high)": MetricInfo("timing", "samples/s", "higher", "capacity"),
     "(mean|p99|compute|pre|model|post)_ms": MetricInfo(
         "timing", "ms", "lower", "benchmark", in_table=True, tracked=True
     ),

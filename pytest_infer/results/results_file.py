@@ -210,6 +210,7 @@ def _field_types() -> dict[str, Any]:
             *(
                 ("shapes", list[list[list[size]]], []),
                 ("scenario", str, ""),
+                ("curve", list[tuple[positive, positive, positive]], []),
                 ("commit", str, ""),
                 ("fingerprint", count, 1),
             ),

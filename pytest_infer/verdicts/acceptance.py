@@ -155,7 +155,7 @@ def by_commit(line: str, failed: Sequence[Check]) -> str:
 
 def _signed(check: Check) -> str | None:
     text = check.passing
-    if not text or text.startswith("-") or check.value is None or check.baseline is None:
+    if not text or text.startswith(("-", "+")) or check.value is None or check.baseline is None:
         return text
     return f"+{text}" if check.value > check.baseline else text if text.endswith("%") else f"-{text}"
 

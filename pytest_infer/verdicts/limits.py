@@ -194,6 +194,8 @@ def _with_drops(limit: Limit, measured: Iterable[str]) -> list[str]:
 
 def _method_behind(metric: str) -> str | None:
     info = built_in(metric.removesuffix(DROP))
+    if metric.endswith("capacity_qps"):
+        return "capacity"
     return "generate" if token_series_of(metric) else info.measured_by if info else None
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pytest_infer.results.measurement import IN_BURSTS, Timings
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import direction_of, percentile_of
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits, percentiles
@@ -26,23 +25,9 @@ def on_percentiles(marked: Iterable[Limit], label: str) -> dict[Limit, tuple[str
     }
 
 
-def checks(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
-    """A check for each limit that is on one of these timings."""
-    found = _judged(marked, measured)
-    if not measured.raw.in_bursts:
-        return found
-    # A burst would keep any limit on the later tokens, however slow the model is.
-    of_later_tokens = re.compile(f"{re.escape(measured.prefix)}(tpot|itl)_.+")
-    return found | {
-        limit: _doubted(limit, check, IN_BURSTS)
-        for limit, check in found.items()
-        if check.verdict != "breached" and of_later_tokens.fullmatch(limit.metric)
-    }
-
-
 def shortfall(marked: Iterable[Limit], measured: Timings) -> float:
     """How many more calls the unsettled limits on percentiles ask for, as a share of those made."""
-    found, shares = _judged(marked, measured), [0.0]
+    found, shares = checks(marked, measured), [0.0]
     for limit, (series, percent) in on_percentiles(found, measured.label).items():
         if found[limit].verdict == "inconclusive":
             count = len((measured.raw.without_waits or measured).raw.series_ns[series])
@@ -54,7 +39,7 @@ def shortfall(marked: Iterable[Limit], measured: Timings) -> float:
 
 def are_met(marked: Iterable[Limit], measured: Timings) -> bool:
     """True if no measured value is beyond its limit, and no slow call leaves a percentile open."""
-    found = _judged(marked, measured)
+    found = checks(marked, measured)
     slow = (
         (measured.raw.series_ns[series] > limit.value * 1e6).any()
         for limit, (series, _) in on_percentiles(found, measured.label).items()
@@ -65,7 +50,7 @@ def are_met(marked: Iterable[Limit], measured: Timings) -> bool:
 
 def has_open_breach(marked: Iterable[Limit], measured: Timings) -> bool:
     return any(
-        each.verdict == "inconclusive" and is_beyond(each) for each in _judged(marked, measured).values()
+        each.verdict == "inconclusive" and is_beyond(each) for each in checks(marked, measured).values()
     )
 
 
@@ -84,8 +69,11 @@ def closed(check: Check) -> Check:
     return replace(check, verdict="unjudged", message=message)
 
 
-def _judged(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
-    """Where waits for other processes are known, a limit that does not hold is judged without them."""
+def checks(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
+    """A check for each limit that is on one of these timings.
+
+    Where waits for other processes are known, a limit that does not hold is judged without them.
+    """
     found = _as_measured(marked, measured)
     open_limits = [limit for limit, check in found.items() if check.verdict != "ok"]
     if (net := measured.raw.without_waits) is None or not measured.metrics.get("cpu_wait"):

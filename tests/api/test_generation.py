@@ -5,9 +5,6 @@ import json
 import pytest
 from repository import Repository
 
-from pytest_infer.backends.text_generator import TextGenerator
-from pytest_infer.child import generation
-
 MODEL = """
     from contextlib import nullcontext
 
@@ -241,26 +238,8 @@ def test_a_slowdown_of_the_long_prompts_alone_does_not_pass(suite):
     assert verdicts(repository.run(), "paired") == ["regressed", "ok"]
 
 
-@pytest.mark.parametrize(("gap_ns", "in_bursts"), [(10_000_000, False), (1000, True)])
-def test_a_stream_ends_at_its_last_event_and_a_burst_is_noticed(monkeypatch, gap_ns, in_bursts):
-    class Server(TextGenerator):
-        yields_chunks, caches_prompts, now_ns = True, False, 0
-
-        def stream(self, request):
-            for wait_ns, text in [(0, ""), (80_000_000, "a"), (gap_ns, "b"), (gap_ns, "")]:
-                self.now_ns += wait_ns
-                yield text
-            self.now_ns += 200_000_000
-
-    server = Server()
-    monkeypatch.setattr(generation, "perf_counter_ns", lambda: server.now_ns)
-    series = generation.Generations(server, ["Hi"], 3, 1, int).run([0], 1)
-    assert (series["first_ns"][0], series["latencies_ns"][0]) == (80_000_000, 80_000_000 + 2 * gap_ns)
-    assert (series["texts"], series["in_bursts"]) == ([(0, "ab")], in_bursts)
-
-
-@pytest.mark.parametrize(("token_ms", "verdict"), [(10, "ok"), (0.001, "inconclusive")])
-def test_tokens_in_one_burst_settle_no_limit_on_the_later_tokens(suite, token_ms, verdict):
+@pytest.mark.parametrize(("token_ms", "verdict"), [(10, "ok"), (0.001, "breached")])
+def test_tokens_in_one_burst_keep_no_limit_on_the_later_tokens(suite, token_ms, verdict):
     as_a_server = "    from pytest_infer.backends.text_generator import TextGenerator\n"
     suite.write("model.py", model(token_ms=token_ms) + as_a_server + "    TextGenerator.yields_chunks = True")
     suite.test("""
@@ -270,7 +249,6 @@ def test_tokens_in_one_burst_settle_no_limit_on_the_later_tokens(suite, token_ms
             infer.generate("Hi", max_tokens=5)
     """)
     run = suite.run()
-    run.assert_outcomes(passed=1)
     found = {check["metric"]: check["verdict"] for check in run.results[0]["checks"]}
     assert found == {"ttft_ms": "ok", "tpot_ms": verdict, "itl_p50_ms": verdict}
-    assert ("arrived in one burst" in run.text) == (verdict == "inconclusive")
+    assert ("arrived in bursts" in run.text) == (verdict == "breached")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
 import os
 import re
@@ -14,20 +13,19 @@ from urllib.parse import urlsplit
 import httpx
 import httpx_sse
 
-from pytest_infer.errors import InferError, InputError
+from pytest_infer.backends.served import ServerError
+from pytest_infer.errors import InputError
+from pytest_infer.models.server_url import is_loopback
 from pytest_infer.wording import printable
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _NAME_THE_KEY = f'options={{"key_variable": "{_KEY_VARIABLE}"}}'
 _ASKS_FOR_KEY = (401, 403)
 _MAX_BODY_BYTES = 4_000_000
+_MAX_EVENT_BYTES = 1_000_000
 _QUOTED_CHARS = 400
 # A server may quote only a part of the key, and a part this long is struck too.
 _KEY_PART_CHARS = 8
-
-
-class ServerError(InferError):
-    """The server failed, or broke the protocol."""
 
 
 class ErrorStatus(ServerError):
@@ -58,7 +56,7 @@ class Api:
         headers = {"Accept-Encoding": "identity"}
         # llama.cpp may close a kept connection just as the next request starts, which would look like a cut.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        has_tls, is_local = urlsplit(root).scheme == "https", _is_loopback(urlsplit(root).hostname or "")
+        has_tls, is_local = urlsplit(root).scheme == "https", is_loopback(root)
         self._is_private = has_tls or is_local
         # HTTP_PROXY would carry a request for loopback, and its key, off this machine in the clear.
         self._client = httpx.Client(headers=headers, limits=limits, trust_env=has_tls or not is_local)
@@ -86,16 +84,36 @@ class Api:
     def events(self, path: str, body: Mapping[str, Any], timeout_s: float, *, timed: bool) -> Iterator[str]:
         """Yields the data of each server-sent event, up to and with `[DONE]`."""
         with self._response("POST", path, body, timeout_s, timed=timed) as response:
-            if "text/event-stream" not in response.headers.get("content-type", ""):
+            if "text/event-stream" not in response.headers.get("content-type", "").lower():
                 raise ServerError(
                     f"{self.root}{path} did not stream its reply, so no token can be timed. Check that the "
                     f"server supports streaming. It sent: {self.quoted(_body_of(response))}"
                 )
-            for event in httpx_sse.EventSource(response).iter_sse():
+            unread_bytes = 0
+
+            def bounded() -> Iterator[bytes]:
+                nonlocal unread_bytes
+                for chunk in response.iter_bytes():
+                    if unread_bytes > _MAX_EVENT_BYTES:
+                        raise ServerError(self._too_large(path))
+                    unread_bytes += len(chunk)
+                    yield chunk
+
+            stream = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=bounded())
+            for event in httpx_sse.EventSource(stream).iter_sse():
+                if len(event.data) > _MAX_EVENT_BYTES:
+                    raise ServerError(self._too_large(path))
+                unread_bytes *= not event.data.strip()
                 if data := event.data.strip():
                     yield data
                 if data == "[DONE]":
                     return
+
+    def _too_large(self, path: str) -> str:
+        return (
+            f"{self.root}{path} sent an event of more than {_MAX_EVENT_BYTES // 10**6} MB, which is the "
+            "limit. Check the URL, and see the server's log."
+        )
 
     def without_key(self, text: str) -> str:
         """A shorter key is a placeholder such as "EMPTY", and would match ordinary words."""
@@ -171,13 +189,6 @@ class Api:
         reason = httpx.codes.get_reason_phrase(status)
         message = f"{url} answered with status {status} {reason}. {advice} It said: {self.quoted(body)}"
         return ErrorStatus(message, status, body)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _body_of(response: httpx.Response) -> str:

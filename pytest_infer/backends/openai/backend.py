@@ -2,61 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pytest_infer import settings
+from pytest_infer.backends import served
 from pytest_infer.backends.options import Parsers, parse_options
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo
-from pytest_infer.errors import InputError, Unsupported
+from pytest_infer.backends.served import Client
+from pytest_infer.errors import InputError
 from pytest_infer.extras import import_optional
 from pytest_infer.models import server_url
-from pytest_infer.models.model import PRECISIONS
-
-SERVED = "served"
-"""The precision of a server, which is whatever it was started with."""
 
 _PARSERS: Parsers = {"model": str, "endpoint": settings.choice("chat", "completions"), "key_variable": str}
+_NO_LOGITS = (
+    "A server gives text and no logits. Time it with infer.generate() or infer.compare(), and score its "
+    'answers with infer.accuracy("exact_match"). For a server of tensors, use backend oip.'
+)
 
 
 class OpenAiBackend:
     """All servers count as one device, so that two workers never time the same one at once."""
 
-    precisions = (SERVED, *PRECISIONS)
+    precisions = served.PRECISIONS
     device_kind = "server"
 
     def devices(self) -> Sequence[str]:
         return ["0"]
 
     def build(self, job: BuildJob) -> Path:
-        if not server_url.is_server(job.model):
+        if not server_url.is_url(job.model):
             raise InputError(
                 f"Backend openai takes a server's URL as the model, and {job.model.name} is not one. Give "
                 'model="http://127.0.0.1:8000/v1", and the served name as options={"model": NAME}.'
             )
-        if job.case.precision != SERVED and not job.is_variant:
-            raise Unsupported(
-                f"A server cannot be switched to {job.case.precision}. Leave precisions= out, or give the "
-                f'URL of one that runs so, with Model(url, variants={{"{job.case.precision}": other_url}}).'
-            )
-        for module in ("httpx", "httpx_sse"):
-            import_optional(module, module, extra="openai", needed_by="Backend openai", error=InputError)
-        return job.model
+        require_modules()
+        return served.built(job)
 
     def load(self, built: Path, case: Case) -> ServerEngine:
-        return ServerEngine(
-            server_url.url_of(built), case, parse_options(case.options, _PARSERS, "Backend openai")
-        )
+        return ServerEngine(server_url.url_of(built), case)
 
 
-class ServerEngine:
+def require_modules() -> None:
+    for module in ("httpx", "httpx_sse"):
+        import_optional(module, module, extra="openai", needed_by="Backend openai", error=InputError)
+
+
+class ServerEngine(Client):
     """It asks the server nothing until the first request, which brings its time limit."""
 
-    def __init__(self, url: str, case: Case, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, case: Case) -> None:
         from pytest_infer.backends.openai.api import Api
         from pytest_infer.backends.openai.completions import Completions
 
+        options = parse_options(case.options, _PARSERS, "Backend openai")
         root, endpoint = server_url.api_root(url)
         self._api = Api(root, options.get("key_variable"))
         chat = options.get("endpoint", endpoint) != "completions"
@@ -64,10 +63,10 @@ class ServerEngine:
         self.info = EngineInfo(device=case.device, precision=case.precision, only_generates=True)
 
     def run(self, inputs: Arrays) -> Arrays:
-        raise InputError(
-            "A server gives text and no logits. Time it with infer.generate() or infer.compare(), and score "
-            "the texts that generate() returns with infer.record()."
-        )
+        raise InputError(_NO_LOGITS)
+
+    def new_client(self) -> Client:
+        raise InputError(_NO_LOGITS)
 
     def close(self) -> None:
         self._api.close()

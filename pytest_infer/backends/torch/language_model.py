@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from pytest_infer.backends.protocol import Arrays
-from pytest_infer.backends.text_generator import Request, TextGenerator
+from pytest_infer.backends.text_generator import Answer, Prompt, Request, TextGenerator
 from pytest_infer.backends.torch.network import Network
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.extras import import_optional
@@ -83,7 +84,7 @@ class LanguageModel(Network, TextGenerator):
                     ".txt file with one on each line, or pass inputs=."
                 )
             return None
-        rows = [self._ids_of(str(text), 0) for text in first.ravel()]
+        rows = [self._ids_of(Prompt(str(text)), 0) for text in first.ravel()]
         lengths = np.array([len(row) for row in rows])
         mask = np.arange(lengths.max()) < lengths[:, None]
         if (size := mask.size * self.module.get_input_embeddings().num_embeddings * 4) > _MAX_LOGITS_BYTES:
@@ -97,9 +98,20 @@ class LanguageModel(Network, TextGenerator):
         return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
 
     def stream(self, request: Request) -> Iterator[int]:
-        ids = torch.tensor([self._ids_of(request.prompt, request.max_tokens)], device=self._device)
-        cache = None
-        for _ in range(request.max_tokens):
+        return self._tokens(self._ids_of(request.prompt, request.max_tokens), request.max_tokens)
+
+    def answer(self, request: Request) -> Answer:
+        ids = self._ids_of(request.prompt, 1)
+        most = min(request.max_tokens, (self._context_tokens or 2**31) - len(ids))
+        assert self._tokeniser is not None
+        stated = getattr(self.module.generation_config, "eos_token_id", None)
+        ends = {self._tokeniser.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+        tokens = list(takewhile(lambda token: token not in ends, self._tokens(ids, most)))
+        return Answer(str(self._tokeniser.decode(tokens, skip_special_tokens=True)), len(tokens) == most)
+
+    def _tokens(self, prompt_ids: list[int], count: int) -> Iterator[int]:
+        ids, cache = torch.tensor([prompt_ids], device=self._device), None
+        for _ in range(count):
             with torch.inference_mode():
                 outputs = self.module(input_ids=ids, past_key_values=cache, use_cache=True, **self._last_only)
                 best, ids = outputs.logits[:, -1].max(dim=-1, keepdim=True)
@@ -116,10 +128,19 @@ class LanguageModel(Network, TextGenerator):
         assert self._tokeniser is not None
         return str(self._tokeniser.decode(list(tokens)))
 
-    def _ids_of(self, text: str, further_tokens: int) -> list[int]:
+    def _ids_of(self, prompt: Prompt, further_tokens: int) -> list[int]:
         if self._tokeniser is None:
             raise InputError("This model's folder has no tokeniser. Add it with its save_pretrained().")
-        ids: list[int] = self._tokeniser(text, verbose=False)["input_ids"]
+        is_chat = bool(prompt.fields) or not isinstance(prompt.content, str)
+        if is_chat and not self._tokeniser.chat_template:
+            raise InputError("This model has no chat template, so give it texts, and no request=.")
+        text = str(prompt.content)
+        if is_chat:
+            text = self._tokeniser.apply_chat_template(
+                prompt.messages, tokenize=False, add_generation_prompt=True, **prompt.fields
+            )
+        # A template has its own first token.
+        ids: list[int] = self._tokeniser(text, verbose=False, add_special_tokens=not is_chat)["input_ids"]
         if not ids:
             raise InputError(f"The text {text!r:.60} has no tokens. Take it out of the dataset.")
         if self._context_tokens and len(ids) + further_tokens > self._context_tokens:

@@ -23,7 +23,7 @@ import numpy as np
 from pytest_infer.backends import registry
 from pytest_infer.backends.abilities import HasReference, SupportsFromOnnx, has
 from pytest_infer.backends.fitting import bind
-from pytest_infer.backends.info import Takes
+from pytest_infer.backends.info import SERVERS
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.engine.progress import Progress
 from pytest_infer.engine.runner import Runner
@@ -125,7 +125,7 @@ def _devices(session: Session, settings: Settings, name: str) -> Sequence[str]:
 def _try_model(session: Session, settings: Settings, name: str, folder: Path) -> tuple[State, str]:
     """Runs a tiny model and checks its answer, since a runtime that imports may still not work."""
     info = registry.info(name)
-    if info.takes is Takes.SERVER:
+    if info.takes in SERVERS:
         for module in info.client_modules:
             import_optional(module, module, extra=name)
         return "found", "no model was run, since that needs a server"

@@ -154,7 +154,9 @@ def _as_stored(measured: Measurement) -> Measurement:
             if measured.timed_on is None
             else [stored.unhindered_qps(measured.metrics, measured.rate_metric)]
         )
-        return replace(measured, metrics=metrics, quantiles_ms={}, history=list(map(_rounded, rates)))
+        return replace(
+            measured, metrics=metrics, quantiles_ms={}, curve=[], history=list(map(_rounded, rates))
+        )
     return replace(measured, metrics=metrics)
 
 

@@ -15,14 +15,17 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
 from pytest_infer.measure import timing
 from pytest_infer.measure.batches import DESCRIBED_BATCHES, FEWEST_BATCHES
+from pytest_infer.measure.benchmark_plan import BenchmarkPlan
+from pytest_infer.measure.capacity_plan import CapacityPlan
 from pytest_infer.measure.paired.calls import Calls
 from pytest_infer.measure.paired.pair import Pair
 from pytest_infer.measure.paired.pairing import OTHER, Pairing
 from pytest_infer.measure.paired.tokens import Requests
 from pytest_infer.measure.paired.totals import SlowerInput, strata
+from pytest_infer.measure.paired.traffic import Arrivals, Capacities, Throughput, UnderLoad
 from pytest_infer.measure.prompts import Prompts, texts_in
 from pytest_infer.models.onnx.outline import read_outline
-from pytest_infer.results.measurement import RawTimings
+from pytest_infer.results.measurement import RawTimings, Timings
 
 _DATA_DEPENDENT = {"If", "Loop", "Scan", "NonMaxSuppression", "NonZero", "Compress", "Unique"}
 
@@ -33,7 +36,7 @@ BothSides = tuple[Sequence[Arrays], Sequence[Arrays]]
 class PairedBuilds:
     """The candidate's build and another, timed against each other on fresh pairs of loads.
 
-    Get one from `on_batches` or `on_prompts`, and close it afterwards.
+    Get one from `on_batches`, `under_load` or `on_prompts`, and close it afterwards.
     """
 
     def __init__(
@@ -41,7 +44,7 @@ class PairedBuilds:
         runner: Runner,
         other: Build,
         batches: BothSides,
-        workload: Calls | Requests,
+        workload: Calls | Requests | UnderLoad,
         prepare: Callable[[LoadedEngine, Sequence[Arrays]], object],
         *,
         reuses_engine: bool = False,
@@ -57,7 +60,7 @@ class PairedBuilds:
             workload,
             runner.settings.max_duration_s,
             loaded=runner.engine() if reuses_engine else None,
-            keeps_loads=isinstance(workload, Requests) and workload.one_round,
+            keeps_loads=_are_running(self.builds),
         )
 
     @classmethod
@@ -89,11 +92,29 @@ class PairedBuilds:
         return cls(runner, other, batches, calls, _prepare_batches, reuses_engine=reuse)
 
     @classmethod
+    def under_load(
+        cls, runner: Runner, other: Build, batches: BothSides, plan: BenchmarkPlan, own: Timings
+    ) -> PairedBuilds:
+        """Pairs queries under the load of `plan`. `own` is what that gave on the candidate."""
+        traffic, per_s = plan.traffic, own.metrics["qps"] / runner.spec.batch
+        assert traffic
+        streams, per_s = own.raw.saturated or (traffic.streams, traffic.queries_per_s or per_s)
+        # The first few batches stand for all, and each pair of loads has to time them.
+        fewest = FEWEST_BATCHES if len(timing.distinct_shapes(batches[0])) == 1 else 2 * DESCRIBED_BATCHES
+        count = min(len(plan.cycle), *map(len, batches), max(fewest, round(per_s / 2)))
+        workload: UnderLoad
+        if isinstance(plan, CapacityPlan):
+            workload = Capacities(count, streams, per_s, plan.bound)
+        else:
+            workload = (Arrivals if traffic.queries_per_s else Throughput)(count, streams, per_s)
+        return cls(runner, other, (batches[0][:count], batches[1][:count]), workload, _prepare_batches)
+
+    @classmethod
     def on_prompts(
         cls, runner: Runner, other: Build, prompts: Prompts, others: Sequence[Arrays] | None = None
     ) -> PairedBuilds:
         """Pairs generations. `others` are the other side's own prompts, if it has as many of its own."""
-        are_servers = runner.own_build.is_server and other.is_server
+        are_servers = _are_running((runner.own_build, other))
         requests = Requests(list(map(len, prompts.texts)), prompts.max_tokens, prompts.streams, are_servers)
         return cls(
             runner,
@@ -114,6 +135,10 @@ class PairedBuilds:
         return self._pairing.elapsed_s
 
     @property
+    def in_bursts(self) -> bool:
+        return isinstance(self._workload, Requests) and self._workload.in_bursts
+
+    @property
     def notes(self) -> list[str]:
         notes = []
         if self._pairing.alternating:
@@ -124,7 +149,8 @@ class PairedBuilds:
 
     def slower_inputs(self, series: str) -> list[SlowerInput]:
         """Those behind a slowdown in one series, if only some are."""
-        return totals.slower() if (totals := self._workload.totals.get(series)) else []
+        totals = None if isinstance(self._workload, UnderLoad) else self._workload.totals.get(series)
+        return totals.slower() if totals else []
 
     def warm_engine(self, side: int) -> tuple[LoadedEngine, float] | None:
         """A side's engine of the last pair and its typical call in ns, if it is still loaded."""
@@ -138,6 +164,11 @@ class PairedBuilds:
             self.other_runtime = dict(engine.info.runtime)
         self._prepare(engine, self.batches[side])
         return engine
+
+
+def _are_running(builds: Sequence[Build]) -> bool:
+    """True for servers that someone else started, which a new load does not start again."""
+    return all(build.is_server and not build.is_service for build in builds)
 
 
 def _prepare_batches(engine: LoadedEngine, given: Sequence[Arrays]) -> None:
@@ -170,5 +201,5 @@ def _computes_only(runner: Runner, build: Build) -> bool:
     """True for a built-in runtime on the CPU. A user's code may poll a clock, which looks like computing."""
     backend = runner.allocator.stand_in(build.spec.backend)
     on_cpu = runner.session.inventory.backend(backend).device_kind == "cpu"
-    ours = registry.info(backend).takes not in (Takes.CODE, Takes.UNKNOWN)
+    ours = registry.info(backend).takes not in (Takes.CODE, Takes.SERVICE, Takes.UNKNOWN)
     return on_cpu and ours and not build.spec.model.pipeline and runner.session.has_linux_children

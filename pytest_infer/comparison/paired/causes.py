@@ -45,7 +45,7 @@ def of_calls(sides: PairedBuilds, result: Result, entry: Result) -> list[str]:
             lines = [
                 f"The stage that got slower is {_STAGES[stage]}: {text}." for stage, text in stages.items()
             ]
-        if not stages or "model" in stages:
+        if (not stages or "model" in stages) and not sides.builds[0].is_server:
             samples = layers.fewer_samples(sides, batch)
             found = layer_changes.describe(layers.changes(sides, samples, batch))
             found += [f"(profiled at batch {samples}, to save time)"] if found and samples else []

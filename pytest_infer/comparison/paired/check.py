@@ -17,6 +17,7 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.measure.batches import bytes_of
 from pytest_infer.measure.benchmark_plan import BenchmarkPlan
+from pytest_infer.measure.capacity_plan import CapacityPlan
 from pytest_infer.measure.generation_plan import GenerationPlan
 from pytest_infer.measure.paired.pair import WHOLE
 from pytest_infer.measure.paired.stalls import Tail, tails_of
@@ -35,7 +36,7 @@ _CODE_IS_NOT_PAIRED = (
 )
 _SERVER_IS_NOT_PAIRED = (
     "no paired check was made, since the earlier server cannot be started again, so only a large slowdown "
-    "would show. To get one, run both servers and call infer.compare()"
+    "would show. To get one, make it a Service, or start it in a fixture on a free port"
 )
 
 
@@ -48,7 +49,7 @@ def judge(
 ) -> Judgement:
     """Pairs the candidate with what the baseline timed, unless that would show nothing or cannot be done."""
     baseline, own, saved = case.baseline, case.runner.own_build, case.saved_timings(measured.label)
-    if own.is_server:
+    if own.is_server and not own.is_service and baseline.build_for(measured.label) is None:
         return Judgement(notes=[_SERVER_IS_NOT_PAIRED])
     if saved is None or saved.timed_on is None or saved.rate_metric != measured.rate_metric:
         return Judgement()
@@ -124,11 +125,20 @@ def _paired_builds(
         # Another revision's `preprocess` may have made shorter prompts of the same samples.
         same_samples = plan.prompts.indices is not None and saved and saved.timed_data == measured.timed_data
         return PairedBuilds.on_prompts(runner, other, plan.prompts, own if same_samples else None)
+    assert isinstance(plan, BenchmarkPlan)
+    batches = (inputs.candidate, inputs.saved) if inputs else (plan.batches, own or plan.batches)
+    if _is_under_load(plan):
+        return PairedBuilds.under_load(runner, other, batches, plan, measured)
     if inputs:
         raw = measured.raw if inputs.candidate[0] is plan.batches[0] else None
-        return PairedBuilds.on_batches(runner, other, (inputs.candidate, inputs.saved), raw)
-    batches = (plan.batches, own or plan.batches)
+        return PairedBuilds.on_batches(runner, other, batches, raw)
     return PairedBuilds.on_batches(runner, other, batches, measured.raw, is_warm=is_warm)
+
+
+def _is_under_load(plan: TimingPlan) -> bool:
+    """False where each call follows the last, as in the scenario single-stream."""
+    load = plan.traffic
+    return isinstance(plan, CapacityPlan) or bool(load and (load.streams > 1 or load.queries_per_s))
 
 
 def has_model(case: ComparedCase, measured: Timings, plan: TimingPlan) -> bool:
@@ -140,7 +150,7 @@ def has_model(case: ComparedCase, measured: Timings, plan: TimingPlan) -> bool:
 
 def own_tails(runner: Runner, measured: Timings, plan: TimingPlan) -> Tails:
     """The tail of the candidate's calls when it ran alone. A tool that gives only a mean has none."""
-    if isinstance(plan, GenerationPlan) or (engine := runner.engine()).summarises:
+    if isinstance(plan, GenerationPlan) or _is_under_load(plan) or (engine := runner.engine()).summarises:
         return {}
     assert isinstance(plan, BenchmarkPlan)
     sizes = [0] if engine.self_timed else list(map(bytes_of, plan.cycle))

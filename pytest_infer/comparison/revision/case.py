@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from pytest_infer.engine.spec import Build
 from pytest_infer.errors import EngineError
 from pytest_infer.models.factory import Factory
 from pytest_infer.models.model import Model, changed
+from pytest_infer.models.server_url import is_url, url_of
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.settings.secrets import masked
 from pytest_infer.verdicts.match import Match, match_of
@@ -144,10 +146,14 @@ class RevisionBaseline(NoBaseline):
         """The other side's build, to be loaded where its own code is."""
         if (side := self._timed.get(label)) is None:
             return None
+        # Only a server that the other side's fixtures have started and kept up is that side's own.
+        if is_url(side.path) and not self._record.get("is_held"):
+            return None
         revision, spec = self._revision, self._runner.spec
         revision.borrowing.begin_pairs()
         path = self.kept_model(side.sha256) or Path(side.path)
-        source = side.source if Path(side.source).exists() else path
+        source = side.source if os.path.exists(side.source) else path  # noqa: PTH110 - An address may be too long.
+        source = url_of(path) if is_url(path) else source
         model = Model(source, name=spec.model.name, shapes=side.shapes, batch_axis=side.batch_axis)
         model = changed(model, pipeline=side.pipeline and Factory(side.pipeline))
         environment = Environment(revision.python)

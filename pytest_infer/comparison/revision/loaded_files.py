@@ -18,6 +18,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.model import is_python_file
+from pytest_infer.models.service import ServiceAddress, is_service
 
 SAMPLE = re.compile(r".*\.(jpe?g|png|bmp|webp|tiff?|wav|flac|mp3|ogg|mp4)", re.IGNORECASE)
 # Arrays and archives may be weights or samples.
@@ -83,10 +84,12 @@ def named(runner: Runner) -> list[str]:
 
 
 def of_engine(runner: Runner) -> list[str]:
-    """What the case's engine imported, opened or mapped, and the files that its options name."""
+    """What the case's engine imported, opened or mapped, and the files in its options or its command."""
     options = runner.spec.options.values() if runner.has_model else ()
     paths = (str(value) for value in options if isinstance(value, str | Path) and os.path.isfile(value))  # noqa: PTH113
-    return _without_samples(runner, {*runner.loaded_files, *map(os.path.abspath, paths)})
+    source = runner.spec.source if runner.has_model else ""
+    given = ServiceAddress.parse(source).named_files() if is_service(source) else []
+    return _without_samples(runner, {*runner.loaded_files, *map(os.path.abspath, (*paths, *given))})
 
 
 def weights_among(runner: Runner, opened: Iterable[str]) -> list[str]:

@@ -12,15 +12,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_infer import processes
 from pytest_infer.child.server import Message
-from pytest_infer.comparison.revision import processes
-from pytest_infer.comparison.revision.processes import Process
 from pytest_infer.comparison.revision.servers import Servers
 from pytest_infer.comparison.revision.startup import _infer_connections, _infer_script_reads, sitecustomize
 from pytest_infer.comparison.revision.watchdog import Watchdog
 from pytest_infer.engine.process import ChildProcess
 from pytest_infer.engine.session import Session
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.processes import Process
 
 _TEARDOWN_S = 30
 _LOOK_S = 0.5

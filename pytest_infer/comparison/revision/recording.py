@@ -19,6 +19,7 @@ from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import Model, changed
+from pytest_infer.models.server_url import is_server
 from pytest_infer.settings import secrets
 
 # pytest sets these anew for each test and worker.
@@ -49,7 +50,7 @@ class TimedRecord:
         """What a later load reads and no cache keeps, such as weights that a fixture put in `tmp_path`."""
         named = map(str, self.options.values())
         files = [path for path in named if path.startswith(os.sep) and os.path.exists(path)]  # noqa: PTH110
-        return files if is_kept else [*files, self.path]
+        return files if is_kept or is_server(self.path) else [*files, self.path]
 
 
 @dataclass(kw_only=True)
@@ -119,8 +120,7 @@ class Recording(Sink):
 
     def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
         super().timed(runner, label, batches)
-        if (build := runner.own_build).is_server:
-            return
+        build = runner.own_build
         self.records[label] = TimedRecord(
             path=str(build.path),
             sha256=build.sha256,

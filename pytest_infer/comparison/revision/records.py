@@ -16,6 +16,7 @@ from filelock import FileLock
 from pytest_infer.child.server import Message
 from pytest_infer.comparison.revision import dependencies, recording
 from pytest_infer.engine.session import Session
+from pytest_infer.models.service import is_service
 from pytest_infer.storage import atomic, frames, full_disk
 
 
@@ -43,8 +44,10 @@ class Records:
             if not afresh and (record := self._read(file, options)):
                 return record
             record = make()
-            # A failure may have been an accident, so it is tried again next time.
-            if not record.get("failed"):
+            # A failure may have been an accident, so it is tried again next time. So is a service, whose
+            # command may hold a key.
+            paths = (side["path"] for side in record.get("timed", {}).values())
+            if not (record.get("failed") or any(map(is_service, paths))):
                 self._write(file, record)
             return record
 

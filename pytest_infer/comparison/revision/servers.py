@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_infer.comparison.revision import processes, sockets
-from pytest_infer.comparison.revision.processes import Process
+from pytest_infer import processes
+from pytest_infer.comparison.revision import sockets
 from pytest_infer.comparison.revision.sockets import Address
+from pytest_infer.processes import Process
 
 # pytest sets these, so whatever a conftest or a fixture starts inherits one.
 _PYTESTS_VARIABLES = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST")

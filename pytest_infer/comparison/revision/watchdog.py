@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_infer.comparison.revision.processes import Process
+from pytest_infer.processes import Process
 
 # A loop that polls for a lock computes for far less of its time than this.
 _BUSY_SHARE = 0.05

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeGuard, TypeVar
 
 from pytest_infer.datasets.fingerprint import key_orders
 from pytest_infer.datasets.timing_order import raw_size
@@ -93,6 +93,18 @@ def file_sizes(folder: Path, names: Iterable[str]) -> list[int]:
     """A file that cannot be read has the size 0, since only a test that uses it needs to fail."""
     paths = (os.path.join(folder, name) for name in names)  # noqa: PTH118 - A Path takes longer than the stat.
     return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]  # noqa: PTH110, PTH202
+
+
+def is_chat(value: object) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    """True for a list of chat messages."""
+    is_list = isinstance(value, list | tuple) and bool(value)
+    return is_list and all(isinstance(each, Mapping) and "role" in each for each in value)  # type: ignore[attr-defined]
+
+
+def chat_in(sample: Any) -> Sequence[Mapping[str, Any]] | None:
+    """The messages of a sample that is a chat, or that has one in a column."""
+    columns = {fold(str(key)): value for key, value in sample.items()} if isinstance(sample, Mapping) else {}
+    return next(filter(is_chat, [sample, *map(columns.get, ("messages", *_TEXT_COLUMNS))]), None)
 
 
 def text_file(path: Path, encoding: str | None, example: str) -> TextFile:

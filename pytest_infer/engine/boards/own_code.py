@@ -14,7 +14,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
 _LAYERS = ("engine", "devices", "child", "backends", "importers", "models", "results", "storage", "settings")
-_MODULES = ("__init__.py", "wording.py", "extras.py", "errors.py")
+_MODULES = ("__init__.py", "processes.py", "wording.py", "extras.py", "errors.py")
 _BACKPORTS, _ALIAS = "pytest_infer.engine.boards.backports", "_backports"
 _MOVED = {
     "functools": {"cache"},

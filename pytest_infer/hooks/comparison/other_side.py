@@ -192,7 +192,7 @@ class RevisionServer:
         # A cached record is of no use without the server, so it needs a file that lasts only as long.
         held.touch()
         try:
-            self.send(record | {"needs": [*record["needs"], str(held)]})
+            self.send(record | {"needs": [*record["needs"], str(held)], "is_held": True})
             frames.read(self._source)
         finally:
             held.unlink(missing_ok=True)

@@ -17,6 +17,11 @@ CANDIDATE, OTHER = 0, 1
 _PAIR_SHARE = 1 / 24
 
 
+def in_turn(round_number: int) -> tuple[int, int]:
+    """The two sides, of which each goes first in every other round."""
+    return (CANDIDATE, OTHER) if round_number % 2 else (OTHER, CANDIDATE)
+
+
 class Suspendable(Protocol):
     def suspend(self) -> None: ...
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pytest_infer.datasets.timing_order import spread
 from pytest_infer.measure.paired.pair import WHOLE, Pair
-from pytest_infer.measure.paired.pairing import CANDIDATE, OTHER, PairContext, Suspendable
+from pytest_infer.measure.paired.pairing import CANDIDATE, OTHER, PairContext, Suspendable, in_turn
 from pytest_infer.measure.paired.totals import ByInput, Seen, Totals
 from pytest_infer.measure.token_timing import Generates, by_request
 
@@ -51,6 +51,8 @@ class Requests:
             for start in range(0, count, size)
         }
         """The prompts that are sent together, under the first of them."""
+        self.in_bursts = False
+        """True once a side's tokens have come in bursts, which makes its `tpot` meaningless."""
         series = (WHOLE, "ttft", *(["tpot"] if self.max_tokens > 1 else []))
         self.totals = {name: Totals(dict.fromkeys(self._turns, 1)) for name in series}
 
@@ -63,7 +65,7 @@ class Requests:
         rounds: list[_Round] = []
 
         def take(each: int) -> None:
-            order = _order(pair.number + len(rounds))
+            order = in_turn(pair.number + len(rounds))
             turns = {side: self._turn(engines[side], self._turns[each]) for side in order}
             rounds.append((each, turns[CANDIDATE], turns[OTHER]))
 
@@ -81,7 +83,7 @@ class Requests:
     def one_at_a_time(self, load_alone: Callable[[int], Generator], pair: PairContext) -> dict[str, Pair]:
         inputs, turns = self._inputs(), {}
         inputs *= math.ceil(_ALTERNATED_ROUNDS / len(inputs))
-        for side in _order(pair.number):
+        for side in in_turn(pair.number):
             engine = load_alone(side)
             turns[side] = [self._turn(engine, self._turns[each]) for each in inputs]
         return self._as_pairs(list(zip(inputs, turns[CANDIDATE], turns[OTHER], strict=True)))
@@ -92,6 +94,7 @@ class Requests:
     def _turn(self, engine: Generator, prompts: list[int]) -> _Turn:
         series = engine.time_tokens(prompts, self.streams, net=True)
         engine.suspend()
+        self.in_bursts |= series["in_bursts"]
         series_ns = by_request(series, self.max_tokens) | {WHOLE: series["latencies_ns"]}
         return {name: max(_SHORTEST_NS, float(np.mean(each))) for name, each in series_ns.items()}
 
@@ -109,7 +112,3 @@ def _by_input(rounds: Sequence[_Round], series: str) -> ByInput:
         seen = Seen(math.log(ours[series] / theirs[series]), theirs[series], ours[WHOLE] + theirs[WHOLE])
         found.setdefault(at, []).append(seen)
     return found
-
-
-def _order(turn: int) -> tuple[int, int]:
-    return (CANDIDATE, OTHER) if turn % 2 else (OTHER, CANDIDATE)

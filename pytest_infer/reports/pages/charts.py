@@ -120,6 +120,7 @@ def _charts_of(
         _by_threads(subject, benchmarks, several_tests),
         _trade_off(subject, chosen, scored, note),
         _latency_chart(subject, chosen, note),
+        _by_rate(subject, chosen, note),
     ]
     return [chart for chart in charts if chart]
 
@@ -171,6 +172,31 @@ def _by_batch(what: str, subject: str, y_label: str, series: list[Series], note:
         series=series,
         by_count=True,
         note=(key + note).strip(),
+    )
+
+
+def _by_rate(subject: str, variants: _Variants, note: str) -> Chart | None:
+    """The rates that each search for a capacity tried."""
+    curves = [
+        (short(f"{name} b{benchmark.batch}"), each.curve)
+        for name, benchmarks in variants.items()
+        for benchmark in benchmarks
+        for each in benchmark.case.result.timings.values()
+        if each.curve and each.prefix == benchmark.prefix
+    ]
+    if not curves:
+        return None
+    return Curves(
+        title="Latency against rate",
+        subject=subject,
+        x_label=f"{_QPS}, arriving at random",
+        y_label="ms",
+        series=[
+            Series(name, colour, [(qps, ms) for qps, ms, _ in curve], [(qps, ms) for qps, _, ms in curve])
+            for colour, (name, curve) in enumerate(curves[:_MAX_SERIES])
+        ],
+        by_count=False,
+        note=f"Solid lines are p50, and dashed ones the percentile that has the bound. {note}".strip(),
     )
 
 

@@ -127,7 +127,7 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Curves(Chart):
-    """A chart of series against a count, such as the batch size, or of accuracy against speed."""
+    """A chart of series against a count, such as the batch size, or against a rate."""
 
     y_label: str
     series: list[Series]

@@ -111,7 +111,7 @@ def _legend_columns(labels: Sequence[str]) -> int:
 def _curves(axes: Axes, chart: Curves, text: _Text) -> None:
     for series in chart.series:
         colour, (xs, ys) = _PALETTE[series.colour], zip(*series.points, strict=True)
-        line = "-" if chart.by_count else ""
+        line = "-" if chart.by_count or series.tops else ""
         axes.plot(xs, ys, color=colour, marker=_MARKERS[series.colour], linestyle=line, label="series")
         if series.tops:
             axes.plot(

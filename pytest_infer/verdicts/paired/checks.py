@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_infer.measure.paired.pair import WHOLE
+from pytest_infer.measure.paired.traffic import MEAN
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts.limits import Limit
@@ -30,6 +31,8 @@ _TAIL_SUBJECTS = {"p99_ms": "the slowest call in 100", "mean_ms": "the mean call
 # The series that stands for each speed metric, and what messages call it.
 _SERIES = {
     "qps": (WHOLE, "the typical call"),
+    "p50_ms": (WHOLE, "the typical query, on the same arrivals,"),
+    "mean_ms": (MEAN, "the mean query, on the same arrivals,"),
     "ttft_ms": ("ttft", "the first token"),
     "tpot_ms": ("tpot", "each later token"),
 }
@@ -46,8 +49,12 @@ def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timi
         value = saved.metrics.get(metric) or measured.metrics.get(metric)
         return default if (share := tolerances.share_for(measured.name(metric), value)) is None else share
 
-    found = {_SERIES[metric][0]: own(metric, tolerances.paired) for metric in measured.speed_metrics}
-    if WHOLE in found:
+    # A side whose tokens came in bursts has no `tpot_ms`.
+    shared = [each for each in measured.speed_metrics if each != "tpot_ms" or each in saved.metrics]
+    found = {_SERIES[metric][0]: own(metric, tolerances.paired) for metric in shared}
+    if "p50_ms" in shared:
+        found[MEAN] = own("mean_ms", max(found[WHOLE], tolerances.tail))
+    elif WHOLE in found:
         # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
         # The mean is there for stalls too rare for p99, and is as noisy.
         found |= {metric: own(metric, max(found[WHOLE], tolerances.tail)) for metric in _TAIL_SUBJECTS}
@@ -56,7 +63,12 @@ def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timi
 
 def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float], given: Tolerances) -> list[Check]:
     """The checks of a finished trial, those of typical values first. `allowed` has its tolerances."""
-    subjects = {metric: each for metric, each in _SERIES.items() if each[0] in trial.findings}
+    judged = [*measured.speed_metrics, "mean_ms"]
+    subjects = {metric: _SERIES[metric] for metric in judged if _SERIES[metric][0] in trial.findings}
+    if measured.operation == "capacity":
+        subjects["qps"] = (WHOLE, "its queue, as modelled from the highest throughput and a lone query,")
+    elif "qps" in subjects and not trial.tails and "streams" in str(measured.timed_on):
+        subjects["qps"] = (WHOLE, "the work under this load")
     found = {
         subject: _typical_check(measured, metric, subject, trial.findings[series], allowed[series], given)
         for metric, (series, subject) in subjects.items()
@@ -113,7 +125,8 @@ def _typical_check(
     )
     evidence = f"{CONFIDENCE:.0%} interval {percent(low)} to {percent(high)}, {_pairs(seen.pairs)} of loads"
     if finding.verdict == "regressed":
-        return _regressed(check, subject, evidence, seen.high, "--infer-tolerance", tolerances)
+        flag = "--infer-tail-tolerance" if metric == "mean_ms" else "--infer-tolerance"
+        return _regressed(check, subject, evidence, seen.high, flag, tolerances)
     if finding.verdict != "inconclusive":
         return check
     visible = max((1 + tolerance) * seen.ratio / seen.low, seen.ratio) - 1

@@ -7,8 +7,30 @@ import llama
 import pytest
 from locations import ROOT
 from prerequisites import absent, require_downloads, require_module
+from repository import Repository
 
 KEY = "sk-test-0123456789abcdef"
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+SERVICE = """
+    CAPITALS = dict(
+        France="Paris", Italy="Rome", Germany="Berlin", Spain="Madrid", Japan="Tokyo", Egypt="Cairo",
+        Russia="Moscow", China="Beijing", Greece="Athens", Austria="Vienna", Ireland="Dublin", Norway="Oslo",
+    )
+    ASKED = Dataset.from_samples([(f"What is the capital of {k}?", v) for k, v in CAPITALS.items()])
+    COMMAND = "llama-server --host 127.0.0.1 --port {port} --offline --no-ui -t 1 -c 512 -np 1".split()
+    COMMAND += ["--jinja", "--chat-template-file", "chat.jinja", "-m", "FOLDER/Q4_0.gguf"]
+
+    def right(answers, labels):
+        return np.mean([label in answer for answer, label in zip(answers, labels)])
+
+    @pytest.mark.infer(model=Service(COMMAND), dataset=ASKED, max_duration=20)
+    def test_chat(infer):
+        infer.accuracy(right, max_tokens=12)
+        infer.generate("Hello", max_tokens=8)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -19,14 +41,14 @@ def servers(tmp_path_factory):
         absent("needs llama-server, from conda-forge's llama.cpp")
     whole = llama.convert(tmp_path_factory.mktemp("llama") / "F16.gguf")
     with llama.serving(whole) as slow, llama.serving(llama.quantise(whole, "Q4_0"), "--api-key", KEY) as fast:
-        yield slow, fast
+        yield slow, fast, whole
     for model in whole.parent.glob("*.gguf"):
         model.unlink()
 
 
 def test_a_real_server_is_timed_compared_and_refused(suite, servers, monkeypatch):
     """It is one test, so that only one worker converts the model."""
-    slow, fast = servers
+    slow, fast, whole = servers
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     suite.test(f"""
         PROMPT = "What is the capital of France?"
@@ -72,3 +94,16 @@ def test_a_real_server_is_timed_compared_and_refused(suite, servers, monkeypatch
     monkeypatch.setenv("SERVER_URL", fast.url)
     shutil.copytree(ROOT / "examples/language", suite.path / "example")
     suite.run("example/test_server.py").assert_outcomes(passed=1)
+    gate_as_a_service(Repository(suite), whole)
+
+
+def gate_as_a_service(repository, whole):
+    """One change drops the user's message from the chat template, and takes a slower quantisation."""
+    repository.write("tests/chat.jinja", TEMPLATE)
+    repository.suite.test(SERVICE.replace("FOLDER", str(whole.parent)), "project/tests/test_net.py")
+    repository.branch()
+    repository.edit("tests/chat.jinja", "m.content", "m.contents")
+    repository.edit("tests/test_net.py", "Q4_0", "F16")
+    run = repository.run()
+    assert (run.checks["right", "stored"], run.checks["tpot_ms", "paired"]) == ("regressed", "regressed")
+    assert "Paris" in run.results[0]["message"]

@@ -20,7 +20,7 @@ KEY = "sk-proj-0123456789abcdefghij"
 
 def timed(url, requests=3, streams=1, timeout_s=20, **options):
     case = Case(batch=1, precision="served", device="0", threads=1, options=options)
-    with closing(ServerEngine(url, case, options)) as engine:
+    with closing(ServerEngine(url, case)) as engine:
         generations = Generations(engine.text_generator, ["one two three"], 4, timeout_s, int)
         warm_up = generations.untimed(0, engine.text_generator.warm_up_requests)
         return warm_up, generations.run([0] * requests, streams)
@@ -36,11 +36,11 @@ def test_any_form_of_the_url_gives_the_text(ending):
     assert server.requests[0]["model"] == "tiny"
 
 
-def test_a_chunk_with_only_a_role_is_no_first_token_and_one_with_two_tokens_is_one_gap():
+def test_a_chunk_with_only_a_role_is_no_first_token_and_ones_with_two_tokens_get_a_note():
     with serving(prompt_s=0.03, tokens_a_chunk=2) as server:
         series = timed(server.url)[1]
     assert series["first_ns"].min() >= 30e6
-    assert len(series["gaps_ns"]) == 3
+    assert "fewer chunks than tokens" in series["notes"][0]
 
 
 @pytest.mark.parametrize("streams", [1, 2])
@@ -57,7 +57,6 @@ def test_a_chunk_with_only_a_role_is_no_first_token_and_one_with_two_tokens_is_o
         ("failed", "failed in the middle of a reply"),
         ("garbled", "no completion"),
         ("short", "gave 3 tokens where 4 were asked for"),
-        ("buffered", "in one chunk"),
         ("unstreamed", "did not stream"),
         ("cached", "from its cache"),
     ],

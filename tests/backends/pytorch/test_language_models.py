@@ -61,9 +61,19 @@ def test_smollm_scores_as_transformers_and_torch_do(language):
             found = infer.agreement()
             assert found.kl_divergence == pytest.approx(divergence.item(), rel=1e-4)
             assert found.top1_agreement == (p.argmax(-1) == q.argmax(-1)).sum().item() / len(p)
+
+        CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+        ASKED = Dataset.from_samples([(CHAT, "Paris")])
+
+        @pytest.mark.infer(model=MODEL, dataset=ASKED)
+        def test_answer(infer):
+            def same(answers, labels):
+                return answers == ["The capital of France is Paris."]
+
+            assert infer.accuracy(same).same == 1
     """)
-    run = language.run("-s", "test_model.py::test_oracles", "test_smollm.py", "test_precision.py")
-    run.assert_outcomes(passed=3)
+    run = language.run("-s", "test_model.py", "test_smollm.py", "test_precision.py")
+    run.assert_outcomes(passed=4)
     expected = float(run.text.partition("ORACLE ")[2].split()[0])
     assert run.rows["test_smollm[torch-fp32-b1]"]["metrics"]["perplexity"] == pytest.approx(
         expected, rel=5e-5

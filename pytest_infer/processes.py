@@ -17,6 +17,7 @@ class Process:
 
     pid: int
     parent: int
+    group: int
     start_ticks: int
     cpu_ticks: int
     """What it has computed, with the children that have ended."""
@@ -27,7 +28,15 @@ class Process:
 
     def has_variable(self, name: str) -> bool:
         """True if it was started with this environment variable."""
-        return f"\0{name}=".encode() in b"\0" + self._read("environ")
+        return self.is_marked(f"{name}=")
+
+    def is_marked(self, start: str) -> bool:
+        """True if it was started with a variable whose `NAME=value` begins so."""
+        return f"\0{start}".encode() in b"\0" + self._read("environ")
+
+    def peak_rss_mb(self) -> float:
+        fields = self._read("status").split()
+        return int(fields[fields.index(b"VmHWM:") + 1]) * 1024 / 1e6 if b"VmHWM:" in fields else 0.0
 
     def sockets(self) -> set[int]:
         """The inodes of its sockets. Those of another user's process cannot be seen."""
@@ -55,7 +64,9 @@ def running() -> dict[int, Process]:
                 # The name comes before these, in brackets, and may hold anything.
                 fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
                 pid = int(folder.name)
-                found[pid] = Process(pid, int(fields[1]), int(fields[19]), sum(map(int, fields[11:15])))
+                found[pid] = Process(
+                    pid, int(fields[1]), int(fields[2]), int(fields[19]), sum(map(int, fields[11:15]))
+                )
     return found
 
 
@@ -68,3 +79,15 @@ def family(pid: int, among: Mapping[int, Process]) -> list[Process]:
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
+
+
+def service_mark(engine_group: int) -> str:
+    """The start of a variable that the processes of a service inherit from the engine that starts it."""
+    return f"PYTEST_INFER_SERVICE={engine_group};"
+
+
+def marked_family(pid: int, mark: str) -> list[Process]:
+    """A process and its descendants, also those that have left it, as a daemon does, and kept the mark."""
+    among = running()
+    roots = [pid, *(each.pid for each in among.values() if each.is_marked(mark))]
+    return list(dict.fromkeys(each for root in roots for each in family(root, among)))

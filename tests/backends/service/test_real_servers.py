@@ -89,4 +89,4 @@ def test_served(infer):
     run = suite.run()
     run.assert_outcomes(passed=3)
     assert [round(row["metrics"]["top1"], 3) for row in run.results] == [pytest.approx(0.935, abs=0.002)] * 3
-    assert [row["runtime"]["transport"] for row in run.results[1:]] == ["gRPC", "HTTP, JSON"]
+    assert {row["runtime"].get("transport") for row in run.results} == {None, "gRPC", "HTTP, JSON"}

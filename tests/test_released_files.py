@@ -53,7 +53,7 @@ def test_migrating_gives_the_measurements_that_the_same_tests_make_now(suite):
     assert len(run.results) == 8
     for result in results_file.read(suite.path / "last-report.json").results:
         assert layout(result) == layout(migrated[result.id])
-        assert {check.metric for check in result.checks if check.verdict == "new"} <= {"worst_class"}
+        assert all(check.metric.endswith("worst_class") for check in result.checks if check.verdict == "new")
 
 
 def layout(result):

@@ -80,7 +80,7 @@ class Infer:
         keys = slices.keys_of(by)
         if max_tokens is not None:
             max_tokens = settings.checked(settings.count, max_tokens, "accuracy(max_tokens=)")
-        answering = Answering(metrics, output, postprocess is not None, max_tokens, checked_fields(request))
+        answering = Answering(metrics, output, max_tokens, checked_fields(request))
         with self._measuring() as context:
             samples = scores.samples_to_score(context, new_scorer())
             if answering.applies(context.engine(), samples):

@@ -38,27 +38,28 @@ class PipelineEngine:
         self.last_ms: dict[str, float] = {}
         """The last call's time before its first `run`, inside all of them, and in the rest."""
         self._totals_ms = dict.fromkeys(("pre", "model", "post"), 0.0)
-        self._first_ns = self._model_ns = 0
+        self._runs_ns: list[tuple[int, int]] = []
         self._recorded: list[Arrays] | None = None
 
     def run(self, inputs: Arrays) -> Arrays:
         given, tensors = _Inputs(inputs), self.info.inputs or ()
         given.alias = tensors[0].name if len(tensors) == 1 else None
-        self._first_ns = self._model_ns = 0
+        self._runs_ns = []
         start_ns = perf_counter_ns()
         outputs = self._function(given, self._run_model)
-        if not isinstance(outputs, Mapping):
+        if not isinstance(outputs, Mapping) or not outputs or any(each is None for each in outputs.values()):
             raise InputError(
-                f"The pipeline {self._address} returned {type(outputs).__name__}. "
+                f"The pipeline {self._address} returned {type(outputs).__name__}, which lacks an output. "
                 'Return a dict of arrays, such as {"boxes": boxes}.'
             )
         arrays = {str(name): _on_the_host(value) for name, value in outputs.items()}
         whole_ns = perf_counter_ns() - start_ns
-        pre_ns = self._first_ns - start_ns if self._first_ns else whole_ns
+        pre_ns = min(self._runs_ns)[0] - start_ns if self._runs_ns else whole_ns
+        model_ns = _covered_ns(self._runs_ns)
         self.last_ms = {
             "pre": pre_ns / 1e6,
-            "model": self._model_ns / 1e6,
-            "post": (whole_ns - pre_ns - self._model_ns) / 1e6,
+            "model": model_ns / 1e6,
+            "post": (whole_ns - pre_ns - model_ns) / 1e6,
         }
         for stage, ms in self.last_ms.items():
             self._totals_ms[stage] += ms
@@ -66,13 +67,13 @@ class PipelineEngine:
 
     def _run_model(self, inputs: object) -> Arrays:
         start_ns = perf_counter_ns()
-        self._first_ns = self._first_ns or start_ns
-        bound = bind_batch(inputs, self.info.inputs)
-        if self._recorded is not None:
-            self._recorded.append({name: values.copy() for name, values in bound.items()})
-        outputs = {name: np.asarray(value) for name, value in self.engine.run(bound).items()}
-        self._model_ns += perf_counter_ns() - start_ns
-        return outputs
+        try:
+            bound = bind_batch(inputs, self.info.inputs)
+            if self._recorded is not None:
+                self._recorded.append({name: values.copy() for name, values in bound.items()})
+            return {name: np.asarray(value) for name, value in self.engine.run(bound).items()}
+        finally:
+            self._runs_ns.append((start_ns, perf_counter_ns()))
 
     def inputs_of_runs(self, inputs: Arrays) -> list[Arrays]:
         """Makes one call, and gives what the pipeline passed to `run`."""
@@ -92,6 +93,15 @@ class PipelineEngine:
 
     def close(self) -> None:
         self.engine.close()
+
+
+def _covered_ns(spans_ns: Sequence[tuple[int, int]]) -> int:
+    """The time inside any of these, which overlap if the pipeline calls `run` from threads."""
+    total_ns = until_ns = 0
+    for start_ns, end_ns in sorted(spans_ns):
+        total_ns += max(0, end_ns - max(start_ns, until_ns))
+        until_ns = max(until_ns, end_ns)
+    return total_ns
 
 
 def _on_the_host(value: Any) -> NDArray[Any]:

@@ -81,7 +81,9 @@ def _paired(
         and saved.commit
         # A server on another machine is the same for every commit.
         and not (is_url(own.path) and not is_loopback(own.path))
-        and (own.has_code or not paired.has_model(case, measured, plan))
+        and (
+            own.has_code or (case.entry and case.entry.pipeline) or not paired.has_model(case, measured, plan)
+        )
     ):
         tails()
         if (remarks := fallback.at_its_commit(case, saved, at_commit)).checks:

@@ -107,6 +107,10 @@ class Samples:
             self._timing_orders[key] = TimingOrder.of(shuffled, sizes, batch)
         return self._timing_orders[key]
 
+    def set_timing_order(self, batch: int, scored: int | None, order: TimingOrder) -> None:
+        """Takes another side's order for the same samples, so that the two sides' batches correspond."""
+        self._timing_orders[batch, scored, len(self)] = order
+
     def _short_hashes(self, indices: Sequence[int]) -> list[bytes]:
         try:
             data = base64.b64decode(self.hashes(indices))

@@ -368,6 +368,8 @@ class LoadedEngine:
 
     def require_finite(self, inputs: Arrays, outputs: Arrays, where: str = "") -> Arrays:
         for name, values in outputs.items():
+            if values.dtype.hasobject and values.size and isinstance(values.flat[0], np.ndarray):
+                values = np.concatenate([np.ravel(each) for each in values.flat])
             if values.dtype.kind not in "fc" or np.isfinite(values).all():
                 continue
             nans, infinities = int(np.isnan(values).sum()), int(np.isinf(values).sum())

@@ -29,7 +29,6 @@ class Answering:
 
     metrics: Sequence[Metric]
     output: str | None
-    postprocesses: bool
     max_tokens: int | None
     fields: Mapping[str, Any]
 
@@ -45,8 +44,8 @@ class Answering:
         wants_texts = any(each in _OF_TEXTS for each in self.metrics) or (
             has_own_metrics and isinstance(samples.raw_labels([0])[0], str)
         )
-        # The `postprocess` of a .py model that can be called is meant for the outputs of that call.
-        return wants_texts and (engine.info.takes_text or not self.postprocesses)
+        # The call of a .py model may give texts itself, as for speech.
+        return wants_texts and engine.info.takes_text
 
     def score(
         self,

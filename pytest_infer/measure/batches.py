@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_infer.backends import fitting
 from pytest_infer.backends.protocol import Arrays
@@ -36,6 +36,8 @@ class TimedInputs:
     """More of the same, which only a limit on a percentile needs."""
     largest: Arrays | None = None
     """The batch with the most values, if they differ. It is always called, however short the benchmark."""
+    is_given: bool = False
+    """True for the user's own list, whose first few need not stand for the whole."""
 
     @classmethod
     def of(cls, batches: Sequence[Arrays]) -> TimedInputs:
@@ -53,7 +55,7 @@ def timed_inputs(
         batches = [fitting.bind(inputs, engine.info.inputs) for inputs in batches_in(given)]
         for inputs in batches:
             binding.require_samples(inputs, engine.axes, size)
-        return TimedInputs.of(batches)
+        return replace(TimedInputs.of(batches), is_given=True)
     if (samples := runner.samples()) is None:
         return TimedInputs.of([engine.random_inputs()])
     order = samples.timing_order(size, runner.settings.samples, among)

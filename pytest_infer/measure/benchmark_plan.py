@@ -22,6 +22,8 @@ from pytest_infer.results.metrics import STAGES
 from pytest_infer.settings import Settings
 
 _MIN_CALLS = 5
+# After this many passes over the inputs, a part of one more moves no percentile by much.
+_PASSES = 10
 # Each stream warms up every shape, so fewer serve under load.
 _SHAPES_UNDER_LOAD = 32
 
@@ -119,7 +121,10 @@ class BenchmarkPlan:
         timed = self._first_calls(engine)
         is_sequential = not (self.traffic or engine.self_timed)
         largest_ms = 0.0
-        if is_sequential and self.inputs.largest is not None and timed.calls < len(self.cycle) * 2:
+        was_timed = timed.calls >= 2 * len(self.cycle) and any(
+            each is self.inputs.largest for each in self.cycle
+        )
+        if is_sequential and self.inputs.largest is not None and not was_timed:
             largest_ms = engine.time_net(1, len(self.cycle))[0] / 1e6
         usage = engine.traffic_usage if self.traffic else engine.usage
         while True:
@@ -163,6 +168,13 @@ class BenchmarkPlan:
             # Where inputs differ in size, a slow call is no sign of a cold one.
             if not is_uneven:
                 timed.drop_cold_start()
+        count = len(self.batches)
+        if self.inputs.is_given and not (self.traffic or engine.self_timed) and timed.calls < _PASSES * count:
+            # The user's list may be sorted, so a part of a pass would not stand for it.
+            calls = -(-timed.calls // count) * count
+            while timed.calls < calls and timed.seconds < max_s:
+                fastest_s = int(timed.latencies_ns.min()) / 1e9 if timed.calls >= count else 0
+                timed.extend((calls - timed.calls - 1) * fastest_s)
         return timed
 
 

@@ -59,7 +59,7 @@ class Factory(str):
         except (ImportError, AttributeError) as error:
             raise InputError(
                 f"The engine's process cannot import {role} {self}: {error}. Put it in a module of its own, "
-                "which imports only what the engine's machine has."
+                "which is not named like one of Python's, and imports only what the engine's machine has."
             ) from None
 
     def import_root(self) -> str | None:

@@ -10,6 +10,7 @@ from prerequisites import require_module
 from repository import Repository
 
 from pytest_infer import InputError, Model
+from pytest_infer.child.pipeline import _covered_ns
 
 STAGES = """
     from contextlib import nullcontext
@@ -23,7 +24,7 @@ STAGES = """
     def staged(inputs, run):
         for module in (pipeline, sequential, trackers):
             module.perf_counter_ns = lambda: now_ns[0]
-        linux.foreign_waits = lambda: nullcontext(lambda: 0)
+        linux.foreign_waits, linux.cpu_waits_ns = lambda: nullcontext(lambda: 0), dict
         now_ns[0] += PRE_MS * 10**6
         rows = np.float32([list(each[:4]) for each in inputs["input"]]) / SCALE
         once, again = run(rows), run({"x": rows})
@@ -85,7 +86,8 @@ def test_int8_is_calibrated_on_what_it_passes_to_run(staged):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        ("return run(inputs)['y']", "returned ndarray. Return a dict of arrays"),
+        ("return run(inputs)['y']", "returned ndarray, which lacks an output. Return a dict"),
+        ("return {}", "returned dict, which lacks an output"),
         ("return run(inputs['image'])", "inputs are ['input'], and it asked for 'image'"),
         ("return run(inputs['x'][:, :2])", "has shape [1, 2], but the model expects"),
     ],
@@ -175,3 +177,24 @@ def test_the_example_passes(suite):
         stages_ms = np.array([metrics[name] for name in ("pre_ms", "model_ms", "post_ms")])
         assert (stages_ms > 0).all()
         assert stages_ms.sum() == pytest.approx(metrics["mean_ms"], rel=0.1)
+
+
+def test_runs_that_overlap_count_once():
+    assert _covered_ns([(5, 15), (0, 10), (6, 7), (20, 21)]) == 16
+
+
+def test_a_kept_model_is_not_paired_without_the_pipeline_that_it_had(staged):
+    test = """
+        from stages import staged
+
+        @pytest.mark.infer(model=Model({}), dataset=Dataset.from_arrays(np.eye(4, dtype="f")))
+        def test_it(infer):
+            infer.benchmark()
+    """
+    staged.test(test.format('"plain.onnx", name="net", pipeline=staged'))
+    staged.run("--infer-save-baseline=base").assert_outcomes(passed=1)
+    staged.test(test.format('"model.onnx", name="net"'))
+    (row,) = staged.run("--infer-baseline=base").results
+    assert [(each["kind"], each["verdict"]) for each in row["checks"] if each["metric"] == "qps"] == [
+        ("stored", "improved")
+    ]

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from repository import Repository
 
 from pytest_infer import Dataset
 from pytest_infer.child.feed import Feed
@@ -185,3 +186,43 @@ def test_every_load_counts_what_the_models_code_imports(suite):
             assert timed.load_ms >= timed.import_ms >= 200
     """)
     suite.run().assert_outcomes(passed=2)
+
+
+def test_the_largest_of_many_samples_counts_in_max_ms(by_length):
+    by_length.dataset = of_lengths([1] * 1999 + [200])
+    assert by_length.run().result.metrics["max_ms"] == 200
+
+
+def test_a_sorted_list_of_inputs_is_timed_in_whole_passes(suite):
+    suite.write(
+        "model.py", CLOCKED + "\n    def call(inputs):\n        spend(inputs['ms'][0])\n        return inputs"
+    )
+    suite.test("""
+        @pytest.mark.infer(model="model.py")
+        @pytest.mark.parametrize(("first", "later"), [(8, 30), (30, 8)])
+        def test_it(infer, first, later):
+            timed = infer.benchmark([{"ms": [ms]} for ms in [first] * 40 + [later] * 160])
+            assert (timed.p50_ms, timed.calls) == (later, 200)
+    """)
+    suite.run().assert_outcomes(passed=2)
+
+
+def test_both_sides_of_a_pair_time_the_same_samples_of_a_grown_dataset(suite):
+    repository = Repository(suite)
+    call = "\n    def call(inputs):\n        spend(inputs['input'][0, 0])\n        return inputs"
+    repository.write("tests/model.py", CLOCKED + call)
+    suite.test(
+        """
+        COSTS = [10] * 30
+        DATA = Dataset.from_samples([np.array([ms, at]) for at, ms in enumerate(COSTS)])
+
+        @pytest.mark.infer(model="model.py", dataset=DATA)
+        def test_it(infer):
+            infer.benchmark()
+        """,
+        "project/tests/test_net.py",
+    )
+    repository.branch()
+    repository.edit("tests/test_net.py", "[10] * 30", "[10] * 30 + [1] * 30")
+    (row,) = repository.run().results
+    assert [each["change"] for each in row["checks"] if each["metric"] == "qps"] == [0]

@@ -53,6 +53,9 @@ def judge(
         return Judgement(notes=[_SERVER_IS_NOT_PAIRED])
     if saved is None or saved.timed_on is None or saved.rate_metric != measured.rate_metric:
         return Judgement()
+    if baseline.is_stored and case.entry and case.entry.pipeline != case.result.pipeline:
+        # The kept model would run inside the wrong code.
+        return Judgement(notes=[_CODE_IS_NOT_PAIRED])
     resized = bool(inputs and inputs.same_samples)
     if baseline.is_unchanged(measured.label, plan.batches) and not resized:
         return _unchanged(case, measured)

@@ -15,6 +15,7 @@ from pytest_infer.comparison.revision import external_data, samples
 from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.comparison.sink import Sink
 from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.timing_order import TimingOrder
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.batch_axes import Stated
@@ -98,10 +99,12 @@ class Recording(Sink):
             return own
         answer = self.ask_for_samples()
         self.keeps_samples = samples.differ_by_code(own, data, count, batch, answer, self.sample_files)
-        if self.keeps_samples:
+        self.other_samples = None if self.keeps_samples else answer.get("problem")
+        if self.other_samples:
             return own
-        self.other_samples = answer.get("problem")
-        return own if self.other_samples else samples.adopt(own, answer)
+        used = own if self.keeps_samples else samples.adopt(own, answer)
+        session.samples(used).set_timing_order(batch, count, TimingOrder(answer["timing_order"].tolist()))
+        return used
 
     def keep(self, model: Path, sha256: str | None) -> None:
         # A file that the candidate has lent stays where it is, so that the cache holds no copy of it.

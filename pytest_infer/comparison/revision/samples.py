@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.fingerprint import digest
@@ -24,7 +26,8 @@ def identity(samples: Samples, count: int | None, batch: int) -> str:
 
 def offer(dataset: Dataset, samples: Samples, count: int | None, batch: int) -> dict[str, Any]:
     """What the candidate tells the other side of its samples. `problem` says why they are not in it."""
-    facts = {"labels": _labels(samples, count, batch), "libraries": _libraries()}
+    facts: dict[str, Any] = {"labels": _labels(samples, count, batch), "libraries": _libraries()}
+    facts["timing_order"] = np.array(samples.timing_order(batch, count).batches)
     try:
         return facts | _export(dataset, samples, count, batch)
     except TypeError as error:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PROC = Path("/proc")
+_PR_SET_CHILD_SUBREAPER = 36
+_adopters: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,18 @@ def family(pid: int, among: Mapping[int, Process]) -> list[Process]:
     for process in found:
         found.extend(children.pop(process.pid, ()))
     return found
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of its descendants that lose theirs, so that a daemon stays one."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _adopters.add(os.getpid())
+
+
+def adopted() -> list[Process]:
+    """All descendants, if this process has called `adopt_orphans`."""
+    return family(os.getpid(), running())[1:] if os.getpid() in _adopters else []
 
 
 def service_mark(engine_group: int) -> str:

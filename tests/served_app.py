@@ -62,6 +62,10 @@ if __name__ == "__main__":
     if "CHILDREN" in os.environ:
         sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
         children = [subprocess.Popen(sleeper, start_new_session=each).pid for each in (False, True)]
+        daemon = (
+            f"import subprocess as s; print(s.Popen({sleeper}, env={{}}, stdout=-3, start_new_session=1).pid)"
+        )
+        children.append(int(subprocess.check_output([sys.executable, "-c", daemon])))
         with open(os.environ["CHILDREN"], "a") as file:  # noqa: PTH123
             print(os.getpid(), *children, file=file)
     server = Server(("127.0.0.1", int(sys.argv[1])), Handler)

@@ -27,6 +27,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_infer import processes
 from pytest_infer.backends import abilities, host_steps, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
@@ -44,6 +45,7 @@ from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.errors import InferError, InputError, causes, public_name
+from pytest_infer.models.service import is_service
 from pytest_infer.storage import frames, full_disk
 
 PROTOCOL = 1
@@ -453,6 +455,8 @@ def serve(descriptor: int) -> None:
             frames.write(channel.sendall, {"value": None})
             continue
         try:
+            if request["op"] == "load" and is_service(request["path"]):
+                processes.adopt_orphans()
             value = server.handle(request)
             if is_fork and request["op"] == "unload":
                 forking.leave()

@@ -54,8 +54,11 @@ class Baseline(Protocol):
     def renew(self, failed: Sequence[Check]) -> bool:
         """Measures it again if it came from a cache. True if these checks must then be made again."""
 
-    def doubt(self) -> str | None:
-        """Why it may not be the other side at all, from what both sides have loaded so far."""
+    def doubt(self, *, as_of_a_save: bool = False) -> str | None:
+        """Why it may not be the other side at all, from what both sides have loaded so far.
+
+        With `as_of_a_save`, it stands for an earlier run, since which any untracked file may have changed.
+        """
 
     def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:
         """The prepared baseline of the commit that made one of its measurements, or notes on why not."""

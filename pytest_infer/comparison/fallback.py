@@ -19,7 +19,7 @@ def at_its_commit(
     found = replace(case, baseline=baseline).judged(judge) if baseline else Judgement()
     checks = [check for check in found.checks if check.verdict not in ("unjudged", "new")]
     # With the candidate's weights, that side can show a regression of the code, and cannot rule one out.
-    if baseline and not any(check.fails for check in checks) and (doubt := baseline.doubt()):
+    if baseline and not any(check.fails for check in checks) and (doubt := baseline.doubt(as_of_a_save=True)):
         checks, notes = [], [f"the baseline's commit cannot stand in for it. {doubt}"]
     return replace(found, checks=checks, rescored={}) if checks else Judgement(notes=notes)
 

@@ -41,7 +41,7 @@ class NoBaseline:
     def renew(self, failed: Sequence[Check]) -> bool:
         return False
 
-    def doubt(self) -> str | None:
+    def doubt(self, *, as_of_a_save: bool = False) -> str | None:
         return None
 
     def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:

@@ -159,10 +159,13 @@ class Search:
                 f"No rate that was tried keeps {self.bound}: at {figure(last.per_s)} queries a second, it is "
                 f"{figure(last.tail_ms)} ms. Raise the bound, or --infer-max-duration to try lower rates."
             )
+        tried = "".join(
+            f" At {figure(e.per_s)} a second, it was {figure(e.tail_ms)} ms." for e in self._probes[-1:]
+        )
         raise Unjudged(
-            f"No capacity was found: {self.bound} takes {count} queries to judge, which is "
+            f"No capacity was found.{tried} {self.bound} takes {count} queries to judge, which is "
             f"{count / per_s:.0f} s at {figure(per_s)} a second. Raise --infer-max-duration to "
-            f"{math.ceil(self._spent_s + 3 * count / per_s)}, or put the bound on a lower percentile."
+            f"{math.ceil(self._spent_s + 3 * count / per_s)}, or loosen the bound."
         )
 
     def _saturate(self) -> tuple[Queue, int]:

@@ -20,6 +20,7 @@ from pytest_infer.wording import listed
 _EXTENSIONS = ("ignore_eos", "min_tokens", "cache_prompt", "cache_salt", "stream_options")
 _REFUSED = (400, 422)
 _NOT_OFFERED = (404, 405, 501)
+_ABORTED = ("abort", "error")
 _FIXED_LENGTH = ("ignore_eos", "min_tokens")
 # A stream that never ends would otherwise hold the test until its time is up.
 _SPARE_CHUNKS = 10_000
@@ -105,7 +106,7 @@ class Completions(TextGenerator):
                     f"{self._url} sent an event that is no completion, or that is cut short. Check the URL, "
                     f"and see the server's log. It was: {self._api.quoted(data)}"
                 ) from None
-            if failure:
+            if failure := failure or (reply.finish_reason in _ABORTED and data):
                 raise ServerError(f"{self._url} failed in the middle of a reply: {self._api.quoted(failure)}")
             if text is not None:
                 yield text

@@ -36,6 +36,7 @@ class ServiceProcess:
         self.port, self.grpc_port = _free_ports()
         self._address, self._start_s = address, time.perf_counter()
         self._mark = processes.service_mark(os.getpgrp()) + f"{self.port};"
+        self._others = {each.pid for each in processes.adopted()}
         self.ready_ms = 0.0
         words = [
             word.replace(PORT, str(self.port)).replace(GRPC_PORT, str(self.grpc_port))
@@ -113,7 +114,9 @@ class ServiceProcess:
         self._process.wait()
 
     def _family(self) -> list[processes.Process]:
-        return processes.marked_family(self._process.pid if self._process.poll() is None else 0, self._mark)
+        marked = processes.marked_family(self._process.pid if self._process.poll() is None else 0, self._mark)
+        found = {each.pid: each for each in (*marked, *processes.adopted())}
+        return [each for pid, each in found.items() if pid not in self._others]
 
 
 def _free_ports() -> tuple[int, int]:

@@ -106,7 +106,9 @@ class PairedBuilds:
         if isinstance(plan, CapacityPlan):
             workload = Capacities(count, streams, per_s, plan.bound)
         else:
-            workload = (Arrivals if traffic.queries_per_s else Throughput)(count, streams, per_s)
+            workload = (Arrivals if traffic.queries_per_s else Throughput)(
+                count, streams, per_s, least_s=runner.settings.duration_s
+            )
         return cls(runner, other, (batches[0][:count], batches[1][:count]), workload, _prepare_batches)
 
     @classmethod

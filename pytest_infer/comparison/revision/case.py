@@ -63,11 +63,13 @@ class RevisionBaseline(NoBaseline):
             for label, side in before.items()
         )
 
-    def doubt(self) -> str | None:
+    def doubt(self, *, as_of_a_save: bool = False) -> str | None:
         if "files" not in self._record:
             return None
         lent, changed = self._revision.borrowing, self._revision.changed
-        return self_comparison.find(lent, self._runner, self._record["files"], changed, self.title)
+        return self_comparison.find(
+            lent, self._runner, self._record["files"], changed, self.title, trusts_no_change=not as_of_a_save
+        )
 
     def _run(self, *, afresh: bool) -> Sequence[str]:
         if self._listed is None:

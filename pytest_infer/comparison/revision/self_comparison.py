@@ -17,11 +17,18 @@ _DOCUMENTATION = (".md", ".rst", ".adoc")
 
 
 def find(
-    lent: Borrowing, runner: Runner, theirs: Mapping[str, Any], changed: Collection[str], title: str
+    lent: Borrowing,
+    runner: Runner,
+    theirs: Mapping[str, Any],
+    changed: Collection[str],
+    title: str,
+    *,
+    trusts_no_change: bool,
 ) -> str | None:
     """Says so if both sides loaded one file, and nothing shows that they should.
 
     `theirs` is from `loaded_files.of_other_side`. `changed` are the files that differ between the sides.
+    With `trusts_no_change`, a change of documents alone shows that they should.
     """
     lent.follow_candidate()
     for real in sorted(_loaded_by_both(lent, runner, theirs)):
@@ -38,7 +45,9 @@ def find(
                 "Delete that file, and have the test write it to tmp_path."
             )
         is_same = lent.is_same(name)
-        if is_same or (is_same is None and _is_only_documentation(lent, theirs, changed)):
+        if is_same or (
+            is_same is None and trusts_no_change and _is_only_documentation(lent, theirs, changed)
+        ):
             continue
         setting = (
             name if name == str(real) else os.path.relpath(lent.files.tree / name, lent.shared.ini_folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +37,8 @@ class UnderLoad(ABC):
     streams: int
     per_s: float
     """The queries a second that are expected, which sets the length of a turn."""
+    least_s: float = field(default=0, kw_only=True)
+    """How long each load is timed at least. A service may pause only once it has run for a while."""
 
     def warm_up(self, side: int, engine: Server) -> None:
         # This opens the streams, and lets a server start the threads that it needs for them.
@@ -67,7 +69,7 @@ class UnderLoad(ABC):
     def _rounds(self, pair: PairContext) -> list[Sequence[Queries]]:
         size = self._size
         fewest = _FEWEST_ROUNDS if size / self.per_s < _SLOW_TURN_S else _FEWEST_SLOW_ROUNDS
-        count = max(fewest, 2 * math.ceil(self.batches / size / 2))
+        count = max(fewest, 2 * math.ceil(max(self.batches, self.least_s * self.per_s) / size / 2))
         return [self._turn(pair.number * count + number, size) for number in range(count)]
 
     def _batches(self, number: int, size: int) -> list[int]:

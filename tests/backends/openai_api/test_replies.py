@@ -93,10 +93,11 @@ def test_a_burst_is_noticed(replying, events):
         ([(0, b"data: "), *[(0, b"x" * 65536)] * 10_000], "more than 1 MB"),
         ([(0, "[" * 100_000)], "64 levels"),
         ([(0, '{"a":' * 70 + "1" + "}" * 70)], "64 levels"),
+        ([(0, TEXT), (0, chunk("abort"))], "failed in the middle"),
         ([(0, EMPTY)] * 20_000, "events for 4 tokens"),
     ],
 )
-def test_an_event_past_a_limit_is_refused(replying, events, said):
+def test_an_event_past_a_limit_or_that_aborts_is_refused(replying, events, said):
     with pytest.raises(InferError, match=said):
         timed(replying, events)
 

@@ -186,6 +186,24 @@ def test_each_side_starts_its_own_service_and_they_are_paired_under_load(suite, 
 
 
 @pytest.mark.full_tier
+def test_a_saved_baselines_commit_is_not_paired_on_weights_that_git_ignores(suite):
+    test = """
+        @pytest.mark.infer(model=Service([*COMMAND, "net.gguf"], client=call))
+        def test_it(infer):
+            infer.benchmark(concurrency=2)
+    """
+    repository = project(suite, test)
+    repository.write(".gitignore", "*.gguf")
+    repository.write("tests/net.gguf", "old")
+    repository.commit()
+    repository.run(f"--infer-save-baseline={suite.path / 'base'}", against="")
+    repository.write("tests/net.gguf", "new")
+    run = repository.run(f"--infer-baseline={suite.path / 'base'}", against="")
+    assert ("qps", "paired") not in run.checks
+    assert "Both sides loaded tests/net.gguf" in run.text
+
+
+@pytest.mark.full_tier
 def test_the_servers_of_two_fixtures_are_paired_and_the_printed_commit_accepts(suite):
     repository = project(
         suite,

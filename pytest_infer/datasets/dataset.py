@@ -23,7 +23,7 @@ Preprocess = Callable[[Any], Any]
 Collate = Callable[[list[Any]], Any]
 AnyPath = str | os.PathLike[str]
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 _SPEECH_RATE_HZ = 16_000
 
 
@@ -118,7 +118,7 @@ class Dataset:
         collate: Collate | None = None,
         encoding: str | None = None,
     ) -> Dataset:
-        """A folder of WAV files, a file that lists them with transcripts, or `(file, transcript)` pairs.
+        """A folder of WAV or FLAC files, a list of them with transcripts, or `(file, transcript)` pairs.
 
         `preprocess` gets a mono float32 waveform at `sample_rate_hz`, or with None at the file's own rate.
         `encoding` applies to the files of transcripts.

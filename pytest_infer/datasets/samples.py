@@ -34,6 +34,7 @@ from pytest_infer.storage.text import composed
 # A prepared sample is a dict with the keys "inputs", "label" and "meta". Its record adds "digest".
 _Parts = dict[str, Any]
 _FINGERPRINT_DIGITS = 16
+_VOID = 255
 _FEWEST_TO_TIME, _MOST_TO_HASH, _MOST_VALUES_TO_HASH = 256, 4096, 10**7
 
 
@@ -364,7 +365,10 @@ class Samples:
         if isinstance(label, numbers.Real):
             return (label.item() if isinstance(label, np.generic) else label) + self.label_offset
         if isinstance(label, np.ndarray) and label.dtype.kind in "iu":
-            return label.astype(np.int64) + self.label_offset
+            classes = label.astype(np.int64)
+            # In a mask, these pixels are void under any numbering.
+            is_void = (classes < 0) | ((classes == _VOID) & (classes.max(initial=0) == _VOID))
+            return classes + self.label_offset * ~(is_void & (label.ndim > 1))
         raise InputError(
             f"label_offset= needs numbers, but sample {self._source.id(index)} of {self.name} has the "
             f"label {label!r}. Number the labels, or leave label_offset= out."

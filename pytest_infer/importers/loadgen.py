@@ -127,7 +127,10 @@ class LoadgenReader(Reader):
         if self._errors is None:
             return failed(run, self._excerpt.unfinished("LoadGen"))
         if not self._errors.startswith("No"):
-            return failed(run, f"LoadGen says: {self._errors}. See its mlperf_log_detail.txt.")
+            errors = f"LoadGen says: {self._errors}. See its mlperf_log_detail.txt."
+            if validity != "VALID":
+                return failed(run, errors)
+            run.note(errors)
         qps = self._first_word(_QPS_LABELS.get(scenario or ""), NUMBER)
         if scenario == "Server" and not qps and (qps := self._first_word(_SCHEDULED, NUMBER)):
             run.note("qps is the rate that was scheduled, since this LoadGen does not give the completed one")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from pytest_infer.engine.binding import bind_samples
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.batch_axes import BatchAxes
+
+_ROUNDING_SHARE = 0.01
 
 
 def run_batches(engine: LoadedEngine, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Arrays, Arrays]]:
@@ -46,6 +48,24 @@ def require_rows_by_sample(engine: LoadedEngine, samples: Samples, output: str |
                     engine.batch,
                     engine.axes,
                 )
+
+
+def require_same_answers(engine: LoadedEngine, samples: Samples, indices: Sequence[int]) -> None:
+    """Refuses a PyTorch module that answers its first batch differently the second time."""
+    first = samples.batches(indices[: engine.batch], engine.batch, as_text=engine.info.takes_text)
+    ((batch, inputs, once),) = run_batches(engine, first)
+    for name, again in engine.run_unchecked(inputs).items():
+        values = once.get(name, again)
+        if values.dtype.kind not in "fiub" or not np.isfinite(values).any():
+            continue
+        # A GPU may add in any order, which moves the last digits.
+        noise = _ROUNDING_SHARE * np.abs(values[np.isfinite(values)]).max() if values.dtype.kind == "f" else 0
+        if values.shape != again.shape or not np.allclose(values, again, 0, noise, equal_nan=True):
+            raise InputError(
+                f"Output {name!r} differs between two calls{place_of(batch)}, so a score would be a random "
+                "draw. Look for F.dropout without training=self.training, or for state that a call changes. "
+                'If the model is random by design, give it options={"random": True}.'
+            )
 
 
 def by_sample(outputs: Arrays, batch: Batch, size: int, axes: BatchAxes) -> Arrays:

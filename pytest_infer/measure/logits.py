@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays
 
-IDS, MASK = "input_ids", "attention_mask"
+IDS, MASK, LABELS = "input_ids", "attention_mask", "labels"
 _BERT_MASK = "input_mask"
 _BLOCK_VALUES = 1 << 20
 _SUM_ERROR = 0.02
@@ -26,12 +26,17 @@ class Tokens:
     ids: NDArray[Any]
     mask: NDArray[np.bool_]
     """False for padding."""
+    labels: NDArray[Any] | None = None
+    """The samples' key `labels`, as transformers takes it."""
+
+    def of_sample(self, row: int) -> Tokens:
+        return Tokens(self.ids[row], self.mask[row], None if self.labels is None else self.labels[row])
 
     @classmethod
     def among(cls, inputs: Arrays, outputs: Arrays) -> Tokens | None:
         """A model that tokenises returns its tokens. Else they are `input_ids`, or the only input."""
         for arrays in (outputs, inputs):
-            others = [values for name, values in inputs.items() if name not in (MASK, "position_ids")]
+            others = [values for name, values in inputs.items() if name not in (MASK, LABELS, "position_ids")]
             ids = arrays.get(IDS, others[0] if arrays is inputs and len(others) == 1 else None)
             if ids is not None and ids.dtype.kind in "iu" and ids.ndim == 2:
                 mask = arrays.get(MASK, arrays.get(_BERT_MASK))

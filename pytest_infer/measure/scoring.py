@@ -5,10 +5,14 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pytest_infer import settings
+from pytest_infer.backends import registry
+from pytest_infer.backends.info import Takes
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.samples import Batch, Samples
 from pytest_infer.engine.binding import bind_samples
@@ -35,6 +39,8 @@ def score(
 ) -> tuple[Scores, int]:
     """Scores the samples at `indices`. Also returns a checksum of the outputs."""
     dataset_pass.require_rows_by_sample(engine, samples, output)
+    if registry.info(runner.spec.backend).takes is Takes.TORCH and not _may_be_random(runner.spec.options):
+        dataset_pass.require_same_answers(engine, samples, indices)
 
     def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
         crc = 0
@@ -42,6 +48,8 @@ def score(
             for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
                 crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
                 tokens = _tokens(engine, inputs, outputs) if scorer.reads_tokens else None
+                if tokens and isinstance(batch.inputs, Mapping):
+                    tokens = replace(tokens, labels=batch.inputs.get(logits.LABELS))
                 # A decoder also returns its cache, and one that tokenises returns its tokens.
                 is_plain = (scorer.reads_tokens or engine.info.takes_text) and not scorer.postprocesses
                 name = _logits_among(outputs) if is_plain and output is None else output
@@ -118,6 +126,10 @@ def agree(
     for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
         add(batch, inputs, outputs)
     return crc
+
+
+def _may_be_random(options: Mapping[str, Any]) -> bool:
+    return bool(settings.checked(settings.switch, options.get("random", False), "The option random"))
 
 
 def _tokens(engine: LoadedEngine, inputs: Arrays, outputs: Arrays) -> Tokens | None:

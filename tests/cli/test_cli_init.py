@@ -208,3 +208,10 @@ def test_a_server_gets_a_test_that_generates(suite):
         assert "does not load a language model" in init(server.url)
         (row,) = passing(suite).values()
     assert row["metrics"]["ttft_ms"] > 0
+
+
+def test_init_writes_no_test_of_generation_for_a_classifier(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["DistilBertForSequenceClassification"]}')
+    (tmp_path / "model.safetensors").touch()
+    assert "generates no text" in command("init", tmp_path, "-o", tmp_path / "test_a.py").text
+    assert not (tmp_path / "test_a.py").exists()

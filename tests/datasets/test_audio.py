@@ -136,3 +136,62 @@ def test_a_prompt_that_reads_as_an_entry_gets_the_cure(folder):
     (folder / "prompts.txt").write_text("cat.jpg is what format?")
     with pytest.raises(InputError, match=r"give them with Dataset\.from_samples"):
         batches("prompts.txt", folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "dev.json",
+            '{"audio_filepath": "a.wav", "offset": 0, "duration": 0.025, "text": "one"}\n'
+            '{"audio_filepath": "a.wav", "offset": 0.05, "words": [{"word": "two"}]}',
+        ),
+        ("dev.csv", "wav,start,stop,wrd\na.wav,0,400,one\na.wav,800,1600,two"),
+        ("dev.csv", "File;Start;End;Text\na.wav;0;0,025;one\na.wav;0,05;0,1;two"),
+    ],
+)
+def test_a_list_may_name_parts_of_a_recording(folder, name, text):
+    (folder / name).write_text(text)
+    assert [(each.inputs.shape[1], *each.labels) for each in batches(name, folder)] == [
+        (400, "one"),
+        (800, "two"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.jsonl", '{"audio": "a.wav", "offset": 5, "text": "a"}', "asks for 5 to"),
+        ("a.jsonl", '{"audio": "a.wav", "sentence": "b", "text": "a"}', "could each be the transcript"),
+        ("a.csv", "a.wav|call 911|en", "cannot tell which cell"),
+        ("a.json", '[\n{"audio": "a.wav", "text": "a"}\n]', "JSON Lines"),
+    ],
+)
+def test_a_list_is_not_guessed_at(folder, name, text, said):
+    (folder / name).write_text(text)
+    with pytest.raises(InputError, match=said):
+        batches(Dataset.from_audio(name), folder)
+
+
+def test_librispeech_is_read_as_it_ships(tmp_path):
+    import soundfile
+
+    for chapter in ("1", "2"):
+        (folder := tmp_path / "dev-clean/84" / chapter).mkdir(parents=True)
+        soundfile.write(folder / f"84-{chapter}-0000.flac", np.zeros(160), 16_000)
+        (folder / f"84-{chapter}.trans.txt").write_text(f"84-{chapter}-0000 CHAPTER {chapter}\n")
+    assert [each.labels[0] for each in batches("dev-clean", tmp_path)] == ["CHAPTER 1", "CHAPTER 2"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", "prompt\nHello, you\nWell, go\n"),
+        ("a.csv", 'Our prompts\r\n\r\nPrompt\r\nHello, you\r\n"Well, go"\r\n'),
+        ("a.csv", ',prompt\n0,"Hello, you"\n1,"Well, go"\n'),
+        ("a.csv", '"","question"\n"1","Hello, you"\n"2","Well, go"\n'),
+    ],
+)
+def test_a_table_of_one_column_is_read_whole(folder, name, text):
+    (folder / name).write_text(text)
+    assert [each.inputs[0] for each in batches(name, folder, as_text=True)] == ["Hello, you", "Well, go"]

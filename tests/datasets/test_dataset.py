@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prerequisites import import_required
 
 from pytest_infer.datasets.dataset import Dataset, as_dataset
 from pytest_infer.datasets.samples import SampleStore
@@ -150,3 +151,11 @@ def test_an_npz_header_is_checked_before_anything_is_allocated(tmp_path, shape, 
         np.lib.format.write_array_header_1_0(file, header)
     with pytest.raises(InputError, match=message):
         len(Dataset.from_npz(tmp_path / "a.npz"))
+
+
+def test_a_data_frame_gives_its_rows(store):
+    pandas = import_required("pandas")
+    rows = whole(
+        store, Dataset.from_samples(pandas.DataFrame({"a": [0.5, 1.5], "label": [3, 4]}, index=[7, 2]))
+    )
+    assert (rows.inputs["a"].tolist(), rows.labels) == ([0.5, 1.5], [3, 4])

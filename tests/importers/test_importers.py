@@ -218,7 +218,6 @@ _CRASHES = {
     "toolchain failed:\n  OSError": samples.KNERON_OLD + _TRACEBACK,
     "kdp720/unimplemented": 'Failure for model "a" when running "kdp720/unimplemented"',
     "Min duration satisfied : NO": samples.loadgen(validity="INVALID"),
-    "2 ERRORS encountered": samples.loadgen().replace("No errors", "2 ERRORS"),
     "mean_ms is 20, and max_ms only 4": samples.trtexec_10().replace("mean = 2 ms", "mean = 20 ms"),
     "take 50 ms of its 250 ms": samples.trtexec_10(more=samples.PROFILE.replace("200.00", "")),
 }
@@ -234,6 +233,12 @@ def test_a_failed_run_has_the_tools_words_and_no_figures(saved_log, words):
     with pytest.raises(EngineError) as raised:
         logs.read_one(path)
     assert words in str(raised.value)
+
+
+def test_a_valid_loadgen_summary_is_read_with_its_errors(saved_log):
+    (run,) = logs.read(saved_log(samples.loadgen().replace("No errors", "2 ERRORS")))
+    assert (run.outcome, run.metrics["qps"] > 0) == ("passed", True)
+    assert any("2 ERRORS encountered" in note for note in run.notes)
 
 
 def test_output_with_no_run_is_quoted():

@@ -23,6 +23,7 @@ _PARSERS: Parsers = {
     "compile.mode": str,
     "compile.dynamic": settings.switch,
     "compile.fullgraph": settings.switch,
+    "random": settings.switch,
 }
 
 

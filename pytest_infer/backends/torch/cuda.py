@@ -30,7 +30,10 @@ class CudaEngine(TorchEngine):
         torch.cuda.reset_peak_memory_stats(index)
         super().__init__(built, case, compiler, f"cuda:{index}")
         elsewhere = {each.device for each in self._network.module.parameters()} - {self._device}
-        uses_tf32 = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
+        uses_tf32 = "tf32" in (
+            torch.backends.cuda.matmul.fp32_precision,
+            torch.backends.cudnn.conv.fp32_precision,
+        )
         versions = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         self.info = replace(
             self.info,

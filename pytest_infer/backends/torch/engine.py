@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_infer import settings
 from pytest_infer.backends.protocol import Arrays, Case, EngineInfo
 from pytest_infer.backends.torch.compiled import CompiledModule
 from pytest_infer.backends.torch.language_model import LanguageModel
@@ -37,7 +38,9 @@ class TorchEngine:
         # The user's code has run by now, and may have chosen otherwise.
         torch.set_num_threads(case.threads)
         _forbid_tf32()
-        module = self._network.module
+        module, self._batch = self._network.module, case.batch
+        if not settings.switch(case.options.get("random", False)):
+            _require_evaluation_mode(module)
         self._compiled = compiler is not None
         self._forward: Callable[..., Any] = module if compiler is None else CompiledModule(module, compiler)
         self.info = EngineInfo(
@@ -64,7 +67,7 @@ class TorchEngine:
             for name, tensor in outputs.items()
         }
         # Scores need to know the tokens, and which of them are padding.
-        return arrays | (tokens or {})
+        return _by_image(arrays, self._batch) | (tokens or {})
 
     def bind(self, inputs: Arrays) -> Callable[[], object]:
         given = self._tokens_of(inputs) or inputs
@@ -120,6 +123,37 @@ def _forbid_tf32() -> None:
     torch.backends.fp32_precision = "ieee"
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
+    # Each library and each kind of operator has a setting of its own, which beats those above.
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    for each in (cudnn, cudnn.conv, cudnn.rnn, mkldnn, mkldnn.conv, mkldnn.rnn, mkldnn.matmul):
+        each.fp32_precision = "ieee"
+
+
+def _require_evaluation_mode(module: torch.nn.Module) -> None:
+    """A layer that normalises by its batch repeats its answers, so only its flag shows that it trains."""
+    layers = torch.nn.modules
+    kinds = (layers.batchnorm._BatchNorm, layers.dropout._DropoutNd)
+    if name := next(
+        (name for name, each in module.named_modules() if isinstance(each, kinds) and each.training), ""
+    ):
+        raise InputError(
+            f"Layer {name!r} is still training after eval(), so its answers depend on chance or the batch. "
+            'Fix the module\'s train(). If that is by design, give it options={"random": True}.'
+        )
+
+
+def _by_image(arrays: Arrays, batch: int) -> Arrays:
+    """Turns a list of one dict for each image into outputs with a row for each, named as at batch 1."""
+    keys = [name.removeprefix("output_0.") for name in arrays if name.startswith("output_0.")]
+    names = {key: [f"output_{image}.{key}" for image in range(batch)] for key in keys if not key.isdecimal()}
+    if batch == 1 or {name for each in names.values() for name in each} != arrays.keys():
+        return arrays
+    # A list of one dict for each scale has whole batches in it, and a detector's has a row for each box.
+    if not any("box" in key for key in keys) or any(
+        each.ndim > 2 for n, each in arrays.items() if "box" in n
+    ):
+        return arrays
+    return {each[0]: np.fromiter(map(arrays.get, each), object, batch) for each in names.values()}
 
 
 def _precision_of(module: torch.nn.Module) -> str | None:

@@ -13,7 +13,7 @@ import torch
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.text_generator import Answer, Prompt, Request, TextGenerator
-from pytest_infer.backends.torch.network import Network
+from pytest_infer.backends.torch.network import Arguments, Matched, Network, Tensors
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.extras import import_optional
 from pytest_infer.wording import listed
@@ -25,6 +25,9 @@ _MAX_LOGITS_BYTES = 2 * 10**9
 def _require_causal(transformers: Any, folder: Path) -> None:
     """transformers would load an encoder or a speech model as a causal one, with a head of random weights."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as with_images,
+    )
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -34,7 +37,9 @@ def _require_causal(transformers: Any, folder: Path) -> None:
             "brings its own code has to be wrapped in a .py model."
         ) from None
     kinds = config.architectures or [causal.get(config.model_type, config.model_type)]
-    if set(kinds).isdisjoint(causal.values()):
+    # One that also sees images is saved under that class, and its language model loads by itself.
+    has_language_model = config.model_type in causal and with_images.get(config.model_type) in kinds
+    if set(kinds).isdisjoint(causal.values()) and not has_language_model:
         raise InputError(
             f"This model is a {kinds[0]}, which is not a causal language model. Give model= a function that "
             "returns the module, or wrap it in a .py model."
@@ -69,7 +74,8 @@ class LanguageModel(Network, TextGenerator):
         self.version = str(transformers.__version__)
         self._device = device
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        self._context_tokens = getattr(module.config, "max_position_embeddings", None)
+        self._takes_positions = "position_ids" in parameters
+        self._context_tokens = getattr(module.config.get_text_config(), "max_position_embeddings", None)
         self._tokeniser = None
         if any((folder / name).is_file() for name in _TOKENISER_FILES):
             self._tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -96,6 +102,19 @@ class LanguageModel(Network, TextGenerator):
         ids = np.zeros(mask.shape, np.int64)
         ids[mask] = np.concatenate(rows)
         return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+    def arguments(self, tensors: Tensors, matched: Matched | None = None) -> Arguments:
+        """Positions count from each text's own first token, as in `generate` of transformers."""
+        args, kwargs = super().arguments(tensors, matched)
+        mask = tensors.get("attention_mask")
+        if (
+            self._takes_positions
+            and mask is not None
+            and "position_ids" not in tensors
+            and not mask[:, 0].all()
+        ):
+            kwargs["position_ids"] = (mask.long().cumsum(-1) - 1).clamp(min=0)
+        return args, kwargs
 
     def stream(self, request: Request) -> Iterator[int]:
         return self._tokens(self._ids_of(request.prompt, request.max_tokens), request.max_tokens)
@@ -140,7 +159,10 @@ class LanguageModel(Network, TextGenerator):
                 prompt.messages, tokenize=False, add_generation_prompt=True, **prompt.fields
             )
         # A template has its own first token.
-        ids: list[int] = self._tokeniser(text, verbose=False, add_special_tokens=not is_chat)["input_ids"]
+        is_templated = is_chat or text.startswith(self._tokeniser.bos_token or ())
+        ids: list[int] = self._tokeniser(text, verbose=False, add_special_tokens=not is_templated)[
+            "input_ids"
+        ]
         if not ids:
             raise InputError(f"The text {text!r:.60} has no tokens. Take it out of the dataset.")
         if self._context_tokens and len(ids) + further_tokens > self._context_tokens:

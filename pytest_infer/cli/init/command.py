@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_infer import settings
@@ -18,6 +20,7 @@ from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import Model, is_torch
+from pytest_infer.models.server_url import is_url, speaks_oip
 from pytest_infer.settings.secrets import masked
 from pytest_infer.wording import printable
 
@@ -84,6 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     path = _path_from(target.parent, model.path)
     if selection.only_backends_for(model.path) and not work:
+        _require_generating(model.path)
         _write(target, template.render_generation(path, name, arguments.backend and backend, written))
         _advise(
             target,
@@ -153,6 +157,20 @@ def _usual_backend(path: Path | str) -> str:
         return selection.default_for(path)
     suffix = Path(path).suffix.lower()
     return next((name for name, row in registry.built_in().items() if row.suffix == suffix), registry.DEFAULT)
+
+
+def _require_generating(source: Path | str) -> None:
+    """Refuses a server of tensors, and a folder of transformers whose model does not generate text."""
+    if is_url(source) and speaks_oip(source):
+        raise InputError("init cannot write a test for this server. The manual's page on services has one.")
+    kinds: list[str] = []
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        kinds = list(map(str, json.loads(Path(source, "config.json").read_bytes())["architectures"]))
+    if kinds and not any(re.search("CausalLM|LMHead|ConditionalGeneration", kind) for kind in kinds):
+        raise InputError(
+            f"{source} is a {kinds[0]}, which generates no text, and init knows no test for it. Export it to "
+            "ONNX and give init that file, or give model= a function that returns the module."
+        )
 
 
 def _require_new_test_file(target: Path) -> None:

@@ -16,7 +16,7 @@ from pytest_infer.storage.text import TextFile, fold
 
 _Item = TypeVar("_Item")
 _MAX_CURSORS = 4
-_TEXT_COLUMNS = ("prompt", "text", "question", "sentence")
+TEXT_COLUMNS = ("prompt", "text", "question", "sentence")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Source(ABC):
         if not isinstance(sample, Mapping):
             return str(sample) if isinstance(sample, str) else None
         texts = {fold(str(key)): str(value) for key, value in sample.items() if isinstance(value, str)}
-        named = (texts[name] for name in _TEXT_COLUMNS if name in texts)
+        named = (texts[name] for name in TEXT_COLUMNS if name in texts)
         return next(named, next(iter(texts.values())) if len(texts) == len(sample) == 1 else None)
 
     def identity(self, raw: RawSample) -> object:
@@ -104,7 +104,7 @@ def is_chat(value: object) -> TypeGuard[Sequence[Mapping[str, Any]]]:
 def chat_in(sample: Any) -> Sequence[Mapping[str, Any]] | None:
     """The messages of a sample that is a chat, or that has one in a column."""
     columns = {fold(str(key)): value for key, value in sample.items()} if isinstance(sample, Mapping) else {}
-    return next(filter(is_chat, [sample, *map(columns.get, ("messages", *_TEXT_COLUMNS))]), None)
+    return next(filter(is_chat, [sample, *map(columns.get, ("messages", *TEXT_COLUMNS))]), None)
 
 
 def text_file(path: Path, encoding: str | None, example: str) -> TextFile:

@@ -19,7 +19,7 @@ from pytest_infer.storage.text import TextFile, fold
 
 # An entry of a label list: a file's name, and little after it.
 _LIKE_AN_ENTRY = re.compile(r"""["']?\S+\.[A-Za-z]\w{1,3}["']?([\s,;|]+\S+){0,2}""")
-_STARTS_WITH_WAV = re.compile(r"\S+\.wav\b", re.IGNORECASE)
+_STARTS_WITH_WAV = re.compile(r"\S+\.(?:wav|flac)\b", re.IGNORECASE)
 _STARTS_WITH_IMAGE = re.compile(rf"\S+{IMAGE_SUFFIX}\b", re.IGNORECASE)
 
 
@@ -47,12 +47,12 @@ def _lists_speech(file: TextFile, lines: list[str], *, is_text: bool) -> bool:
         cells = {fold(cell) for line in lines for each in DELIMITERS for cell in split_line(line, each)}
         if "label" in cells and not lines[0].startswith("{"):
             return False
-        if not any(".wav" in line.lower() or "|" in line for line in lines):
+        if not any(mark in line.lower() for line in lines for mark in (".wav", ".flac", "|")):
             return False
     entries = list(itertools.islice(read_transcript_list(file, file.path.parent), 1 + is_text))
     if not is_text:
         return bool(entries)
-    return any(locate(file.path.parent, name) for _, name, _ in entries) or _most(
+    return any(locate(file.path.parent, name) for _, name, _, _ in entries) or _most(
         _STARTS_WITH_WAV.match, lines
     )
 

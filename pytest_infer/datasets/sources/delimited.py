@@ -11,13 +11,15 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_infer.datasets.sources.base import TEXT_COLUMNS
 from pytest_infer.datasets.sources.numerals import number_or_text
 from pytest_infer.errors import InputError
 from pytest_infer.storage.text import TextFile, fold
 
 # A comma comes last, because it also turns up inside numbers and sentences.
 DELIMITERS = "\t;|,"
-_HEAD_ROWS = 50
+_NO_DELIMITER = "\x1f"
+_HEAD_ROWS, _TITLE_ROWS = 50, 3
 _MAX_COLUMNS = 500_000
 _MAX_CELL_CHARS = 16_000_000
 _CONTENT = re.compile(rf'[^\s"{DELIMITERS}]')
@@ -141,7 +143,9 @@ def find_layout(file: TextFile, label: str | None) -> Layout:
         # numpy.savetxt writes its header as a comment.
         if len(rows) > 1 and _are_numbers(rows[1]):
             rows[0][0] = rows[0][0].removeprefix("# ")
-    delimiter, at = _by_label(splits, label) or _by_width(splits) or ("\t" if is_tsv else ",", 0)
+    if not (found := _by_label(splits, label)) and (one_column := _of_one_column(lines, is_tsv=is_tsv)):
+        return one_column
+    delimiter, at = found or _by_width(splits) or ("\t" if is_tsv else ",", 0)
     number, line = lines[at]
     names = splits[delimiter][at]
     for (above, _), cells in zip(lines[:at], splits[delimiter], strict=False):
@@ -153,6 +157,14 @@ def find_layout(file: TextFile, label: str | None) -> Layout:
             )
     # Quotes in a TSV file are ordinary text, unless the header is quoted.
     return Layout(delimiter, delimiter != "\t" or not is_tsv or line.startswith('"'), number, names)
+
+
+def _of_one_column(lines: list[tuple[int, str]], *, is_tsv: bool) -> Layout | None:
+    """The layout of a table whose header is the one name of a column of texts. No delimiter splits it."""
+    for number, line in lines[:_TITLE_ROWS]:
+        if fold(name := line.strip().strip('"')) in TEXT_COLUMNS:
+            return Layout(_NO_DELIMITER, not is_tsv or line.startswith('"'), number, [name])
+    return None
 
 
 def _by_label(splits: dict[str, list[list[str]]], label: str | None) -> tuple[str, int] | None:
@@ -169,7 +181,10 @@ def _by_width(splits: dict[str, list[list[str]]]) -> tuple[str, int] | None:
     for delimiter, rows in splits.items():
         width, count = Counter(map(len, rows)).most_common(1)[0]
         if width > 1 and count > len(rows) / 2:
-            return delimiter, next((at for at, cells in enumerate(rows) if _filled(cells) > 1), 0)
+            at = next((at for at, cells in enumerate(rows) if _filled(cells) > 1), 0)
+            # The index that pandas and R write has no name, so a lone column's header has one cell filled.
+            is_indexed = at and len(rows[at - 1]) == 2 and not rows[at - 1][0] and rows[at][0].isdecimal()
+            return delimiter, at - bool(is_indexed)
     return None
 
 

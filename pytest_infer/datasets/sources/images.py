@@ -11,7 +11,7 @@ from typing import Any
 from pytest_infer.datasets.imagenet import decode_image
 from pytest_infer.datasets.sources.base import RawSample, Source, file_sizes, text_file
 from pytest_infer.datasets.sources.label_list import IMAGE_NAME, read_label_list
-from pytest_infer.datasets.sources.numerals import number_or_text, whole_or_text
+from pytest_infer.datasets.sources.numerals import as_written, number_or_text, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.storage.text import TextFile, composed, fold, unreadable
@@ -151,7 +151,7 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None, spel
         name = _locate(folder, written.replace("\\", "/").removeprefix("./"), children)
         if name is None:
             raise InputError(f"{where}: there is no image {folder / written}. Fix the line, or remove it.")
-        label = None if text is None else number_or_text(text)
+        label = None if text is None else as_written(number_or_text(text), text)
         if text is not None and numbers is not None:
             label = _class_number(text, numbers, where)
         if isinstance(label, str):

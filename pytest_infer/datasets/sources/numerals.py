@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}(?:\.0{1,2})?")
 _MARKLESS = re.compile(r"[+-]?(?:[0-9]+(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -31,6 +32,28 @@ def number_or_text(cell: str) -> int | float | str:
     if not _FRACTION.fullmatch(cell) or not math.isfinite(number := float(cell)):
         return whole_or_text(cell)
     return int(number) if number.is_integer() else number
+
+
+class _WrittenInt(int):
+    text: str
+
+
+class _WrittenFloat(float):
+    text: str
+
+
+def as_written(label: Any, text: str) -> Any:
+    """A label that was read as a number. It keeps `text` where that is not how Python writes it, as 00731."""
+    if type(label) not in (int, float) or str(label) == text:
+        return label
+    kept = _WrittenInt(label) if isinstance(label, int) else _WrittenFloat(label)
+    kept.text = text
+    return kept
+
+
+def text_of(label: object) -> str:
+    """A label's text as its file has it."""
+    return label.text if isinstance(label, _WrittenInt | _WrittenFloat) else str(label)
 
 
 def plain(cell: str, mark: str) -> str:

@@ -18,6 +18,11 @@ class SequenceSource(Source):
 
     def __init__(self, sequence: Any, label: str | None) -> None:
         self.name = type(sequence).__name__
+        # A frame of pandas or Polars gives a column for an index, and not a row.
+        if hasattr(sequence, "iloc"):
+            sequence = sequence.to_dict("records") if hasattr(sequence, "columns") else sequence.tolist()
+        elif hasattr(sequence, "to_dicts"):
+            sequence = sequence.to_dicts()
         indexable = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
         if not indexable or isinstance(sequence, str | bytes | Mapping):
             raise InputError(

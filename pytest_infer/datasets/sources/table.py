@@ -13,7 +13,7 @@ import numpy as np
 from pytest_infer.datasets.fingerprint import key_orders
 from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source, text_file
 from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
-from pytest_infer.datasets.sources.numerals import Notation, number_or_text, plain, whole_or_text
+from pytest_infer.datasets.sources.numerals import Notation, as_written, number_or_text, plain, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.storage import json_text
@@ -48,7 +48,7 @@ class TableSource(Source):
         row = self._table.parse(self._rows.get(index))
         if self._label is None:
             return RawSample(row)
-        label = row.get(self._label)
+        label = written = row.get(self._label)
         if isinstance(label, str):
             label = whole_or_text(label)
         if isinstance(label, str) and self._table.is_numeric(self._label):
@@ -58,7 +58,8 @@ class TableSource(Source):
                 f"{self._path}, {self.id(index)}: {self._label!r} is empty or not finite. "
                 "Label the row, or remove it."
             )
-        return RawSample(row, int(label) if isinstance(label, float) and label.is_integer() else label)
+        label = int(label) if isinstance(label, float) and label.is_integer() else label
+        return RawSample(row, as_written(label, written) if isinstance(written, str) else label)
 
     def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
         return Row(raw.content), {"row": raw.content}

@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pytest_infer.datasets.sources.delimited import DELIMITERS, Record, head, records, split_line
 from pytest_infer.errors import InputError
 from pytest_infer.storage import json_text
 from pytest_infer.storage.text import TextFile, fold
 
-WAV_NAME = re.compile(r"\.wav\Z", re.IGNORECASE)
-# The first that a list has is the transcript.
+WAV_NAME = re.compile(r"\.(?:wav|flac)\Z", re.IGNORECASE)
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# The last serves only where a list has none of the others.
 TEXT_COLUMNS = ("transcript", "transcription", "text", "sentence", "words", "wrd", "reference", "label")
-_NAME_THEN_TEXT = re.compile(r"(.*?\.wav(?!\S)|\S+)\s*(.*)", re.IGNORECASE)
+_NAME_THEN_TEXT = re.compile(r"(.*?\.(?:wav|flac)(?!\S)|\S+)\s*(.*)", re.IGNORECASE)
 _EXAMPLE = "Write a file's name and its transcript on each line, as in 'a.wav turn left'."
 
-Entry = tuple[int, str, str | None]
-"""The line, the file as the list names it, and its transcript."""
+_UNLISTED_END_S = 0.5
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of a recording that a transcript is for."""
+
+    start: float
+    stop: float | None
+    is_in_seconds: bool
+
+    def frames(self, count: int, rate_hz: int) -> tuple[int, int]:
+        """`start` and `stop` count seconds in some lists and frames in others, which their size tells."""
+        in_seconds = self.is_in_seconds or (self.stop or self.start) <= count / rate_hz + _UNLISTED_END_S
+        scale = rate_hz if in_seconds else 1
+        return round(self.start * scale), count if self.stop is None else round(self.stop * scale)
+
+
+Entry = tuple[int, str, str | None, Segment | None]
+"""The line, the file as the list names it, its transcript, and the part of the file if that is not all."""
 
 
 def locate(folder: Path, name: str) -> str | None:
     """The WAV file that a list names, which may lack its suffix, or its folder `wavs`."""
     name = name.strip().replace("\\", "/").removeprefix("./")
-    names = [name] if WAV_NAME.search(name) else [f"{name}.wav", f"{name}.WAV"]
+    names = [name] if WAV_NAME.search(name) else [f"{name}.{end}" for end in ("wav", "WAV", "flac")]
     places = [*names, *(f"wavs/{each}" for each in names)]
     # Path's own test raises on a name that is too long, as a transcript can be.
     return next((each for each in places if os.path.isfile(folder / each)), None)  # noqa: PTH113
@@ -38,7 +60,7 @@ def read_transcript_list(file: TextFile, folder: Path) -> Iterator[Entry]:
         return isinstance(cell, str) and bool(WAV_NAME.search(cell) or locate(folder, cell))
 
     lines = head(file)
-    if file.path.suffix.lower() in (".jsonl", ".ndjson"):
+    if file.path.suffix.lower() in JSON_SUFFIXES:
         yield from _json_entries(file)
         return
     for at, (first_line, text) in enumerate(lines):
@@ -55,7 +77,7 @@ def read_transcript_list(file: TextFile, folder: Path) -> Iterator[Entry]:
             start = first_line if WAV_NAME.search(match[1]) else 0
             later = ((n, line.strip()) for n, line in file.lines() if n >= start and line.strip())
             matches = ((n, _NAME_THEN_TEXT.fullmatch(line)) for n, line in later if not line.startswith("# "))
-            yield from ((number, each[1], each[2]) for number, each in matches if each)
+            yield from ((number, each[1], each[2], None) for number, each in matches if each)
             return
 
 
@@ -81,14 +103,57 @@ def _delimited_entries(
                 f"{file}, line {number}: cannot tell which cell is the transcript. Call its column 'text' "
                 f"in a header row, and quote a transcript that holds {delimiter!r}."
             )
-        yield number, cells[name_at], cells[text_at] if text_at is not None else next(reversed(others), "")
+        if text_at is None:
+            yield number, cells[name_at], next(reversed(others), ""), None
+        else:
+            row, where = dict(zip(names, cells, strict=False)), f"{file}, line {number}"
+            yield number, cells[name_at], _transcript(row, where), _segment(row, where)
+
+
+def _transcript(row: Mapping[str, Any], where: str) -> str | None:
+    found = {name: row[name] for name in TEXT_COLUMNS if row.get(name) is not None}
+    texts = {name: value for name, value in found.items() if name != "label"} or found
+    # A list of words with their times only repeats a text beside it.
+    texts = {name: value for name, value in texts.items() if not isinstance(value, list | dict)} or texts
+    if len({fold(str(value)) for value in texts.values() if value != ""}) > 1:
+        raise InputError(
+            f"{where}: {' and '.join(map(repr, texts))} could each be the transcript. Rename all but one."
+        )
+    if not isinstance(text := next((each for each in texts.values() if each != ""), ""), list | dict):
+        return str(text) if texts else None
+    words = [each.get("word", each.get("text")) if isinstance(each, dict) else each for each in text]
+    if isinstance(text, dict) or not all(isinstance(each, str) for each in words):
+        raise InputError(f"{where}: the transcript is {text!r:.60}. Give it as text, under the key 'text'.")
+    return " ".join(map(str, words))
+
+
+def _segment(row: Mapping[str, Any], where: str) -> Segment | None:
+    """NeMo's `offset` and `duration`, or `start` with `stop` or `end`. A lone duration is the file's."""
+
+    def number(name: str) -> float | None:
+        if row.get(name) in (None, ""):
+            return None
+        try:
+            if 0 <= (value := float(str(row[name]).replace(",", "."))) < math.inf:
+                return value
+        except ValueError:
+            pass
+        raise InputError(f"{where}: {name!r} is {row[name]!r:.60}. Give a number of seconds, from 0 up.")
+
+    offset, start, stop = number("offset"), number("start"), number("stop") or number("end")
+    if offset is None and stop is not None:
+        return Segment(start or 0, stop, is_in_seconds=False)
+    if (start := start if offset is None else offset) is None:
+        return None
+    return Segment(start, start + length if (length := number("duration")) else None, is_in_seconds=True)
 
 
 def _is_written_out(first: str, second: str) -> bool:
     """LJSpeech's third column is its second, with the numbers written out. Others have a speaker there."""
     words, spoken = (set(re.findall(r"\w+", text.lower())) for text in (first, second))
-    has_numbers, has_letters = any(map(str.isdigit, first)), any(map(str.isalpha, second))
-    return first == second or (has_letters and (has_numbers or not words.isdisjoint(spoken)))
+    plain = {word for word in words if not any(map(str.isdigit, word))}
+    is_as_long = any(map(str.isalpha, second)) and len(second) >= 0.8 * len(first)
+    return first == second or (is_as_long and 2 * len(plain & spoken) >= len(plain))
 
 
 def _json_entries(file: TextFile) -> Iterator[Entry]:
@@ -109,8 +174,18 @@ def _json_entries(file: TextFile) -> Iterator[Entry]:
                 )
             return
         found = True
-        yield number, name, next((str(row[key]) for key in TEXT_COLUMNS if row.get(key) is not None), None)
+        yield (
+            number,
+            name,
+            _transcript(row, f"{file}, line {number}"),
+            _segment(row, f"{file}, line {number}"),
+        )
 
 
 def no_entries(file: TextFile) -> InputError:
+    if file.path.suffix.lower() in JSON_SUFFIXES:
+        return InputError(
+            f"{file} does not start with a line that names a WAV or FLAC file. Write it as JSON Lines, with "
+            'one object such as {"audio": "a.wav", "text": "turn left"} on each line.'
+        )
     return InputError(f"{file} names no WAV file in its first lines. {_EXAMPLE}")

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.errors import InputError
-from pytest_infer.measure.scores.detections import Detections, inversion_notes
+from pytest_infer.measure.scores.detections import Detections, box_ious, inversion_notes
 from pytest_infer.measure.scores.per_sample import SampleValues
 
 _MIN_IOU = 0.5
@@ -63,7 +61,7 @@ def _matches(ours: Detections, theirs: Detections) -> Iterator[tuple[float, floa
     our_classes, their_classes = np.array(ours.classes, object), np.array(theirs.classes, object)
     for kind in dict.fromkeys(ours.classes):
         mine, other = our_classes == kind, their_classes == kind
-        ious = _ious(ours.boxes[mine], theirs.boxes[other])
+        ious = box_ious(ours.boxes[mine], theirs.boxes[other])
         rows, columns = np.nonzero(ious >= _MIN_IOU)
         overlaps = ious[rows, columns]
         score_diffs = np.abs(ours.scores[mine][rows] - theirs.scores[other][columns])
@@ -73,14 +71,3 @@ def _matches(ours: Detections, theirs: Detections) -> Iterator[tuple[float, floa
                 taken_rows.add(rows[pair])
                 taken_columns.add(columns[pair])
                 yield float(overlaps[pair]), float(score_diffs[pair])
-
-
-def _ious(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
-    one, two = ours[:, None], theirs[None]
-    starts = np.maximum(one[..., :2], two[..., :2])
-    ends = np.minimum(one[..., :2] + one[..., 2:], two[..., :2] + two[..., 2:])
-    shared = (ends - starts).clip(min=0).prod(axis=-1)
-    union = one[..., 2:].prod(axis=-1) + two[..., 2:].prod(axis=-1) - shared
-    ious = np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
-    # Equal boxes match even where clipping to the image has left them no area.
-    return np.where((one == two).all(axis=-1), 1.0, ious.clip(max=1))

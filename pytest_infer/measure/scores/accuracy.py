@@ -15,7 +15,7 @@ from pytest_infer.measure import dataset_pass
 from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.answers import AnswerLog
 from pytest_infer.measure.scores.base import Scores, Tally
-from pytest_infer.measure.scores.class_labels import VERY_LOW_SCORE, ClassAudit, class_of, column_of
+from pytest_infer.measure.scores.class_labels import ClassAudit, class_of, column_of
 from pytest_infer.measure.scores.classification import ClassCounts, RocArea
 from pytest_infer.measure.scores.coco import CocoBoxes
 from pytest_infer.measure.scores.mae_rmse import Residuals
@@ -94,7 +94,7 @@ class Scorer:
             truth = class_of(label, prediction, postprocessed=postprocessed) if takes_classes else label
             if columns and truth is label and (takes_classes or is_class(label)):
                 truth = column_of(label, columns)
-            read = {TOKENS: (tokens.ids[row], tokens.mask[row])} if tokens else {}
+            read = {TOKENS: tokens.of_sample(row)} if tokens else {}
             for tally in self._tallies:
                 try:
                     tally.add_sample(prediction, truth if tally.takes_classes else label, {**meta, **read})
@@ -158,7 +158,7 @@ class Scorer:
             scores.values[name] = value
         add_worst_class(scores)
         if self._ranked and all(map(is_class, self._truths)):
-            scores.notes += self._label_hints()
+            scores.notes += self._stray_labels()
         return scores
 
     def close(self) -> None:
@@ -175,26 +175,10 @@ class Scorer:
                 f"such as {shown(pairs[0][1])}: no two have the same size. Make them alike with postprocess=."
             )
 
-    def _label_hints(self) -> list[str]:
-        labels = [int(plain(label)) for label in self._truths]
-
-        def top1(shift: int) -> float:
-            pairs = zip(self._ranked, labels, strict=True)
-            return sum(_same(ranked[0], label + shift) for ranked, label in pairs) / len(labels)
-
-        hints = []
-        if (score := top1(0)) < VERY_LOW_SCORE:
-            hints = [
-                f"top1 would be {shifted:.4g} with every label shifted by {shift:+d}: one side may count "
-                f"a background class. Add {shift} to the dataset's label_offset=."
-                for shift in (1, -1)
-                if (shifted := top1(shift)) > max(VERY_LOW_SCORE, 3 * score)
-            ]
-        if self._classes and (outside := sum(not 0 <= label < self._classes for label in labels)):
-            hints.append(
-                f"{outside} labels lie outside the model's {self._classes} classes, and count as wrong."
-            )
-        return hints
+    def _stray_labels(self) -> list[str]:
+        outside = sum(not 0 <= int(plain(label)) < self._classes for label in self._truths)
+        note = f"{outside} labels lie outside the model's {self._classes} classes, and count as wrong."
+        return [note] if self._classes and outside else []
 
 
 def _depth_of(metric: str) -> int:

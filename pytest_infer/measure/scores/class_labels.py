@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pytest_infer.datasets.sources.numerals import text_of
 from pytest_infer.errors import InputError
+from pytest_infer.measure.scores.numbering import Confusion, require_same_numbering
 from pytest_infer.measure.scores.predictions import as_scores, is_class, plain, shown
 from pytest_infer.storage.text import composed
 from pytest_infer.wording import listed
 
-VERY_LOW_SCORE = 0.3
+_VERY_LOW_SCORE = 0.3
 # A few labels outside the classes, such as -1 for "unknown", are wrong answers and no other numbering.
 _MAX_STRAY_SHARE = 0.1
 _NAMED = 5
@@ -51,7 +53,7 @@ def column_of(label: Any, classes: Sequence[Any]) -> int:
     wanted = composed(value) if isinstance(value := plain(label), str) else value
     for column, each in enumerate(classes):
         # A table's label "10" is read as a number, though the model may have it as text.
-        if np.isscalar(wanted) and (wanted == each or str(wanted) == composed(str(each))):
+        if np.isscalar(wanted) and (wanted == each or composed(str(each)) in (str(wanted), text_of(wanted))):
             return column
     raise UnknownClass(
         f"The label {shown(label)} is none of the model's classes, which are {_some(classes)}. "
@@ -65,6 +67,7 @@ class ClassAudit:
     def __init__(self) -> None:
         self._labels: Counter[Any] = Counter()
         self._guesses: Counter[Any] = Counter()
+        self._confusion: Confusion = Counter()
         self._right = self._first_is_right = self._classes = 0
         self._could_be_rankings = True
 
@@ -80,6 +83,7 @@ class ClassAudit:
             self._labels[truth] += 1
             self._guesses[guess] += 1
             self._right += truth == guess
+            self._confusion[truth, guess] += 1
 
     def require_alike(self) -> None:
         if not (count := self._labels.total()):
@@ -90,7 +94,7 @@ class ClassAudit:
                 "The output holds class numbers, best first, and not a score for each class. Take the first "
                 "with postprocess=, or name the output of scores with output=."
             )
-        is_low = self._right < VERY_LOW_SCORE * count
+        is_low = self._right < _VERY_LOW_SCORE * count
         if self._classes:
             outside = sum(n for label, n in self._labels.items() if label not in range(self._classes))
             renumbered = len(labels) <= self._classes and outside > _MAX_STRAY_SHARE * count
@@ -107,6 +111,7 @@ class ClassAudit:
                 "nothing. Shift the labels with the dataset's label_offset=, or turn each output into a "
                 "label with postprocess=."
             )
+        require_same_numbering(self._confusion)
 
 
 def _is_ranking(values: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ from pytest_infer.errors import InputError
 from pytest_infer.extras import import_optional
 from pytest_infer.measure.scores import average_precision
 from pytest_infer.measure.scores.base import Scores, Tally
-from pytest_infer.measure.scores.detections import Detections, inversion_notes, read_detections
+from pytest_infer.measure.scores.detections import Detections, box_ious, inversion_notes, read_detections
 from pytest_infer.measure.scores.formula import CLASS, SAMPLE, Table
+from pytest_infer.measure.scores.numbering import Confusion, require_same_numbering
 from pytest_infer.measure.scores.per_sample import SampleValues
 
 _VERY_LOW = 0.05
+_SAME_PLACE_IOU = 0.5
 
 
 class _Figure(NamedTuple):
@@ -61,6 +64,7 @@ class CocoBoxes(Tally):
         classes = sorted(
             {kind for each in truths for kind in each.classes}, key=lambda kind: (str(kind), repr(kind))
         )
+        require_same_numbering(_confusion(self._images), has_offset=False)
         evaluation = self._evaluate(found, truths, classes)
         values = {name: _value(evaluation, name) for name in self.names}
         scores.values.update(values)
@@ -110,6 +114,18 @@ class CocoBoxes(Tally):
         }
         index.createIndex()
         return index
+
+
+def _confusion(images: Sequence[tuple[Detections, Detections]]) -> Confusion:
+    """The class of each labelled box, with that of the most confident box that was found in its place."""
+    confusion: Confusion = Counter()
+    for found, truth in images:
+        if len(found) and len(truth):
+            overlaps = box_ious(truth.boxes, found.boxes) >= _SAME_PLACE_IOU
+            best = np.where(overlaps, found.scores, -np.inf).argmax(axis=1)
+            matched = np.flatnonzero(overlaps.any(axis=1))
+            confusion.update((truth.classes[at], found.classes[best[at]]) for at in matched)
+    return confusion
 
 
 def _place(image: tuple[Detections, Detections]) -> float:

@@ -81,6 +81,18 @@ def read_detections(value: Any, *, is_label: bool = False) -> Detections:
     )
 
 
+def box_ious(ours: NDArray[Any], theirs: NDArray[Any]) -> NDArray[Any]:
+    """The intersection over union of each of our boxes with each of theirs."""
+    one, two = ours[:, None], theirs[None]
+    starts = np.maximum(one[..., :2], two[..., :2])
+    ends = np.minimum(one[..., :2] + one[..., 2:], two[..., :2] + two[..., 2:])
+    shared = (ends - starts).clip(min=0).prod(axis=-1)
+    union = one[..., 2:].prod(axis=-1) + two[..., 2:].prod(axis=-1) - shared
+    ious = np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+    # Equal boxes match even where clipping to the image has left them no area.
+    return np.where((one == two).all(axis=-1), 1.0, ious.clip(max=1))
+
+
 def inversion_notes(count: int) -> list[str]:
     note = f'{count} predicted boxes have a negative width or height; "boxes" takes corners, "bbox" a size'
     return [note] if count else []

@@ -16,7 +16,7 @@ from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
 
 TOKENS = "\0tokens"
-"""The key under which a sample's meta holds its `input_ids` and mask, while it is being scored."""
+"""The key under which a sample's meta holds its `Tokens`, while it is being scored."""
 _IGNORED = -100
 _MAX_NATS = 700
 
@@ -29,18 +29,20 @@ class Perplexity(Tally):
         self._nats, self._counts = array("d"), array("q")
 
     def add_sample(self, prediction: Any, label: Any, meta: Mapping[str, Any]) -> None:
-        """Labels that are the model's own tokens are shifted by one, as transformers shifts them."""
+        """As in transformers, a key `labels` is shifted by one, and so are labels that are the tokens."""
         if TOKENS not in meta:
             self.add(prediction, label)
             return
-        (ids, mask), labels = meta[TOKENS], np.asarray(label)
+        ids, mask, keyed = meta[TOKENS].ids, meta[TOKENS].mask, meta[TOKENS].labels
+        is_keyed = keyed is not None and keyed.shape == ids.shape
+        labels = keyed if is_keyed else np.asarray(label)
         is_one_row = np.ndim(prediction) == 1
         if labels.dtype.kind not in "iu" or not (labels.ndim or is_one_row):
             # Whatever else labels the text, such as its class, has no part in this.
             labels = ids
         if labels.shape != ids.shape:
             self.add(prediction, labels)
-        elif ((labels == ids) | (labels == _IGNORED) | ~mask).all():
+        elif is_keyed or ((labels == ids) | (labels == _IGNORED) | ~mask).all():
             # The first token of a text has nothing before it, even where padding comes first.
             self.add(
                 prediction,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.formula import Table, numbered
+from pytest_infer.measure.scores.numbering import Confusion, require_same_numbering
 from pytest_infer.measure.scores.per_sample import SampleValues
 from pytest_infer.measure.scores.predictions import as_numbers
+from pytest_infer.wording import listed
 
 _VOID = 255
 _LABEL_CURE = "Give each sample a mask of class numbers as its label."
@@ -26,10 +29,14 @@ class MeanIou(Tally):
         super().__init__(names)
         self._pixels: list[NDArray[np.int64]] = []
         """For each sample, rows of a true class, a predicted class, and how many pixels have those."""
+        self._classes = 0
+        """How many the model scores, if it gives a score for each."""
 
     def add(self, prediction: Any, label: Any) -> None:
         truth = _whole(as_numbers(label, "The label", _LABEL_CURE).squeeze(), "The label", _LABEL_CURE)
-        guess = _mask(as_numbers(prediction, "The prediction", _CURE).squeeze(), truth.shape)
+        values = as_numbers(prediction, "The prediction", _CURE).squeeze()
+        guess = _mask(values, truth.shape)
+        self._classes = values.size // guess.size if values.size > guess.size else 0
         if not truth.size:
             self._pixels.append(np.empty((0, 3), np.int64))
             return
@@ -53,6 +60,16 @@ class MeanIou(Tally):
         samples = np.repeat(np.arange(len(self._pixels)), list(map(len, self._pixels)))
         counted = np.isin(pixels[:, 0], list(labelled))
         pixels, samples = pixels[counted], samples[counted]
+        confusion: Confusion = Counter()
+        for truth, guess, count in pixels.tolist():
+            confusion[truth, guess] += count
+        require_same_numbering(confusion)
+        if self._classes and (outside := sorted(each for each in labelled if each >= self._classes)):
+            raise InputError(
+                f"The masks hold {listed(list(map(str, outside)), 5)}, outside the model's {self._classes} "
+                f"classes, which are numbered from 0. Label void pixels {_VOID}, or shift the classes with "
+                "the dataset's label_offset=."
+            )
         scores.add("miou", SampleValues("miou", _by_class(pixels, samples), len(self._pixels)))
 
 

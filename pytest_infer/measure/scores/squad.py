@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_infer.datasets.sources.numerals import text_of
 from pytest_infer.errors import InputError
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.per_sample import SampleValues
@@ -54,7 +55,7 @@ def _answers(label: Any) -> list[str]:
     label = label.tolist() if isinstance(label, np.ndarray) else label
     # A table's reader turns an answer such as 1066 into a number.
     if isinstance(label, str | numbers.Real):
-        return [str(label)]
+        return [text_of(label)]
     if isinstance(label, Mapping) and "text" in label:
         return _answers(label["text"])
     if isinstance(label, list | tuple):

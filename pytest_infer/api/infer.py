@@ -23,6 +23,7 @@ from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.text_generator import Messages
 from pytest_infer.child.traffic import Traffic, checked_streams
+from pytest_infer.datasets.processor import processor_for
 from pytest_infer.engine import variants
 from pytest_infer.errors import InputError
 from pytest_infer.measure import diagnosis
@@ -31,6 +32,7 @@ from pytest_infer.measure.prompts import DEFAULT_TOKENS, checked_fields, choose_
 from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Metric, Postprocess, Scorer
 from pytest_infer.models.model import Model, Source, as_model
+from pytest_infer.models.pretrained import Task
 from pytest_infer.results.schema import Result
 
 Better = Literal["higher", "lower", "neither"]
@@ -46,7 +48,7 @@ class Infer:
 
     def run(self, inputs: object) -> Arrays:
         """One call. `inputs` is a dict of arrays by input name, or one array for the only input."""
-        with self._measuring(inputs, judged=False) as context:
+        with self._measuring(inputs := self._prepared(inputs), judged=False) as context:
             engine = context.engine()
             outputs = engine.run(bound := bind(inputs, engine.info.inputs))
             context.precision.ran([bound])
@@ -74,6 +76,9 @@ class Infer:
 
         A language model is scored on its answers, of at most `max_tokens`. `request` adds fields to each.
         """
+        processor = self._context.runner.processor
+        if processor and processor.task is Task.TEXT_EMBEDDER and not (metrics or postprocess):
+            metrics = ("recall@1", "mrr")
         label, new_scorer = _label_of(label), partial(Scorer, metrics, postprocess)
         # A misspelt metric is refused before anything loads.
         new_scorer()
@@ -110,7 +115,7 @@ class Infer:
         queries: "single-stream", "multi-stream", "offline", or "server" at `queries_per_s`.
         """
         traffic, label = Traffic.parse(concurrency, scenario, queries_per_s), _label_of(label)
-        with self._measuring(inputs) as context:
+        with self._measuring(inputs := self._prepared(inputs)) as context:
             return benchmark(context, inputs, traffic, label)
 
     def capacity(
@@ -128,7 +133,7 @@ class Infer:
         """
         label, checked = _label_of(label), bound_of(bound)
         streams = None if concurrency is None else checked_streams(concurrency, "capacity")
-        with self._measuring(inputs) as context:
+        with self._measuring(inputs := self._prepared(inputs)) as context:
             return capacity(context, inputs, checked, streams, label)
 
     def generate(
@@ -205,7 +210,7 @@ class Infer:
         options = settings.checked(settings.backend_options, options or {}, "compare(options=)")
         if max_tokens is not None:
             max_tokens = settings.checked(settings.count, max_tokens, "compare(max_tokens=)")
-        with self._measuring(inputs) as context:
+        with self._measuring(inputs := self._prepared(inputs)) as context:
             variant = variants.variant(context.runner, other, backend, precision, options)
             return compare(context, variant, inputs, label, by_layer=layers, max_tokens=max_tokens)
 
@@ -221,7 +226,7 @@ class Infer:
         """Time, MACs and placement for each layer: of this case, or of the run in a vendor's log."""
         recorder = self._context.recorder
         if path is None and not recorder.ingested:
-            with self._measuring(inputs, judged=False) as context:
+            with self._measuring(inputs := self._prepared(inputs), judged=False) as context:
                 return profile(context, inputs)
         run = recorder.result if path is None else self._read_log(path, format, select, batch)
         if not run.layers:
@@ -273,7 +278,19 @@ class Infer:
         self._context.recorder.note(*self._context.runner.notes)
 
     def _model(self, given: ModelSource | None) -> Model:
-        return self._context.runner.spec.model if given is None else as_model(given, self._context.folder)
+        runner = self._context.runner
+        model = runner.spec.model if given is None else as_model(given, self._context.folder)
+        own, other = runner.processor, processor_for(model)
+        if own and other and own is not other and not own.prepares_like(other):
+            raise InputError(
+                f"{model.name} prepares its samples differently from {runner.spec.model.name}, so the two "
+                "cannot get the same inputs. Give each a case of its own, with models=[...]."
+            )
+        return model
+
+    def _prepared(self, inputs: object) -> object:
+        processor = self._context.runner.processor
+        return processor.batch_of(inputs) if processor else inputs
 
     def _read_log(
         self, path: str | PathLike[str], format: str | None, select: Selection | None, batch: int | None

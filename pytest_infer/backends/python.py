@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import gc
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
@@ -164,13 +165,24 @@ class PythonEngine:
                 f"The model in {self._module.__file__} only generates, so time it with infer.generate(). To "
                 "call it too, give it `__call__(self, inputs)`, returning a dict of arrays."
             )
-        outputs = self._call(inputs)
+        try:
+            outputs = self._call(inputs)
+        except KeyError as error:
+            raise self._naming_inputs(error, inputs) from None
         if not isinstance(outputs, Mapping):
             raise InputError(
                 f"The model in {self._module.__file__} returned {type(outputs).__name__}. "
                 'Return a dict of arrays, such as {"logits": scores}.'
             )
         return {str(name): np.asarray(value) for name, value in outputs.items()}
+
+    def _naming_inputs(self, error: KeyError, inputs: Arrays) -> InputError:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return InputError(
+            f"The model raised KeyError: {error}, at {place.filename}, line {place.lineno}. Its inputs are "
+            f"named {list(inputs)}. If it wants others, return a dict from preprocess=, or give one as "
+            f"inputs=."
+        )
 
     def ignores_precision(self) -> bool:
         return type(self.given_case) is _UnreadCase
@@ -182,7 +194,10 @@ class PythonEngine:
 
         def call() -> object:
             # A lazy array, such as JAX gives, is still being computed until it is read.
-            return [to_host(value) for value in model(inputs).values()]
+            try:
+                return [to_host(value) for value in model(inputs).values()]
+            except KeyError as error:
+                raise self._naming_inputs(error, inputs) from None
 
         return call
 

@@ -11,6 +11,7 @@ from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.factory import is_factory
 from pytest_infer.models.model import is_language_model, is_python_file, is_torch
 from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.models.pretrained import is_pretrained
 from pytest_infer.models.server_url import is_server, speaks_oip
 from pytest_infer.models.service import is_service
 
@@ -19,8 +20,8 @@ def default_for(model: Path | str) -> str:
     """The backend that runs a model when none is given."""
     if is_python_file(model):
         return "python-gpu" if uses_gpu(model) else registry.DEFAULT_FOR_CODE
-    if only := only_backends_for(model):
-        return only[0]
+    if is_server(model):
+        return only_backends_for(model)[0]
     return registry.names_that_take(Takes.TORCH)[0] if is_torch(model) else registry.DEFAULT
 
 
@@ -48,22 +49,24 @@ def suits(name: str, model: Path | str) -> bool:
     takes = registry.info(name).takes
     if is_python_file(model):
         return takes is Takes.CODE
+    if takes is Takes.TORCH:
+        return is_torch(model) and not is_server(model)
     if only := only_backends_for(model):
         # A third-party backend may read a language model's folder itself.
         return name in only or (takes is Takes.UNKNOWN and not is_server(model))
-    return is_torch(model) if takes is Takes.TORCH else takes not in (Takes.CODE, *SERVERS)
+    return takes not in (Takes.CODE, *SERVERS)
 
 
 def needs_export(name: str, model: Path | str) -> bool:
     """True if a model must be exported to ONNX for this backend."""
     if (only := only_backends_for(model)) and not suits(name, model):
-        kind = "a server" if is_server(model) else "a language model in the format of transformers"
+        kind = "a server" if is_server(model) else "a model of transformers that is no classifier or embedder"
         shown = "this Service" if is_service(model) else model
         raise InputError(f"Backend {name} cannot run {shown}, which is {kind}. Use {' or '.join(only)}.")
     takes = registry.info(name).takes
     if takes is Takes.ONNX:
-        return is_factory(model) or is_torch(model)
-    if is_factory(model) and takes not in (Takes.TORCH, Takes.UNKNOWN):
+        return is_torch(model)
+    if (is_factory(model) or is_pretrained(model)) and takes not in (Takes.TORCH, Takes.UNKNOWN):
         raise InputError(
             f"Backend {name} cannot run the PyTorch model {model}. Use torch, or an ONNX backend."
         )

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 Preprocess = Callable[[Any], Any]
 Collate = Callable[[list[Any]], Any]
 AnyPath = str | os.PathLike[str]
+Classes = Sequence[str] | Mapping[str, int] | AnyPath
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".pq")
 _SPEECH_RATE_HZ = 16_000
 
 
@@ -47,8 +48,8 @@ class Dataset:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InputError(
-            "Make a Dataset with Dataset.from_arrays, .from_npz, .from_images, .from_audio, .from_table or "
-            ".from_samples."
+            "Make a Dataset with Dataset.from_arrays, .from_npz, .from_images, .from_coco, .from_yolo, "
+            ".from_audio, .from_table, .from_frame or .from_samples."
         )
 
     @classmethod
@@ -82,7 +83,7 @@ class Dataset:
         path: AnyPath,
         labels: AnyPath | None = None,
         *,
-        classes: Sequence[str] | Mapping[str, int] | AnyPath | None = None,
+        classes: Classes | None = None,
         label_offset: int = 0,
         preprocess: Preprocess | None = None,
         collate: Collate | None = None,
@@ -102,10 +103,40 @@ class Dataset:
             label_offset,
             path=_path(path, "path"),
             labels=None if labels is None else _path(labels, "labels"),
-            classes=_path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes,
+            classes=_classes(classes),
             decodes=decode,
             encoding=_encoding(encoding),
         )
+
+    @classmethod
+    def from_coco(
+        cls,
+        images: AnyPath,
+        annotations: AnyPath,
+        *,
+        classes: Classes | None = None,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+        decode: bool = True,
+    ) -> Dataset:
+        """A folder of images, and COCO's JSON file of their boxes. The other arguments are `from_images`'."""
+        paths = {"path": _path(images, "images"), "labels": _path(annotations, "annotations")}
+        return cls._make("coco", preprocess, collate, 0, **paths, classes=_classes(classes), decodes=decode)
+
+    @classmethod
+    def from_yolo(
+        cls,
+        data_yaml: AnyPath,
+        *,
+        split: str = "val",
+        classes: Classes | None = None,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+        decode: bool = True,
+    ) -> Dataset:
+        """One split of a dataset in YOLO's format. The other arguments are `from_images`'."""
+        own = {"path": _path(data_yaml, "data_yaml"), "split": str(split), "classes": _classes(classes)}
+        return cls._make("yolo", preprocess, collate, 0, **own, decodes=decode)
 
     @classmethod
     def from_audio(
@@ -149,7 +180,7 @@ class Dataset:
         collate: Collate | None = None,
         encoding: str | None = None,
     ) -> Dataset:
-        """A CSV, TSV or JSON Lines file. `preprocess` gets each row as a dict.
+        """A CSV, TSV, JSON Lines or Parquet file. `preprocess` gets each row as a dict.
 
         `encoding` is a Python codec's name, such as "cp1252". The default is UTF-8.
         """
@@ -164,6 +195,21 @@ class Dataset:
         )
 
     @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        label: str | None = "label",
+        *,
+        label_offset: int = 0,
+        preprocess: Preprocess | None = None,
+        collate: Collate | None = None,
+    ) -> Dataset:
+        """A frame of pandas or Polars, or a Hugging Face dataset. It is read as `from_table` reads a file."""
+        from pytest_infer.datasets.sources.frame_rows import FrameRows
+
+        return cls._make("frame", preprocess, collate, label_offset, sequence=FrameRows(frame), label=label)
+
+    @classmethod
     def from_samples(
         cls,
         sequence: Any,
@@ -174,7 +220,10 @@ class Dataset:
         collate: Collate | None = None,
     ) -> Dataset:
         """Any sequence of `(sample, label)` pairs or mappings, such as a torch dataset."""
-        return cls._make("samples", preprocess, collate, label_offset, sequence=sequence, label=label)
+        from pytest_infer.datasets.sources.frame_rows import FrameRows, is_frame
+
+        rows = FrameRows(sequence) if is_frame(sequence) else sequence
+        return cls._make("samples", preprocess, collate, label_offset, sequence=rows, label=label)
 
     def __len__(self) -> int:
         # Once a test has used this dataset, its relative paths start at that test file's folder.
@@ -235,7 +284,7 @@ class Dataset:
         return self._by_folder[folder]
 
     def _open(self) -> Source:
-        from pytest_infer.datasets.sources import arrays, audio, images, npz, sequence, table
+        from pytest_infer.datasets.sources import arrays, audio, coco, images, npz, sequence, table, yolo
 
         if self._arguments.get("is_guess"):
             return _open_by_content(self._arguments["path"], self._kind)
@@ -244,7 +293,10 @@ class Dataset:
             "npz": npz.open_npz,
             "images": images.ImageSource,
             "audio": audio.AudioSource,
-            "table": table.TableSource,
+            "coco": coco.CocoSource,
+            "yolo": yolo.YoloSource,
+            "table": table.open_table,
+            "frame": table.open_frame,
             "samples": sequence.SequenceSource,
         }
         source = readers[self._kind](**self._arguments)
@@ -318,6 +370,10 @@ def _audio_pairs(pairs: Any) -> list[tuple[str, str | None]]:
             raise InputError(f"Item {number} of from_audio is {pair!r:.60}. Give (file, transcript) pairs.")
         found.append((str(_path(file, "path")), text))
     return found
+
+
+def _classes(classes: Classes | None) -> object:
+    return _path(classes, "classes") if isinstance(classes, str | os.PathLike) else classes
 
 
 def _encoding(name: str | None) -> str | None:

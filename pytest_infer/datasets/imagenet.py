@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _LAYOUTS = ("NCHW", "NHWC")
+_ORIENTATION_TAG = 0x0112
 
 
 def imagenet_preprocess(
@@ -90,6 +92,16 @@ def decode_image(content: bytes, path: Path) -> Image:
     raise InputError(f"Cannot decode {path}: {problem}. Replace the image, or take it out of the dataset.")
 
 
+def upright_size(content: bytes, path: Path) -> tuple[int, int]:
+    """The width and height that `decode_image` gives. Only a rotated image is decoded for it."""
+    with suppress(Exception), warnings.catch_warnings():  # Decoding explains a damaged file.
+        warnings.simplefilter("ignore")
+        image = _pillow().open(io.BytesIO(content))
+        if image.getexif().get(_ORIENTATION_TAG, 1) == 1:
+            return image.width, image.height
+    return decode_image(content, path).size
+
+
 def _as_rgb(image: Image) -> Image:
     import numpy as np
 
@@ -103,13 +115,18 @@ def _as_rgb(image: Image) -> Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def as_image(sample: Any) -> Image:
+    """An RGB image, from one of any mode or from an array."""
+    return _as_rgb(sample if hasattr(sample, "getbands") else _from_array(sample))
+
+
 def _from_array(sample: Any) -> Image:
     import numpy as np
 
     pixels = np.asarray(sample)
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise InputError(
-            f"imagenet_preprocess got a {type(sample).__name__} of {pixels.dtype}, shape {pixels.shape}. "
+            f"The image is a {type(sample).__name__} of {pixels.dtype}, shape {pixels.shape}. "
             "Give it a PIL image, or a uint8 array of height, width and channels."
         )
     image: Image = _pillow().fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

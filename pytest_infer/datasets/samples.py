@@ -24,7 +24,7 @@ from pytest_infer.datasets.named_files import NamedFiles
 from pytest_infer.datasets.sample_cache import DICT_TYPES, SampleCache
 from pytest_infer.datasets.sources.arrays import ArraySource
 from pytest_infer.datasets.sources.base import RawSample, Source, chat_in, is_chat
-from pytest_infer.datasets.sources.images import ImageSource
+from pytest_infer.datasets.sources.images import ImageFiles
 from pytest_infer.datasets.timing_order import TimingOrder
 from pytest_infer.errors import InputError
 from pytest_infer.results.measurement import HASH_BYTES
@@ -61,6 +61,8 @@ class Samples:
         self.labelled: bool = source.labelled
         self._preprocess, self._collate = dataset._preprocess, dataset._collate
         self.label_offset = dataset._label_offset
+        self.class_names = {number + self.label_offset: name for number, name in source.class_names.items()}
+        """What the data itself calls the classes that its labels number."""
         self.has_user_code = self._preprocess is not None or self._collate is not None
         self._cache = cache if self._preprocess is not None or source.slow else None
         self._unencodable: dict[int, _Parts] = {}
@@ -246,7 +248,7 @@ class Samples:
         """The digest that this process or another took before it preprocessed the sample."""
         if index in self._digests or self._cache is None or isinstance(self._source, ArraySource):
             return self._digests.get(index)
-        if isinstance(self._source, ImageSource):
+        if isinstance(self._source, ImageFiles):
             # An image names no files, so its record need not be read.
             content = self._cache.digest(index)
             return SampleDigest(content) if content else None
@@ -352,7 +354,7 @@ class Samples:
     def _digest(self, index: int, raw: RawSample) -> SampleDigest:
         source, preprocessed, collated = self._source, self._preprocess is not None, self._collate is not None
         sample = (source.identity(raw), raw.label)
-        if isinstance(source, ImageSource):
+        if isinstance(source, ImageFiles):
             found = SampleDigest(digest(sample))
         else:
             orders = source.orders(raw, preprocessed=preprocessed, collated=collated)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays, Case
 from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.datasets.processor import Processor, processor_for
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import Allocator, Place
 from pytest_infer.engine import variants
@@ -68,6 +69,11 @@ class Runner:
     @property
     def has_model(self) -> bool:
         return self._spec is not None
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """The tokeniser or image processor that the case's model brings. Its datasets go through it."""
+        return processor_for(self._spec.model) if self._spec else None
 
     @cached_property
     def own_build(self) -> Build:

@@ -16,7 +16,7 @@ from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.errors import InputError
 from pytest_infer.models import model_files
 from pytest_infer.models.factory import is_factory
-from pytest_infer.models.model import Model, is_language_model, is_python_file, is_torch
+from pytest_infer.models.model import Model, is_python_file, is_torch
 from pytest_infer.models.server_url import is_server, is_url, speaks_oip
 from pytest_infer.settings import Settings
 
@@ -94,7 +94,7 @@ def _reference(runner: RunningTest, model: Model, options: Mapping[str, Any] | N
         name = own.backend if selection.suits(own.backend, model.path) else selection.default_for(model.path)
         return CaseSpec(model, name, SERVED, own.batch, options)
     # A user's own backend may read PyTorch's files itself, and then names its own reference.
-    for_torch = is_torch(model.path) or is_language_model(model.path)
+    for_torch = is_torch(model.path)
     if is_factory(model.path) or (for_torch and not has(backend, HasReference)):
         return CaseSpec(model, registry.names_that_take(Takes.TORCH)[0], "fp32", own.batch, options)
     if has(backend, HasReference) and not is_onnx(model_files.locate(model.path)):

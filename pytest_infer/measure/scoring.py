@@ -26,6 +26,7 @@ from pytest_infer.measure.logits import Tokens
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.base import Scores
 from pytest_infer.measure.scores.class_labels import UnknownClass
+from pytest_infer.measure.scores.named_classes import label_columns, with_class_names
 from pytest_infer.models.batch_axes import BatchAxes
 
 
@@ -45,7 +46,12 @@ def score(
     def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
         crc = 0
         with closing(new_scorer()) as scorer:
+            scorer.name_classes(samples.class_names)
+            own = runner.processor.classes if runner.processor and not scorer.postprocesses else ()
+            columns = label_columns(own, samples.class_names) if own else None
             for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
+                if columns and samples.labelled:
+                    batch = replace(batch, labels=list(map(columns, batch.labels)))
                 crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
                 tokens = _tokens(engine, inputs, outputs) if scorer.reads_tokens else None
                 if tokens and isinstance(batch.inputs, Mapping):
@@ -55,7 +61,7 @@ def score(
                 name = _logits_among(outputs) if is_plain and output is None else output
                 rows = by_sample(select(outputs, name), batch, engine.batch, engine.axes)
                 scorer.add(batch, rows, classes, tokens)
-            return scorer.finish(), crc
+            return with_class_names(scorer.finish(), own), crc
 
     try:
         return scored(engine.classes())

@@ -21,6 +21,9 @@ _ADDRESS = re.compile(
 )
 # What transformers needs of a repository. Its other formats, its pickles and its code are left on the hub.
 _NEEDED = ["*.json", "*.safetensors", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+# sentence-transformers keeps each further module in a numbered folder, such as 1_Pooling.
+_MODULES, _OTHER_FOLDERS = "[0-9]*/", "[!0-9]*/*"
+_DESCRIPTION = ["config.json", "modules.json"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class HubFile:
         if not match or ".." in address.split("/"):
             raise InputError(
                 f"{address} does not name a model on the hub. Write {SCHEME}owner/repo[@revision]/file, "
-                f"such as {SCHEME}Xenova/all-MiniLM-L6-v2/onnx/model.onnx. For a language model, leave "
-                "the file out."
+                f"such as {SCHEME}Xenova/all-MiniLM-L6-v2/onnx/model.onnx. For a model of transformers, "
+                f"leave the file out."
             )
         return cls(match["repo"], match["revision"] and unquote(match["revision"]), match["file"] or "")
 
@@ -70,16 +73,26 @@ def download(address: str) -> Path:
 
 
 @cache
+def download_description(address: str) -> Path:
+    """Downloads the few small files that say what a repository's model is. Returns their folder."""
+    return _fetch(HubFile.parse(address), _DESCRIPTION)
+
+
+@cache
 def _download_repository(remote: HubFile) -> Path:
     """A folder of links to the needed files alone, so that what others downloaded is not in its digest."""
     snapshot = _fetch(remote)
-    files = sorted({file for pattern in _NEEDED for file in snapshot.glob(pattern)})
+    patterns = [folder + pattern for folder in ("", _MODULES) for pattern in _NEEDED]
+    names = sorted(
+        {str(file.relative_to(snapshot)) for pattern in patterns for file in snapshot.glob(pattern)}
+    )
 
     def link(folder: Path) -> None:
-        for file in files:
-            (folder / file.name).symlink_to(file.resolve())
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).symlink_to((snapshot / name).resolve())
 
-    key = {"repo": remote.repo, "commit": snapshot.name, "files": [file.name for file in files]}
+    key = {"repo": remote.repo, "commit": snapshot.name, "files": names}
     return _assets().entry(key, link).folder
 
 
@@ -89,7 +102,7 @@ def _assets() -> Cache:
     return Cache(cached_assets_path("pytest-infer"), setting="HF_HOME")
 
 
-def _fetch(remote: HubFile) -> Path:
+def _fetch(remote: HubFile, patterns: list[str] = _NEEDED) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     hub = import_optional(
         "huggingface_hub", "huggingface_hub", extra="hub", needed_by=str(remote), error=InputError
@@ -97,8 +110,8 @@ def _fetch(remote: HubFile) -> Path:
     try:
         if remote.file:
             return Path(hub.hf_hub_download(remote.repo, remote.file, revision=remote.revision))
-        top_level = {"allow_patterns": _NEEDED, "ignore_patterns": ["*/*"]}
-        return Path(hub.snapshot_download(remote.repo, revision=remote.revision, **top_level))
+        chosen = {"allow_patterns": patterns, "ignore_patterns": [_OTHER_FOLDERS]}
+        return Path(hub.snapshot_download(remote.repo, revision=remote.revision, **chosen))
     except Exception as error:  # The errors' base class varies with huggingface_hub's release.
         raise InputError(f"Cannot download {remote}: {_explain(error)}") from error
 

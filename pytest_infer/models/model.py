@@ -15,6 +15,7 @@ from pytest_infer.models import server_url
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
+from pytest_infer.models.pretrained import is_pretrained, task_of
 from pytest_infer.models.service import ServiceAddress, is_service
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8", "int16", "int8", "int4")
@@ -143,8 +144,8 @@ def is_python_file(path: Path | str) -> bool:
 
 
 def is_torch(path: Path | str) -> bool:
-    """True for a callable, and for a file that is named as PyTorch's are."""
-    return is_factory(path) or str(path).lower().endswith(_TORCH_SUFFIXES)
+    """True for a callable, a file that is named as PyTorch's are, and a model of transformers."""
+    return is_factory(path) or str(path).lower().endswith(_TORCH_SUFFIXES) or is_pretrained(path)
 
 
 def is_address(path: Path | str) -> bool:
@@ -153,10 +154,8 @@ def is_address(path: Path | str) -> bool:
 
 
 def is_language_model(path: Path | str) -> bool:
-    """True for a whole repository on the hub, and for a folder that transformers saved."""
-    if isinstance(path, str):
-        return path.startswith(SCHEME) and not HubFile.parse(path).file
-    return os.path.isfile(path / "config.json") and not os.path.exists(path / "saved_model.pb")  # noqa: PTH110, PTH113
+    """True for a model in the format of transformers that is no encoder."""
+    return is_pretrained(path) and task_of(path) is None
 
 
 def _source(value: object, subject: str) -> Path | str:

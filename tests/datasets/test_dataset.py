@@ -45,7 +45,7 @@ def test_a_missing_file_is_reported_when_read(tmp_path, name):
         len(dataset)
 
 
-@pytest.mark.parametrize("value", [3, np.zeros(2), "data.parquet", ""])
+@pytest.mark.parametrize("value", [3, np.zeros(2), "data.xlsx", ""])
 def test_other_values_are_no_dataset(tmp_path, value):
     with pytest.raises(InputError):
         as_dataset(value, tmp_path)

@@ -28,7 +28,7 @@ _PARSERS: Parsers = {
 
 
 class TorchBackend:
-    """Runs a callable's module, a `.pt2` or TorchScript file, or a language model's folder on the CPU."""
+    """Runs a callable's module, a `.pt2` or TorchScript file, or a folder of transformers on the CPU."""
 
     precisions: Sequence[str] = ("fp32", "bf16", "fp16")
     device_kind = "cpu"
@@ -89,6 +89,8 @@ class OnnxExporter(TorchBackend):
     def build(self, job: BuildJob) -> Path:
         from pytest_infer.backends.torch.export import export
 
+        if job.model.is_dir():
+            require_safetensors(job.model)
         return export(job)
 
 

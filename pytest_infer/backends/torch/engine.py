@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pytest_infer.backends.torch.language_model import LanguageModel
 from pytest_infer.backends.torch.network import Tensors, named_outputs, open_network
 from pytest_infer.backends.torch.profile import profile_modules
 from pytest_infer.errors import EngineError, InputError
+from pytest_infer.models.pretrained import task_of
 from pytest_infer.results.layers import Layer
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,7 +33,8 @@ class TorchEngine:
     ) -> None:
         self._device, self._dtype = torch.device(device), _DTYPES[case.precision]
         torch.set_num_threads(case.threads)
-        self._language = LanguageModel(built, self._device, self._dtype) if built.is_dir() else None
+        generates = built.is_dir() and task_of(built) is None
+        self._language = LanguageModel(built, self._device, self._dtype) if generates else None
         self._network = self._language or open_network(built, self._device, self._dtype)
         # Generating calls the module itself, and so must not pass for the compiled one.
         self.text_generator = self._language if compiler is None else None
@@ -48,7 +51,7 @@ class TorchEngine:
             precision=_precision_of(module) or case.precision,
             inputs=self._network.inputs,
             runtime={"torch": str(torch.__version__)}
-            | ({"transformers": self._language.version} if self._language else {}),
+            | ({"transformers": version("transformers")} if built.is_dir() else {}),
             takes_text=self._language is not None,
             notes=[_PARTLY_EAGER] if compiler and not compiler["fullgraph"] else [],
         )

@@ -44,6 +44,9 @@ def export(job: BuildJob) -> Path:
     examples = {name: given[name] for name in matched}
     axes = {name: job.case.options["dynamic_axes"][name] for name in examples}
     batch_axes = {name: job.case.options["batch_axes"][name] for name in examples}
+    if job.model.is_dir():
+        # A text that was no example may have any length.
+        axes = {name: [0, 1] if each.ndim == 2 else axes[name] for name, each in examples.items()}
     key = {
         "batch_axes": batch_axes,
         "export": _RECIPE,
@@ -54,6 +57,8 @@ def export(job: BuildJob) -> Path:
         "torch": str(torch.__version__),
         "onnxscript": None if isinstance(network.module, torch.jit.ScriptModule) else _onnxscript_version(),
     }
+    if job.model.is_dir():
+        key["transformers"] = version("transformers")
     return job.cached(key, partial(_write, job.model.name, network, examples, axes, batch_axes)) / _FILE
 
 

@@ -14,11 +14,10 @@ import torch
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.backends.text_generator import Answer, Prompt, Request, TextGenerator
 from pytest_infer.backends.torch.network import Arguments, Matched, Network, Tensors
+from pytest_infer.backends.torch.pretrained import import_transformers, load_weights
 from pytest_infer.errors import EngineError, InputError
-from pytest_infer.extras import import_optional
-from pytest_infer.wording import listed
+from pytest_infer.models.pretrained import TOKENISER_FILES
 
-_TOKENISER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _MAX_LOGITS_BYTES = 2 * 10**9
 
 
@@ -41,8 +40,8 @@ def _require_causal(transformers: Any, folder: Path) -> None:
     has_language_model = config.model_type in causal and with_images.get(config.model_type) in kinds
     if set(kinds).isdisjoint(causal.values()) and not has_language_model:
         raise InputError(
-            f"This model is a {kinds[0]}, which is not a causal language model. Give model= a function that "
-            "returns the module, or wrap it in a .py model."
+            f"This model is a {kinds[0]}, which is not a causal language model, a classifier or an embedder. "
+            "Give model= a function that returns the module, or wrap it in a .py model."
         )
 
 
@@ -52,32 +51,17 @@ class LanguageModel(Network, TextGenerator):
     caches_prompts = False
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        transformers = import_optional(
-            "transformers",
-            "transformers",
-            extra="transformers",
-            needed_by="A language model",
-            error=InputError,
-        )
-        transformers.logging.disable_progress_bar()
+        transformers = import_transformers()
         _require_causal(transformers, folder)
-        module, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-        if missing := sorted(found["missing_keys"]):
-            raise InputError(
-                f"This model's files lack the weights {listed(missing, 3)}, which would be random. "
-                "Save the whole model again with save_pretrained()."
-            )
+        module = load_weights(transformers.AutoModelForCausalLM, folder, dtype)
         parameters = inspect.signature(module.forward).parameters
         super().__init__(module.to(device).eval(), list(parameters.values()))
-        self.version = str(transformers.__version__)
         self._device = device
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         self._takes_positions = "position_ids" in parameters
         self._context_tokens = getattr(module.config.get_text_config(), "max_position_embeddings", None)
         self._tokeniser = None
-        if any((folder / name).is_file() for name in _TOKENISER_FILES):
+        if any((folder / name).is_file() for name in TOKENISER_FILES):
             self._tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def tokenised(self, inputs: Arrays) -> Arrays | None:

@@ -16,8 +16,10 @@ import torch
 
 from pytest_infer.backends.protocol import Tensor
 from pytest_infer.backends.torch.files import format_of
+from pytest_infer.backends.torch.pretrained import open_encoder
 from pytest_infer.errors import InputError
 from pytest_infer.models.factory import Factory, is_factory
+from pytest_infer.models.pretrained import task_of
 
 Tensors = dict[str, torch.Tensor]
 Matched = dict[str, str | int]
@@ -98,6 +100,8 @@ class ExportedNetwork(Network):
 def open_network(source: Path, device: torch.device, dtype: torch.dtype) -> Network:
     if is_factory(source):
         network = _network_of(_made_by(Factory(source)))
+    elif task := task_of(source):
+        network = _network_of(open_encoder(source, task))
     elif format_of(source) == "torchscript":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from pytest_infer import settings
@@ -20,6 +18,7 @@ from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.model import Model, is_torch
+from pytest_infer.models.pretrained import architecture_of, described, is_pretrained, task_of
 from pytest_infer.models.server_url import is_url, speaks_oip
 from pytest_infer.settings.secrets import masked
 from pytest_infer.wording import printable
@@ -86,6 +85,11 @@ def run(arguments: argparse.Namespace) -> int:
         if key not in written
     ]
     path = _path_from(target.parent, model.path)
+    if (task := task_of(model.path)) and not work:
+        _write(target, template.render_encoder(path, name, arguments.backend and backend, written, task))
+        note = f"this is {task.value}, which init does not load, so run the test to try it"
+        _advise(target, Fit(batches=_BATCHES), [note, *left_out])
+        return 0
     if selection.only_backends_for(model.path) and not work:
         _require_generating(model.path)
         _write(target, template.render_generation(path, name, arguments.backend and backend, written))
@@ -160,16 +164,15 @@ def _usual_backend(path: Path | str) -> str:
 
 
 def _require_generating(source: Path | str) -> None:
-    """Refuses a server of tensors, and a folder of transformers whose model does not generate text."""
+    """Refuses a server of tensors, and a model of transformers that is no causal language model."""
     if is_url(source) and speaks_oip(source):
         raise InputError("init cannot write a test for this server. The manual's page on services has one.")
-    kinds: list[str] = []
-    with suppress(OSError, ValueError, TypeError, LookupError):
-        kinds = list(map(str, json.loads(Path(source, "config.json").read_bytes())["architectures"]))
-    if kinds and not any(re.search("CausalLM|LMHead|ConditionalGeneration", kind) for kind in kinds):
+    kind = architecture_of(described(source)) if is_pretrained(source) else "CausalLM"
+    if not re.search("CausalLM|LMHead|(?<!T5For)(?<!BartFor)(?<!WhisperFor)ConditionalGeneration", kind):
         raise InputError(
-            f"{source} is a {kinds[0]}, which generates no text, and init knows no test for it. Export it to "
-            "ONNX and give init that file, or give model= a function that returns the module."
+            f"{source} is a {kind or 'model of no stated kind'}, and init knows tests only for classifiers "
+            f"of texts or images, embedders and causal language models. Export it to ONNX and give init that "
+            "file, or give model= a function that returns the module."
         )
 
 

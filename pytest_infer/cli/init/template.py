@@ -10,6 +10,7 @@ from typing import Any
 from pytest_infer.cli.init.bytemlperf import Workload
 from pytest_infer.cli.init.dummy_inputs import GuessedInput
 from pytest_infer.cli.init.smoke_run import Fit
+from pytest_infer.models.pretrained import Task
 
 _ADVICE = """\
 # To score it too, give the marker dataset="val.npz" and call infer.accuracy().
@@ -19,6 +20,13 @@ _GENERATION_ADVICE = """\
 # To time your own prompts, give the marker dataset="prompts.txt" and take this one out.
 # To set limits, add a marker such as @pytest.mark.infer_limits(max_ttft_ms=500, min_tokens_per_s=20).
 """
+_LABELLED_DATA = {
+    Task.TEXT_CLASSIFIER: "the path of a table with the columns text and label",
+    Task.IMAGE_CLASSIFIER: "the path of a folder that has a folder for each class",
+    Task.TEXT_EMBEDDER: "the path of a table of text and label, where matching texts share a label",
+}
+_DUMMY_TEXTS = 'Dataset.from_samples(["A short text.", "This text is longer, so the batch is padded."] * 2)'
+_DUMMY_IMAGES = "Dataset.from_arrays(np.random.default_rng(0).integers(0, 256, (4, 240, 320, 3), np.uint8))"
 _DATASET = """\
 # ByteMLPerf's datasets do not carry over. Give a path, or a pytest_infer.Dataset.
 DATASET = None
@@ -80,6 +88,22 @@ def render_generation(path: str, name: str, backend: str | None, options: Mappin
         f"pytestmark = pytest.mark.infer({', '.join(marker)})\n\n\n"
         f"{_GENERATION_ADVICE}def test_{identifier(name)}(infer):\n"
         '    infer.generate("Explain why the sky is blue.", max_tokens=32)\n'
+    )
+
+
+def render_encoder(path: str, name: str, backend: str | None, options: Mapping[str, Any], task: Task) -> str:
+    """Returns the source of a test for a classifier or an embedder of transformers."""
+    marker = ["model=MODEL", "dataset=DATASET", *([f"backends=[{_literal(backend)}]"] if backend else [])]
+    marker += [f"options={_literal(options)}"] if options else []
+    is_for_images = task is Task.IMAGE_CLASSIFIER
+    head = "import numpy as np\n" if is_for_images else ""
+    return (
+        f"{head}import pytest\n\nfrom pytest_infer import Dataset\n\nMODEL = {_literal(path)}\n"
+        f"# These are dummy samples. To score it too, give {_LABELLED_DATA[task]},\n"
+        "# and call infer.accuracy().\n"
+        f"DATASET = {_DUMMY_IMAGES if is_for_images else _DUMMY_TEXTS}\n\n"
+        f"pytestmark = pytest.mark.infer({', '.join(marker)}, batches=[1, 4])\n\n\n"
+        f"def test_{identifier(name)}(infer):\n    infer.benchmark()\n"
     )
 
 

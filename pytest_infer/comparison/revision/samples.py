@@ -16,7 +16,7 @@ from pytest_infer.engine.calibration import CALIBRATION_SAMPLES
 from pytest_infer.storage import frames
 
 # The other arguments, such as the order of the classes, describe the model, and so stay the other side's own.
-_DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "pairs", "encoding", "is_guess")
+_DATA_ARGUMENTS = ("path", "labels", "inputs", "sequence", "columns", "pairs", "encoding", "is_guess")
 
 
 def identity(samples: Samples, count: int | None, batch: int) -> str:
@@ -74,7 +74,10 @@ def _export(dataset: Dataset, samples: Samples, count: int | None, batch: int) -
     """Raises TypeError for samples that have no encoding. Files are named, and not sent."""
     arguments = dict(dataset._arguments)
     if "sequence" in arguments:
+        if dataset._kind == "frame":
+            arguments["columns"] = arguments["sequence"].columns
         needed = {
+            0,
             *samples.subset(count),
             *samples.timing_pool(batch, count),
             *samples.subset(CALIBRATION_SAMPLES),

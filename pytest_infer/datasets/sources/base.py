@@ -16,6 +16,7 @@ from pytest_infer.storage.text import TextFile, fold
 
 _Item = TypeVar("_Item")
 _MAX_CURSORS = 4
+MOST_SLOW_READS = 256
 TEXT_COLUMNS = ("prompt", "text", "question", "sentence")
 
 
@@ -39,6 +40,9 @@ class Source(ABC):
     """Whether reading is slow enough that samples are cached even when there is no `preprocess`."""
     folder: Path | None = None
     """Where the relative paths in its samples start, if they were read from a file."""
+
+    class_names: Mapping[int, str] = {}
+    """What the data itself calls the classes that its labels number."""
 
     has_file_names = False
     """True if each sample is a file, whose name is its id."""
@@ -93,6 +97,11 @@ def file_sizes(folder: Path, names: Iterable[str]) -> list[int]:
     """A file that cannot be read has the size 0, since only a test that uses it needs to fail."""
     paths = (os.path.join(folder, name) for name in names)  # noqa: PTH118 - A Path takes longer than the stat.
     return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]  # noqa: PTH110, PTH202
+
+
+def is_image(value: object) -> bool:
+    """True for an image of Pillow, which need not be installed."""
+    return hasattr(value, "getbands")
 
 
 def is_chat(value: object) -> TypeGuard[Sequence[Mapping[str, Any]]]:

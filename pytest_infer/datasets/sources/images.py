@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,30 +31,13 @@ _WITH_ENCODING = 'Dataset.from_images(..., encoding="cp1252")'
 _Entries = list[tuple[str, Any]]
 
 
-class ImageSource(Source):
-    """The samples of `from_images`. It lists the files once, and reads each image when it is needed."""
+class ImageFiles(Source):
+    """Image files with their labels. Each is read when it is needed."""
 
     slow = has_file_names = True
 
-    def __init__(
-        self, path: Path, labels: Path | None, classes: Any, encoding: str | None, decodes: bool = True
-    ) -> None:
-        self.name, self._decodes = path.name, decodes
-        if labels is None and path.is_file():
-            path, labels = path.parent, path
-        self._folder = path
-        label_list = text_file(labels, encoding, _WITH_ENCODING) if labels else None
-        classes = text_file(classes, encoding, _WITH_ENCODING) if isinstance(classes, Path) else classes
-        numbers = None if classes is None else _class_numbers(classes)
-        spellings = Spellings()
-        self.labels_in_both_forms = spellings.in_both_forms
-        try:
-            self._entries = (
-                _listed(path, label_list, numbers, spellings) if label_list else _by_folder(path, numbers)
-            )
-        except OSError as error:
-            raise unreadable(Path(error.filename or path), error) from None
-        self.labelled = any(label is not None for _, label in self._entries)
+    def __init__(self, name: str, folder: Path, entries: _Entries, decodes: bool) -> None:
+        self.name, self._folder, self._entries, self._decodes = name, folder, entries, decodes
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -80,8 +63,65 @@ class ImageSource(Source):
         return image, {**raw.meta, "size": image.size}
 
 
+class ImageSource(ImageFiles):
+    """The samples of `from_images`."""
+
+    def __init__(
+        self, path: Path, labels: Path | None, classes: Any, encoding: str | None, decodes: bool = True
+    ) -> None:
+        folder, labels = (path.parent, path) if labels is None and path.is_file() else (path, labels)
+        label_list = text_file(labels, encoding, _WITH_ENCODING) if labels else None
+        numbers = None if classes is None else class_numbers(classes, encoding)
+        spellings = Spellings()
+        self.labels_in_both_forms = spellings.in_both_forms
+        try:
+            entries = (
+                _listed(folder, label_list, numbers, spellings) if label_list else _by_folder(folder, numbers)
+            )
+        except OSError as error:
+            raise unreadable(Path(error.filename or folder), error) from None
+        super().__init__(path.name, folder, entries, decodes)
+        self.labelled = any(label is not None for _, label in entries)
+        if self.labelled and label_list is None and numbers is None:
+            names = {label: composed(name.partition("/")[0]) for name, label in entries}
+            self.class_names = {} if all(map(str.isdecimal, names.values())) else names
+
+
+class FileFinder:
+    """Finds listed files under a folder. Lists made on Windows or macOS may differ in case or accents."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._children: dict[Path, dict[str, list[str]]] = {}
+
+    def find(self, name: str) -> str | None:
+        """The file's name on disk."""
+        if os.path.isfile(self.folder / name):  # noqa: PTH113 (Path's version raises on a name that is too long)
+            return name
+        parts: list[str] = []
+        for part in name.split("/"):
+            matches = self._children_of(self.folder.joinpath(*parts)).get(fold(part), [])
+            if part not in matches and len(matches) != 1:
+                return None
+            parts.append(part if part in matches else matches[0])
+        return "/".join(parts) if self.folder.joinpath(*parts).is_file() else None
+
+    def _children_of(self, parent: Path) -> dict[str, list[str]]:
+        if parent not in self._children:
+            found = self._children[parent] = {}
+            with suppress(OSError):
+                for child in parent.iterdir():
+                    found.setdefault(fold(child.name), []).append(child.name)
+        return self._children[parent]
+
+
+def images_under(folder: Path) -> list[str]:
+    """The images' paths from the folder, in sorted order."""
+    return list(_walk(folder, ()))
+
+
 def _by_folder(folder: Path, numbers: dict[str, int] | None) -> _Entries:
-    names = list(_walk(folder, ()))
+    names = images_under(folder)
     if not names:
         raise InputError(f"{folder} holds no images. Put them in it, or in a folder for each class.")
     loose = [name for name in names if "/" not in name]
@@ -99,7 +139,7 @@ def _by_folder(folder: Path, numbers: dict[str, int] | None) -> _Entries:
         labels = {name: int(name) if numbered else places[composed(name)] for name in classes}
     else:
         used = sorted({name.partition("/")[0] for name in names})
-        labels = {name: _class_number(name, numbers, str(folder / name)) for name in used}
+        labels = {name: class_number(name, numbers, str(folder / name)) for name in used}
     return [(name, labels[name.partition("/")[0]]) for name in names]
 
 
@@ -137,23 +177,17 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[str]:
 
 
 def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None, spellings: Spellings) -> _Entries:
-    @functools.cache
-    def children(parent: Path) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for child in parent.iterdir() if parent.is_dir() else ():
-            found.setdefault(fold(child.name), []).append(child.name)
-        return found
-
+    finder = FileFinder(folder)
     entries: _Entries = []
     seen: dict[str, tuple[int, Any]] = {}
     for line, written, text in read_label_list(labels):
         where = f"{labels}, line {line}"
-        name = _locate(folder, written.replace("\\", "/").removeprefix("./"), children)
+        name = finder.find(written.replace("\\", "/").removeprefix("./"))
         if name is None:
             raise InputError(f"{where}: there is no image {folder / written}. Fix the line, or remove it.")
         label = None if text is None else as_written(number_or_text(text), text)
         if text is not None and numbers is not None:
-            label = _class_number(text, numbers, where)
+            label = class_number(text, numbers, where)
         if isinstance(label, str):
             spellings.see(line, label)
         first_line, first_label = seen.setdefault(name, (line, label))
@@ -170,20 +204,9 @@ def _listed(folder: Path, labels: TextFile, numbers: dict[str, int] | None, spel
     return entries
 
 
-def _locate(folder: Path, name: str, children: Callable[[Path], dict[str, list[str]]]) -> str | None:
-    """Finds a listed file's name on disk. Lists made on Windows or macOS may differ in case or accents."""
-    if os.path.isfile(folder / name):  # noqa: PTH113 (Path's version raises on a name that is too long)
-        return name
-    parts: list[str] = []
-    for part in name.split("/"):
-        matches = children(folder.joinpath(*parts)).get(fold(part), [])
-        if part not in matches and len(matches) != 1:
-            return None
-        parts.append(part if part in matches else matches[0])
-    return "/".join(parts) if folder.joinpath(*parts).is_file() else None
-
-
-def _class_numbers(classes: Any) -> dict[str, int]:
+def class_numbers(classes: Any, encoding: str | None) -> dict[str, int]:
+    """The number of each class in `classes=`, by its folded name."""
+    classes = text_file(classes, encoding, _WITH_ENCODING) if isinstance(classes, Path) else classes
     if isinstance(classes, Mapping) and all(hasattr(number, "__index__") for number in classes.values()):
         return {fold(str(name)): int(number) for name, number in classes.items()}
     if isinstance(classes, Mapping | Set) or not isinstance(classes, TextFile | Iterable):
@@ -201,7 +224,7 @@ def _class_numbers(classes: Any) -> dict[str, int]:
     return numbers | exact
 
 
-def _class_number(name: str, numbers: dict[str, int], where: str) -> int:
+def class_number(name: str, numbers: dict[str, int], where: str) -> int:
     number = numbers.get(fold(name), whole_or_text(name))
     if isinstance(number, str):
         raise InputError(f"{where}: {name!r} is not in classes=. {suggest(name, numbers):.300}")

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_infer.datasets.sources.base import RawSample, Source
+from pytest_infer.datasets.sources.base import MOST_SLOW_READS, RawSample, Source
 from pytest_infer.errors import InputError, suggest
-
-_MOST_SLOW_READS = 256
 
 
 class SequenceSource(Source):
@@ -18,11 +16,8 @@ class SequenceSource(Source):
 
     def __init__(self, sequence: Any, label: str | None) -> None:
         self.name = type(sequence).__name__
-        # A frame of pandas or Polars gives a column for an index, and not a row.
         if hasattr(sequence, "iloc"):
-            sequence = sequence.to_dict("records") if hasattr(sequence, "columns") else sequence.tolist()
-        elif hasattr(sequence, "to_dicts"):
-            sequence = sequence.to_dicts()
+            sequence = sequence.tolist()
         indexable = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
         if not indexable or isinstance(sequence, str | bytes | Mapping):
             raise InputError(
@@ -32,7 +27,7 @@ class SequenceSource(Source):
         self._sequence, self._label, self._length = sequence, label, len(sequence)
         # Anything but a plain list may decode a file for each item.
         self.slow = not isinstance(sequence, list | tuple)
-        self.most_sized = _MOST_SLOW_READS if self.slow else self.most_sized
+        self.most_sized = MOST_SLOW_READS if self.slow else self.most_sized
         # The first item shows whether there are labels. It is kept so that it is not fetched twice.
         self._first = [sequence[0]] if self._length else []
         self.labelled = any(map(self._has_label, self._first))

@@ -1,51 +1,102 @@
-"""Datasets whose samples are the rows of a CSV, TSV or JSON Lines file."""
+"""Datasets whose samples are the rows of a CSV, TSV, JSON Lines or Parquet file, or of a frame."""
 
 from __future__ import annotations
 
 import math
-from array import array
-from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pytest_infer.datasets.fingerprint import key_orders
-from pytest_infer.datasets.sources.base import IndexedStream, RawSample, Source, text_file
-from pytest_infer.datasets.sources.delimited import Record, Row, find_layout, records
-from pytest_infer.datasets.sources.numerals import Notation, as_written, number_or_text, plain, whole_or_text
+from pytest_infer.datasets.sources.base import (
+    MOST_SLOW_READS,
+    RawSample,
+    Source,
+    is_image,
+    text_file,
+)
+from pytest_infer.datasets.sources.delimited import Row
+from pytest_infer.datasets.sources.frame_rows import Columns, ParquetRows
+from pytest_infer.datasets.sources.numerals import as_written, whole_or_text
 from pytest_infer.datasets.sources.spellings import Spellings
+from pytest_infer.datasets.sources.text_tables import Delimited, JsonLines
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.storage import json_text
-from pytest_infer.storage.text import TextFile, fold
+from pytest_infer.storage.text import fold
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+
+
+class Table(Protocol):
+    """The rows of a file or a frame, and which of its columns hold numbers."""
+
+    names: list[str]
+    spellings: Spellings
+
+    @property
+    def stray_cell(self) -> tuple[int, str, str] | None:
+        """The line, column and text of a word in a column of numbers."""
+
+    def __len__(self) -> int: ...
+
+    def id(self, index: int) -> str: ...
+
+    def row(self, index: int) -> Row: ...
+
+    def is_numeric(self, name: str) -> bool:
+        """True if the column's cells are numbers that are written as text."""
+
+    def numeric_names(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+def open_table(path: Path, label: str | None, encoding: str | None) -> TableSource:
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        source = open_frame(ParquetRows(path), label, title=str(path))
+    else:
+        file = text_file(path, encoding, 'Dataset.from_table(..., encoding="cp1252")')
+        is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        source = TableSource(JsonLines(file, label) if is_json else Delimited(file, label), label, str(path))
+    source.name, source.folder = path.name, path.parent
+    return source
+
+
+def open_frame(
+    sequence: Any, label: str | None, columns: Columns | None = None, title: str = "the frame"
+) -> TableSource:
+    """`columns` describe a sequence that is no `FrameRows`, as another revision is sent one."""
+    columns = columns or sequence.columns
+    source = TableSource(_Frame(sequence, columns, label, title), label, title)
+    source.class_names = dict(enumerate(Row(columns["classes"]).get(label or "", ())))
+    if len(sequence) and any(map(_is_large, sequence[0].values())):
+        source.slow, source.most_sized = True, MOST_SLOW_READS
+    return source
 
 
 class TableSource(Source):
-    """The samples of `from_table`. It checks the whole file once, and keeps only each row's line number."""
+    """The samples of `from_table` and `from_frame`. `title` names the table in messages."""
 
-    def __init__(self, path: Path, label: str | None, encoding: str | None) -> None:
-        self.name, self._path, self.folder = path.name, path, path.parent
-        file = text_file(path, encoding, 'Dataset.from_table(..., encoding="cp1252")')
-        is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-        self._table = _JsonLines(file, label) if is_json else _Delimited(file, label)
-        self._rows = IndexedStream(self._table.rows, str(path))
-        self.labels_in_both_forms = self._table.spellings.in_both_forms
-        names = self._table.names
+    def __init__(self, table: Table, label: str | None, title: str) -> None:
+        self.name = self._title = title
+        self._table = table
+        self.labels_in_both_forms = table.spellings.in_both_forms
+        names = table.names
         self._label = next((name for name in names if label is not None and fold(name) == fold(label)), None)
         self.labelled = self._label is not None
         if names and not self.labelled and label not in (None, "label"):
-            raise InputError(f"{path} has no column {label!r}. {suggest(str(label), names)}")
-        self._features = [name for name in self._table.numeric_names() if name != self._label]
+            raise InputError(f"{title} has no column {label!r}. {suggest(str(label), names)}")
+        self._features = [name for name in table.numeric_names() if name != self._label]
         self._folded = {name: fold(name) for name in names}
 
     def __len__(self) -> int:
-        return len(self._table.lines)
+        return len(self._table)
 
     def id(self, index: int) -> str:
-        return f"line {self._table.lines[index]}"
+        return self._table.id(index)
 
     def read(self, index: int) -> RawSample:
-        row = self._table.parse(self._rows.get(index))
+        row = self._table.row(index)
         if self._label is None:
             return RawSample(row)
         label = written = row.get(self._label)
@@ -55,14 +106,17 @@ class TableSource(Source):
             label = float(label) if label else None
         if label is None or label == "" or (isinstance(label, float) and not math.isfinite(label)):
             raise InputError(
-                f"{self._path}, {self.id(index)}: {self._label!r} is empty or not finite. "
+                f"{self._title}, {self.id(index)}: {self._label!r} is empty or not finite. "
                 "Label the row, or remove it."
             )
         label = int(label) if isinstance(label, float) and label.is_integer() else label
         return RawSample(row, as_written(label, written) if isinstance(written, str) else label)
 
     def decode(self, raw: RawSample) -> tuple[Any, dict[str, Any]]:
-        return Row(raw.content), {"row": raw.content}
+        # A meta is cached with its sample, so it leaves out what is large.
+        row = raw.content
+        small = Row({name: cell for name, cell in row.items() if not _is_large(cell)}) if self.slow else row
+        return Row(row), {"row": small}
 
     def identity(self, raw: RawSample) -> object:
         return {fold(name): value for name, value in raw.content.items()}
@@ -76,10 +130,12 @@ class TableSource(Source):
     def default_input(self, sample: Any, index: int) -> Any:
         if stray := self._table.stray_cell:
             # One stray word must not take a whole column out of the input.
-            raise _not_a_number(self._path, *stray)
+            raise _not_a_number(f"{self._title}, line {stray[0]}", *stray[1:])
+        if len(images := list(filter(is_image, sample.values()))) == 1:
+            return images[0]
         if not self._features:
             raise InputError(
-                f"{self._path} has no column of numbers to give the model. Turn each row into arrays with "
+                f"{self._title} has no column of numbers to give the model. Turn each row into arrays with "
                 "Dataset.from_table(path, preprocess=...), or use Dataset.from_images for a list of images."
             )
         values: list[float] = []
@@ -89,176 +145,58 @@ class TableSource(Source):
                 # Each value is converted alone, because numpy would take a null for NaN.
                 values += map(float, np.asarray(cell, object).ravel() if type(cell) is list else [cell])
             except (TypeError, ValueError, OverflowError):
-                raise _not_a_number(self._path, self._table.lines[index], name, cell) from None
+                raise _not_a_number(f"{self._title}, {self.id(index)}", name, cell) from None
         try:
             with np.errstate(over="raise"):
                 return np.array(values).astype(np.float32)
         except FloatingPointError:
             raise InputError(
-                f"{self._path}, {self.id(index)}: a number is too large for float32. "
+                f"{self._title}, {self.id(index)}: a number is too large for float32. "
                 "Fix the cell, or handle it in preprocess=."
             ) from None
 
     def close(self) -> None:
-        self._rows.close()
+        self._table.close()
 
 
-class _Delimited:
-    """The rows of a CSV or TSV file, and which of its columns hold numbers."""
-
-    def __init__(self, file: TextFile, label: str | None) -> None:
-        self._file, self._path, self._layout = file, file.path, find_layout(file, label)
-        header = self._layout.names
-        # A column with no name is a spreadsheet's margin, or the index that pandas writes.
-        self._columns = {name: at for at, name in enumerate(header) if name}
-        self.names = list(self._columns)
-        self._width = max(self._columns.values(), default=0) + 1
-        self._check_header()
-        label = next((name for name in self.names if label is not None and fold(name) == fold(label)), None)
-        self.lines = array("q")
-        self._notations = {name: Notation() for name in self.names}
-        self.spellings = spellings = Spellings()
-        for line, cells in self.rows():
-            self._check_row(line, cells)
-            self.lines.append(line)
-            for name, at in self._columns.items():
-                self._notations[name].see(line, cells[at])
-            if label is not None:
-                spellings.see(line, cells[self._columns[label]])
-        numeric = {name: notation for name, notation in self._notations.items() if notation.numeric}
-        if label is None and numeric and not any(isinstance(number_or_text(name), str) for name in numeric):
-            raise self._headless()
-        if label is not None:
-            if stray := self._notations[label].stray:
-                raise InputError(
-                    f"{file}, line {stray[0]}: the label is {stray[1]!r:.60}, but most are numbers. "
-                    "Fix the row, or use JSON Lines if the labels really are mixed."
-                )
-            # The label "1,2" may list two classes, unless the rest of the file uses decimal commas.
-            commas = {other for other, notation in numeric.items() if "," in notation.proofs}
-            if commas == {label} and self._layout.delimiter != ";":
-                del numeric[label]
-            if label not in numeric:
-                spellings.require_one_each(file.path, "use JSON Lines if they really differ")
-        file_marks = {mark for notation in numeric.values() for mark in notation.proofs}
-        self._marks = {name: self._mark(name, file_marks) for name in numeric}
-        strays = ((name, notation.stray) for name, notation in self._notations.items())
-        self.stray_cell = next(((stray[0], name, stray[1]) for name, stray in strays if stray), None)
-        """The line, column and text of a word in a column of numbers."""
-
-    def rows(self) -> Generator[Any, None, None]:
-        layout = self._layout
-        return records(self._file, layout.delimiter, quoted=layout.quoted, after_line=layout.header_line)
-
-    def parse(self, record: Record) -> Row:
-        row = Row({name: record[1][at] for name, at in self._columns.items()})
-        for name, mark in self._marks.items():
-            row[name] = plain(row[name], mark)
-        return row
-
-    def is_numeric(self, name: str) -> bool:
-        return name in self._marks
-
-    def numeric_names(self) -> list[str]:
-        return list(self._marks)
-
-    def _check_header(self) -> None:
-        where = f"{self._path}, line {self._layout.header_line}"
-        notation, seen = Notation(), set()
-        for name in filter(None, self._layout.names):
-            notation.see(0, name)
-        if notation.numeric:
-            raise self._headless()
-        for name in filter(None, self._layout.names):
-            if fold(name) in seen:
-                raise InputError(f"{where}: two columns are called {name!r}. Rename one.")
-            seen.add(fold(name))
-
-    def _headless(self) -> InputError:
-        return InputError(
-            f"{self._path}, line {self._layout.header_line}: these are numbers, not names. "
-            "Give the file a header row, with a word for each column."
-        )
-
-    def _check_row(self, line: int, cells: list[str]) -> None:
-        header, width = self._layout.names, self._width
-        if len(cells) < width or any(cells[width:]):
-            raise InputError(
-                f"{self._path}, line {line}: {len(cells)} cells, but the header on line "
-                f"{self._layout.header_line} names {width}. Give each row one cell a column, and keep "
-                f"{self._layout.delimiter!r} out of cells that are not quoted."
-            )
-        if cells[:width] == header[:width]:
-            raise InputError(f"{self._path}, line {line}: the header is here again. Remove this line.")
-
-    def _mark(self, name: str, file_marks: set[str]) -> str:
-        notation = self._notations[name]
-        marks = set(notation.proofs) or file_marks
-        if len(notation.proofs) > 1:
-            (line, cell), (other_line, other_cell) = sorted(notation.proofs.values(), reverse=True)
-            raise InputError(
-                f"{self._path}, line {line}: {name!r} has {cell}, but {other_cell} on line {other_line}. "
-                "Use one decimal mark throughout."
-            )
-        if len(marks) == 1:
-            return next(iter(marks))
-        if notation.doubt:
-            raise InputError(
-                f"{self._path}, line {notation.doubt[0]}: the comma in {notation.doubt[1]} could mark "
-                "decimals or thousands. Write numbers with a decimal point, and no thousands separator."
-            )
-        return "."
-
-
-class _JsonLines:
-    """The rows of a JSON Lines file, and which of its keys hold numbers."""
+class _Frame:
+    """The rows of a frame or a Parquet file, whose cells have their types already."""
 
     stray_cell = None
 
-    def __init__(self, file: TextFile, label: str | None) -> None:
-        self._file, self.spellings = file, Spellings()
-        self.lines = array("q")
-        self._holds_numbers: dict[str, bool] = {}
-        first_spellings: dict[str, str] = {}
-        for record in self.rows():
-            self.lines.append(record[0])
-            row = self.parse(record)
-            if label is not None and isinstance(text := row.get(label), str):
-                self.spellings.see(record[0], text.strip())
-            for name, value in row.items():
-                if name not in self._holds_numbers:
-                    # A key in another letter case is the same column, unless one row has both.
-                    first = first_spellings.setdefault(fold(name), name)
-                    name = name if first in row.keys() else first  # noqa: SIM118 (Row's own test folds)
-                while isinstance(value, list) and value:
-                    value = value[0]
-                self._holds_numbers[name] = self._holds_numbers.get(name) or isinstance(value, int | float)
-        self.names = list(self._holds_numbers)
+    def __init__(self, rows: Any, columns: Columns, label: str | None, title: str) -> None:
+        self._rows, self._numeric = rows, columns["numeric"]
+        self.names, self.spellings = columns["names"], Spellings()
+        if len(alike := [name for name in self.names if label and fold(name) == fold(label)]) > 1:
+            raise InputError(f"{title} has the columns {alike}, and either could be the label. Rename one.")
 
-    def rows(self) -> Generator[Any, None, None]:
-        return ((number, line) for number, line in self._file.lines() if line.strip())
+    def __len__(self) -> int:
+        return len(self._rows)
 
-    def parse(self, record: tuple[int, str]) -> Row:
-        try:
-            value = json_text.loads(record[1])
-        except ValueError as error:
-            problem = f"not valid JSON ({getattr(error, 'msg', error)})"
-        else:
-            if isinstance(value, dict):
-                return Row(value)
-            problem = "not a JSON object"
-        raise InputError(f"{self._file}, line {record[0]}: {problem}. Write one {{...}} object a line.")
+    def id(self, index: int) -> str:
+        return f"row {index}"
+
+    def row(self, index: int) -> Row:
+        return Row(self._rows[index])
 
     def is_numeric(self, name: str) -> bool:
-        """Always False, because JSON numbers are already parsed and JSON strings stay text."""
         return False
 
     def numeric_names(self) -> list[str]:
-        return [name for name, holds_numbers in self._holds_numbers.items() if holds_numbers]
+        return self._numeric
+
+    def close(self) -> None:
+        """The frame is the user's."""
 
 
-def _not_a_number(path: Path, line: int, name: str, cell: object) -> InputError:
+def _is_large(cell: object) -> bool:
+    """True for an image, a file's bytes, and a recording of a Hugging Face dataset."""
+    is_file = isinstance(cell, dict) and not cell.keys().isdisjoint(("bytes", "array"))
+    return is_image(cell) or is_file or isinstance(cell, bytes)
+
+
+def _not_a_number(where: str, name: str, cell: object) -> InputError:
     return InputError(
-        f"{path}, line {line}: {name!r} holds numbers, but here it is {cell!r:.60}. "
+        f"{where}: {name!r} holds numbers, but here it is {cell!r:.60}. "
         "Fix the cell, or handle it in preprocess=."
     )

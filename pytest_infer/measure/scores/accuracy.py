@@ -72,6 +72,10 @@ class Scorer:
         self._answers_classes = self._counts_classes or not (self._tallies or self.postprocesses)
         self._has_classes = self._counts_classes
 
+    def name_classes(self, names: Mapping[int, str]) -> None:
+        for tally in self._tallies:
+            tally.class_names = names
+
     def add(
         self,
         batch: Batch,

@@ -42,6 +42,8 @@ class Tally(ABC):
     offers: ClassVar[tuple[str, ...]]
     takes_classes: ClassVar[bool] = False
     """True if each label is one class, which a one-hot row may stand for."""
+    class_names: Mapping[int, str] = {}
+    """What the dataset calls the classes that its labels number."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names

@@ -7,6 +7,7 @@ import functools
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,9 @@ from pytest_infer.measure.scores import average_precision
 from pytest_infer.measure.scores.base import Scores, Tally
 from pytest_infer.measure.scores.detections import Detections, box_ious, inversion_notes, read_detections
 from pytest_infer.measure.scores.formula import CLASS, SAMPLE, Table
-from pytest_infer.measure.scores.numbering import Confusion, require_same_numbering
+from pytest_infer.measure.scores.numbering import Confusion, require_same_box_classes
 from pytest_infer.measure.scores.per_sample import SampleValues
+from pytest_infer.storage.text import fold
 
 _VERY_LOW = 0.05
 _SAME_PLACE_IOU = 0.5
@@ -54,8 +56,22 @@ class CocoBoxes(Tally):
         self._index, self._evaluator = coco.COCO, cocoeval.COCOeval
         self._images: list[tuple[Detections, Detections]] = []
 
+    def add_sample(self, prediction: Any, label: Any, meta: Mapping[str, Any]) -> None:
+        self.add(prediction, label)
+        found, truth = self._images[-1]
+        if truth.image_id is None and isinstance(meta.get("image_id"), int):
+            self._images[-1] = found, replace(truth, image_id=meta["image_id"])
+
     def add(self, prediction: Any, label: Any) -> None:
-        self._images.append((read_detections(prediction), read_detections(label, is_label=True)))
+        found = read_detections(prediction)
+        classes = [
+            self._numbers.get(fold(each), each) if isinstance(each, str) else each for each in found.classes
+        ]
+        self._images.append((replace(found, classes=classes), read_detections(label, is_label=True)))
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {fold(name): number for number, name in self.class_names.items()}
 
     def finish(self, scores: Scores) -> None:
         # Equal scores are ranked by image, so COCO's own order is needed for its figures to the last digit.
@@ -64,7 +80,8 @@ class CocoBoxes(Tally):
         classes = sorted(
             {kind for each in truths for kind in each.classes}, key=lambda kind: (str(kind), repr(kind))
         )
-        require_same_numbering(_confusion(self._images), has_offset=False)
+        require_same_box_classes(_confusion(self._images))
+        names = tuple(self.class_names.get(kind, kind) if isinstance(kind, int) else kind for kind in classes)
         evaluation = self._evaluate(found, truths, classes)
         values = {name: _value(evaluation, name) for name in self.names}
         scores.values.update(values)
@@ -73,7 +90,7 @@ class CocoBoxes(Tally):
             figure = _FIGURES[name]
             table = matched(figure.size, figure.most_boxes)
             formula = name if figure.iou else "map" if figure.table == "precision" else "mar"
-            scores.per_sample[name] = SampleValues(formula, table, len(order), tuple(classes))
+            scores.per_sample[name] = SampleValues(formula, table, len(order), names)
         scores.notes += inversion_notes(sum(each.inverted for each in found))
         if max(values.values()) < _VERY_LOW:
             scores.notes.append(

@@ -12,9 +12,23 @@ _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69
 # Another numbering is shown if it explains most answers, and this share more than the labels' own.
 _LEAST_GAIN = 0.25
 _FEWEST_GAINED, _FEWEST_CLASSES = 6, 3
+_FOR_BOXES = "Give from_coco or from_yolo the model's order with classes=, or renumber them in postprocess="
 
 Confusion = Counter[tuple[object, object]]
 """How often each label got each answer."""
+
+
+def require_same_box_classes(confusion: Confusion) -> None:
+    """As `require_same_numbering`. Boxes that are all in place and all of another class need no pattern."""
+    require_same_numbering(confusion, has_offset=False)
+    has_strays = not {answer for _, answer in confusion} <= {label for label, _ in confusion}
+    if has_strays and confusion.total() >= _FEWEST_CLASSES and all(a != b for a, b in confusion):
+        (label, answer), _ = confusion.most_common(1)[0]
+        raise InputError(
+            f"The model and the labels number their classes differently: {confusion.total()} boxes are in "
+            f"the right place, and none has the label's class. Class {label!r} is found as {answer!r}. "
+            f"{_FOR_BOXES}."
+        )
 
 
 def require_same_numbering(confusion: Confusion, *, has_offset: bool = True) -> None:
@@ -37,7 +51,7 @@ def _others(
     counts: Mapping[tuple[int, int], int], labels: Sequence[int], *, has_offset: bool
 ) -> Iterator[tuple[dict[int, int], str]]:
     """Each usual numbering, from a label to the model's class, with its cause and its fix."""
-    in_postprocess = "Renumber the model's classes in postprocess="
+    in_postprocess = "Renumber the model's classes in postprocess=" if has_offset else _FOR_BOXES
     for step in (1, -1) if labels else ():
         last, first = (labels[-1], labels[0]) if step > 0 else (labels[0], labels[-1])
         # No numbering goes round in a circle, so a model that does is simply wrong.

@@ -130,7 +130,11 @@ def to_onnx(network):
                 add_conv(name, layer)
             case nn.MaxPool2d() | nn.AvgPool2d():
                 op_type = "MaxPool" if isinstance(layer, nn.MaxPool2d) else "AveragePool"
-                add(op_type, name, kernel_shape=[layer.kernel_size] * 2, strides=[layer.stride] * 2)
+                # Xavier's DLA averages only so. With no padding, the answers are the same.
+                padding = {"count_include_pad": 1} if op_type == "AveragePool" else {}
+                add(
+                    op_type, name, kernel_shape=[layer.kernel_size] * 2, strides=[layer.stride] * 2, **padding
+                )
             case nn.Flatten():
                 add("Flatten", name)
             case _:

@@ -5,6 +5,7 @@ A model is a JSON file: `ms` for a call, `stall_every` and `stall_ms`, `noise` a
 and `hog` to die beside another engine.
 FAKE_SLOWNESS scales all calls; FAKE_CPU_WAIT is the share of time
 spent waiting for the CPU; FAKE_RUNTIME is the runtime's version.
+After FAKE_HOT_AFTER_S seconds of a load's calls, each takes three times as long.
 """
 
 import json
@@ -56,6 +57,8 @@ class Engine:
         self.calls += 1
         stalls = self.calls % self.model.get("stall_every", 10**9) == 0
         now_ns += round(self.model.get("ms_per_value", 0) * sum(each.size for each in inputs.values()) * 1e6)
+        is_hot = self.calls * self.ms > 1000 * float(os.environ.get("FAKE_HOT_AFTER_S", "inf"))
+        now_ns += round(2e6 * self.ms) if is_hot else 0
         now_ns += round((self.ms + (self.model["stall_ms"] if stalls else 0)) * 1e6)
         if any(each.shape[1:] == (self.model.get("slow_length"),) for each in inputs.values()):
             now_ns += round(self.model["slow_ms"] * 1e6)

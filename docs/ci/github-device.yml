@@ -30,7 +30,7 @@ jobs:
       BACKEND: dla
       TARGET: orin
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           lfs: true
           # The baseline's commit is paired with, and the commits since then can accept a change.
@@ -38,6 +38,8 @@ jobs:
       - name: Install beside the system's SDK
         run: |
           python3 -m venv --clear --system-site-packages .venv
+          # Ubuntu 22.04's own pip cannot build a package from git in such a venv.
+          .venv/bin/pip install --upgrade pip
           # On a Jetson, add numpy<2 to this file, since JetPack's OpenCV and PyTorch need it.
           .venv/bin/pip install -r requirements.txt
           # The baseline and the cache of engines stay on the device, outside the checkout.
@@ -59,7 +61,7 @@ jobs:
 
       - name: Keep the reports
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: reports-${{ env.TARGET }}
           path: reports

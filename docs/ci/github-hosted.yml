@@ -32,12 +32,12 @@ jobs:
         --infer-report=reports/results.json
         --infer-report=reports/report.html
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           lfs: true
           # A pull request is compared with the commit that it branched from.
           fetch-depth: 0
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
           cache: pip
@@ -46,7 +46,7 @@ jobs:
 
       - name: Fetch the newest baseline
         if: github.ref == 'refs/heads/main'
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: baseline
           key: infer-baseline-${{ github.run_id }}-${{ github.run_attempt }}
@@ -64,13 +64,13 @@ jobs:
 
       - name: Keep the baseline
         if: github.ref == 'refs/heads/main' && !cancelled()
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: baseline
           key: infer-baseline-${{ github.run_id }}-${{ github.run_attempt }}
       - name: Keep the reports
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: reports
           path: reports

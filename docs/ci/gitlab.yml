@@ -16,6 +16,8 @@
     # The other revision's Git LFS files are fetched with this. A shell runner needs it installed.
     - if grep -qs filter=lfs .gitattributes && ! command -v git-lfs; then apt-get update && apt-get install -y git-lfs; fi
     - python3 -m venv --clear --system-site-packages .venv
+    # Ubuntu 22.04's own pip cannot build a package from git in such a venv.
+    - .venv/bin/pip install --upgrade pip
     - .venv/bin/pip install -r requirements.txt
   script:
     - .venv/bin/pytest-infer doctor "$BACKEND"
@@ -56,6 +58,8 @@ models:
 models on device:
   extends: .models
   tags: [orin]
+  # TensorRT can take hours over its first engines. Later runs find them in the cache.
+  timeout: 12h
   variables:
     BACKEND: dla
     TARGET: orin

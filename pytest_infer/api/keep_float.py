@@ -1,8 +1,9 @@
-"""After a derived precision breaches a limit on a drop or on agreement, finds a `keep_float` that passes."""
+"""After a derived precision breaches a limit on a score, finds a `calibrator` or `keep_float` that passes."""
 
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from pytest_infer.api.context import Context, Scoring
 from pytest_infer.api.drops import Drop
 from pytest_infer.comparison.paired.builds import PairedBuilds
+from pytest_infer.engine import variants
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import InferError
@@ -26,6 +28,7 @@ from pytest_infer.verdicts.paired.intervals import Sample
 from pytest_infer.verdicts.paired.typical import MIN_PAIRS
 from pytest_infer.wording import counted, figure
 
+_CALIBRATORS = ("percentile", "percentile:99.999", "percentile:99.9", "entropy", "minmax")
 _CALLS_A_PAIR = 5
 # This share of the time is kept for timing the list that was found.
 _TIMING_SHARE = 0.15
@@ -43,15 +46,37 @@ class _Goal:
     def holds(self, measured: Scores) -> bool:
         return (value := self.value(measured)) is not None and limits.judge(self.limit, value).verdict == "ok"
 
+    def shortfall(self, measured: Scores) -> float:
+        """How far it is from its limit, as a share of that."""
+        if (value := self.value(measured)) is None:
+            return math.inf
+        return 0.0 if self.holds(measured) else abs(value - self.limit.value) / (abs(self.limit.value) or 1)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """How one choice of calibrator and layers did."""
+
+    calibrator: str
+    layers: Sequence[str]
+    shortfall: float
+    values: str
+
 
 def advise(context: Context, drops: Sequence[Drop]) -> None:
     """Adds a note to a test that is about to fail."""
     goals = _goals(context, drops)
-    breached = [goal for goal in goals if goal.reference and not goal.holds(goal.scoring.measured)]
-    if not breached or not context.runner.own_build.derived:
+    breached = [goal for goal in goals if not goal.holds(goal.scoring.measured)]
+    runner = context.runner
+    if not breached or not (runner.own_build.derived or runner.own_build.takes_calibrator):
         return
     try:
-        context.recorder.note(_Search(context.runner, goals).advice(breached, context.recorder.result.source))
+        if (reference := next((goal.reference for goal in breached if goal.reference), None)) is None:
+            reference = runner.build(variants.reference(runner, runner.spec.model, None))
+            if not breached[0].holds(breached[0].scoring.repeat(reference)):
+                context.recorder.note(f"the model breaches {breached[0].limit} in fp32 too")
+                return
+        context.recorder.note(_Search(runner, goals).advice(reference, context.recorder.result.source))
     except InferError as error:
         context.recorder.note(f"no keep_float can be suggested: {str(error).splitlines()[0]}")
 
@@ -77,33 +102,69 @@ def _reader(metric: str) -> Callable[[Scores], float | None]:
 
 
 class _Search:
-    """Derives the case's model with one list after another, and scores each as the test did."""
+    """Derives the case's model with each calibrator, and then with one list of layers after another.
+
+    Each is scored as the test did. The lists are tried with the calibrator that came closest.
+    """
 
     def __init__(self, runner: Runner, goals: Sequence[_Goal]) -> None:
         self._runner, self._goals = runner, goals
         self._start_s, self._longest_trial_s = time.monotonic(), 0.0
-        self._values: dict[frozenset[str], list[str]] = {}
+        self._calibrator = runner.own_build.spec.model.calibrator
+        own = self._judged(self._calibrator, [], lambda scoring: scoring.measured)
+        self._trials = [own]
 
-    def advice(self, breached: Sequence[_Goal], source: str) -> str:
-        runner, own = self._runner, self._runner.own_build.spec
-        assert breached[0].reference
-        layers = [name for name in self._ranked(breached[0].reference) if name not in own.model.keep_float]
-        found, finished = fewest(layers, self._passes)
-        tried = counted(len(self._values), "list")
-        if found is None and not finished:
-            return f"no keep_float that passes was found in {tried}; raise --infer-max-duration to search on"
-        if found is None:
-            return f"no keep_float passes, short of leaving every weighted layer in float ({tried} tried)"
-        spec = self._spec(found)
-        line = json.dumps(list(spec.model.keep_float), ensure_ascii=False)
-        more = "" if finished else ". With a longer --infer-max-duration, a shorter list may be found"
-        values = " and ".join(self._values[frozenset(found)])
-        cost = (
-            self._cost(runner, spec)
-            if source == "measured"
-            else "What it costs in speed needs the real device"
+    def advice(self, reference: Build, source: str) -> str:
+        own, finished = self._runner.own_build, True
+        try:
+            self._try_calibrators()
+        except OutOfTime:
+            finished = False
+        best = min(self._trials, key=lambda trial: trial.shortfall)
+        if not best.shortfall:
+            return f"{self._model(best)} passes, with {best.values}"
+        if finished and own.derived:
+            self._calibrator = best.calibrator
+            layers = [name for name in self._ranked(reference) if name not in own.spec.model.keep_float]
+            found, finished = fewest(layers, lambda chosen: self._passes(self._calibrator, chosen))
+            if found is not None:
+                trial = next(each for each in self._trials if set(each.layers) == set(found))
+                cost = (
+                    self._cost(self._runner, self._spec(trial.calibrator, found))
+                    if source == "measured"
+                    else "What it costs in speed needs the real device"
+                )
+                more = "" if finished else ". With a longer --infer-max-duration, a shorter list may be found"
+                return (
+                    f"{self._model(replace(trial, layers=found))} passes, with {trial.values}. {cost}{more}"
+                )
+        best, tried = (
+            min(self._trials, key=lambda trial: trial.shortfall),
+            counted(len(self._trials) - 1, "try", "tries"),
         )
-        return f"Model(..., keep_float={line}) passes, with {values}. {cost}{more}"
+        outcome = (
+            f"no calibrator or keep_float passes, short of leaving every weighted layer in float ({tried})"
+            if finished
+            else f"no calibrator or keep_float that passes was found in {tried}; raise --infer-max-duration "
+            "to search on"
+        )
+        closest = "the model as it is" if best is self._trials[0] else self._model(best)
+        return f"{outcome}. The best was {closest}, with {best.values}"
+
+    def _try_calibrators(self) -> None:
+        own = self._runner.own_build
+        # A model that is quantised dynamically has no ranges, and a calibrator would only cost it accuracy.
+        if own.takes_calibrator and any(note.startswith("calibrated on") for note in own.notes):
+            any(self._passes(each, []) for each in _CALIBRATORS if each != self._calibrator)
+
+    def _model(self, trial: _Trial) -> str:
+        model = self._spec(trial.calibrator, trial.layers).model
+        chosen: dict[str, object] = (
+            {"calibrator": model.calibrator} if trial.calibrator != self._trials[0].calibrator else {}
+        )
+        chosen |= {"keep_float": list(model.keep_float)} if trial.layers else {}
+        arguments = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in chosen.items())
+        return f"Model(..., {', '.join(arguments)})"
 
     def _ranked(self, reference: Build) -> list[str]:
         from pytest_infer.models.derive.suspects import ranked_layers
@@ -115,35 +176,36 @@ class _Search:
         runner.unload()
         return ranked_layers(runner.own_build.spec.model_file(), loss_db)
 
-    def _spec(self, layers: Sequence[str]) -> CaseSpec:
+    def _spec(self, calibrator: str, layers: Sequence[str]) -> CaseSpec:
         own = self._runner.own_build.spec
-        return replace(own, model=changed(own.model, keep_float=[*own.model.keep_float, *layers]))
+        model = changed(own.model, keep_float=[*own.model.keep_float, *layers], calibrator=calibrator)
+        return replace(own, model=model)
 
-    def _passes(self, layers: Sequence[str]) -> bool:
+    def _passes(self, calibrator: str, layers: Sequence[str]) -> bool:
         runner, start_s = self._runner, time.monotonic()
         expected_s = self._longest_trial_s or runner.own_build.build_ms / 1e3
-        if start_s - self._start_s + expected_s > (1 - _TIMING_SHARE) * runner.settings.max_duration_s:
+        is_late = start_s - self._start_s + expected_s > (1 - _TIMING_SHARE) * runner.settings.max_duration_s
+        # A percentile mends the worst losses, so it is tried however long that takes.
+        if is_late and (layers or len(self._trials) > 1):
             raise OutOfTime
-        runner.progress(f"trying {counted(len(layers), 'layer')} in float")
-        values = self._values[frozenset(layers)] = []
+        runner.progress(f"trying {calibrator} with {counted(len(layers), 'layer')} in float")
         try:
             # The trials would fill the cache, whose entries a live run cannot evict.
             with runner.session.temporary_folder() as cache:
-                return self._keeps_limits(runner.build(self._spec(layers), cache), values)
+                build = runner.build(self._spec(calibrator, layers), cache)
+                trial = self._judged(calibrator, layers, lambda scoring: scoring.repeat(build))
         except InferError:
-            return False
-        finally:
-            self._longest_trial_s = max(self._longest_trial_s, time.monotonic() - start_s)
+            trial = _Trial(calibrator, layers, math.inf, "")
+        self._trials.append(trial)
+        self._longest_trial_s = max(self._longest_trial_s, time.monotonic() - start_s)
+        return not trial.shortfall
 
-    def _keeps_limits(self, build: Build, values: list[str]) -> bool:
-        passes: dict[int, Scores] = {}
-        for goal in self._goals:
-            if id(goal.scoring) not in passes:
-                passes[id(goal.scoring)] = goal.scoring.repeat(build)
-            if not goal.holds(measured := passes[id(goal.scoring)]):
-                return False
-            values.append(f"{goal.limit.metric} {figure(goal.value(measured) or 0)}")
-        return True
+    def _judged(self, calibrator: str, layers: Sequence[str], score: Callable[[Scoring], Scores]) -> _Trial:
+        scorings = {id(goal.scoring): goal.scoring for goal in self._goals}
+        passes = {key: score(scoring) for key, scoring in scorings.items()}
+        found = [(goal, passes[id(goal.scoring)]) for goal in self._goals]
+        values = " and ".join(f"{goal.limit.metric} {figure(goal.value(each) or 0)}" for goal, each in found)
+        return _Trial(calibrator, list(layers), sum(goal.shortfall(each) for goal, each in found), values)
 
     def _cost(self, runner: Runner, spec: CaseSpec) -> str:
         batches, log_ratios = timing_batches(runner), list[float]()

@@ -128,12 +128,18 @@ class Recorder:
         )
         result.pipeline = build.spec.model.pipeline and str(build.spec.model.pipeline)
         result.recipe = recipes.REVISION if build.derived else None
+        result.rebatched_from = build.rebatched_from
         size_mb = build.size_mb if result.source == "measured" else None
         reported = {"coverage": info.coverage, "quantised_share": info.quantised_share}
+        reported["dla_segments"] = info.dla_segments
         figures = {"model_mb": size_mb, "build_ms": build.build_ms, **reported}
         metrics = {name: value for name, value in figures.items() if value is not None}
         self.require_new(metrics.keys() & result.scores.keys())
         notes = [*build.notes, *info.notes, *filter(None, [engine.axes.note])]
+        if build.rebatched_from:
+            notes.append(
+                f"rebatched: the model's own file has its batch size fixed at {build.rebatched_from}"
+            )
         result.add(Measurement(operation="load", metrics=metrics, notes=notes))
         self.add_layers((), info.fallbacks)
         if (share := info.quantised_share) is not None and share < 1:

@@ -25,6 +25,7 @@ from pytest_infer.measure.scores import slices
 from pytest_infer.measure.scores.accuracy import Postprocess, Scorer
 from pytest_infer.measure.scores.stored import stored_scores, with_values
 from pytest_infer.measure.scores.worst import add_worst_slices
+from pytest_infer.models.calibrators import MINMAX
 from pytest_infer.models.model import Model, is_python_file
 from pytest_infer.results.measurement import Measurement, ModelIdentity, Score, ScoredOn, Scores
 from pytest_infer.results.metrics import WORST_CLASS
@@ -276,12 +277,14 @@ def _with_model(context: Context, measured: Scores, reference: Build | None = No
         context.sink.keep(path, sha256)
         return sha256
 
+    calibrator = own.spec.model.calibrator
     by = ModelIdentity(
         model=kept(own),
         source=own.source_sha256,
         reference=kept(reference) if reference else None,
         options=dict(own.spec.options),
         keep_float=list(own.spec.model.keep_float) if own.derived else [],
+        calibrator=calibrator if own.takes_calibrator and calibrator != MINMAX else None,
     )
     # Classes and slices are compared through the model of their whole score, so they need none kept.
     named = {name: each if each.worst_of else replace(each, by=by) for name, each in measured.scores.items()}

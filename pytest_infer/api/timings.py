@@ -28,7 +28,7 @@ def time_and_judge(context: Context, plan: TimingPlan, timed_data: Callable[[], 
     limits = () if source == "emulated" else recorder.limits
     measured, settled = measure_until_settled(plan, limits, runner.engine(), runner.reload)
     if source == "emulated":
-        measured = replace(measured, timed_on=None, shapes=[], quantiles_ms={}, curve=[])
+        measured = replace(measured, timed_on=None, shapes=[], quantiles_ms={}, curve=[], qps_over_time=[])
     if source in ("emulated", "estimated"):
         measured = recorder.add(measured, settled)
         recorder.add_judgement(timings.judge_once(context.case, measured))

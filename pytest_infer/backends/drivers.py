@@ -10,6 +10,8 @@ from functools import cache
 from pytest_infer.errors import Unavailable
 
 _UUID_BYTES = 16
+# These are CU_DEVICE_ATTRIBUTE_COMPUTE_MODE and CU_COMPUTEMODE_EXCLUSIVE_PROCESS in cuda.h.
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,20 @@ HIP = Driver(
     "hip",
     "GetDeviceCount",
 )
+
+
+def exclusive_mode_advice(index: int) -> str | None:
+    """None unless this NVIDIA GPU lets only one process use it."""
+    device, mode = ctypes.c_int(), ctypes.c_int()
+    with suppress(Unavailable, AttributeError):
+        CUDA._call("DeviceGet", ctypes.byref(device), index)
+        CUDA._call("DeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, device)
+    if mode.value != _EXCLUSIVE_PROCESS:
+        return None
+    return (
+        f"GPU {index} is in exclusive-process mode, and a paired check needs two processes on it. "
+        "Run `sudo nvidia-smi --compute-mode=DEFAULT`."
+    )
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ class Emulator:
             inputs=inputs_of(session),
             runtime={"onnxruntime": import_runtime().__version__},
             quantised_share=outline_of(model).quantised_share(case.precision),
-            **{key: facts[key] for key in ("coverage", "fallbacks", "notes") if key in facts},
+            **{key: facts[key] for key in ("coverage", "dla_segments", "fallbacks", "notes") if key in facts},
         )
         return EmulatedEngine(session, info, facts.get("probes", {}))
 
@@ -92,7 +93,9 @@ class DlaEmulator(Emulator):
         if "int8" in outline_of(job.model).precisions:
             notes.append("a DLA runs a model with quantise nodes only from TensorRT 11.4.1 on")
         coverage = 1 - len(fallbacks) / max(1, len(graph.operators))
-        return {"coverage": coverage, "fallbacks": fallbacks, "notes": notes}
+        runs = groupby(operator.name not in fallbacks for operator in graph.operators)
+        segments = sum(is_on_dla for is_on_dla, _ in runs)
+        return {"coverage": coverage, "dla_segments": segments, "fallbacks": fallbacks, "notes": notes}
 
 
 def _rounded(job: BuildJob) -> dict[str, Any]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.protocol import Arrays, Tensor
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.batch_axes import described
+
+if TYPE_CHECKING:
+    # JetPack 5 has numpy 1.17, which lacks this module.
+    from numpy.typing import NDArray
 
 
 def bind(inputs: object, tensors: Sequence[Tensor] | None) -> Arrays:

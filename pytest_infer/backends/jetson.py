@@ -12,17 +12,32 @@ from pathlib import Path
 
 ROOT = Path("/")
 # Xavier's and Orin's GPUs are named after their chips before JetPack 6.
-_GPU = re.compile(r".*\.(gpu|ga10b|gv11b|gp10b)")
+_GPU = re.compile(r".*\.(gpu|ga10b|gv11b|gp10b)|gpu-gpc-0")
 
 
 def module() -> str | None:
     """Such as "NVIDIA Jetson Orin NX Engineering Reference Developer Kit". CUDA calls every Orin "Orin"."""
     tree = ROOT / "proc/device-tree"
     if "nvidia,tegra" not in _read(tree / "compatible"):
-        return None
+        return _in_a_container()
     # A carrier board's name covers modules of several sizes, which their part numbers tell apart.
     part = re.search(r"\+(p\d{4}-\d{4})", _read(tree / "compatible"))
     return " ".join(filter(None, [_read(tree / "model"), part and f"({part[1]})"])) or None
+
+
+def _in_a_container() -> str | None:
+    """Docker hides the device tree. The chip, the cores and the memory tell most modules apart."""
+    soc = ROOT / "sys/devices/soc0"
+    if not ((ROOT / "etc/nv_tegra_release").exists() or _read(soc / "family") == "Tegra"):
+        return None
+    memory = re.search(r"MemTotal: *(\d+)", _read(ROOT / "proc/meminfo"))
+    known = [
+        _read(soc / "soc_id") and f"chip {_read(soc / 'soc_id')}",
+        _read(ROOT / "sys/devices/system/cpu/present")
+        and f"cores {_read(ROOT / 'sys/devices/system/cpu/present')}",
+        memory and f"{round(int(memory[1]) / 2**20)} GiB",
+    ]
+    return f"a Jetson whose module is hidden ({', '.join(filter(None, known))})"
 
 
 def facts() -> dict[str, str]:
@@ -63,7 +78,7 @@ def offline_cores_advice() -> str | None:
         return None
     return (
         f"CPU cores {offline} are offline, and ONNX Runtime up to 1.24 aborts on that. Bring them online: on "
-        "a Jetson, choose a power mode with every core, such as with `sudo nvpmodel -m 0`."
+        "a Jetson, choose a power mode with every core, from those that `nvpmodel -p --verbose` lists."
     )
 
 

@@ -69,6 +69,8 @@ class EngineInfo:
     """True for a model with a tokeniser of its own, which is given a sample's text where it has one."""
     only_generates: bool = False
     """True for a model that generates text, and has no call from arrays to arrays."""
+    dla_segments: int | None = None
+    """On a DLA, how many separate runs of layers it has. The GPU works between any two."""
 
 
 @dataclass(frozen=True)

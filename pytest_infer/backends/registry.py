@@ -169,6 +169,7 @@ DEFAULT_FOR_CODE = "python"
 DEFAULT_EMULATOR = f"{_HERE}.emulation:Emulator"
 ONNX_OVERFLOW_CHECK = f"{_HERE}.onnxruntime.overflow:OnnxOverflowCheck"
 ONNX_EXPORTER = f"{_HERE}.torch.backend:OnnxExporter"
+REBATCHER = f"{_HERE}.onnxruntime.rebatcher:Rebatcher"
 _MEMBERS = ("precisions", "device_kind", "devices", "build", "load")
 
 

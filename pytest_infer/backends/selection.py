@@ -9,7 +9,7 @@ from pytest_infer.backends.info import SERVERS, Takes
 from pytest_infer.backends.python import uses_gpu
 from pytest_infer.errors import InputError, Unsupported
 from pytest_infer.models.factory import is_factory
-from pytest_infer.models.model import is_language_model, is_python_file, is_torch
+from pytest_infer.models.model import is_language_model, is_python_file, is_tensorrt_engine, is_torch
 from pytest_infer.models.onnx.outline import read_outline
 from pytest_infer.models.pretrained import is_pretrained
 from pytest_infer.models.server_url import is_server, speaks_oip
@@ -22,6 +22,8 @@ def default_for(model: Path | str) -> str:
         return "python-gpu" if uses_gpu(model) else registry.DEFAULT_FOR_CODE
     if is_server(model):
         return only_backends_for(model)[0]
+    if is_tensorrt_engine(model):
+        return "tensorrt"
     return registry.names_that_take(Takes.TORCH)[0] if is_torch(model) else registry.DEFAULT
 
 

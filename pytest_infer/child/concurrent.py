@@ -73,4 +73,5 @@ class Concurrent:
         stamps_ns = [each.result() for each in running]
         wall_ns = max(each[-1] for each in stamps_ns) - min(each[0] for each in stamps_ns)
         latencies_ns = np.concatenate([np.diff(each) for each in stamps_ns]).astype(np.int64)
-        return Series(latencies_ns=latencies_ns, wall_s=wall_ns / 1e9)
+        by_end = np.argsort(np.concatenate([each[1:] for each in stamps_ns]), kind="stable")
+        return Series(latencies_ns=latencies_ns[by_end], wall_s=wall_ns / 1e9)

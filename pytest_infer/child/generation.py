@@ -11,15 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from time import monotonic, perf_counter_ns
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.text_generator import NoTokens, Prompt, Request, TextGenerator
 from pytest_infer.child import linux
 from pytest_infer.child.scenario import Series
 from pytest_infer.errors import InferError
+
+if TYPE_CHECKING:
+    # JetPack 5 has numpy 1.17, which lacks this module.
+    from numpy.typing import NDArray
 
 _TAG_DIGITS = 8
 _HEARTBEAT_S = 0.1

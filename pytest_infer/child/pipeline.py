@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter_ns
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_infer.backends.abilities import SupportsDeviceMemory, SupportsTotals, has
 from pytest_infer.backends.fitting import bind_batch
 from pytest_infer.backends.protocol import Arrays, Engine
 from pytest_infer.errors import InputError
 from pytest_infer.models.factory import Factory
+
+if TYPE_CHECKING:
+    # JetPack 5 has numpy 1.17, which lacks this module.
+    from numpy.typing import NDArray
 
 _UNNAMED = "input"
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Protocol, TypedDict
+from typing import TYPE_CHECKING, Protocol, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    # JetPack 5 has numpy 1.17, which lacks this module.
+    from numpy.typing import NDArray
 
 
 class Series(TypedDict):

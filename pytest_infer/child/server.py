@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from pytest_infer import processes
-from pytest_infer.backends import abilities, host_steps, registry
+from pytest_infer.backends import abilities, drivers, host_steps, registry
 from pytest_infer.backends.abilities import has
 from pytest_infer.backends.protocol import Arrays, Backend, Calibration, Case, Engine, Tensor
 from pytest_infer.backends.served import Client
@@ -39,8 +39,10 @@ from pytest_infer.child.feed import Feed, binder
 from pytest_infer.child.generation import Generations, TokenSeries, WarmUp
 from pytest_infer.child.import_time import imports_timed
 from pytest_infer.child.pipeline import PipelineEngine
+from pytest_infer.child.power import Power
 from pytest_infer.child.queries import Queries
 from pytest_infer.child.scenario import Scenario, Series
+from pytest_infer.child.sensors import Sensors
 from pytest_infer.child.sequential import Sequential
 from pytest_infer.child.tools import ToolLoop, ToolSummary
 from pytest_infer.child.traffic import Traffic
@@ -69,11 +71,22 @@ class _Job:
     shapes: Mapping[str, Sequence[int]]
     batch_axes: Mapping[str, int | None]
     kept_float: Sequence[str]
+    chosen_calibrator: str
     cache: Path
     ask: Ask
     on_board: bool = False
     earlier_ms: float = 0.0
     honours_keep_float: bool = False
+    honours_calibrator: bool = False
+
+    @property
+    def calibrator(self) -> str:
+        self.honours_calibrator = True
+        return self.chosen_calibrator
+
+    @property
+    def honoured(self) -> Message:
+        return {"derived": self.honours_keep_float, "takes_calibrator": self.honours_calibrator}
 
     @property
     def keep_float(self) -> Sequence[str]:
@@ -87,6 +100,7 @@ class _Job:
     def ask_host(self, step: str, arguments: Sequence[object]) -> Any:
         answer = self.ask({"step": step, "arguments": list(arguments)})
         self.honours_keep_float |= answer["derived"]
+        self.honours_calibrator |= answer["takes_calibrator"]
         return Path(answer["path"]) if "path" in answer else answer["value"]
 
     def cached(self, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
@@ -115,6 +129,7 @@ class EngineServer:
         self._ask = ask
         self._loop: Sequential | ToolLoop | ToolSummary | None = None
         self._trackers: list[trackers.Tracker] = []
+        self._power: Power | None = None
         self._streams: list[Stream] = []
         self._generations: Generations | None = None
         self._client: Client | None = None
@@ -175,9 +190,9 @@ class EngineServer:
         start_ns = perf_counter_ns()
         built = host_steps.find(step["step"])(job, *step["arguments"]) if step else self._backend.build(job)
         if step and not isinstance(built, Path):
-            return {"value": built, "derived": job.honours_keep_float}
+            return {"value": built, **job.honoured}
         build_ms = _ms_since(start_ns) + job.earlier_ms
-        return {"path": str(built), "build_ms": build_ms, "derived": job.honours_keep_float}
+        return {"path": str(built), "build_ms": build_ms, **job.honoured}
 
     def op_load(
         self, cpus: list[int], case: Message, path: str, has_code: bool, pipeline: str | None
@@ -201,8 +216,10 @@ class EngineServer:
         own = self._engine.engine if isinstance(self._engine, PipelineEngine) else self._engine
         self._client = own if isinstance(own, Client) else None
         linux.serves_itself = self._client is None
+        is_gpu = self._backend.device_kind == "gpu" and self._case.device.isdecimal()
+        advice = drivers.exclusive_mode_advice(int(self._case.device)) if is_gpu else None
         return {
-            "info": asdict(own.info),
+            "info": asdict(replace(own.info, notes=[*own.info.notes, advice]) if advice else own.info),
             "summarises": has(own, abilities.SupportsFigures),
             "times_itself": has(own, abilities.SupportsTime),
             "profiles": has(own, abilities.SupportsProfile),
@@ -236,6 +253,7 @@ class EngineServer:
     def op_release_batches(self) -> None:
         """Lets go of the prepared batches, and notes the peak of memory before others arrive."""
         self._peak_mb = self._peak_without_inputs_mb() or 0.0
+        self._stop_watching_power()
         self._loop, self._trackers, self._batches, self._inputs_mb = None, [], [], 0.0
         linux.release_memory()
         linux.reset_peak_rss()
@@ -269,6 +287,23 @@ class EngineServer:
         peak_mb = linux.memory_mb("VmHWM")
         return None if peak_mb is None else max(self._peak_mb, peak_mb - self._inputs_mb)
 
+    def op_watch_power(self) -> Message | None:
+        """Starts to read the device's sensors. Gives the `title` and the `least_s` of its meter, if any."""
+        sensors = Sensors(self._backend.device_kind, self._case.device)
+        if not isinstance(self._loop, Sequential):
+            # A tool's run also starts it and loads the model, which no sensor can tell from its calls.
+            sensors.meter = None
+        self._power = Power(sensors)
+        return {"title": meter.title, "least_s": meter.least_s} if (meter := sensors.meter) else None
+
+    def _stop_watching_power(self) -> None:
+        if self._power:
+            self._power.close()
+        self._power = None
+
+    def _with_power(self, others: Sequence[trackers.Tracker]) -> list[trackers.Tracker]:
+        return [*others[:1], *filter(None, [self._power]), *others[1:]]
+
     def op_warm_up(self, seconds: float, batch: int) -> Series:
         assert isinstance(self._loop, Sequential)
         return self._loop.warm_up(seconds, batch)
@@ -279,7 +314,7 @@ class EngineServer:
             # A runtime keeps memory for each new shape, which is no leak.
             with self._growth.excused():
                 self._loop.warm_ahead(seconds)
-        return trackers.run_tracked(self._loop, seconds, self._trackers)
+        return trackers.run_tracked(self._loop, seconds, self._with_power(self._trackers))
 
     def op_time_net(self, calls: int, batch: int) -> list[int]:
         assert self._loop
@@ -311,7 +346,8 @@ class EngineServer:
             scenario = loadgen.LoadGenScenario(self._streams, load, self._case.batch, seed)
         self._open_streams(load.streams)
         # A server idles between queries, so a share of its wall clock says little.
-        return trackers.run_tracked(scenario, seconds, [] if load.scenario == "server" else [self._cpu_wait])
+        watching = self._with_power([] if load.scenario == "server" else [self._cpu_wait])
+        return trackers.run_tracked(scenario, seconds, watching)
 
     def op_time_queries(self, queries: Message) -> Series:
         asked = Queries(**queries)
@@ -374,7 +410,8 @@ class EngineServer:
                 "first_ms": self._once_ms.get("first_ms"),
                 **self._client.server_usage(),
             }
-        tracked = {name: value for tracker in self._trackers for name, value in tracker.metrics().items()}
+        watching = self._with_power(self._trackers)
+        tracked = {name: value for tracker in watching for name, value in tracker.metrics().items()}
         if has(self._engine, abilities.SupportsDeviceMemory):
             tracked |= {"peak_device_mb": peak_mb} if (peak_mb := self._engine.peak_device_mb()) else {}
         return {**self._once_ms, "peak_rss_mb": self._peak_without_inputs_mb(), **tracked}
@@ -384,6 +421,7 @@ class EngineServer:
 
     def op_unload(self) -> float | None:
         self._loop, self._trackers, self._batches, self._generations = None, [], [], None
+        self._stop_watching_power()
         self.op_close_streams()
         self._client, linux.serves_itself = None, True
         self._engine.close()

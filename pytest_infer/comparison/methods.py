@@ -15,6 +15,7 @@ from pytest_infer.comparison import kept_builds
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.engine.spec import Build
 from pytest_infer.errors import InferError
+from pytest_infer.models.calibrators import MINMAX
 from pytest_infer.models.model import changed
 from pytest_infer.results.measurement import Measurement, ModelIdentity
 
@@ -35,7 +36,8 @@ class MethodChange:
             return None
         if not self.of_recipe:
             return kept_builds.from_kept(runner, runner.spec, path, saved.options)
-        spec = replace(runner.spec, model=changed(runner.spec.model, keep_float=saved.keep_float))
+        model = changed(runner.spec.model, keep_float=saved.keep_float, calibrator=saved.calibrator or MINMAX)
+        spec = replace(runner.spec, model=model)
         try:
             return kept_builds.from_source(runner, spec, path, saved.options)
         except InferError:
@@ -77,7 +79,7 @@ def method_change(
         return None
     # The file of a `.py` model does not show what it imports, so code is never provably the same.
     same_source = bool(ours.model and ours.source) and ours.source == theirs.source
-    same_source = same_source and list(ours.keep_float) == list(theirs.keep_float)
+    same_source = same_source and ours.is_derived_like(theirs)
     return MethodChange(
         of_recipe,
         (same_file or same_source) and ours.options == theirs.options and not result.pipeline,

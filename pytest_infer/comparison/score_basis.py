@@ -193,7 +193,7 @@ class BasisFinder:
         alike = bool(own.model) and saved.options == own.options and not case.runner.settings.baseline_python
         same_file = alike and saved.model == own.model
         same_source = alike and saved.source == own.source and case.result.runtime == self._entry.runtime
-        same_source = same_source and list(saved.keep_float) == list(own.keep_float)
+        same_source = same_source and own.is_derived_like(saved)
         stored, again = self._with_stored_answers(name, ours, theirs), None
         if not (same_file or same_source):
             try:

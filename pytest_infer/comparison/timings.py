@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from pytest_infer.backends import registry
-from pytest_infer.comparison import fallback, resources
+from pytest_infer.comparison import energy, fallback, resources
 from pytest_infer.comparison.case import ComparedCase, Judgement
 from pytest_infer.comparison.inputs import InputChange, input_change, on_saved_samples
 from pytest_infer.comparison.methods import method_change
@@ -18,6 +18,7 @@ from pytest_infer.models.server_url import is_loopback, is_url
 from pytest_infer.results.measurement import Timings
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.verdicts import stored
+from pytest_infer.verdicts.energy import ENERGY
 from pytest_infer.verdicts.tolerances import explained
 
 _STORED_LOADS = 3
@@ -57,6 +58,7 @@ def _judge(
         measured = replace(alike.measure(case.runner.reload()), timed_data=saved.timed_data)
     found += _stored(case, measured, alike, inputs, found.checks)
     found += resources.judge(case, measured, alike, inputs)
+    found += _energy(case, measured, plan, has_failed=any(check.fails for check in found.checks))
     return remarks + found + _stale(case, measured, found.checks)
 
 
@@ -89,6 +91,19 @@ def _paired(
         if (remarks := fallback.at_its_commit(case, saved, at_commit)).checks:
             return remarks
     return remarks + paired.judge(case, measured, plan, inputs, tails)
+
+
+def _energy(case: ComparedCase, measured: Timings, plan: TimingPlan, *, has_failed: bool) -> Judgement:
+    """A slower model has failed already, so its energy is not worth the time."""
+    saved = case.saved_timings(measured.label)
+    if has_failed or ENERGY not in measured.metrics or saved is None:
+        return Judgement()
+    judge = partial(energy.judge, measured=measured, plan=plan)
+    if saved.commit and case.runner.own_build.has_code:
+        at_commit = fallback.at_its_commit(case, saved, judge)
+        if at_commit.checks:
+            return at_commit
+    return judge(case)
 
 
 def judge_once(case: ComparedCase, measured: Timings) -> Judgement:
@@ -135,12 +150,24 @@ def _stored(
     while plan and len(loads) < _STORED_LOADS and any(check.verdict == "regressed" for check in checks):
         loads.append(judged(plan.measure(case.runner.reload())))
         checks = [stored.overall(each) for each in zip(*loads, strict=True)]
+    is_throttled = measured.raw.has_fallen or "throttled" in measured.metrics
+    if is_throttled and (_is_same_setup(case) or (was_paired and not _has_new_runtime(case))):
+        checks = [_of_a_throttled_device(each) if each.verdict == "regressed" else each for each in checks]
     if inputs:
         checks = [explained(each, [str(inputs)]) if each.verdict == "regressed" else each for each in checks]
     elif plan and not pairs and _is_same_setup(case):
         checks = [replace(each, unchanged=True) if each.verdict == "ok" else each for each in checks]
     # A busy machine leaves a check inconclusive, and that must not fail a build for its new runtime.
     return Judgement(checks, covers_runtime=any(check.verdict not in ("unjudged", "new") for check in checks))
+
+
+def _has_new_runtime(case: ComparedCase) -> bool:
+    return case.entry is not None and case.entry.runtime != case.result.runtime
+
+
+def _of_a_throttled_device(check: Check) -> Check:
+    message = f"{check.metric} is worse than its stored value because the device throttled"
+    return replace(check, verdict="inconclusive", message=message, passing=None)
 
 
 def _is_same_setup(case: ComparedCase) -> bool:

@@ -63,7 +63,8 @@ def require_batch(tensors: Sequence[Tensor] | None, axes: BatchAxes, batch: int,
         doubt = " If that axis is not the batch, say which is with Model(batch_axis=)." * (sizes[0] != 1)
         raise Unsupported(
             f"{model} has its batch size fixed at {sizes[0]}, so it cannot run at {batch}. "
-            f"Use batches=[{sizes[0]}], or export it with a dynamic batch axis.{doubt}"
+            f"Use batches=[{sizes[0]}], export it with a dynamic batch axis, or for an ONNX file give "
+            f"--infer-rebatch.{doubt}"
         )
 
 

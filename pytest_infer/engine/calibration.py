@@ -103,7 +103,8 @@ class BuildData:
             return [binding.random_inputs(binding.sized(tensors, shapes, axes), shapes, axes, size)]
         except InputError:
             raise InputError(
-                "Quantising this model needs samples. Give the infer marker calibration= or dataset=, "
+                "Quantising or rebatching this model needs samples. Give the infer marker calibration= or "
+                "dataset=, "
                 'or give a quantised file with Model(variants={"int8": ...}).'
             ) from None
 

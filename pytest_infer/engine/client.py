@@ -27,6 +27,7 @@ from pytest_infer.errors import EngineError, InferError, InputError, Unsupported
 from pytest_infer.models import batch_axes
 from pytest_infer.models.batch_axes import BatchAxes, Signature
 from pytest_infer.results.layers import Layer
+from pytest_infer.results.metrics import SENSED
 
 _T = TypeVar("_T")
 # An engine that gives up on a stalled server says why, so it gets this long to do that before it is killed.
@@ -187,6 +188,11 @@ class LoadedEngine:
         self._request("release_batches", "preparing")
         self._request("prepare", "preparing", batches=list(batches), largest=largest)
 
+    def watch_power(self) -> tuple[str, float] | None:
+        """Has sensors read during the timings. Says what a power meter covers, and its shortest run in s."""
+        meter = None if self.is_server else self._request("watch_power", "preparing")
+        return meter and (meter["title"], meter["least_s"])
+
     def warm_up(self, seconds: float, batch: int) -> Series:
         """Calls one prepared batch for this long. No tracker watches."""
         return self._series("warm_up", seconds, batch=batch)
@@ -298,7 +304,7 @@ class LoadedEngine:
 
     def traffic_usage(self) -> dict[str, float]:
         """Most metrics describe the idle engine beside the streams. A service's are those of all its work."""
-        kept = ("load_ms", "peak_rss_mb") if self.is_server else ("cpu_wait",)
+        kept = ("load_ms", "peak_rss_mb") if self.is_server else ("cpu_wait", *SENSED)
         return {name: value for name, value in self.usage().items() if name in kept}
 
     def close_streams(self) -> None:

@@ -88,6 +88,10 @@ class Build:
     """What comes before the model's name in messages, such as "the baseline's "."""
     derived: bool = False
     """True if its precision was derived by a recipe that honours `keep_float`."""
+    takes_calibrator: bool = False
+    """True if `Model(calibrator=)` decides its ranges."""
+    rebatched_from: int | None = None
+    """The batch size that the user's file is fixed at, if that axis was freed."""
 
     def __str__(self) -> str:
         return f"{self.owner}{self.spec}"

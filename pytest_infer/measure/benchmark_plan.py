@@ -12,16 +12,18 @@ from pytest_infer.child.sequential import LONG_CALL_NS
 from pytest_infer.child.traffic import Traffic
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.errors import EngineError
-from pytest_infer.measure import timing
+from pytest_infer.measure import sustained, timing
 from pytest_infer.measure.batches import DESCRIBED_BATCHES, FEWEST_BATCHES, TimedInputs, bytes_of
-from pytest_infer.measure.timing import Timing, TrafficTiming
+from pytest_infer.measure.timing import Latencies, Timing, TrafficTiming
 from pytest_infer.measure.timing_plan import NO_GOAL, Goal
 from pytest_infer.results import timed_on
 from pytest_infer.results.measurement import RawTimings, Timings
-from pytest_infer.results.metrics import STAGES
+from pytest_infer.results.metrics import STAGES, SUSTAINED
 from pytest_infer.settings import Settings
 
 _MIN_CALLS = 5
+# A run that was asked for 10 s may add up to slightly less.
+_CLOCK_SLACK = 0.99
 # After this many passes over the inputs, a part of one more moves no percentile by much.
 _PASSES = 10
 # Each stream warms up every shape, so fewer serve under load.
@@ -60,6 +62,13 @@ class BenchmarkPlan:
     def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
         shapes = timing.shapes_of(self.batches[:DESCRIBED_BATCHES])
         unchecked = self._check_outputs(engine)
+        engine.prepare(
+            *((self.batches[:1], None) if engine.self_timed else (self.cycle, self.inputs.largest))
+        )
+        meter = engine.watch_power()
+        least_s = self.settings.duration_s
+        if meter and meter[1] <= self.settings.max_duration_s:
+            least_s = max(least_s, meter[1])
         measured = Timings(
             operation="benchmark",
             label=self.label,
@@ -73,11 +82,12 @@ class BenchmarkPlan:
         elif self.traffic and self.traffic.scenario == "offline":
             # Everything arrives at once, so a latency is only a place in the queue.
             timed = self._under_load(engine, self.traffic)
-            timed.extend(self.settings.duration_s)
+            timed.extend(least_s)
             metrics = {"qps": engine.batch * timed.calls / timed.wall_s, "calls": timed.calls}
-            measured = replace(measured, metrics=metrics | engine.traffic_usage())
+            measured = replace(measured, metrics=_with_energy(metrics | engine.traffic_usage()))
         else:
-            measured = self._time_calls(measured, engine, goal)
+            measured = self._time_calls(measured, engine, goal, least_s)
+        measured = replace(measured, notes=[*measured.notes, *_sensor_notes(measured, meter)])
         if self.traffic:
             engine.close_streams()
         finite = engine.finite_batches()
@@ -104,9 +114,7 @@ class BenchmarkPlan:
     def _warm_up(self, engine: LoadedEngine) -> list[str]:
         """Warms the engine up, and returns a note if its timings did not settle."""
         if engine.self_timed:
-            engine.prepare(self.batches[:1])
             return []
-        engine.prepare(self.cycle, self.inputs.largest)
         # The engine warms up each later shape when its turn comes.
         shapes = timing.distinct_shapes(self.batches[:FEWEST_BATCHES])
         if timing.warm_up(engine, shapes, max(self.settings.max_duration_s / 2, 1)):
@@ -117,8 +125,8 @@ class BenchmarkPlan:
         samples = engine.batch * traffic.calls_per_query(engine.batch)
         return TrafficTiming(engine, samples, self.progress, partial(engine.time_traffic, traffic))
 
-    def _time_calls(self, measured: Timings, engine: LoadedEngine, goal: Goal) -> Timings:
-        timed = self._first_calls(engine)
+    def _time_calls(self, measured: Timings, engine: LoadedEngine, goal: Goal, least_s: float) -> Timings:
+        timed = self._first_calls(engine, least_s)
         is_sequential = not (self.traffic or engine.self_timed)
         largest_ms = 0.0
         was_timed = timed.calls >= 2 * len(self.cycle) and any(
@@ -128,7 +136,7 @@ class BenchmarkPlan:
             largest_ms = engine.time_net(1, len(self.cycle))[0] / 1e6
         usage = engine.traffic_usage if self.traffic else engine.usage
         while True:
-            metrics = timed.metrics() | usage() | goal.metrics({"": timed.latencies_ns})
+            metrics = _with_energy(timed.metrics() | usage() | goal.metrics({"": timed.latencies_ns}))
             metrics["max_ms"] = max(metrics["max_ms"], largest_ms)
             raw = RawTimings(
                 series_ns={"": timed.latencies_ns},
@@ -137,9 +145,12 @@ class BenchmarkPlan:
                 queue_grows=timed.queue_grows,
             )
             measured = replace(measured, metrics=metrics, raw=raw)
+            # A server's QPS is only the rate at which queries came.
+            if timed.seconds >= sustained.LEAST_S * _CLOCK_SLACK and measured.scenario != "server":
+                measured = _with_sustained(measured, timed.latencies_ns, timed.seconds)
             if len(timed.net_ns):
                 net = _without_waits(measured, timed, goal, largest_ms)
-                measured = replace(measured, raw=replace(raw, without_waits=net))
+                measured = replace(measured, raw=replace(measured.raw, without_waits=net))
             if is_sequential and not len(timed.net_ns) and goal.needs_net_times(measured):
                 engine.watch_waits()
                 timed.extend(self.settings.duration_s)
@@ -148,9 +159,9 @@ class BenchmarkPlan:
             else:
                 return replace(measured, quantiles_ms={"": timed.quantiles_ms()})
 
-    def _first_calls(self, engine: LoadedEngine) -> Timing:
+    def _first_calls(self, engine: LoadedEngine, least_s: float) -> Timing:
         """Times for the least duration, and on enough of the batches to stand for them all."""
-        least_s, max_s = self.settings.duration_s, self.settings.max_duration_s
+        max_s = self.settings.max_duration_s
         is_uneven = self.inputs.largest is not None and not engine.self_timed
         timed = (
             self._under_load(engine, self.traffic)
@@ -184,7 +195,36 @@ def _without_waits(measured: Timings, timed: Timing, goal: Goal, largest_ms: flo
     net = timing.latency_metrics(timed.net_ns) | goal.metrics({"": timed.net_ns})
     net |= {name: wall[name] * unhindered for name in ("mean_ms", *STAGES) if name in wall}
     net |= {"qps": wall["qps"] / unhindered, "max_ms": max(net["max_ms"], largest_ms)}
-    return replace(measured, metrics=net, raw=RawTimings(series_ns={"": timed.net_ns}))
+    found = replace(measured, metrics=net, raw=RawTimings(series_ns={"": timed.net_ns}))
+    if SUSTAINED not in wall:
+        return found
+    # The waits may all have come late, so the rate is taken from each call's own time without them.
+    return _with_sustained(found, timed.net_ns, timed.seconds)
+
+
+def _with_sustained(measured: Timings, latencies_ns: Latencies, seconds: float) -> Timings:
+    qps = measured.metrics["qps"]
+    return replace(
+        measured,
+        metrics={**measured.metrics, SUSTAINED: sustained.sustained_qps(latencies_ns, qps)},
+        qps_over_time=sustained.over_time(latencies_ns, qps, seconds),
+        raw=replace(measured.raw, has_fallen=sustained.has_fallen(latencies_ns, qps)),
+    )
+
+
+def _with_energy(metrics: dict[str, float]) -> dict[str, float]:
+    return metrics | (
+        {"energy_mj": 1e3 * metrics["power_w"] / metrics["qps"]} if "power_w" in metrics else {}
+    )
+
+
+def _sensor_notes(measured: Timings, meter: tuple[str, float] | None) -> list[str]:
+    notes = ["the device throttled during the benchmark"] if "throttled" in measured.metrics else []
+    if meter and "power_w" in measured.metrics:
+        notes.append(f"power and energy are {meter[0]}")
+    elif meter:
+        notes.append(f"no power is given: its sensor needs {meter[1]:g} s of readings, and gave too few")
+    return notes
 
 
 def _summary(engine: LoadedEngine, seconds: float) -> dict[str, float]:

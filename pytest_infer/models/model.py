@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_infer.errors import InputError, suggest
-from pytest_infer.models import server_url
+from pytest_infer.models import calibrators, server_url
 from pytest_infer.models.batch_axes import Stated
 from pytest_infer.models.factory import Factory, is_factory
 from pytest_infer.models.hub import SCHEME, HubFile
@@ -46,6 +46,8 @@ class Model:
     """The layers and operator types that a derived precision leaves in float."""
     pipeline: Factory | None
     """The function `(inputs, run)` that each call goes through, by its `module:qualname`."""
+    calibrator: str
+    """How a derived int8 model gets its ranges: "minmax", "entropy", "percentile" or "percentile:99.9"."""
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class Model:
         batch_axis: Stated = "auto",
         keep_float: Iterable[str] | str = (),
         pipeline: Callable[..., object] | None = None,
+        calibrator: str | tuple[str, float] = calibrators.MINMAX,
     ) -> None:
         source = _source(path, "A model")
         if name is not None and not (isinstance(name, str) and name.strip()):
@@ -77,6 +80,7 @@ class Model:
             batch_axis=_batch_axis(batch_axis),
             keep_float=_keep_float(keep_float),
             pipeline=_pipeline(pipeline),
+            calibrator=calibrators.checked(calibrator),
         )
 
 
@@ -146,6 +150,10 @@ def is_python_file(path: Path | str) -> bool:
 def is_torch(path: Path | str) -> bool:
     """True for a callable, a file that is named as PyTorch's are, and a model of transformers."""
     return is_factory(path) or str(path).lower().endswith(_TORCH_SUFFIXES) or is_pretrained(path)
+
+
+def is_tensorrt_engine(path: Path | str) -> bool:
+    return str(path).lower().endswith((".engine", ".plan")) and not is_address(path)
 
 
 def is_address(path: Path | str) -> bool:

@@ -29,7 +29,9 @@ def shown_metrics(results: Sequence[Result]) -> list[str]:
     timings = {name: None for result in results for name in _shown_timings(result)}
     limited = {check.metric: None for result in results for check in result.checks if _worth_a_column(check)}
     leading = [name for name in ("top1", "top5") if name in scores] or list(scores)[:1]
-    return list(dict.fromkeys([*leading, *timings, *scores, *limited]))
+    on_a_dla = [each for each in results if "dla" in f"{each.backend} {each.device}"]
+    placed = [name for name in ("coverage", "dla_segments") if any(name in each.metrics for each in on_a_dla)]
+    return list(dict.fromkeys([*leading, *timings, *scores, *placed, *limited]))
 
 
 def _worth_a_column(check: Check) -> bool:

@@ -45,6 +45,7 @@ def write(measurements: Measurements) -> dict[str, Any]:
             shapes = [[list(shape) for shape in batch] for batch in each.shapes]
             listed |= {"series": list(each.quantiles_ms), "shapes": shapes, "scenario": each.scenario}
             listed["curve"] = [list(point) for point in each.curve]
+            listed["qps_over_time"] = [list(point) for point in each.qps_over_time]
         index.append(_present(listed))
     return {**keys, "measurements": index}
 
@@ -127,6 +128,7 @@ def _measurement(listed: Row, row: Row) -> Measurement:
         shapes=listed.get("shapes", []),
         scenario=listed.get("scenario"),
         curve=listed.get("curve", []),
+        qps_over_time=listed.get("qps_over_time", []),
         quantiles_ms={series: quantiles_ms[key] for series, key in keys.items() if key in quantiles_ms},
         history=row.get("history", {}).get(plain.name(Timings(**common).rate_metric), []),
     )

@@ -101,6 +101,11 @@ class ModelIdentity:
     """What `agreement()` compared it with by default, which a baseline keeps too."""
     options: Mapping[str, Any] = field(default_factory=dict)
     keep_float: Sequence[str] = field(default_factory=list)
+    calibrator: str | None = None
+    """None for the default."""
+
+    def is_derived_like(self, other: ModelIdentity) -> bool:
+        return (list(self.keep_float), self.calibrator) == (list(other.keep_float), other.calibrator)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", secrets.masked(self.options))
@@ -203,6 +208,8 @@ class RawTimings:
     """What was generated from each prompt."""
     queue_grows: bool = False
     """True if queries arrived faster than they were answered."""
+    has_fallen: bool = False
+    """True if the speed fell during a long benchmark, and stayed down."""
     saturated: tuple[int, float] | None = None
     """For a capacity: the streams that gave its highest throughput, and that in queries a second."""
 
@@ -222,6 +229,8 @@ class Timings(Measurement):
     """For each series: the fastest value, then percentiles 1 to 100."""
     curve: Sequence[Sequence[float]] = field(default_factory=list)
     """For a capacity, each rate that was tried: its QPS, and the ms of p50 and of the bound's percentile."""
+    qps_over_time: Sequence[Sequence[float]] = field(default_factory=list)
+    """For a long benchmark, each part of it: the second at which it ended, and its QPS."""
     history: Sequence[float] = field(default_factory=list)
     """In a baseline: the `rate_metric` of recent passing runs."""
     raw: RawTimings = field(default_factory=RawTimings, compare=False, repr=False)

@@ -62,6 +62,10 @@ _BUILT_IN = {
     "max_score_diff": MetricInfo("score", "difference", "lower", "agreement"),
     "kl_divergence": MetricInfo("score", "nats", "lower", "agreement"),
     "qps": MetricInfo("timing", "samples/s", "higher", "benchmark", in_table=True, tracked=True),
+    "energy_mj": MetricInfo("resource", "mJ", "lower", "benchmark", in_table=True, tracked=True),
+    "power_w": MetricInfo("resource", "W", "lower", "benchmark", in_table=True, tracked=True),
+    "max_temp_c": MetricInfo("resource", "°C", "lower", "benchmark"),
+    "throttled": MetricInfo("count", "count", "lower", "benchmark"),
     "qps_(low|high)": MetricInfo("timing", "samples/s", "higher", "capacity"),
     "(mean|p99|compute|pre|model|post)_ms": MetricInfo(
         "timing", "ms", "lower", "benchmark", in_table=True, tracked=True
@@ -82,11 +86,18 @@ _BUILT_IN = {
     "speedup": MetricInfo("timing", "x", "higher", "compare", in_table=True, tracked=True),
     "speedup_(low|high)": MetricInfo("timing", "x", "higher", "compare"),
     "build_ms": MetricInfo("resource", "ms", "lower"),
+    "dla_segments": MetricInfo("count", "count", "lower"),
     "coverage|quantised_share": MetricInfo("count", "share", "higher", tracked=True),
 }
 
 # The medians that stand for a generation's speed: the first token, and each later one.
 TOKEN_MEDIANS = ("ttft_ms", "tpot_ms")
+
+# What a device's sensors give. `energy_mj` comes from the first.
+SENSED = ("power_w", "max_temp_c", "throttled")
+
+# The QPS of a long benchmark's last third. To `split_label`, it is `qps` with a label.
+SUSTAINED = "sustained_qps"
 
 # The parts of a call through a pipeline: before its first `run`, inside `run`, and the rest.
 STAGES = ("pre_ms", "model_ms", "post_ms")

@@ -196,7 +196,8 @@ def _field_types() -> dict[str, Any]:
     digest: Any = Annotated[str, Meta(pattern=rf"\A{SHA256.pattern}\Z")] | None
     digests = [(role, digest, None) for role in ("model", "source", "reference")]
     scored_by: Any = defstruct(
-        "ScoredBy", [*digests, ("options", dict[str, Any], {}), ("keep_float", list[str], [])]
+        "ScoredBy",
+        [*digests, ("options", dict[str, Any], {}), ("keep_float", list[str], []), ("calibrator", str, "")],
     )
     rescored: Any = defstruct(
         "Rescored", [("mean", float, 0.0), ("baseline", float, 0.0), ("stays", bool, False), *packed]
@@ -211,6 +212,7 @@ def _field_types() -> dict[str, Any]:
                 ("shapes", list[list[list[size]]], []),
                 ("scenario", str, ""),
                 ("curve", list[tuple[positive, positive, positive]], []),
+                ("qps_over_time", list[tuple[positive, positive]], []),
                 ("commit", str, ""),
                 ("fingerprint", count, 1),
             ),

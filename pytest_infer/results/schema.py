@@ -128,6 +128,8 @@ class Result:
     """The user's function that its calls went through. No digest shows a change in that."""
     recipe: int | None = None
     """The revision of the recipes that derived its precision."""
+    rebatched_from: int | None = None
+    """The batch size that the user's file is fixed at, if that axis was freed."""
     supersedes: bool | None = None
     """True if another method or recipe made the baseline's entry, so that saving replaces that entry."""
     runtime: dict[str, str] = field(default_factory=dict)

@@ -188,6 +188,14 @@ class Settings:
     allow_infinity: bool = _setting(
         False, "", values.switch, "let outputs hold infinities; NaN still fails", marker=True, form="switch"
     )
+    rebatch: bool = _setting(
+        False,
+        "",
+        values.switch,
+        "run an ONNX model with a fixed batch at other sizes",
+        marker=True,
+        form="switch",
+    )
     strict: bool = _setting(False, "", values.switch, "fail an inconclusive check", form="switch")
     show_samples: bool = _setting(
         False, "", values.switch, "put the pictures or texts of samples that lost in reports", form="switch"

@@ -14,6 +14,8 @@ from pytest_infer import settings
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.models.model import Model, is_selected
 from pytest_infer.results.metrics import (
+    SENSED,
+    SUSTAINED,
     WORST_SLICE,
     built_in,
     count_behind,
@@ -41,7 +43,7 @@ class Limit:
     value: float
 
     def __str__(self) -> str:
-        return f"{self.bound}_{self.metric}={self.value:.12g}"
+        return f"{self.bound}_{self.metric}={self.value:.12g}".replace("max_max_temp_c", "max_temp_c")
 
     def for_metrics(self, measured: Container[str]) -> Limit:
         """Takes `recall_at_5` for `recall@5`, unless the test has a metric of that very name."""
@@ -139,6 +141,8 @@ def _limit(key: str, value: object) -> Limit:
     # A user may record the other built-in names, such as f1, as percentages.
     if metric in ("top1", "top5", "coverage", "quantised_share", "top1_agreement") and float(value) > 1:
         raise InputError(f"infer_limits({key}=) cannot be {value!r}: {metric} is a fraction from 0 to 1.")
+    # The metric's own name starts with max_, and nobody would write that twice.
+    metric = key if key == "max_temp_c" else metric
     return Limit("min" if bound == "min" else "max", metric, float(value))
 
 
@@ -180,6 +184,10 @@ def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
     advice = suggest(limit.metric, _with_drops(limit, measured)) if measured else "The test measured nothing."
     if method and method not in map(_method_behind, measured):
         advice = f"Call infer.{method}() in the test."
+    elif limit.metric.endswith(("energy_mj", *SENSED)):
+        advice = "The device gave no such reading: the manual's page on power says which sensors it takes."
+    elif limit.metric.endswith(SUSTAINED):
+        advice = "It takes a benchmark of 10 s or more, so give the test duration=10."
     elif WORST_SLICE in limit.metric and not any(WORST_SLICE in name for name in measured):
         advice = 'Give accuracy() its slices, as in by="region".'
     return limit.check(

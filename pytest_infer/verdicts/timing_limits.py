@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pytest_infer.results.measurement import Timings
-from pytest_infer.results.metrics import direction_of, percentile_of
+from pytest_infer.results.metrics import SUSTAINED, direction_of, percentile_of
 from pytest_infer.results.schema import Check
 from pytest_infer.verdicts import limits, percentiles
 from pytest_infer.verdicts.limits import Limit
@@ -88,6 +88,11 @@ def checks(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
 def _as_measured(marked: Iterable[Limit], measured: Timings) -> dict[Limit, Check]:
     values = {measured.name(name): value for name, value in measured.metrics.items()}
     found = {limit: limits.judge(limit, values[limit.metric]) for limit in marked if limit.metric in values}
+    for limit in found if measured.raw.has_fallen else ():
+        if (limit.bound, limit.metric) == ("min", measured.name("qps")):
+            check, overall = limits.judge(limit, measured.metrics[SUSTAINED]), figure(measured.metrics["qps"])
+            fell = f". That is its last third, since the speed fell; the whole run gave {overall}"
+            found[limit] = replace(check, message=check.message and check.message + fell)
     for limit, (series, percent) in on_percentiles(found, measured.label).items():
         if limit.bound == "max" and (times_ns := measured.raw.series_ns.get(series)) is not None:
             counts = len(times_ns), int((times_ns > limit.value * 1e6).sum())

@@ -71,3 +71,18 @@ def test_a_released_baseline_of_the_same_board_or_phone_is_still_compared():
     assert like(today, old | {"power_mode": "MODE_30W"}) != today
     assert like(today, today | {"module": "Orin NX"}) != today
     assert like({"device": "Pixel 8"}, {"cpu": "Xeon", "device": "Pixel 8"}) == {"device": "Pixel 8"}
+
+
+def test_a_container_hides_the_module_and_not_the_clocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(jetson, "ROOT", tmp_path)
+    thor = {f"sys/class/devfreq/gpu-gpc-0/{end}_freq": "1575000000" for end in ("min", "max")}
+    for name, text in {
+        "etc/nv_tegra_release": "# R38",
+        "sys/devices/system/cpu/offline": "2-5",
+        **thor,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert jetson.facts()["clocks"] == "gpu 1575 MHz"
+    assert "module is hidden" in jetson.facts()["module"]
+    assert "-m 0" not in jetson.offline_cores_advice()

@@ -15,6 +15,7 @@
 #include REAL_HEADER
 #else
 typedef int CUresult, CUdevice;
+typedef enum { CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20 } CUdevice_attribute;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
@@ -56,6 +57,11 @@ CUresult NAMED(API, DeviceGet)(CUdevice *device, int index) {
 CUresult NAMED(API, DeviceGetName)(char *name, int size, CUdevice device) {
     snprintf(name, size, "Double");
     return device >= FIRST_HANDLE ? 0 : INVALID_DEVICE;
+}
+/* FAKE_COMPUTE_MODE is 3 for exclusive-process mode. */
+CUresult NAMED(API, DeviceGetAttribute)(int *value, CUdevice_attribute attribute, CUdevice device) {
+    *value = getenv("FAKE_COMPUTE_MODE") ? atoi(getenv("FAKE_COMPUTE_MODE")) : 0;
+    return attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE && device >= FIRST_HANDLE ? 0 : INVALID_VALUE;
 }
 CUresult NAMED(API, DeviceGetUuid)(CUuuid *uuid, CUdevice device) {
     if (device < FIRST_HANDLE) return INVALID_DEVICE;

@@ -7,6 +7,8 @@ kernels whatever it is allowed.
 import base64
 import json
 import os
+import re
+import struct
 from itertools import groupby
 
 import numpy as np
@@ -23,8 +25,8 @@ _FOLDED = {"QuantizeLinear", "DequantizeLinear"}
 _FORMATS = {"fp32": "Row major linear FP32", "fp16": "Sixteen wide FP16", "int8": "Thirty-two wide Int8"}
 
 
-def shape_of(value):
-    shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+def shape_of(value, batch=0):
+    shape = [dim.dim_value or (0 if at else batch) for at, dim in enumerate(value.type.tensor_type.shape.dim)]
     assert all(shape), f"{value.name} is dynamic, and there is no optimisation profile"
     return shape
 
@@ -36,6 +38,14 @@ def dtype_of(value):
 
 def _quantised(values, peak):
     return (np.clip(np.round(values / peak * 127), -127, 127) * peak / 127).astype(values.dtype)
+
+
+def peaks_in(cache):
+    """The ranges in a calibration cache."""
+    header, *lines = cache.splitlines()
+    assert re.fullmatch(r"TRT-\d{4,6}-EntropyCalibration2", header), header
+    scales = dict(line.rsplit(": ", 1) for line in lines)
+    return {name: struct.unpack(">f", bytes.fromhex(scale))[0] * 127 for name, scale in scales.items()}
 
 
 def read_timings(content):
@@ -54,8 +64,11 @@ def time_kernels(model, timings):
         print(len(new), file=file)
 
 
-def compile_model(model, *, precision, dla, fallback, peaks):
-    """The plan, or None where TensorRT fails. `peaks` are the inputs' calibrated ranges."""
+def compile_model(model, *, precision, dla, fallback, peaks, batches=None):
+    """The plan, or None where TensorRT fails.
+
+    `peaks` are the inputs' calibrated ranges. `batches` are a profile's least, usual and largest batch.
+    """
     stored = {tensor.data_type for tensor in model.graph.initializer}
     lowers = precision if RELEASE < (11,) and onnx.TensorProto.INT8 not in stored else None
     if RELEASE >= (11,):
@@ -94,7 +107,7 @@ def compile_model(model, *, precision, dla, fallback, peaks):
     peaks = (
         {value.name: peaks.get(value.name, 0.01) for value in model.graph.input} if lowers == "int8" else {}
     )
-    plan = {"version": VERSION, "dla": dla, "layers": layers, "peaks": peaks}
+    plan = {"version": VERSION, "dla": dla, "layers": layers, "peaks": peaks, "batches": batches}
     return json.dumps({**plan, "model": base64.b64encode(model.SerializeToString()).decode()}).encode()
 
 
@@ -106,9 +119,17 @@ class Plan:
         options.intra_op_num_threads = 1
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         self.session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-        self.inputs = {value.name: (dtype_of(value), shape_of(value)) for value in model.graph.input}
-        self.outputs = {value.name: (dtype_of(value), shape_of(value)) for value in model.graph.output}
+        self._graph = model.graph
+        self.set_batch(-1 if self.batches else 0)
         self.wide = {value.name for value in model.graph.input if value.type.tensor_type.elem_type == 7}
+
+    def set_batch(self, batch):
+        """False if it is outside the profile."""
+        self.inputs, self.outputs = (
+            {value.name: (dtype_of(value), shape_of(value, batch)) for value in values}
+            for values in (self._graph.input, self._graph.output)
+        )
+        return not self.batches or self.batches[0] <= batch <= self.batches[2]
 
     def compute(self, read):
         """`read(name)` gives an input's bytes."""

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import struct
 import sys
 import time
 from pathlib import Path
@@ -17,6 +16,8 @@ from fake_compiler import DLA_CORES, RELEASE, VERSION
 # Each flag's first release, and the first without it.
 FLAGS = {
     **dict.fromkeys(["help", "onnx", "saveEngine", "loadEngine", "loadInputs", "verbose", "device"], (7, 99)),
+    "shapes": (7, 99),
+    "adjustForDLA": (11.4, 99),
     **dict.fromkeys(["useDLACore", "allowGPUFallback", "warmUp", "duration", "iterations"], (7, 99)),
     **dict.fromkeys(["exportTimes", "exportOutput", "exportProfile", "dumpProfile", "noTF32"], (7, 99)),
     **dict.fromkeys(["fp16", "int8", "calib"], (7, 11)),
@@ -54,16 +55,14 @@ def build(given):
             fail(f"[TRT] No importer registered for op: {node.op_type}")
     peaks = {}
     if "calib" in given:
-        header, *lines = Path(given["calib"]).read_text().splitlines()
-        assert re.fullmatch(r"TRT-\d{4,6}-EntropyCalibration2", header), header
-        scales = dict(line.rsplit(": ", 1) for line in lines)
-        peaks = {name: struct.unpack(">f", bytes.fromhex(scale))[0] * 127 for name, scale in scales.items()}
+        peaks = fake_compiler.peaks_in(Path(given["calib"]).read_text())
         assert {name for node in model.graph.node for name in node.output} <= peaks.keys()
     cache = Path(given.get("timingCacheFile", os.devnull))
     timings = (cache.exists() and fake_compiler.read_timings(cache.read_bytes())) or []
     fake_compiler.time_kernels(model, timings)
     cache.write_text(json.dumps(timings))
     dla = "useDLACore" in given
+    assert ("adjustForDLA" in given) == (dla and RELEASE >= (11, 4))
     precision = "int8" if "int8" in given else "fp16" if "fp16" in given or dla else "fp32"
     data = fake_compiler.compile_model(
         model, precision=precision, dla=dla, fallback="allowGPUFallback" in given, peaks=peaks
@@ -97,13 +96,33 @@ def noise(plan, name):
     return np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype).tobytes()
 
 
+def describe(plan, given):
+    """Sizes the inputs, and lists them and the outputs, as sampleInference.cpp does."""
+    if plan.batches and "shapes" not in given:
+        for name in plan.inputs:
+            say(f"Shape missing for input with dynamic shape: {name}Automatically setting shape to: 1", "W")
+    if not plan.set_batch(int(given.get("shapes", ":1").rpartition(":")[2].partition("x")[0])):
+        fail("Inference set up failed")
+    for role, tensors in (("input", plan.inputs), ("output", plan.outputs)):
+        for name, (dtype, shape) in tensors.items():
+            binding = f"binding for {name} with dimensions {'x'.join(map(str, shape))}"
+            say(f"{role.title()} {binding} is created." if RELEASE >= (8, 6) else f"Created {role} {binding}")
+            if "dumpRawBindingsToFile" in given and role == "input":
+                Path(f"{name}.input.{'.'.join(map(str, shape))}.{dtype.replace('float', 'fp')}.raw").touch()
+    if "exportLayerInfo" in given:
+        Path(given["exportLayerInfo"]).write_text(plan.inspection(detailed=True))
+
+
 def infer(given):
     plan = fake_compiler.Plan(Path(given["loadEngine"]).read_bytes())
-    if plan.dla != ("useDLACore" in given) or (MAJOR >= 11 and "includeDataTransfers" not in given):
+    if plan.version != VERSION:
+        fail("Error[1]: Serialization assertion failed. Version tag does not match.")
+    if (plan.dla and "useDLACore" not in given) or (MAJOR >= 11 and "includeDataTransfers" not in given):
         fail("wrong device, or no copies")
+    describe(plan, given)
     files = {
         name.strip("'" if RELEASE >= (8, 4) else ""): file
-        for name, file in (each.rsplit(":", 1) for each in given["loadInputs"].split(","))
+        for name, file in (each.rsplit(":", 1) for each in given.get("loadInputs", "").split(",") if each)
     }
     start = time.perf_counter()
     outputs = plan.compute(

@@ -28,6 +28,8 @@ DataType = _enum.Enum(
 DeviceType = _enum.Enum("DeviceType", ["GPU", "DLA"])
 LayerInformationFormat = _enum.Enum("LayerInformationFormat", ["JSON"])
 MemoryPoolType = _enum.Enum("MemoryPoolType", ["WORKSPACE"])
+if _compiler.RELEASE >= (11, 4):
+    OnnxParserFlag = _enum.Enum("OnnxParserFlag", ["ADJUST_FOR_DLA"])
 ProfilingVerbosity = _enum.Enum("ProfilingVerbosity", ["DETAILED"])
 TensorIOMode = _enum.Enum("TensorIOMode", ["INPUT", "OUTPUT"])
 
@@ -80,6 +82,11 @@ class OnnxParser(_Strict):
 
     def __init__(self, network, logger):
         self._network = network
+
+    if _compiler.RELEASE >= (11, 4):
+
+        def set_flag(self, flag):
+            self._network._is_adjusted = flag is OnnxParserFlag.ADJUST_FOR_DLA
 
     def parse_from_file(self, model):
         self._network._model = parsed = _onnx.load(model)
@@ -143,6 +150,7 @@ class Builder(_Strict):
         assert "TF32" not in flags, "fp32 would be computed with a short mantissa"
         dla = config.default_device_type is DeviceType.DLA
         assert not dla or 0 <= config.DLA_core < _compiler.DLA_CORES
+        assert hasattr(network, "_is_adjusted") == (dla and _compiler.RELEASE >= (11, 4))
         _compiler.time_kernels(network._model, config._timings)
         plan = _compiler.compile_model(
             network._model,
@@ -165,8 +173,10 @@ def _next_batch(calibrator, names):
 
 def _calibrated(network, calibrator):
     peaks, inputs = {}, network._model.graph.input
-    if calibrator is None or calibrator.read_calibration_cache() or calibrator.get_batch_size() != 1:
+    if calibrator is None or calibrator.get_batch_size() != 1:
         return peaks
+    if cache := calibrator.read_calibration_cache():
+        return _compiler.peaks_in(cache.decode())
     while addresses := _next_batch(calibrator, [value.name for value in inputs]):
         for value, address in zip(inputs, addresses, strict=True):
             data = _np.frombuffer(
@@ -210,6 +220,9 @@ class ICudaEngine(_Strict):
     def get_tensor_shape(self, name):
         return self._tensors[name][1]
 
+    def get_tensor_profile_shape(self, name, profile_index):
+        return [[batch, *self._tensors[name][1][1:]] for batch in self._plan.batches]
+
     def get_tensor_dtype(self, name):
         return DataType(self._tensors[name][0])
 
@@ -239,6 +252,12 @@ class IProfiler:
 
 class IExecutionContext(_Strict):
     profiler = None
+
+    def set_input_shape(self, name, shape):
+        return self._engine._plan.set_batch(shape[0])
+
+    def get_tensor_shape(self, name):
+        return (self._engine._plan.inputs | self._engine._plan.outputs)[name][1]
 
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory

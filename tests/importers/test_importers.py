@@ -320,3 +320,14 @@ def test_kneron_in_the_layout_of_the_kl530(saved_log):
     for separator in "\n", " ":
         run = logs.read_one(saved_log(separator.join(lines) + "\n"))
         assert (run.metrics, run.precision, run.source) == ({"qps": 40, "mean_ms": 25}, "int8", "estimated")
+
+
+@pytest.mark.parametrize(
+    ("flags", "coverage"),
+    [("--onnx=m.onnx", 1), ("--onnx=m.onnx --allowGPUFallback", None), ("--loadEngine=m.plan", None)],
+)
+def test_a_dla_build_with_no_fallback_has_full_coverage(saved_log, flags, coverage):
+    banner = f"TensorRT.trtexec [TensorRT v100300] # trtexec {flags} --useDLACore=0"
+    lines = ["[I] Throughput: 100 qps", "[I] Latency: min = 9 ms, max = 11 ms, mean = 10 ms, median = 10 ms"]
+    log = saved_log("\n".join([f"&&&& RUNNING {banner}", *lines, f"&&&& PASSED {banner}\n"]))
+    assert logs.read_one(log).metrics.get("coverage") == coverage

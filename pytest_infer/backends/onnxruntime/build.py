@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pytest_infer.backends.protocol import BuildJob, Calibration, Tensor
 from pytest_infer.backends.stored_precision import must_derive
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.models.batch_axes import Signature
+from pytest_infer.models.calibrators import MINMAX
 from pytest_infer.models.derive import recipes
 from pytest_infer.models.onnx.outline import OnnxOutline, read_outline
 from pytest_infer.models.onnx.signature import read_signature
@@ -32,6 +33,9 @@ def outline_of(path: Path) -> OnnxOutline:
             ".onnx": "It may be cut short: export or download it again.",
             ".ort": "Only ONNX Runtime runs that format, so give the ONNX file that it came from.",
             ".py": "Run it on backend python.",
+            **dict.fromkeys(
+                (".engine", ".plan"), "Only the real TensorRT runs an engine, on backend tensorrt or dla."
+            ),
         }.get(path.suffix, "Export it to ONNX, or wrap it in a .py model.")
         raise InputError(f"{path} is not an ONNX model, which this backend needs. {advice}")
     return outline
@@ -84,6 +88,11 @@ def _derived(job: BuildJob, int8: Mapping[str, Any] | None) -> Path:
         int8=recipes.Recipe(**int8) if int8 else None,
         keep_float=job.keep_float,
     )
+    if recipe.precision == "int8" and (calibrator := calibrator_of(job)) != MINMAX:
+        calibrated = (
+            recipe if recipe.calibrated else replace(recipes.STATIC_INT8, keep_float=recipe.keep_float)
+        )
+        recipe = replace(calibrated, calibrator=calibrator)
     key = {"model": job.model_sha256, **recipe.cache_key()}
     batches: recipes.Batches = tuple
     if recipe.calibrated:
@@ -95,6 +104,11 @@ def _derived(job: BuildJob, int8: Mapping[str, Any] | None) -> Path:
             recipes.derive(job.model, recipe, folder, batches)
 
     return job.cached(key, derive) / recipes.DERIVED_FILE
+
+
+def calibrator_of(job: BuildJob) -> str:
+    """`Model(calibrator=)`. Ask only if the build will honour it. It is no member of the public protocol."""
+    return str(getattr(job, "calibrator", MINMAX))
 
 
 def calibration_for(job: BuildJob) -> Calibration:

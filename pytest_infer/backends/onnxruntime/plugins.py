@@ -14,7 +14,7 @@ QNN_PROVIDER = "QNNExecutionProvider"
 _DEVICE_TYPES = ("NPU", "GPU", "CPU")
 
 _devices: dict[str, list[Any]] = {}
-_providers_by_library: dict[str, str] = {}
+_offered: dict[str, list[Any]] = {}
 
 
 def short_name(provider: str) -> str:
@@ -28,10 +28,18 @@ def package_of(provider: str) -> Any | None:
     return import_module(name) if short.isidentifier() and find_spec(name) else None
 
 
-def register(ort: Any, provider: str, library: str) -> str:
-    """Loads a plugin, once in a process, and returns its provider's own name."""
-    if library in _providers_by_library:
-        return _providers_by_library[library]
+def register(ort: Any, provider: str, library: str, index: int = 0) -> str:
+    """Loads a plugin, once in a process, and chooses its device by `index`. Returns its provider's name."""
+    if library not in _offered:
+        _offered[library] = _load(ort, provider, library)
+    if index >= len(devices := _offered[library]):
+        raise Unavailable(f"The plugin {library} has no device {index}; it finds {len(devices)}.")
+    _devices[devices[index].ep_name] = [devices[index]]
+    return str(devices[index].ep_name)
+
+
+def _load(ort: Any, provider: str, library: str) -> list[Any]:
+    """The plugin's devices of the best kind that it has."""
     if not Path(library).is_file():
         raise InputError(
             f"The option provider_library names {library}, which is no file. "
@@ -54,8 +62,7 @@ def register(ort: Any, provider: str, library: str) -> str:
         ort.unregister_execution_provider_library(provider)
         raise Unavailable(f"The plugin {library} finds no device of its own here. Check the device's driver.")
     best = min(added, key=lambda device: _DEVICE_TYPES.index(device.device.type.name))
-    _devices[best.ep_name], _providers_by_library[library] = [best], best.ep_name
-    return str(best.ep_name)
+    return [each for each in added if (each.ep_name, each.device.type) == (best.ep_name, best.device.type)]
 
 
 def devices_of(provider: str) -> list[Any]:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +104,11 @@ class ProviderBackend:
             raise InputError(
                 "Backend onnxruntime needs a provider: --infer-option=provider=QNNExecutionProvider."
             )
+        index = int(chosen) if (chosen := str(case.options.get("provider.device_id"))).isdecimal() else 0
         if library := _parsed(case.options).get("provider_library"):
-            return plugins.register(ort, name, library), {}
+            return plugins.register(ort, name, library, index), {}
         if package := plugins.package_of(name):
-            return plugins.register(ort, package.get_ep_name(), package.get_library_path()), {}
+            return plugins.register(ort, package.get_ep_name(), package.get_library_path(), index), {}
         known = {*ort.get_all_providers(), *ort.get_available_providers()}
         wanted = plugins.short_name(name) + "executionprovider"
         if not (matches := [provider for provider in known if provider.lower() == wanted]):
@@ -133,13 +136,16 @@ class _GpuBackend(ProviderBackend):
 
     def devices(self) -> Sequence[str]:
         found = self._driver.devices()
-        _installed(self._providers, self._package)
+        self._own_provider(found[0])
         return found
+
+    def _own_provider(self, device: str) -> tuple[str, dict[str, str]]:
+        return _installed(self._providers, self._package), {"device_id": device}
 
     def _provider(self, case: Case) -> tuple[str, dict[str, str]]:
         if case.options.keys() & {"provider", "provider_library"}:
             raise InputError("This backend has its own provider. For another, use backend onnxruntime.")
-        return _installed(self._providers, self._package), {"device_id": case.device}
+        return self._own_provider(case.device)
 
     def _described(self, info: EngineInfo, case: Case) -> EngineInfo:
         return replace(
@@ -179,7 +185,17 @@ class DcuBackend(_GpuBackend):
     visibility_variables = ("HIP_VISIBLE_DEVICES|CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
     _driver = drivers.HIP
     _providers = ("MIGraphXExecutionProvider", "ROCMExecutionProvider")
-    _package = "onnxruntime-migraphx, or Hygon's build for a DCU"
+    _package = "onnxruntime-migraphx or the plugin onnxruntime-ep-migraphx, or Hygon's build for a DCU"
+
+    def _own_provider(self, device: str) -> tuple[str, dict[str, str]]:
+        if find_spec("migraphx") and find_spec("onnxruntime_ep_migraphx"):
+            # From ROCm 10 on, this import loads the libraries that the plugin links.
+            import_module("migraphx")
+        if (package := plugins.package_of("migraphx")) is None:
+            return super()._own_provider(device)
+        return plugins.register(
+            import_runtime(), package.get_ep_name(), package.get_library_path(), int(device)
+        ), {}
 
 
 def _installed(providers: Sequence[str], package: str) -> str:

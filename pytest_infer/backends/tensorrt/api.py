@@ -12,11 +12,13 @@ from pytest_infer.backends import drivers, jetson
 from pytest_infer.backends.onnxruntime import build as onnx_build
 from pytest_infer.backends.protocol import BuildJob, Calibration, Case
 from pytest_infer.backends.tensorrt import placement
-from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
+from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine, calibration_cache
 from pytest_infer.backends.tensorrt.cuda import CudaStream
 from pytest_infer.backends.tensorrt.engine import TrtEngine, deserialise, import_tensorrt
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
-from pytest_infer.errors import EngineError, Unavailable
+from pytest_infer.backends.tensorrt.prebuilt import Inspected, does_not_load, shape_for
+from pytest_infer.errors import EngineError, InputError, Unavailable, Unsupported
+from pytest_infer.models.calibrators import PERCENTILE
 
 
 class _ApiBackend:
@@ -34,7 +36,8 @@ class _ApiBackend:
         if not (cores := trt.Runtime(logger).num_DLA_cores):
             raise Unavailable(
                 f"TensorRT {trt.__version__} finds no DLA core. It needs a Xavier or Orin module that has "
-                "one, and the TensorRT of its JetPack."
+                "one, and a TensorRT that supports it: 8.5 to 10.7, which JetPack 5 and 6 have, or from "
+                "11.4.1 on, with JetPack 7.2.2 or later on an AGX Orin."
             )
         return [str(core) for core in range(cores)]
 
@@ -46,8 +49,9 @@ class _ApiBackend:
         with closing(CudaStream(gpu)) as stream:
             return build_engine(
                 job,
-                partial(_compile, stream, core),
+                partial(_compile, job, stream, core),
                 partial(_calibration, job),
+                partial(_inspect, job, core, drivers.CUDA.name(gpu)),
                 tool="tensorrt",
                 version=import_tensorrt()[0].__version__,
                 device=drivers.CUDA.name(gpu),
@@ -79,7 +83,30 @@ def _calibration(job: BuildJob) -> Calibration:
     return job.calibration(onnx_build.declared_inputs(job), job.case.batch)
 
 
-def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) -> Compiled:
+def _inspect(job: BuildJob, dla_core: int | None, device: str, plan: Path) -> Inspected:
+    trt, _ = import_tensorrt()
+    try:
+        runtime, engine = deserialise(plan, dla_core)
+    except InputError:
+        raise does_not_load(job.model.name, trt.__version__, device) from None
+    inputs = []
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        declared = list(engine.get_tensor_shape(name))
+        if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT and min(declared, default=0) < 0:
+            least, usual, most = map(list, engine.get_tensor_profile_shape(name, 0))
+            shape = shape_for(job, name, declared, usual)
+            if not all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True)):
+                raise Unsupported(
+                    f"{job.model.name} takes {name!r} from {least} to {most}, so it cannot run at {shape}. "
+                    "Choose batches= and Model(shapes=) within that."
+                )
+            inputs.append([name, None, shape])
+    inspection = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    del engine, runtime
+    return Inspected(placement.layers_of(inspection), {"inputs": inputs})
+
+
+def _compile(job: BuildJob, stream: CudaStream, dla_core: int | None, request: CompileRequest) -> Compiled:
     trt, logger = import_tensorrt()
     builder = trt.Builder(logger)
     flag = "STRONGLY_TYPED" if request.typed else "EXPLICIT_BATCH"
@@ -88,6 +115,8 @@ def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) 
         1 << int(getattr(trt.NetworkDefinitionCreationFlag, flag)) if known else 0
     )
     parser = trt.OnnxParser(network, logger)
+    if dla_core is not None and hasattr(getattr(trt, "OnnxParserFlag", None), "ADJUST_FOR_DLA"):
+        parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
     if not parser.parse_from_file(str(request.model)):
         errors = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise EngineError(f"TensorRT {trt.__version__} cannot read the model: {errors}")
@@ -95,7 +124,10 @@ def _compile(stream: CudaStream, dla_core: int | None, request: CompileRequest) 
     failures: list[BaseException] = []
     if request.calibration:
         # A variable keeps the calibrator alive, which the config does not do in every release.
-        calibrator = _calibrator(trt, stream, network, request.calibration, failures)
+        # TensorRT's own method is entropy, so only a percentile needs scales from us.
+        is_ours = onnx_build.calibrator_of(job).startswith(PERCENTILE)
+        scales = calibration_cache(job, trt.__version__).encode() if is_ours else None
+        calibrator = _calibrator(trt, stream, network, request.calibration, scales, failures)
         config.int8_calibrator = calibrator
     known_timings = request.timing_cache.read_bytes() if request.timing_cache.exists() else b""
     # TensorRT refuses a cache that it cannot use, and then starts an empty one.
@@ -139,7 +171,12 @@ def _configure(trt: Any, config: Any, request: CompileRequest, dla_core: int | N
 
 
 def _calibrator(
-    trt: Any, stream: CudaStream, network: Any, calibration: Calibration, failures: list[BaseException]
+    trt: Any,
+    stream: CudaStream,
+    network: Any,
+    calibration: Calibration,
+    scales: bytes | None,
+    failures: list[BaseException],
 ) -> Any:
     """TensorRT takes an exception for the end of the data, so it goes into `failures`."""
     import numpy as np
@@ -175,8 +212,8 @@ def _calibrator(
                 stream.wait()
             return [addresses[name] for name in names]
 
-        def read_calibration_cache(self) -> None:
-            return None
+        def read_calibration_cache(self) -> bytes | None:
+            return scales
 
         def write_calibration_cache(self, cache: object) -> None:
             """Does nothing, because the scales are cached as part of the engine."""

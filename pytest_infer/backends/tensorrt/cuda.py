@@ -63,7 +63,10 @@ def _made(name: str, kind: Any, *arguments: object) -> Any:
 def _primary_context(gpu: int) -> int:
     """The context that TensorRT's own CUDA runtime uses too. It lasts as long as the process."""
     _call("cuInit", 0)
-    return int(_made("cuDevicePrimaryCtxRetain", c_void_p, _made("cuDeviceGet", c_int, gpu)))
+    try:
+        return int(_made("cuDevicePrimaryCtxRetain", c_void_p, _made("cuDeviceGet", c_int, gpu)))
+    except EngineError as error:
+        raise EngineError(f"{error} {drivers.exclusive_mode_advice(gpu) or ''}".strip()) from None
 
 
 class CudaStream:

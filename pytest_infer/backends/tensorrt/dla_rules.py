@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 CHIPS = ("orin", "xavier")
 _MAX_BATCH, _MAX_AXIS = 4096, 8192
 _ORIN_ONLY = {"Softmax", "Div", "Pow", "Sin", "Cos", "Atan", "Greater", "Less", "ReduceMax", "GlobalMaxPool"}
+# Of JetPack 7, only the releases from 7.2.2 on have a compiler for the DLA.
 JETPACKS = ("6.1", "6.2", "7", "6.0", "5")
 # Orin's DLA has these from TensorRT 8.6.12 on, and JetPack 6.0 has 8.6.2.
-_AFTER_JETPACK_6_0 = {"Div", "Pow", "Greater", "Less", "Cos", "GlobalMaxPool"}
+_AFTER_JETPACK_6_0 = {"Div", "Pow", "Greater", "Less", "Sin", "Cos", "GlobalMaxPool"}
 _INT8_ONLY = {"Equal", "Greater", "Less"}
 
 _Shape = tuple[int, ...]
@@ -38,6 +39,8 @@ def _reason(operator: Operator, chip: str, precision: str, jetpack: str) -> str 
         return f"the DLA has no {kind}"
     if chip == "xavier" and kind in _ORIN_ONLY:
         return f"Xavier's DLA has no {kind}"
+    if chip == "xavier" and kind == "AveragePool" and not operator.attributes.get("count_include_pad"):
+        return "Xavier's DLA averages only with count_include_pad=1"
     if jetpack in ("5", "6.0") and kind in _AFTER_JETPACK_6_0:
         return f"the DLA has {kind} only from JetPack 6.1 on"
     if precision != "int8" and kind in _INT8_ONLY:

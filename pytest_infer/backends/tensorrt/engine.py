@@ -18,6 +18,10 @@ from pytest_infer.extras import import_optional
 from pytest_infer.results.layers import Layer
 
 _OLDEST = (8, 5)
+_LOADABLES = (
+    " A DLA core also holds only 16 segments, of all its engines together, and a pair or concurrency= loads "
+    "several engines."
+)
 # trt.nptype uses names that numpy has dropped.
 _NUMPY_NAMES = {
     "FLOAT": "float32",
@@ -37,6 +41,7 @@ def import_tensorrt() -> tuple[Any, Any]:
         "tensorrt",
         "TensorRT",
         advice="On a Jetson, make the venv with --system-site-packages; elsewhere, pip install tensorrt. "
+        "If libnvdla_compiler.so is what is missing, install the package nvidia-l4t-dla-compiler. "
         "Backends trtexec and trtexec-dla need no bindings.",
     )
     if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
@@ -58,7 +63,7 @@ def deserialise(plan: Path, dla_core: int | None) -> tuple[Any, Any]:
     if engine is None:
         raise InputError(
             f"TensorRT {trt.__version__} cannot load the engine {plan}. An engine needs the version and the "
-            "kind of device that built it, and free memory there."
+            f"kind of device that built it, and free memory there.{'' if dla_core is None else _LOADABLES}"
         )
     return runtime, engine
 
@@ -79,12 +84,19 @@ class TrtEngine:
         if self._context is None:
             raise EngineError(
                 "TensorRT cannot make a context for the engine. The device may be out of memory."
+                + ("" if dla_core is None else _LOADABLES)
             )
+        for name, _, shape in EngineFacts.read(self._folder).tensors.get("inputs", ()):
+            if min(self._engine.get_tensor_shape(name), default=0) < 0:
+                self._context.set_input_shape(name, shape)
         self._inputs: dict[str, int] = {}
         self._outputs: dict[str, tuple[int, Any]] = {}
         tensors = []
         for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
-            shape, kind = tuple(self._engine.get_tensor_shape(name)), self._engine.get_tensor_dtype(name).name
+            shape, kind = (
+                tuple(self._context.get_tensor_shape(name)),
+                self._engine.get_tensor_dtype(name).name,
+            )
             if kind not in _NUMPY_NAMES or min(shape, default=0) < 0:
                 raise InputError(
                     f"{name!r} is {kind} {list(shape)} in the engine. Export the model with inputs and "

@@ -29,7 +29,7 @@ class EngineFacts:
 
     precision: str
     on_device: bool = True
-    coverage: float = 1.0
+    coverage: float | None = 1.0
     fallbacks: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     layer_types: Mapping[str, str] = field(default_factory=dict)
@@ -37,6 +37,7 @@ class EngineFacts:
     tensors: Mapping[str, Any] = field(default_factory=dict)
     """The inputs and outputs, for a backend that cannot ask the engine."""
     quantised_share: float | None = None
+    dla_segments: int | None = None
 
     def save(self, folder: Path) -> None:
         (folder / _FACTS_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")
@@ -66,6 +67,7 @@ class EngineFacts:
             fallbacks=self.fallbacks,
             notes=self.notes,
             quantised_share=self.quantised_share,
+            dla_segments=self.dla_segments,
             **more,
         )
 
@@ -91,14 +93,23 @@ def split_by_device(layers: Sequence[InspectedLayer]) -> tuple[list[str], list[s
     return on_dla, on_gpu
 
 
-def precision_of(layers: Sequence[InspectedLayer], asked: str) -> tuple[str, list[str]]:
-    """TensorRT's flags permit a precision and do not force it. Returns the one in use, and notes."""
-    formats = [
-        str(tensor.get("Format/Datatype") or tensor.get("Datatype") or "")
+def formats_in(layers: Sequence[InspectedLayer]) -> list[tuple[str, str]]:
+    """The name and the format of each tensor that a layer reads or writes."""
+    return [
+        (str(tensor.get("Name")), str(tensor.get("Format/Datatype") or tensor.get("Datatype") or ""))
         for layer in layers
         for tensor in (*layer.get("Inputs", ()), *layer.get("Outputs", ()))
     ]
-    found = [name for name, pattern in _FORMATS.items() if any(map(pattern.search, formats))]
+
+
+def low_precisions_in(layers: Sequence[InspectedLayer]) -> list[str]:
+    formats = [each for _, each in formats_in(layers)]
+    return [name for name, pattern in _FORMATS.items() if any(map(pattern.search, formats))]
+
+
+def precision_of(layers: Sequence[InspectedLayer], asked: str) -> tuple[str, list[str]]:
+    """TensorRT's flags permit a precision and do not force it. Returns the one in use, and notes."""
+    formats, found = [each for _, each in formats_in(layers)], low_precisions_in(layers)
     if asked in found or (asked == "fp32" and any(formats)):
         return asked, []
     # A fused region, such as a DLA segment, shows only the types of its inputs and outputs.

@@ -5,26 +5,31 @@ from __future__ import annotations
 import json
 import math
 import re
-import struct
+import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pytest_infer.backends import drivers, jetson
-from pytest_infer.backends.host_steps import on_host
 from pytest_infer.backends.onnxruntime import build as onnx_build
-from pytest_infer.backends.onnxruntime.engine import CPU_PROVIDER, SessionSettings, open_session
 from pytest_infer.backends.protocol import Arrays, BuildJob, Case, EngineInfo, Tensor
 from pytest_infer.backends.tensorrt import trtexec_program
-from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine
+from pytest_infer.backends.tensorrt.build import Compiled, CompileRequest, build_engine, calibration_cache
 from pytest_infer.backends.tensorrt.options import OnDla, OnGpu
-from pytest_infer.backends.tensorrt.placement import PLAN_FILE, EngineFacts, layers_of, split_by_device
-from pytest_infer.errors import EngineError, Unavailable
+from pytest_infer.backends.tensorrt.placement import (
+    PLAN_FILE,
+    EngineFacts,
+    formats_in,
+    layers_of,
+    split_by_device,
+)
+from pytest_infer.backends.tensorrt.prebuilt import DETAILED, Inspected, does_not_load
+from pytest_infer.errors import EngineError, InputError, Unavailable
 from pytest_infer.importers.trtexec import queries
 from pytest_infer.results.layers import Layer
 
@@ -33,6 +38,10 @@ _OLD_WORKSPACE_MB = 1024
 _RAW_TYPES = {"fp32": "float32", "fp16": "float16"}
 # By default, version 11 does not time the copies to and from the device, as every other backend does.
 _HOST_TO_HOST = ("--includeDataTransfers", "--noCudaGraph", "--noSpinWait")
+_ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
+_INSPECTING = ("--exportLayerInfo=layers.json", "--profilingVerbosity=detailed", "--dumpRawBindingsToFile")
+_BINDING = re.compile(r"(?i)\b(in|out)put binding for (.+) with dimensions ([\dx]*)")
+_DYNAMIC_INPUT = re.compile(r"(?:required for input|with dynamic shape): (.+?)(?:, but no| ?Automatically)")
 
 
 class _ProgramBackend:
@@ -52,6 +61,7 @@ class _ProgramBackend:
             job,
             partial(_compile, job, selector, dla=self.device_kind == "dla"),
             partial(onnx_build.calibration_for, job),
+            partial(_inspect, job, selector, name),
             tool="trtexec",
             version=trtexec_program.find().version,
             device=name,
@@ -74,7 +84,9 @@ class _ProgramBackend:
             info = replace(
                 info, notes=[*info.notes, "trtexec 7.1 profiles the calls that it times, which slows them"]
             )
-        return TrtexecEngine(info, [f"--loadEngine={built / PLAN_FILE}", selector], facts)
+        shapes = {each.name: each.shape for each in inputs if each.name in facts.tensors.get("dynamic", ())}
+        sized = [_shapes_argument(cast("dict[str, list[int]]", shapes))] if shapes else []
+        return TrtexecEngine(info, [f"--loadEngine={built / PLAN_FILE}", selector, *sized], facts)
 
 
 class TrtexecBackend(OnGpu, _ProgramBackend):
@@ -119,40 +131,75 @@ def _compile(job: BuildJob, selector: str, request: CompileRequest, *, dla: bool
             arguments.append("--fp16")
     if request.calibration:
         # With no scales, trtexec makes some up: the timing would be right, and the accuracy wrong.
-        (folder / "scales.cache").write_text(_scales(job, program.version))
+        (folder / "scales.cache").write_text(calibration_cache(job, program.version))
         arguments += ["--calib=scales.cache"]
     if dla:
         # Even reformatting the inputs needs the GPU. Layers that fall back are checked after the build.
-        arguments.append("--allowGPUFallback")
+        arguments += ["--allowGPUFallback", *(program.known("--adjustForDLA") if request.typed else ())]
     log = program.run(arguments, folder)
     exported = folder / "layers.json"
     layers = layers_of(exported.read_text(errors="replace")) if exported.exists() else []
     placement = split_by_device(layers) if layers else queries.placement_of(log)
     if dla and placement is None:
         raise EngineError("trtexec did not say which layers run on the DLA, so it may have used none.")
-    return Compiled(layers, *(placement or ([], [])))
+    return Compiled(layers, *(placement or ([], [])), queries.segments_in(log))
 
 
-@on_host
-def _scales(job: BuildJob, version: str) -> str:
-    """A calibration cache from each tensor's largest magnitude, measured on the CPU."""
-    from pytest_infer.models.onnx import probes as onnx_probes
+def _inspect(job: BuildJob, selector: str, device: str, plan: Path) -> Inspected:
+    """Runs the user's engine once, since trtexec says what an engine takes only as it runs it."""
+    program, folder = trtexec_program.find(), plan.parent.parent / "inspected"
+    folder.mkdir()
+    arguments = [f"--loadEngine={plan}", selector, *_ONCE, *program.known(*_HOST_TO_HOST, *_INSPECTING)]
+    shapes = {name: [job.case.batch, *sizes] for name, sizes in job.shapes.items()}
+    try:
+        log = program.run([*arguments, *([_shapes_argument(shapes)] if shapes else [])], folder)
+    except EngineError as error:
+        problem = does_not_load(job.model.name, program.version, device)
+        raise InputError(
+            f"{problem} If it has dynamic shapes, size them with Model(shapes=).\n{error}"
+        ) from None
+    # trtexec takes 1 for each axis that it is given no size for.
+    if unsized := _DYNAMIC_INPUT.findall(log):
+        bound = {name: _sizes(sizes) for _, name, sizes in _BINDING.findall(log)}
+        shapes |= {name: [job.case.batch, *bound[name][1:]] for name in unsized}
+        try:
+            log = program.run([*arguments, _shapes_argument(shapes)], folder)
+        except EngineError as error:
+            raise InputError(
+                f"{job.model.name} does not take the shapes {shapes}. Choose batches= and Model(shapes=) "
+                f"within its optimisation profile.\n{error}"
+            ) from None
+    exported = folder / "layers.json"
+    layers = layers_of(exported.read_text(errors="replace")) if exported.exists() else []
+    dtypes = {_plain(name): dtype for name, text in formats_in(layers) if (dtype := _dtype_in(text))}
+    for file in folder.glob("*.raw"):
+        name, kind = re.split(r"\.(?:in|out)put\.", file.stem)[0], file.stem.rpartition(".")[2]
+        dtypes[_plain(name)] = _RAW_TYPES.get(kind, kind)
+    shutil.rmtree(folder)
+    tensors: dict[str, list[Any]] = {"inputs": [], "outputs": [], "dynamic": list(shapes)}
+    for role, name, sizes in _BINDING.findall(log):
+        if _plain(name) not in dtypes:
+            raise InputError(
+                f"This trtexec does not show the type of {name!r} in {job.model.name}. {DETAILED}"
+            )
+        tensors[f"{role.lower()}puts"].append([name, dtypes[_plain(name)], _sizes(sizes)])
+    if not tensors["outputs"]:
+        raise InputError(f"trtexec {program.version} does not list what an engine takes. Give the ONNX file.")
+    return Inspected(layers, tensors)
 
-    with tempfile.TemporaryDirectory() as folder:
-        probes = onnx_probes.write_probed(job.model, Path(folder, "probed.onnx"), round_to_fp16=False)
-        session = open_session(Path(folder, "probed.onnx"), CPU_PROVIDER, 1, SessionSettings())
-    peaks = [0.0] * len(probes)
-    for batch in onnx_build.calibration_for(job).batches():
-        peaks = [
-            max(peak, float(now)) for peak, now in zip(peaks, session.run(list(probes), batch), strict=True)
-        ]
-    major, minor, patch = [*map(int, version.split(".")), 1, 0][:3]
-    number = f"{major}{minor}{patch:02}" if major < 10 else f"{major}{minor:02}{patch:02}"
-    lines = [
-        f"{tensor}: {struct.pack('>f', (peak or 1.0) / 127).hex()}\n"
-        for (tensor, _), peak in zip(probes.values(), peaks, strict=True)
-    ]
-    return f"TRT-{number}-EntropyCalibration2\n" + "".join(lines)
+
+def _sizes(text: str) -> list[int]:
+    return [int(size) for size in re.findall(r"\d+", text)]
+
+
+def _shapes_argument(shapes: Mapping[str, Sequence[int]]) -> str:
+    return "--shapes=" + ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+
+
+def _dtype_in(text: str) -> str | None:
+    """The numpy type in an inspector's text, such as "Row major linear FP32"."""
+    match = re.search(r"fp32|float|fp16|half|u?int\d+|bool", text.lower())
+    return match and {"float": "float32", "half": "float16", **_RAW_TYPES}.get(match[0], match[0])
 
 
 class TrtexecEngine:
@@ -184,8 +231,7 @@ class TrtexecEngine:
         import numpy as np
 
         raw = self._program.known("--dumpRawBindingsToFile")
-        once = ("--warmUp=0", "--duration=0", "--iterations=1")
-        with self._ran(inputs, *once, *(raw or ["--exportOutput=outputs.json"])) as folder:
+        with self._ran(inputs, *_ONCE, *(raw or ["--exportOutput=outputs.json"])) as folder:
             if raw:
                 found = dict(map(_read_raw, folder.glob("*.output.*.raw")))
             else:

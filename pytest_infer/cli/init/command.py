@@ -17,7 +17,7 @@ from pytest_infer.cli.init import bytemlperf, smoke_run, template
 from pytest_infer.cli.init.smoke_run import Fit
 from pytest_infer.errors import InferError, InputError
 from pytest_infer.models.batch_axes import Stated
-from pytest_infer.models.model import Model, is_torch
+from pytest_infer.models.model import Model, is_tensorrt_engine, is_torch
 from pytest_infer.models.pretrained import architecture_of, described, is_pretrained, task_of
 from pytest_infer.models.server_url import is_url, speaks_oip
 from pytest_infer.settings.secrets import masked
@@ -157,7 +157,7 @@ def _model(source: str | Path, shapes: dict[str, tuple[int, ...]], batch_axis: S
 def _usual_backend(path: Path | str) -> str:
     if isinstance(path, Path) and (path / _SAVED_MODEL).exists():
         return registry.names_that_take(Takes.SAVED_MODEL)[0]
-    if is_torch(path) or selection.only_backends_for(path):
+    if is_torch(path) or is_tensorrt_engine(path) or selection.only_backends_for(path):
         return selection.default_for(path)
     suffix = Path(path).suffix.lower()
     return next((name for name, row in registry.built_in().items() if row.suffix == suffix), registry.DEFAULT)

@@ -18,7 +18,7 @@ from pytest_infer.engine import binding, dummy_inputs
 from pytest_infer.engine.progress import Progress
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
-from pytest_infer.engine.spec import CaseSpec
+from pytest_infer.engine.spec import CaseSpec, is_onnx
 from pytest_infer.errors import EngineError, InputError, Unsupported
 from pytest_infer.models import batch_axes, model_files
 from pytest_infer.models.batch_axes import Axis, BatchAxes, Stated, require_known_names
@@ -174,7 +174,8 @@ def _find_inputs(
     sizes = [each.shape[each.batch_axis] for each in candidates[0] if each.batch_axis is not None]
     if sizes and None not in sizes and sizes[0] and batches != (sizes[0],):
         batches = (sizes[0],)
-        notes.append(f"The model's batch size is fixed at {sizes[0]}.")
+        offer = " To run it at others, give pytest --infer-rebatch." if is_onnx(spec.model_file()) else ""
+        notes.append(f"The model's batch size is fixed at {sizes[0]}.{offer}")
     elif tensors and not sizes:
         batches = (1,)
     smallest, *larger = sorted(batches)[:_TRIED_BATCHES]

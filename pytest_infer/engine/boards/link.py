@@ -95,7 +95,11 @@ class Link:
         except AssertionError:
             raise self._unreachable("its shell prints something as it starts. Make that quiet") from None
         except RemoteError as error:
-            raise self._unreachable(str(error).strip().splitlines()[-1]) from None
+            cause = str(error).strip().splitlines()[-1]
+            raise LinkLost(
+                f"Board {self._name} was reached, but its Python cannot start the agent: {cause}. Mend that "
+                "Python, or name another by adding //python=PATH to the spec."
+            ) from None
         except (OSError, EOFError):
             raise self._unreachable(self._end_cause) from None
         if "problem" in reply:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 
 from pytest_infer.models import model_files
@@ -19,10 +20,12 @@ def of_model(path: Path, folder: Path, import_paths: Sequence[Path]) -> list[Pat
     if not is_python_file(path):
         return with_weights(path)
     roots = [path.parent, *import_paths]
+    is_installed = _installed_in(roots)
     files, waiting = {path}, [path]
     while waiting:
         source = waiting.pop()
-        found = set(_named_in(source, roots, folder)) - files
+        named = set(_named_in(source, roots, folder)) - files
+        found = {file for file in named if not is_installed(file)}
         files |= found
         waiting += filter(is_python_file, found)
     return sorted(files)
@@ -34,8 +37,24 @@ def of_module(name: str, import_paths: Sequence[Path]) -> list[Path]:
     for root in import_paths:
         packages = (root.joinpath(*parts[:depth], "__init__.py") for depth in range(1, len(parts) + 1))
         if files := list(filter(Path.is_file, [*packages, root.joinpath(*parts[:-1], f"{parts[-1]}.py")])):
-            return files
+            return [] if _installed_in([root])(files[0]) else files
     return []
+
+
+def _installed_in(roots: Sequence[Path]) -> Callable[[Path], bool]:
+    """Tells the files of packages that pip put in these folders, as with --target.
+
+    Such a package reads files that no name in it shows, so a part of it would break the board's own copy.
+    """
+    tops = {
+        root / file.parts[0]
+        for root in roots
+        for package in distributions(path=[str(root)])
+        # A project that is installed for development has no RECORD in its own folder.
+        if package.read_text("RECORD")
+        for file in package.files or ()
+    }
+    return lambda file: not tops.isdisjoint((file, *file.parents))
 
 
 def with_weights(path: Path) -> list[Path]:

@@ -110,11 +110,17 @@ class Placement:
         on_dla, on_gpu = self._split()
         return bool(on_gpu) and not on_dla
 
-    def describe(self, run: Result, *, is_whole: bool) -> None:
+    def describe(self, run: Result, *, is_whole: bool, was_built: bool, may_fall_back: bool) -> None:
         on_dla, on_gpu = self._split()
         run.fallbacks = {_KIND.sub("", name): ON_GPU for name in on_gpu}
-        if not on_dla:
-            run.note("the log does not say which layers ran on the DLA; the log of the engine's build does")
+        if is_whole and (segments := queries.segments_in("\n".join(self._lines))):
+            add_metrics(run, {"dla_segments": segments})
+        if not on_dla and was_built and is_whole and not may_fall_back:
+            # Such a build fails if one layer cannot run on the DLA.
+            add_metrics(run, {"coverage": 1.0})
+        elif not on_dla:
+            fix = "build with --verbose" if was_built else "the log of the engine's build does"
+            run.note(f"the log does not say which layers ran on the DLA; {fix}")
         elif not is_whole or len(self._sections) < 2:
             run.note("this is only part of a log, so more layers may have run on the GPU")
         elif on_gpu and any("ForeignNode" in name for name in on_dla):

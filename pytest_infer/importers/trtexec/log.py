@@ -29,7 +29,7 @@ _VERBOSE_PLACEMENT = re.compile(r"Layer\]|Layers Running on|No layer is")
 _FLAG = re.compile(rf" --(\w+)(?:=([^\s{OPEN_END}]+))?")
 _SETTING = re.compile(
     r"(Format|Model|Prototxt|Load engine|Precision|Device|DLACore|Batch|Data transfers|Selected Device"
-    r"|TensorRT version): (.{1,1000})"
+    r"|TensorRT version|Allow GPU fallback for DLA): (.{1,1000})"
 )
 _SHAPE = rf"({COUNT}(?:x[0-9]+)+)"
 _BINDING = re.compile(rf"(?:Created i|I)nput binding for .{{1,500}} with dimensions {_SHAPE}(?!\S)")
@@ -169,7 +169,13 @@ class _Run:
         add_metrics(run, self._metrics())
         run.layers = self.profile.layers
         if self._core() is not None or self.placement.has_dla_layers():
-            self.placement.describe(run, is_whole=bool(self.banners))
+            fallback = self._settings.get("Allow GPU fallback for DLA")
+            self.placement.describe(
+                run,
+                is_whole=bool(self.banners),
+                was_built=bool(self._built_from() and not self._engine()),
+                may_fall_back="allowGPUFallback" in self._flags or fallback == "Enabled",
+            )
         self._add_notes(run)
         return run
 

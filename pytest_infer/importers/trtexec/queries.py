@@ -64,6 +64,12 @@ def placement_of(log: str) -> tuple[list[str], list[str]] | None:
     return layers["dla"], layers["gpu"]
 
 
+def segments_in(log: str) -> int | None:
+    """How many separate runs of layers the DLA has, in the log's last build. Each is written in braces."""
+    *earlier, last = re.split(r"(?i)- Layers running on DLA", log)
+    return re.split(r"(?i)- Layers running on GPU", last)[0].count("{") or None if earlier else None
+
+
 def times_of(text: str, warm_up_ms: float) -> Times:
     """Reads --exportTimes. Before version 8.5 that includes the warm-up, which is dropped here."""
     return times_in(json.loads(text), warm_up_ms)

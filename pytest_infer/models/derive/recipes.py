@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_infer.errors import EngineError, InferError
 from pytest_infer.extras import import_optional
+from pytest_infer.models.calibrators import MINMAX
 from pytest_infer.models.onnx import files
 from pytest_infer.models.onnx.outline import NOTE_KEY, OnnxOutline, read_outline
 from pytest_infer.storage.cache import copy_files
@@ -38,6 +39,7 @@ class Recipe:
     note: str = ""
     calibrated: bool = False
     keep_float: tuple[str, ...] = ()
+    calibrator: str = MINMAX
 
     def cache_key(self) -> dict[str, object]:
         """Everything that affects the derived model, apart from the model and the calibration data."""
@@ -49,7 +51,8 @@ class Recipe:
             for name in ("onnx", "onnxruntime")
         }
         kept = {"keep_float": sorted(self.keep_float)} if self.keep_float else {}
-        return {"recipe": self.name, "revision": REVISION, **kept, **versions}
+        ranges = {} if self.calibrator == MINMAX else {"calibrator": self.calibrator}
+        return {"recipe": self.name, "revision": REVISION, **kept, **ranges, **versions}
 
 
 FP16 = Recipe("fp16", "fp16")
@@ -129,14 +132,17 @@ def _converted(path: Path, recipe: Recipe, batches: Batches, is_large: bool) -> 
             unfit
         )
     else:
+        from pytest_infer.models.derive import ranges
         from pytest_infer.models.derive.int8 import Quantiser
 
         quantiser = Quantiser(path, is_large, batches, recipe.keep_float)
-        if recipe.name == QNN_INT8.name:
-            model = quantiser.for_qnn()
-        elif recipe.calibrated:
-            model = quantiser.statically(symmetric=recipe.name == SYMMETRIC_INT8.name)
-        else:
-            model = quantiser.dynamically()
+        with ranges.used_by_quantiser(recipe.calibrator):
+            if recipe.name == QNN_INT8.name:
+                model = quantiser.for_qnn()
+            elif recipe.calibrated:
+                model = quantiser.statically(symmetric=recipe.name == SYMMETRIC_INT8.name)
+            else:
+                model = quantiser.dynamically()
+        notes += [] if recipe.calibrator == MINMAX else [f"its ranges are by {recipe.calibrator}"]
     sort_for_branches(model.graph)
     return model, "; ".join(filter(None, notes))

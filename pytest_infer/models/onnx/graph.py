@@ -109,7 +109,10 @@ def make_static(
             f"The model has no batch axis, so a call is one sample, and it cannot run at {batch}."
         )
     if fixed and all(size > 0 and size != batch for size in fixed):
-        raise Unsupported(f"The model's batch size is fixed at {fixed[0]}, so it cannot run at {batch}.")
+        raise Unsupported(
+            f"The model's batch size is fixed at {fixed[0]}, so it cannot run at {batch}. "
+            "Export it with a dynamic batch axis, or give --infer-rebatch."
+        )
     for value in model.graph.input:
         dims = value.type.tensor_type.shape.dim
         sizes = list(shapes.get(value.name, ()))

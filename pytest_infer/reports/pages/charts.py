@@ -26,6 +26,7 @@ from pytest_infer.reports.rows import (
     with_source,
 )
 from pytest_infer.results.json_keys import series_key
+from pytest_infer.results.measurement import Timings
 from pytest_infer.results.metrics import percentile_of, token_series_of
 from pytest_infer.results.schema import Result
 from pytest_infer.wording import counted
@@ -121,6 +122,7 @@ def _charts_of(
         _trade_off(subject, chosen, scored, note),
         _latency_chart(subject, chosen, note),
         _by_rate(subject, chosen, note),
+        _over_time(subject, chosen, note),
     ]
     return [chart for chart in charts if chart]
 
@@ -175,15 +177,38 @@ def _by_batch(what: str, subject: str, y_label: str, series: list[Series], note:
     )
 
 
-def _by_rate(subject: str, variants: _Variants, note: str) -> Chart | None:
-    """The rates that each search for a capacity tried."""
-    curves = [
-        (short(f"{name} b{benchmark.batch}"), each.curve)
+def _timings_of(variants: _Variants) -> list[tuple[str, Timings]]:
+    return [
+        (short(f"{name} b{benchmark.batch}"), each)
         for name, benchmarks in variants.items()
         for benchmark in benchmarks
         for each in benchmark.case.result.timings.values()
-        if each.curve and each.prefix == benchmark.prefix
+        if each.prefix == benchmark.prefix
     ]
+
+
+def _over_time(subject: str, variants: _Variants, note: str) -> Chart | None:
+    curves = [(name, each.qps_over_time) for name, each in _timings_of(variants) if each.qps_over_time]
+    series = [
+        Series(name, colour, [(seconds, qps) for seconds, qps in curve])
+        for colour, (name, curve) in enumerate(curves[:_MAX_SERIES])
+    ]
+    if not series:
+        return None
+    return Curves(
+        title="Speed over time",
+        subject=subject,
+        x_label="seconds",
+        y_label=_QPS,
+        series=series,
+        by_count=False,
+        note=note,
+    )
+
+
+def _by_rate(subject: str, variants: _Variants, note: str) -> Chart | None:
+    """The rates that each search for a capacity tried."""
+    curves = [(name, each.curve) for name, each in _timings_of(variants) if each.curve]
     if not curves:
         return None
     return Curves(

@@ -112,7 +112,7 @@ def test_every_name_that_the_backends_call_is_in_the_doubles():
     """This covers the paths that no test takes, too."""
     holders = re.compile(r"(self\._)?(trt|builder|config|network|parser|runtime|engine|context|timings)\b")
     known = {"__version__"}
-    for version in ("8.6.1", "10.3.0"):
+    for version in ("8.6.1", "10.3.0", "11.4.0"):
         names = names_in("tensorrt", PYTHONPATH=str(DOUBLES), FAKE_TRT=version)
         known |= {name.rpartition(".")[2] for name in names}
     used = {

@@ -1,8 +1,14 @@
 """What TensorRT, trtexec and CUDA do that their help does not say. The doubles follow NVIDIA's sources."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
+import build_job
+import onnx
 import onnx_models
 import pytest
 
+from pytest_infer.backends.onnxruntime import plugins, providers
 from pytest_infer.backends.tensorrt import dla_rules
 from pytest_infer.models.onnx.graph import make_static
 from pytest_infer.tiny_models import models
@@ -107,3 +113,42 @@ def test_orin_has_some_operators_only_from_jetpack_6_1(tmp_path):
         each for each in dla_rules.JETPACKS if dla_rules.fallbacks(graph.operators, "orin", "fp16", each)
     ]
     assert fallen == ["6.0", "5"]
+
+
+def test_sin_and_xaviers_average_follow_nvidias_restrictions(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        g (float[1,1,4,4] x) => (float[1,1,3,3] y) { s = Sin(x)  y = AveragePool<kernel_shape=[2,2]>(s) }""")
+    onnx.save(model, tmp_path / "m.onnx")
+    operators = make_static(tmp_path / "m.onnx", tmp_path / "static.onnx", 1, {}).operators
+    assert dla_rules.fallbacks(operators, "orin", "fp16") == {}
+    assert list(dla_rules.fallbacks(operators, "orin", "fp16", "6.0")) == ["Sin_s"]
+    assert "count_include_pad" in dla_rules.fallbacks(operators, "xavier", "fp16")["AveragePool_y"]
+
+
+def test_a_tensorrt_with_no_dla_names_those_that_have_one(run, monkeypatch):
+    monkeypatch.setenv("FAKE_DLA_CORES", "0")
+    assert "8.5 to 10.7" in run("infer.benchmark()", "--infer-backend=dla").text
+
+
+def test_dcu_takes_amds_plugin_on_the_leased_gpu(tmp_path, monkeypatch):
+    (tmp_path / "plugin.so").touch()
+    gpus = [
+        SimpleNamespace(
+            ep_name="MIGraphXExecutionProvider",
+            device=SimpleNamespace(type=SimpleNamespace(name="GPU")),
+            id=at,
+        )
+        for at in range(2)
+    ]
+    known = []
+    ort = SimpleNamespace(
+        get_ep_devices=lambda: known, register_execution_provider_library=lambda *_: known.extend(gpus)
+    )
+    package = SimpleNamespace(
+        get_ep_name=lambda: gpus[0].ep_name, get_library_path=lambda: str(tmp_path / "plugin.so")
+    )
+    monkeypatch.setattr(providers, "import_runtime", lambda: ort)
+    monkeypatch.setattr(plugins, "package_of", {"migraphx": package}.get)
+    monkeypatch.setattr(plugins, "_devices", {})
+    provider, _ = providers.DcuBackend()._provider(replace(build_job.case(), device="1"))
+    assert [each.id for each in plugins.devices_of(provider)] == [1]

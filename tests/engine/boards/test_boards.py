@@ -17,7 +17,7 @@ from command import command
 from locations import DOUBLES, ROOT
 from prerequisites import absent, require_downloads, require_full_tier, require_module
 
-from pytest_infer.engine.boards import own_code
+from pytest_infer.engine.boards import needed_files, own_code
 from pytest_infer.tiny_models import models
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="boards run Linux")
@@ -46,6 +46,16 @@ def python38(tmp_path_factory):
     subprocess.run([old_python("3.8"), "-m", "venv", folder], check=True)
     install = [folder / "bin/pip", "install", "--quiet", "--no-compile", "--no-deps", "numpy", "onnxruntime"]
     subprocess.run(install, check=True)
+    return folder / "bin/python"
+
+
+@pytest.fixture(scope="session")
+def jetpack5_python(tmp_path_factory):
+    """It has the numpy of Ubuntu 20.04, and nothing else."""
+    require_downloads()
+    folder = tmp_path_factory.mktemp("jetpack5")
+    subprocess.run([old_python("3.8"), "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", "numpy==1.17.4"], check=True)
     return folder / "bin/python"
 
 
@@ -431,3 +441,40 @@ def test_a_pipeline_goes_to_the_board_with_what_it_imports(suite, board):
             assert infer.benchmark().model_ms > 0
     """)
     suite.run(board()).assert_outcomes(passed=1)
+
+
+def test_a_jetpack_5_board_times_a_pipeline_and_reads_its_rails(suite, board, jetpack5_python, tmp_path):
+    rail = tmp_path / "sys/bus/i2c/drivers/ina3221/7-0040/hwmon/hwmon4"
+    rail.mkdir(parents=True)
+    for name, text in {"in1_label": "VDD_IN", "in1_input": "5000", "curr1_input": "2000"}.items():
+        (rail / name).write_text(text)
+    suite.write(
+        "model.py",
+        f"""
+        import pathlib, numpy
+        from pytest_infer.backends import jetson
+        from pytest_infer.backends.tensorrt import api, trtexec
+
+        assert numpy.__version__ == "1.17.4"
+        jetson.ROOT = pathlib.Path("{tmp_path}")
+        load = lambda case: lambda inputs: inputs
+        """,
+    )
+    suite.test("""
+        from steps import around
+
+        @pytest.mark.infer(model=Model("model.py", shapes={"x": (2,)}, pipeline=around))
+        def test_it(infer):
+            assert infer.benchmark().power_w == pytest.approx(10)
+    """)
+    suite.write("steps.py", "def around(inputs, run):\n    return run(inputs)")
+    suite.run(board(start=f"popen//python={jetpack5_python}")).assert_outcomes(passed=1)
+
+
+def test_no_part_of_an_installed_package_is_sent(tmp_path):
+    for name in ("vendor/imaging/__init__.py", "project/own.py", "vendor/imaging-1.dist-info/RECORD"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("imaging/__init__.py,,\n" if "RECORD" in name else "")
+    (model := tmp_path / "project/model.py").write_text("import imaging, own")
+    found = needed_files.of_model(model, model.parent, [tmp_path / "vendor"])
+    assert [file.name for file in found] == ["model.py", "own.py"]

@@ -154,7 +154,7 @@ class _Search:
     def _try_calibrators(self) -> None:
         own = self._runner.own_build
         # A model that is quantised dynamically has no ranges, and a calibrator would only cost it accuracy.
-        if own.takes_calibrator and any(note.startswith("calibrated on") for note in own.notes):
+        if own.takes_calibrator and own.is_calibrated:
             any(self._passes(each, []) for each in _CALIBRATORS if each != self._calibrator)
 
     def _model(self, trial: _Trial) -> str:

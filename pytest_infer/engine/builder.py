@@ -132,6 +132,7 @@ class Builder:
             if isinstance(code, Factory):
                 _make_importable(code)
         notes: list[str] = []
+        calibrations: list[Message] = []
         signature = None if is_address(path) else read_signature(path)
         axes = batch_axes.find(signature or Signature(), spec.model.batch_axis, spec.batch)
         job: Message = {
@@ -154,7 +155,8 @@ class Builder:
                 return {}
             tensors = [Tensor(**item) for item in question["inputs"]]
             found = spec.batch_axes(signature, tensors, None)
-            return data.for_calibration(spec, tensors, found, question["batch"], notes)
+            calibrations.append(data.for_calibration(spec, tensors, found, question["batch"], notes))
+            return calibrations[-1]
 
         if site.board:
             # This machine may lack the case's runtime, so its steps run in a backend that needs none.
@@ -171,6 +173,7 @@ class Builder:
             notes,
             source_sha256=source_sha256,
             derived=built["derived"],
+            is_calibrated=bool(calibrations),
             takes_calibrator=built["takes_calibrator"],
         )
 

@@ -90,6 +90,8 @@ class Build:
     """True if its precision was derived by a recipe that honours `keep_float`."""
     takes_calibrator: bool = False
     """True if `Model(calibrator=)` decides its ranges."""
+    is_calibrated: bool = False
+    """True if the build asked for calibration data."""
     rebatched_from: int | None = None
     """The batch size that the user's file is fixed at, if that axis was freed."""
 

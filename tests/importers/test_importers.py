@@ -37,6 +37,7 @@ def test_trtexec_with_an_implicit_batch_counts_samples_itself(saved_log):
     run = logs.read_one(saved_log(samples.TRTEXEC_7))
     assert (run.id, run.batch, run.precision, run.device) == ("fish dla1 fp16 b4", 4, "fp16", "dla1")
     assert run.metrics == {
+        "dla_segments": 1,
         **{"qps": 400, "min_ms": 9.5, "max_ms": 12.5, "mean_ms": 10.25, "p50_ms": 10.125, "p99_ms": 11.5},
         **{"calls": 300, "compute_ms": 9.75, "coverage": 0.75},
     }

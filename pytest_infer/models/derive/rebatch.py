@@ -159,18 +159,27 @@ class _Search:
                 return
         except StepFailed as error:
             raise _Prevented(f"{layer}, which ONNX Runtime cannot run by itself: {error}") from None
-        fitting, is_choice = self._fitting(node, results), node.op_type == "Reshape"
-        # The reshapes of a repeated block have equal shapes, and so are decided together.
-        kind = (self._batch[node.input[0]].shape, results[0][node.output[0]].shape) if is_choice else None
-        skip = self._skips.get(kind, 0)
-        if not (found := list(islice(fitting, skip + 1 + (is_choice and kind not in self.choices)))):
+        fitting, skip = self._fitting(node, results), 0
+        found = list(islice(fitting, None if node.op_type == "Reshape" else 1))
+        if not found:
             raise _Prevented(f"{layer}, which mixes the samples of a batch or holds its size")
-        if is_choice:
+        if node.op_type == "Reshape":
+            # The likeliest result has the batch on an axis of its own.
+            found.sort(key=lambda each: not self._has_row_for_each_sample(node.output[0], *each[1:]))
+            # The reshapes of a repeated block have equal shapes, and so are decided together.
+            kind = (self._batch[node.input[0]].shape, results[0][node.output[0]].shape)
+            skip = min(self._skips.get(kind, 0), len(found) - 1)
             self.choices.setdefault(kind, len(found) > skip + 1)
-        nodes, values, axes = found[min(skip, len(found) - 1)]
+        nodes, values, axes = found[skip]
+        for name in {value.name for value in self._model.graph.output}.intersection(axes):
+            if axes[name] >= 0 and not self._has_row_for_each_sample(name, values, axes):
+                raise _Prevented(f"{layer}, whose output has no row for each sample")
         self._nodes += nodes
         self._batch |= values
         self._found_axes |= axes
+
+    def _has_row_for_each_sample(self, name: str, values: Values, axes: Mapping[str, int]) -> bool:
+        return axes[name] >= 0 and bool(values[name].shape[axes[name]] == self._batch[BATCH][0])
 
     def _fitting(
         self, node: NodeProto, results: Sequence[Values]
@@ -218,10 +227,6 @@ class _Search:
                     del dims[:]
                     for each in shape:
                         dims.add(dim_value=each) if self._is_static else dims.add()
-                if shape[axis] != self._batch[BATCH][0]:
-                    raise InputError(
-                        f"The output {value.name!r} has no row for each sample of a batch. {_FIX}"
-                    )
                 dims[axis].dim_param = "batch"
         return self._model
 

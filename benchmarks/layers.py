@@ -1,6 +1,6 @@
 """How often a regression names the right layer first, when one layer of 30 gets a 5x5 kernel for its 3x3.
 
-    python benchmarks/layers.py [--runs 10] [--backend openvino]
+    python benchmarks/layers.py [--runs 20] [--backend openvino]
 
 Nothing else may run on the machine meanwhile.
 """
@@ -8,7 +8,6 @@ Nothing else may run on the machine meanwhile.
 import argparse
 import json
 import random
-import re
 import subprocess
 import sys
 import tempfile
@@ -46,28 +45,30 @@ def write_model(path, wide_layer):
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
-def named_first(folder, backend, wide_layer, flag):
+def named(folder, backend, wide_layer, flag):
     write_model(folder / "model.onnx", wide_layer)
     command = [sys.executable, "-m", "pytest", f"--infer-backend={backend}", "--infer-report=r.json", flag]
     subprocess.run(command, cwd=folder, capture_output=True)
     (result,) = json.loads((folder / "r.json").read_text())["results"]
-    named = re.search(r"largest first:\s+layer(\d+) ", result.get("message", ""))
-    return int(named[1]) if named else None
+    return [place.removeprefix("layer ") for check in result["checks"] for place in check.get("where", [])]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--runs", type=int, default=10, choices=range(1, LAYERS + 1), metavar="N")
+    parser.add_argument("--runs", type=int, default=20, choices=range(1, LAYERS + 1), metavar="N")
     parser.add_argument("--backend", default="cpu")
     arguments = parser.parse_args()
     slowed = random.Random(0).sample(range(LAYERS), arguments.runs)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "test_speed.py").write_text(SUITE)
-        named_first(folder, arguments.backend, None, "--infer-save-baseline=base")
-        named = [named_first(folder, arguments.backend, layer, "--infer-baseline=base") for layer in slowed]
-    right = sum(layer == name for layer, name in zip(slowed, named, strict=True))
-    print(f"Slowed {slowed}, named first {named}: right in {right} runs of {arguments.runs}.")
+        named(folder, arguments.backend, None, "--infer-save-baseline=base")
+        found = [named(folder, arguments.backend, layer, "--infer-baseline=base") for layer in slowed]
+    truths = [[f"layer{layer}"] for layer in slowed]
+    right = sum(names[:1] == truth for truth, names in zip(truths, found, strict=True))
+    others = sum(bool(set(names) - set(truth)) for truth, names in zip(truths, found, strict=True))
+    print(f"Slowed {slowed}, and named {found}.")
+    print(f"Of {arguments.runs} runs, {right} named the true layer first, and {others} named another.")
 
 
 if __name__ == "__main__":

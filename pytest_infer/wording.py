@@ -43,3 +43,10 @@ def percent(share: float) -> str:
 def signed(change: float) -> str:
     """An absolute change, as every message and report writes it."""
     return f"{change:+.4g}" if change else "0"
+
+
+def duration(seconds: float) -> str:
+    """A rough time, such as "40 s" or "3 min"."""
+    if seconds < 100:
+        return f"{max(1, round(seconds))} s"
+    return f"{round(seconds / 60)} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytest_infer.api.context import Context
-from pytest_infer.api.returns import EmulatedMetrics, Metrics
+from pytest_infer.api.returns import EmulatedMetrics, Metrics, WatchedMetrics
 from pytest_infer.api.timings import time_and_judge
 from pytest_infer.child.traffic import CONNECTIONS, Traffic
 from pytest_infer.comparison import timed_data
@@ -24,7 +24,10 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: 
     is_emulated = recorder.result.source == "emulated"
     percents = (percent for _, percent in timing_limits.on_percentiles(recorder.limits, label).values())
     timed = timed_inputs(runner, inputs, for_a_tail=max(percents, default=0) > _TAIL_PERCENT)
-    plan = BenchmarkPlan(timed, runner.settings, runner.progress, label, traffic)
+    engine = context.engine()
+    # Pairs see no tail under load, and a tool or a server has a loop or a life of its own.
+    is_brief = context.sink.is_brief and not (traffic or engine.self_timed or engine.is_server)
+    plan = BenchmarkPlan(timed, runner.settings, runner.progress, label, traffic, is_brief)
     measured = time_and_judge(
         context, plan, lambda: timed_data.of_benchmark(runner, inputs, len(timed.batches))
     )
@@ -34,4 +37,7 @@ def benchmark(context: Context, inputs: object, traffic: Traffic | None, label: 
     if traffic and not is_emulated:
         recorder.note(f"{measured.name('qps')} and its latencies are under load: {traffic}")
     size = {name: value for name, value in recorder.result.metrics.items() if name == "model_mb"}
-    return (EmulatedMetrics if is_emulated else Metrics)({**measured.metrics, **size}, measured.raw.series_ns)
+    values = {**measured.metrics, **size}
+    if is_brief and not is_emulated:
+        return WatchedMetrics(values, context.sink.read_brief_timings)
+    return (EmulatedMetrics if is_emulated else Metrics)(values, measured.raw.series_ns)

@@ -62,6 +62,10 @@ class Context:
         if not self.is_prepared:
             self.recorder.note(*self.baseline.prepare())
             self.recorder.set_former_test(self.baseline.former_test)
+            if self.baseline.match() is not None:
+                commit = self.baseline.commit
+                saved = f"the saved baseline ({commit:.10})" if commit else "the saved baseline"
+                self.recorder.set_baseline(saved if self.baseline.is_stored else self.baseline.title, commit)
             if (acceptances := self.baseline.acceptances) and (test := self.recorder.result.test):
                 self.recorder.set_accepted(acceptances.of(test))
                 self.recorder.note(*acceptances.notes_for(test))

@@ -10,10 +10,10 @@ from pytest_infer.api.recorder import Recorder
 from pytest_infer.backends import selection
 from pytest_infer.backends.fitting import bind
 from pytest_infer.backends.protocol import Arrays
+from pytest_infer.engine.answers import digest_of
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import EngineError, Unsupported
-from pytest_infer.measure.batches import digest_of
 
 
 class OverflowCheck:

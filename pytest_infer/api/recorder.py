@@ -267,7 +267,7 @@ class Recorder:
             return
         self.result.to_accept = acceptance.line_for(self.result, compared) if takes_commits else None
         if self.result.to_accept:
-            yield acceptance.by_commit(self.result.to_accept, compared)
+            yield acceptance.by_commit([self.result.to_accept], compared)
         elif not (self.result.gated_scores or self.result.benchmarks):
             yield "If that is intended, drop it from the baseline with --infer-drop-missing."
         elif advice := self._how_to_accept():
@@ -278,6 +278,9 @@ class Recorder:
 
     def set_former_test(self, test: str | None) -> None:
         self.result.renamed_from = test
+
+    def set_baseline(self, title: str, commit: str | None) -> None:
+        self.result.compared_with, self.result.baseline_commit = title, commit
 
     def set_timed_model(self, sha256: str | None) -> None:
         self.result.model_sha256 = sha256

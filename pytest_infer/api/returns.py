@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,6 +55,18 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return f"Metrics({', '.join(f'{name}={figure(value)}' for name, value in self._values.items())})"
+
+
+class WatchedMetrics(Metrics):
+    """Metrics that say when they are read."""
+
+    def __init__(self, values: Mapping[str, float], on_read: Callable[[], None]) -> None:
+        super().__init__(values)
+        self._on_read = on_read
+
+    def __getitem__(self, name: str) -> float:
+        self._on_read()
+        return super().__getitem__(name)
 
 
 class Comparison(Metrics):

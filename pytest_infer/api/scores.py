@@ -15,6 +15,7 @@ from pytest_infer.comparison.score_basis import Pass, ScorePass
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.engine import variants
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.copies import is_stateless
 from pytest_infer.engine.spec import Build, CaseSpec, comparable
 from pytest_infer.errors import EngineError, InputError, suggest
 from pytest_infer.measure import diagnosis, scoring
@@ -103,7 +104,10 @@ def accuracy(
     first = score(context.engine())
     context.sink.scored(runner)
     measured = context.recorder.add(_with_model(context, first.measured))
-    again = ScorePass(score_again, has_user_code=new_scorer().postprocesses, own=first.own, log=first.log)
+    has_user_code = new_scorer().postprocesses
+    has_own_metrics = bool(first.own and first.own.callables)
+    is_repeatable = _is_repeatable(context, runner.own_build) and not (has_user_code or has_own_metrics)
+    again = ScorePass(score_again, has_user_code, is_repeatable, own=first.own, log=first.log)
     _compare(context, measured, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: score_again(build, None).measured))
     of_classes = [
@@ -176,7 +180,8 @@ def agreement(
     context.sink.scored(runner)
     measured = _with_model(context, first.measured, built if model is None else None)
     measured = recorder.add(measured, limits_on_itself(context, built, measured))
-    again = ScorePass(agree_again, has_user_code=postprocess is not None or built.is_code)
+    is_repeatable = _is_repeatable(context, runner.own_build, built) and postprocess is None
+    again = ScorePass(agree_again, postprocess is not None or built.is_code, is_repeatable)
     _compare(context, measured, lambda case: scores.judge(case, measured, first.outputs_crc, again))
     context.scorings.append(Scoring(measured, lambda build: agree_again(build, None).measured, built))
     if recorder.fails(map(measured.name, measured.metrics)):
@@ -184,6 +189,13 @@ def agreement(
             recorder.note(_worst_sample_note(*sample))
         recorder.note(diagnosis.diverging_layers(runner, built, timing_batches(runner)[0]))
     return Metrics(measured.metrics)
+
+
+def _is_repeatable(context: Context, *builds: Build) -> bool:
+    """True for builds that keep no state, on one thread of a CPU. Elsewhere, sums may come in any order."""
+    runner = context.runner
+    kinds = {runner.session.inventory.backend(build.spec.backend).device_kind for build in builds}
+    return kinds == {"cpu"} and runner.settings.threads == 1 and all(map(is_stateless, builds))
 
 
 def _worst_sample_note(cosine: float, sample: str) -> str:

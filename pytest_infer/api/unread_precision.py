@@ -9,11 +9,11 @@ from itertools import islice
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.engine import variants
+from pytest_infer.engine.answers import digest_of
 from pytest_infer.engine.client import LoadedEngine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build, CaseSpec
 from pytest_infer.errors import EngineError
-from pytest_infer.measure.batches import digest_of
 from pytest_infer.measure.prompts import Prompts
 
 Batches = Callable[[], Iterable[tuple[str, Arrays]]]

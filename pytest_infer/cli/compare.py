@@ -65,7 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
     tolerances = Tolerances(
         stored=_tolerance(arguments, "stored_tolerance"),
         accuracy=_tolerance(arguments, "accuracy_tolerance"),
-        flag_prefix="--",
     )
     old_run, new_run = _read(arguments, "old"), _read(arguments, "new")
     olds, news = old_run.results, new_run.results
@@ -76,6 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
         _judged(new, match, tolerances, strict=arguments.strict, drops_missing=arguments.drop_missing)
         for new, match in zip(news, matches, strict=True)
     ]
+    commit = old_run.origin.commit
+    title = f"{arguments.old.name} ({commit:.10})" if commit else arguments.old.name
+    results = [replace(each, compared_with=title, baseline_commit=commit) for each in results]
     compared = sum(map(_was_compared, results))
     # A case that crashes has no metrics to compare, and has failed all the same.
     if not compared and not new_run.incomplete and not any(new.outcome == "failed" for new in news):

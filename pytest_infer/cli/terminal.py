@@ -5,14 +5,12 @@ from __future__ import annotations
 import shutil
 import textwrap
 
-from pytest_infer.reports.rows import case_names
 from pytest_infer.reports.terminal import changes, footnotes, layers, table
 from pytest_infer.results.run import Run
 from pytest_infer.settings.secrets import struck
 from pytest_infer.wording import printable
 
 _MIN_WIDTH = 40
-_COMMANDS = ("  pytest ", "  git ")
 
 
 def width() -> int:
@@ -29,21 +27,14 @@ def say(text: str, lead: str = "") -> None:
 
 
 def show_results(run: Run, *, with_layers: bool = True) -> None:
-    """Prints the same tables as pytest does, then each failure's message, and last an early end."""
+    """Prints the same causes and tables as pytest does, and last an early end."""
     room = width()
+    for cause in footnotes.causes(run, room):
+        print(struck("\n".join(cause)))
     for line in footnotes.notes(run, room) + table.render(run, room) + changes.render(run, room):
         print(line)
     for line in (layers.render(run, room) if with_layers else []) + footnotes.render(run, room):
         print(line)
-    for name, result in zip(case_names(run.results), run.results, strict=True):
-        if result.outcome == "failed":
-            print(f"\nFAILED {name}")
-            for line in result.failure_text.split("\n"):
-                if line.startswith(_COMMANDS):
-                    # A command that is wrapped could not be pasted.
-                    print(f"  {printable(line)}")
-                else:
-                    say(line, "  ")
     show_incomplete(run)
 
 

@@ -30,6 +30,8 @@ class Baseline(Protocol):
 
     title: str
     """What messages call it, such as "the baseline" or "main (1a2b3c4d5e)"."""
+    commit: str | None
+    """The commit that it is, or that its entry was last saved at."""
     is_stored: bool
     """True if an earlier run measured it, perhaps on another machine. False if this run does."""
     former_test: str | None

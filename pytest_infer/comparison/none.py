@@ -24,6 +24,7 @@ class NoBaseline:
     """A `Baseline` that has nothing. The other forms start from its answers."""
 
     title = "the baseline"
+    commit: str | None = None
     is_stored = True
     former_test: str | None = None
     same_samples = False

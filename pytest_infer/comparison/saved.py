@@ -58,7 +58,7 @@ class SavedBaseline(NoBaseline):
         if entry := self._folder.index.match(
             replace(self._result, renamed_from=self.former_test)
         ).entry or next(iter(entries), None):
-            self.acceptances = self._source.acceptances_for(entry)
+            self.acceptances, self.commit = self._source.acceptances_for(entry), entry.saved_at
         return ()
 
     def at_commit(self, commit: str) -> tuple[Baseline | None, Sequence[str]]:

@@ -48,6 +48,8 @@ class ScorePass:
     the indices of the samples, if they are not all of the candidate's."""
     has_user_code: bool
     """True if the user's code, such as `postprocess`, comes between the model's outputs and every score."""
+    is_repeatable: bool
+    """True if another pass is known to give the same scores."""
     own: OwnMetrics | None = None
     """The user's own metrics, with the labels of the first pass."""
     log: AnswerLog | None = None

@@ -172,6 +172,8 @@ def _repeat_while_in_doubt(
     by_chance = [
         name for name, each in first.items() if name not in changed and scores.is_beyond_tolerance(each)
     ]
+    if score.is_repeatable:
+        return {}
     if by_chance and (changed or _may_vary(case, score)):
         changed += by_chance
     values = {name: [bases[name].ours.value] for name in changed}

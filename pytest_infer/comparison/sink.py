@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays
 from pytest_infer.datasets.dataset import Dataset
+from pytest_infer.engine.answers import Answers
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.model import Model
@@ -21,6 +22,10 @@ class Sink:
     """Where to copy the models that are to be kept. A model that a fixture made may not outlast its test."""
     wants_fingerprints: bool = False
     """False if nothing will store or compare the results, since a fingerprint takes reading every sample."""
+    answers: Answers | None = None
+    """Where to leave the outputs of each pass, for the candidate's side."""
+    is_brief: bool = False
+    """True if a benchmark is only to show what it times, since pairs will follow."""
     is_candidate = True
     """False in another revision's pytest, whose own faults must not keep it from being measured."""
 
@@ -46,6 +51,9 @@ class Sink:
         """Called when the runner's own engine has done some work, and when the test ends."""
         if runner.settings.is_compared or not self.is_candidate:
             runner.note_loaded_files()
+
+    def read_brief_timings(self) -> None:
+        """Called when the test reads a value of a benchmark that `is_brief` has cut short."""
 
     def timed(self, runner: Runner, label: str, batches: Sequence[Arrays]) -> None:
         """Called once the runner's own engine has been timed on a real device."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pytest_infer.backends.abilities import SupportsSharedResource, has
@@ -40,6 +40,12 @@ class Allocator(Protocol):
     def tests_at_once(self, backend: str) -> int: ...
 
     def place(self, backend: str, options: Mapping[str, Any] | None = None) -> Place: ...
+
+    def spare(self, backend: str, options: Mapping[str, Any]) -> Allocator | None:
+        """An allocator that holds a further device, if one is idle and no test is waiting."""
+
+    def is_wanted(self, backend: str) -> bool:
+        """True if a test is waiting for such a device."""
 
     def release(self) -> None: ...
 
@@ -115,6 +121,19 @@ class DeviceAllocator:
         if self._confine:
             os.sched_setaffinity(0, cpus)
         return Place(",".join(devices), cpus)
+
+    def spare(self, backend: str, options: Mapping[str, Any]) -> DeviceAllocator | None:
+        folder, devices = self._settings.spares or (self._lease.folder, self._settings.devices)
+        settings = replace(self._settings, devices=devices)
+        spare = DeviceAllocator(self._inventory, Lease(folder, lambda text: None), settings, self._backend)
+        return spare if spare.take_spare(backend, options) else None
+
+    def take_spare(self, backend: str, options: Mapping[str, Any]) -> bool:
+        # Devices that share a resource would only take turns.
+        return not self.shared(backend, options) and self._lease.take_spare(self.request_for(backend))
+
+    def is_wanted(self, backend: str) -> bool:
+        return self._lease.is_wanted(self._inventory.backend(self.stand_in(backend)).device_kind)
 
     def release(self) -> None:
         if self._confine:

@@ -54,6 +54,19 @@ def quota_cores(root: Path) -> float:
     return quota
 
 
+def free_memory_mb(root: Path = Path("/")) -> float | None:
+    """What the system, or a container's limit, leaves for new processes. None outside Linux."""
+    lines = read_kernel_file(root / "proc/meminfo").splitlines()
+    free = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    for limit, used in (
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ):
+        texts = [read_kernel_file(root / "sys/fs/cgroup" / name) for name in (limit, used)]
+        free += [int(texts[0]) - int(texts[1])] if all(map(str.isdecimal, texts)) else []
+    return min(free) / 1e6 if free else None
+
+
 def read_kernel_file(path: Path) -> str:
     try:
         return path.read_text().strip()

@@ -20,6 +20,8 @@ from pytest_infer.errors import InputError
 
 _POLL_S = 0.01
 _NEW_FILE_S = 1
+# A test that waits for a device says so this often at least. On a board, it asks every 0.1 s.
+_WANTED_S = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Lease:
     """
 
     def __init__(self, folder: Path, waiting: Callable[[str], None]) -> None:
-        self._folder = folder
+        self.folder = folder
         self._waiting = waiting
         self._granted: dict[str, DeviceRequest] = {}
         self._locks: list[ExitStack] = []
@@ -62,10 +64,31 @@ class Lease:
                     self._granted[each.kind] = replace(each, candidates=self._wait_for(each))
             except OSError as error:
                 raise InputError(
-                    f"Devices cannot be locked in {self._folder}: {error.strerror}. Let every user write "
+                    f"Devices cannot be locked in {self.folder}: {error.strerror}. Let every user write "
                     "there, or give all runs on this host the same --infer-lease-dir=DIR."
                 ) from None
         return self._granted[request.kind].candidates
+
+    def take_spare(self, request: DeviceRequest) -> bool:
+        """Takes the devices only if they are free now and no test is waiting. See `is_wanted`."""
+        with suppress(OSError):
+            if not self.is_wanted(request.kind) and (devices := self._try_devices(request)):
+                self._granted[request.kind] = replace(request, candidates=devices)
+        return request.kind in self._granted
+
+    def is_wanted(self, kind: str) -> bool:
+        """True if a test is waiting for a device of this kind, so that spare ones must be given up."""
+        with suppress(OSError):
+            return abs(time.time() - self._wanted_file(kind).stat().st_mtime) < _WANTED_S
+        return False
+
+    def _wanted_file(self, kind: str) -> Path:
+        return self.folder / f"{quote(kind, safe='')}.wanted"
+
+    def _say_wanted(self, kind: str) -> None:
+        with suppress(OSError):
+            os.close(_open_for_every_user(self._wanted_file(kind)))
+            os.utime(self._wanted_file(kind))
 
     def release(self) -> None:
         while self._locks:
@@ -74,9 +97,9 @@ class Lease:
 
     def _make_folder(self) -> None:
         with suppress(FileExistsError):
-            self._folder.mkdir(parents=True)
+            self.folder.mkdir(parents=True)
             # Sticky, as /tmp is: every user can add a lock, and none can remove one that another holds.
-            self._folder.chmod(0o1777)
+            self.folder.chmod(0o1777)
 
     def _wait_for(self, request: DeviceRequest) -> tuple[str, ...]:
         # Only the head of the queue tries, so a test that wants several devices is not overtaken for ever.
@@ -87,6 +110,7 @@ class Lease:
                 turn = turn or self._try_lock(f"{request.kind}-queue-{rivals}")
                 if turn and (devices := self._try_devices(request)):
                     return devices
+                self._say_wanted(request.kind)
                 self._waiting(f"waiting for a free {request.kind} device")
                 time.sleep(_POLL_S)
         finally:
@@ -107,7 +131,7 @@ class Lease:
 
     def _try_lock(self, name: str) -> ExitStack | None:
         """Gives None if the lock is taken. Closing the result releases the lock."""
-        path = self._folder / f"{quote(name, safe='')}.lock"
+        path = self.folder / f"{quote(name, safe='')}.lock"
         with ExitStack() as held, suppress(BlockingIOError, Timeout):
             if not _flock(path, held):
                 held.enter_context(FileLock(path, timeout=0, mode=0o666, thread_local=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -74,7 +75,7 @@ class LoadedEngine:
         self.batch = case.batch
         self.closed = False
         self.board_machine: Mapping[str, str] | None = site.board.machine if site.board else None
-        self._build = build
+        self.build = build
         self._pool = pool
         self._timeout_s = timeout_s
         self._progress = progress
@@ -87,7 +88,9 @@ class LoadedEngine:
         code: dict[str, Any] = {"has_code": build.has_code, "pipeline": self.pipeline}
         self.is_server, verb = build.is_server, "starting" if build.is_service else "loading"
         self._connection.follow_service(running=build.is_service)
+        start_s = time.monotonic()
         loaded = self._request("load", verb, path=path, case=asdict(case), cpus=list(site.cpus), **code)
+        self.load_s = time.monotonic() - start_s
         self._connection.follow_service(running=build.is_service)
         for role in ("inputs", "outputs"):
             if declared := loaded["info"].get(role):
@@ -120,11 +123,11 @@ class LoadedEngine:
 
     @cached_property
     def _model_axes(self) -> BatchAxes:
-        return self._build.spec.batch_axes(self._build.signature, self.reported.inputs, self.reported.outputs)
+        return self.build.spec.batch_axes(self.build.signature, self.reported.inputs, self.reported.outputs)
 
     @cached_property
     def _model_inputs(self) -> Sequence[Tensor] | None:
-        return binding.sized(self.reported.inputs, self._build.spec.model.shapes, self._model_axes)
+        return binding.sized(self.reported.inputs, self.build.spec.model.shapes, self._model_axes)
 
     @cached_property
     def info(self) -> EngineInfo:
@@ -135,7 +138,7 @@ class LoadedEngine:
 
     def random_inputs(self) -> Arrays:
         return binding.random_inputs(
-            self._model_inputs, self._build.spec.model.shapes, self._model_axes, self.batch
+            self._model_inputs, self.build.spec.model.shapes, self._model_axes, self.batch
         )
 
     def inputs_of_runs(self, inputs: Arrays) -> list[Arrays]:
@@ -150,7 +153,7 @@ class LoadedEngine:
 
     def classes(self) -> Mapping[str, Sequence[Any]]:
         """The class of each column, for the outputs that name them."""
-        return self._build.classes
+        return self.build.classes
 
     def run(self, inputs: Arrays) -> Arrays:
         return self.require_finite(inputs, self.run_unchecked(inputs))
@@ -347,6 +350,11 @@ class LoadedEngine:
         if not self.closed:
             self._connection.suspend()
 
+    def abort(self) -> None:
+        """Ends its process now. Another thread's call on it then fails."""
+        self.closed = True
+        self._pool.discard(self._connection)
+
     def close(self) -> None:
         if self.closed:
             return
@@ -394,6 +402,5 @@ class LoadedEngine:
     def _discard(self) -> str:
         """Ends the process, and returns its last output."""
         output = self._connection.last_output()
-        self.closed = True
-        self._pool.discard(self._connection)
+        self.abort()
         return output

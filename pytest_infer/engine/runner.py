@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_infer.backends.protocol import Arrays, Case
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.processor import Processor, processor_for
 from pytest_infer.datasets.samples import Samples
 from pytest_infer.devices.allocator import Allocator, Place
-from pytest_infer.engine import variants
+from pytest_infer.engine import copies, variants
+from pytest_infer.engine.answers import Answers
 from pytest_infer.engine.builder import Builder
 from pytest_infer.engine.calibration import BuildData
 from pytest_infer.engine.client import LoadedEngine
+from pytest_infer.engine.copies import SpareCopy
 from pytest_infer.engine.loader import Loader
 from pytest_infer.engine.session import Session
 from pytest_infer.engine.site import Site
 from pytest_infer.engine.spec import Build, CaseSpec
+from pytest_infer.engine.spread import spread
 from pytest_infer.errors import EngineError, InputError
 from pytest_infer.settings import Settings
+
+_T = TypeVar("_T")
 
 
 class Runner:
@@ -53,6 +59,8 @@ class Runner:
         """Each load that `engine()` has made. All but the last are closed."""
         self.loaded_files: set[str] = set()
         """The files that those loads had read at each `note_loaded_files()`."""
+        self.answers: Answers | None = None
+        """What the other side of a comparison computed, or where to leave that for it."""
         self._spec = spec
         self._calibration = calibration
         self._builder = Builder(session, allocator, settings, self._locate)
@@ -129,6 +137,48 @@ class Runner:
     def load_on(self, backend: str, build: Build) -> LoadedEngine:
         """Loads a build with another backend than its own, on this machine and under the case's lease."""
         return self._loader.load_on(backend, build)
+
+    def run_each(
+        self, engine: LoadedEngine, work: Iterable[tuple[_T, Arrays]], batches: int
+    ) -> Generator[tuple[_T, Arrays, Arrays], None, None]:
+        """As the engine's own `run_each`, with the help of idle devices where that changes no answer.
+
+        Close the result, since threads work for it until then.
+        """
+        spec = engine.build.spec
+        is_alone = (
+            spec.is_reference or not engine.isolated or self.allocator.source(spec.backend) == "estimated"
+        )
+        is_stateless = batches > 1 and copies.is_stateless(engine.build)
+
+        def run(
+            rest: Iterable[tuple[_T, Arrays]], count: int
+        ) -> Generator[tuple[_T, Arrays, Arrays], None, None]:
+            if is_alone or not is_stateless:
+                yield from engine.run_each(rest)
+            else:
+                yield from spread(
+                    engine, partial(self._copy_of, engine), rest, count, self.session.progress.tick
+                )
+
+        if self.answers and is_stateless:
+            return self.answers.run_each(engine, run, work, batches)
+        return run(work, batches)
+
+    def _copy_of(self, engine: LoadedEngine) -> SpareCopy | None:
+        """Another load on a spare device. Raises if that device is not of the same make."""
+        spec = engine.build.spec
+        if (allocator := self.allocator.spare(spec.backend, spec.options)) is None:
+            return None
+        helper = Runner(self.session, allocator, self.settings, spec)
+        copy = SpareCopy.loaded(partial(helper.load, engine.build), allocator, spec.backend)
+        if (copy.engine.reported.device_name, copy.engine.reported.runtime) != (
+            engine.reported.device_name,
+            engine.reported.runtime,
+        ):
+            copy.close()
+            raise EngineError("The spare device is of another make, so its answers may differ.")
+        return copy
 
     def close(self) -> None:
         self._loader.close()

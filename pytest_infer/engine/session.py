@@ -20,6 +20,7 @@ from pytest_infer.datasets.samples import Samples, SampleStore
 from pytest_infer.devices.allocator import Allocator
 from pytest_infer.engine.host import EngineHost
 from pytest_infer.engine.progress import Progress
+from pytest_infer.results.layer_changes import Culprits
 from pytest_infer.settings import Settings
 from pytest_infer.storage import frames
 from pytest_infer.storage.cache import Cache
@@ -40,6 +41,8 @@ class Session(EngineHost):
         self._shared_names: WeakKeyDictionary[Dataset, str] = WeakKeyDictionary()
         self.dataset_paths: set[Path] = set()
         """The files and folders of each dataset that has been opened."""
+        self.culprits: dict[str, Culprits] = {}
+        """The layers that have explained a slowdown, by the two models and how they were built."""
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
     @property

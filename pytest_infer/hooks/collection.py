@@ -11,6 +11,7 @@ import pytest
 
 from pytest_infer.errors import InputError
 from pytest_infer.fixtures.stash import (
+    CASE_COUNT,
     LIMITS,
     NOT_OVERRIDDEN_FIXTURE,
     PLAN_FIXTURE,
@@ -105,6 +106,10 @@ class Collection:
             items.clear()
             refuse(self._config, "\n".join(problems))
         self._share_datasets(items)
+        if not hasattr(self._config, "workerinput"):
+            self._config.stash[CASE_COUNT] = sum(
+                "infer" in getattr(each, "fixturenames", ()) for each in items
+            )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(

@@ -143,7 +143,7 @@ class Controller:
             missing=missing,
             skipped=[Result(id=case, outcome="skipped", message=reason) for case, reason in skips],
             origin=self._origin if is_stored else Origin(),
-            unused_limits=rows.limits(used=False) if rows else (),
+            unused_limits=rows.limits(used=False) if rows and not incomplete else (),
             used_limits=rows.limits(used=True) if rows else (),
             incomplete=incomplete,
             unjudged=rows.never_measured() if rows and not incomplete else (),
@@ -189,6 +189,14 @@ class Controller:
 
             self._errors.append(for_terminal(str(error)))
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_of_failures(self, terminalreporter: Any) -> Generator[None]:
+        if self._run and self._has_news(self._run):
+            from pytest_infer.hooks import terminal
+
+            terminal.shorten_failures(terminalreporter)
+        yield
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._run and self._has_news(self._run):

@@ -65,7 +65,7 @@ class Answering:
                 text, is_cut = engine.answer(prompt, most)
                 crc, cut = crc32(ascii(text).encode(), crc), cut + is_cut
                 scorer.add(Batch({}, 1, [label], [meta]), {OUTPUT: np.array([text.strip()], object)})
-                runner.progress(f"answered {done} of {len(indices)} samples")
+                runner.session.progress.count("answered", done, len(indices), "samples")
             scores = scorer.finish()
         if cut:
             scores.notes.append(

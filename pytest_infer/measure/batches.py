@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -127,12 +126,3 @@ def scored_batches(runner: Runner) -> Iterator[tuple[str, Arrays]]:
     indices = samples.subset(runner.settings.samples)
     for batch in samples.batches(indices, engine.batch, as_text=engine.info.takes_text):
         yield place_of(batch), binding.bind_samples(batch, engine.info.inputs, engine.axes)
-
-
-def digest_of(arrays: Arrays) -> bytes:
-    """A digest of the arrays' names, types, shapes and values."""
-    digest = hashlib.sha256()
-    for name, values in sorted(arrays.items()):
-        digest.update(repr((name, values.dtype, values.shape)).encode())
-        digest.update(repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
-    return digest.digest()

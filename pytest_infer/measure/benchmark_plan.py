@@ -17,7 +17,7 @@ from pytest_infer.measure.batches import DESCRIBED_BATCHES, FEWEST_BATCHES, Time
 from pytest_infer.measure.timing import Latencies, Timing, TrafficTiming
 from pytest_infer.measure.timing_plan import NO_GOAL, Goal
 from pytest_infer.results import timed_on
-from pytest_infer.results.measurement import RawTimings, Timings
+from pytest_infer.results.measurement import BatchShapes, RawTimings, Timings
 from pytest_infer.results.metrics import STAGES, SUSTAINED
 from pytest_infer.settings import Settings
 
@@ -39,6 +39,8 @@ class BenchmarkPlan:
     progress: Callable[[str], None]
     label: str = ""
     traffic: Traffic | None = None
+    is_brief: bool = False
+    """True for the other side of a paired check, whose memory and load count, and hardly its speed."""
 
     @property
     def batches(self) -> Sequence[Arrays]:
@@ -61,6 +63,8 @@ class BenchmarkPlan:
 
     def measure(self, engine: LoadedEngine, goal: Goal = NO_GOAL) -> Timings:
         shapes = timing.shapes_of(self.batches[:DESCRIBED_BATCHES])
+        if self.is_brief:
+            return self._briefly(engine, shapes)
         unchecked = self._check_outputs(engine)
         engine.prepare(
             *((self.batches[:1], None) if engine.self_timed else (self.cycle, self.inputs.largest))
@@ -95,6 +99,22 @@ class BenchmarkPlan:
         for index in sorted(unchecked - set(finite)) or ([] if finite else [0]):
             engine.run(self.batches[index])
         return measured
+
+    def _briefly(self, engine: LoadedEngine, shapes: Sequence[BatchShapes]) -> Timings:
+        """Makes one call, on the largest batch. So few calls can show no leak, which stands as none."""
+        if "first_ms" not in engine.usage():
+            engine.run(self.batches[0])
+        engine.prepare(self.batches[:FEWEST_BATCHES], self.inputs.largest)
+        largest = 0 if self.inputs.largest is None else len(self.batches[:FEWEST_BATCHES])
+        call_ms = int(engine.warm_up(0, largest)["latencies_ns"][0]) / 1e6
+        metrics = {"qps": engine.batch * 1e3 / call_ms, "calls": 1} | engine.usage()
+        return Timings(
+            operation="benchmark",
+            label=self.label,
+            timed_on=timed_on.describe(shapes, ""),
+            shapes=timed_on.distinct(shapes),
+            metrics=metrics | ({"rss_growth_mb": 0} if "peak_rss_mb" in metrics else {}),
+        )
 
     def _check_outputs(self, engine: LoadedEngine) -> set[int]:
         """Runs the first batches and the largest, unless calls are long. Returns those left to check."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -45,11 +46,11 @@ def score(
 
     def scored(classes: Mapping[str, Sequence[Any]]) -> tuple[Scores, int]:
         crc = 0
-        with closing(new_scorer()) as scorer:
+        with closing(new_scorer()) as scorer, closing(_outputs(runner, engine, samples, indices)) as results:
             scorer.name_classes(samples.class_names)
             own = runner.processor.classes if runner.processor and not scorer.postprocesses else ()
             columns = label_columns(own, samples.class_names) if own else None
-            for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
+            for batch, inputs, outputs in results:
                 if columns and samples.labelled:
                     batch = replace(batch, labels=list(map(columns, batch.labels)))
                 crc = _checksum(engine.require_finite(inputs, outputs, place_of(batch)), crc)
@@ -86,11 +87,12 @@ def agree(
     crc = 0
     samples = runner.samples()
 
-    def add(batch: Batch, own_inputs: Arrays, outputs: Arrays) -> None:
+    def for_reference(batch: Batch) -> Arrays:
+        return bind_samples(batch, reference.info.inputs, reference.axes)
+
+    def add(batch: Batch, own_inputs: Arrays, outputs: Arrays, inputs: Arrays, expected: Arrays) -> None:
         nonlocal crc
-        inputs = bind_samples(batch, reference.info.inputs, reference.axes)
         shapes = [_batch_first(values.shape, reference.axes, name) for name, values in inputs.items()]
-        expected = reference.run_unchecked(inputs)
         place = place_of(batch) if samples else ""
         engine.require_finite(own_inputs, _without_shared_infinities(outputs, expected), place)
         reference.require_finite(inputs, _without_shared_infinities(expected, outputs))
@@ -125,12 +127,16 @@ def agree(
         inputs = engine.random_inputs()
         metas = [{"index": index, "id": f"#{index}"} for index in range(engine.batch)]
         batch = Batch(inputs, engine.batch, [None] * engine.batch, metas, stacked=False)
-        add(batch, inputs, engine.run_unchecked(inputs))
+        outputs, bound = engine.run_unchecked(inputs), for_reference(batch)
+        add(batch, inputs, outputs, bound, reference.run_unchecked(bound))
         return crc
     if postprocess:
         dataset_pass.require_rows_by_sample(engine, samples, output)
-    for batch, inputs, outputs in _outputs(runner, engine, samples, indices):
-        add(batch, inputs, outputs)
+    with closing(_outputs(runner, engine, samples, indices)) as own:
+        work = ((each, for_reference(each[0])) for each in own)
+        with closing(runner.run_each(reference, work, math.ceil(len(indices) / engine.batch))) as results:
+            for ours, bound, expected in results:
+                add(*ours, bound, expected)
     return crc
 
 
@@ -189,11 +195,13 @@ def _checksum(outputs: Arrays, crc: int) -> int:
 
 def _outputs(
     runner: Runner, engine: LoadedEngine, samples: Samples, indices: Sequence[int]
-) -> Iterator[tuple[Batch, Arrays, Arrays]]:
+) -> Generator[tuple[Batch, Arrays, Arrays], None, None]:
+    """Each batch, with its bound inputs and its outputs, which may not be finite. Close the result."""
+    batches = samples.batches(indices, engine.batch, as_text=engine.info.takes_text)
+    work = ((batch, bind_samples(batch, engine.info.inputs, engine.axes)) for batch in batches)
     done = 0
-    for batch, inputs, outputs in dataset_pass.run_batches(
-        engine, samples.batches(indices, engine.batch, as_text=engine.info.takes_text)
-    ):
-        yield batch, inputs, outputs
-        done += batch.count
-        runner.progress(f"ran {done} of {len(indices)} samples")
+    with closing(runner.run_each(engine, work, math.ceil(len(indices) / engine.batch))) as results:
+        for batch, inputs, outputs in results:
+            yield batch, inputs, outputs
+            done += batch.count
+            runner.session.progress.count("ran", done, len(indices), "samples")

@@ -154,6 +154,14 @@ def amount(check: Check, result: Result) -> str:
     return _in_its_unit(check.change or 0, check, result)
 
 
+def sides(check: Check) -> tuple[str, str]:
+    """The baseline's value and the candidate's. For a paired timing, they are times from the same pairs."""
+    if check.baseline_ms and check.value_ms:
+        return f"{figure(check.baseline_ms)} ms", f"{figure(check.value_ms)} ms"
+    before, after = ("" if each is None else figure(each) for each in (check.baseline, check.value))
+    return before, after
+
+
 def allowed_change(check: Check, result: Result) -> float | None:
     """The worst change that passes, with the sign and in the unit of the check's own change."""
     if check.tolerance is None or check.tolerance < 0:

@@ -26,7 +26,7 @@ _FACTS = (
     "attempt",
 )
 _FIRST = ("id", "outcome", "verdict", "source", *_FACTS)
-_LAST = ("notes", "message", "run.commit", "run.time")
+_LAST = ("notes", "message", "run.commit", "run.time", "baseline.commit")
 _FIXED = _FIRST + _LAST
 _CHANGE_PARTS = ("change", "change_low", "change_high")
 # In locales with a decimal comma, a spreadsheet also starts a new cell at each semicolon.
@@ -55,9 +55,10 @@ def _rows(run: Run) -> Iterator[Mapping[str, object]]:
             **{name: getattr(result, name) for name in ("id", "outcome", "source", "message", *_FACTS)},
             "verdict": verdict_of(result),
             "notes": "; ".join([*result.notes, *filter(None, [result.to_accept])]),
+            "baseline.commit": result.baseline_commit,
             **origin,
         }
-    about_run = [("unused_limit", limit) for limit in run.unused_limits]
+    about_run = [("unused_limit", limit) for limit in run.idle_limits]
     about_run += [("unjudged", text) for text in run.unjudged]
     about_run += [("incomplete", run.incomplete)] if run.incomplete else []
     yield from (

@@ -31,7 +31,7 @@ def headline(run: Run) -> tuple[str, Outcome]:
     if run.lacks_evidence and tone != "bad":
         text, tone = f"Failed: {text[0].lower()}{text[1:]}", "bad"
     # This alone leaves the tone as it is, since a limit may be meant for another job's device.
-    if run.unused_limits and not run.incomplete:
+    if run.idle_limits:
         text += f", {counted(len(run.unused_limits), 'limit')} unused"
     if run.incomplete:
         text = f"Incomplete run: {text[0].lower()}{text[1:]}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import FAILING, Result
+from pytest_infer.results.schema import FAILING, Check, Result
 from pytest_infer.verdicts import renames
 from pytest_infer.verdicts.renames import Named
 
@@ -22,6 +22,8 @@ class Value:
     failed: bool
     conditions: object
     """Values can be compared only where this is equal: a timing's machine and inputs, or a score's data."""
+    is_chained: bool = False
+    """True if it is an earlier value times a paired change, and not this run's own."""
 
 
 @dataclass
@@ -31,6 +33,40 @@ class Track:
     metric: str
     latest: Result
     values: list[Value] = field(default_factory=list)
+    last_conditions: object = None
+    anchors: dict[object, Value] = field(default_factory=dict)
+    """The value that stands for each baseline, by its commit or by the figure that was saved of it."""
+
+    def add(self, value: Value, result: Result, commit: str | None) -> None:
+        """Takes a run's value. A speed that was paired follows from its baseline's, whatever the load was."""
+        own, conditions = value.value, value.conditions
+        checks = [each for each in result.checks if each.metric == self.metric]
+        if self.values and self.metric not in result.scores:
+            anchor, change = self.values[-1], _paired_change(checks)
+            saved = next((each.baseline for each in checks if each.kind == "stored" and each.baseline), None)
+            keys = [key for key in (result.baseline_commit, saved) if key]
+            if change is not None and keys:
+                # Many runs may have had one baseline, and their changes must not add up.
+                anchor = next((self.anchors[key] for key in keys if key in self.anchors), anchor)
+                self.anchors[keys[0]] = anchor
+            elif (
+                change is None
+                and _is_the_same_work(result, self.latest)
+                and value.conditions == self.last_conditions
+            ):
+                change = 0
+            if change is not None:
+                value = replace(
+                    value, value=anchor.value * (1 + change), conditions=anchor.conditions, is_chained=True
+                )
+            elif anchor.is_chained:
+                # Nothing links this value to the chain, so the line breaks.
+                value = replace(value, conditions=(conditions, value.position))
+            elif conditions == self.last_conditions:
+                value = replace(value, conditions=anchor.conditions)
+        self.anchors |= dict.fromkeys(filter(None, (commit, own)), value)
+        self.latest, self.last_conditions = result, conditions
+        self.values.append(value)
 
     @property
     def stretches(self) -> list[list[Value]]:
@@ -41,6 +77,18 @@ class Track:
                 found.append([])
             found[-1].append(value)
         return found
+
+
+def _paired_change(checks: Sequence[Check]) -> float | None:
+    if any(each.unchanged for each in checks):
+        return 0
+    return next((each.change for each in checks if each.pairs), None)
+
+
+def _is_the_same_work(one: Result, other: Result) -> bool:
+    """True for one model file on one runtime. A digest does not cover what code imports."""
+    is_file = bool(one.model_sha256) and not one.pipeline and str(one.model).endswith((".onnx", ".tflite"))
+    return is_file and (one.timed_model, one.runtime) == (other.timed_model, other.runtime)
 
 
 def with_history(runs: Sequence[Run]) -> Run:
@@ -97,9 +145,9 @@ def tracks(run: Run) -> list[Track]:
                 if key not in found and former not in tests and (former, *rest) in found:
                     found[key] = found.pop((former, *rest))
                 track = found.setdefault(key, Track(metric, result))
-                track.latest = result
                 failed = any(check.metric == metric and check.verdict in FAILING for check in result.checks)
-                track.values.append(Value(position, result.metrics[metric], failed, conditions))
+                commit = None if each.origin.edited else each.origin.commit
+                track.add(Value(position, result.metrics[metric], failed, conditions), result, commit)
     return list(found.values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -9,19 +10,22 @@ from pytest_infer.reports.changes import is_echo
 from pytest_infer.reports.rows import case_names, first_names
 from pytest_infer.results.run import Run
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts import acceptance, strength
+from pytest_infer.verdicts import strength
 
 _EMULATED = "{} is absent, so the CPU stood in for it; nothing here ran on the device"
 
 
 def remarks_on(run: Run) -> list[tuple[str, str, str]]:
-    """Each remark's kind and text, and the cases that it is about."""
-    results = [*run.results, *run.skipped, *run.missing]
+    """Each remark's kind and text, and the cases that it is about. What fails the run is a cause instead."""
+    results = [*run.results, *run.skipped, *(entry for entry in run.missing if entry.accepted)]
     cases_by_remark: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for name, result in zip(case_names(results), results, strict=True):
         remarks: list[tuple[str, str | None]]
+        unsettled = (each for each in result.checks if each.verdict in strength.UNSETTLED)
         doubts = (
-            each for each in result.checks if each.verdict in strength.UNSETTLED and not is_echo(each, result)
+            each
+            for each in unsettled
+            if not (is_echo(each, result) or (each.fails and result.outcome == "failed"))
         )
         # A check that is excused needs no action, so it is only a note.
         remarks = [("note" if check.excused else check.verdict, check.message) for check in doubts]
@@ -34,17 +38,12 @@ def remarks_on(run: Run) -> list[tuple[str, str, str]]:
     return [(kind, text, first_names(cases)) for (kind, text), cases in cases_by_remark.items()]
 
 
-def how_to_accept(run: Run) -> tuple[str, str]:
-    """A sentence on how to accept what failed the run, and its command. Either may be empty.
+def needs_action(note: str) -> bool:
+    """True for a note that asks for something, or that qualifies the figures.
 
-    A single failed case needs none, since its own message ends with that.
+    One that asks names a setting, or says what to do in a further sentence.
     """
-    lines = dict.fromkeys(each.to_accept for each in (*run.results, *run.lost) if each.to_accept)
-    if any(entry.to_accept for entry in run.lost) or len(lines) > 1:
-        what = "all of these changes" if len(lines) > 1 else "that"
-        return f"To accept {what}, add a commit that says so:", acceptance.command(lines)
-    # An entry that no commit can accept has a note that names a flag.
-    return " ".join(dict.fromkeys(note for entry in run.lost for note in entry.notes)), ""
+    return bool(re.search(r"--infer-|\binfer_\w|\w=|\. [A-Z]| is computed in ", note))
 
 
 def check_counts(results: Iterable[Result]) -> Counter[str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pytest_infer.errors import InputError, suggest
 from pytest_infer.results.layers import Layer, by_type, merged
@@ -13,6 +15,12 @@ from pytest_infer.wording import figure
 _NAMED = 5
 # Less than this share of its own time, or of the largest change, is taken for noise.
 _NOTABLE_SHARE = 0.1
+# The layers that did not change show the profile's noise, if there are this many that are not tiny.
+_LAYERS_FOR_NOISE, _TINY_SHARE = 6, 0.003
+# This many median distances from the usual ratio are about four standard deviations.
+_DISTANCES = 6
+# Each layer that is named grew by this share of the largest growth, and all of them by that of the whole.
+_BESIDE_THE_LARGEST, _FAIR_SHARE = 0.35, 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +44,14 @@ class LayerChange:
         kind = f"moved from {self.old_device} to {self.device}" if self.kind == "moved" else self.kind
         times = {"added": figure(self.ms), "removed": figure(self.old_ms)}
         return f"{title} {kind}: {times.get(self.kind, f'{figure(self.old_ms)} to {figure(self.ms)}')} ms"
+
+
+class Culprits(NamedTuple):
+    """The layers behind a slowdown, and the batch size at which they were profiled."""
+
+    layers: Sequence[LayerChange]
+    batch: int
+    has_profile: bool
 
 
 def changes(new: Sequence[Layer], old: Sequence[Layer], by: str = "name") -> list[LayerChange]:
@@ -77,3 +93,35 @@ def describe(found: Sequence[LayerChange]) -> list[str]:
         for change in found
         if change.change_ms > _NOTABLE_SHARE * max(largest_ms, change.old_ms) or change.kind == "moved"
     ][:_NAMED]
+
+
+def behind(found: Sequence[LayerChange], slowdown: float) -> list[LayerChange]:
+    """The layers that explain a slowdown, which pairs measured as this share of the baseline's time.
+
+    It is empty if none stands out from the profile's noise, or if those that do explain too little.
+    """
+    total_ms = sum(each.old_ms for each in found)
+    logs = [
+        math.log(each.ms / each.old_ms) for each in found if each.ms and each.old_ms > _TINY_SHARE * total_ms
+    ]
+    # One profile may have had a busier machine than the other, which slows all its layers alike.
+    usual = statistics.median(logs) if len(logs) >= _LAYERS_FOR_NOISE else 0.0
+    noise = _DISTANCES * statistics.median(abs(each - usual) for each in logs) if usual else 0.0
+    scale = math.exp(usual)
+    growths_ms = {each.name: each.ms / scale - each.old_ms for each in found}
+    # A layer that only has another name, or is fused otherwise, is both removed and added.
+    removed_ms = sum(each.old_ms for each in found if each.kind == "removed")
+    added_ms = sum(growths_ms[each.name] for each in found if each.kind == "added")
+    for each in (each for each in found if each.kind == "added" and added_ms):
+        growths_ms[each.name] *= max(0, 1 - removed_ms / added_ms)
+    whole_ms = slowdown * total_ms
+    standing_out = [
+        each
+        for each in sorted(found, key=lambda each: -growths_ms[each.name])
+        if growths_ms[each.name] > max(_NOTABLE_SHARE, math.expm1(noise)) * each.old_ms
+    ]
+    least_ms = _BESIDE_THE_LARGEST * max((growths_ms[each.name] for each in standing_out), default=0)
+    named = [each for each in standing_out if growths_ms[each.name] > least_ms][:_NAMED]
+    if sum(growths_ms[each.name] for each in named) < _FAIR_SHARE * whole_ms:
+        named = []
+    return [*named, *(each for each in found if each.kind == "moved" and each not in named)][:_NAMED]

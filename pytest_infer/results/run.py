@@ -67,6 +67,11 @@ class Run:
         return [entry for entry in self.missing if not entry.accepted]
 
     @property
+    def idle_limits(self) -> Sequence[str]:
+        """The unused limits that a report lists. A run that ended early may not have reached their tests."""
+        return () if self.incomplete else self.unused_limits
+
+    @property
     def lacks_evidence(self) -> bool:
         return bool(self.lost or self.unjudged)
 

@@ -70,12 +70,17 @@ class Check:
     """For classes or slices: those that changed most, from the worst on. The first gives the values above."""
     lost: list[LostSample] | None = None
     pairs: int | None = None
+    baseline_ms: float | None = None
+    value_ms: float | None = None
+    """For a paired timing: each side's time in the same pairs, whose ratio is the change."""
+    where: list[str] | None = None
+    """For a slowdown: the stages and layers that explain it, largest first."""
     calls: int | None = None
     """For a paired check of the tail: how many of the candidate's calls were looked at for stalls."""
     unchanged: bool | None = None
     """True if both sides are known to have the same model, options and runtime, so that a change is noise."""
     passing: str | None = None
-    """For a regression: a value for the marker's `tolerances=` that would pass it."""
+    """For a regression: the amount that a commit accepts it with."""
     excused: bool | None = None
     """True if it is `unjudged` and fails nothing, as when another check judged its metric."""
     message: str | None = None
@@ -116,6 +121,9 @@ class Result:
     """What commits accepted for this case, by metric: a tolerance, or a verdict such as "unjudged"."""
     to_accept: str | None = None
     """For a case that failed or is missing, the line of a commit that would accept that."""
+    compared_with: str | None = None
+    """The baseline in words, such as "main (1a2b3c4d5e)"."""
+    baseline_commit: str | None = None
     saved_at: str | None = None
     """In a baseline, the commit at which the entry was last saved. Only later ones can accept a change."""
     source: str = "measured"

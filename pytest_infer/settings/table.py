@@ -229,6 +229,8 @@ class Settings:
     """The marker's `tolerances=`, by metric."""
     borrows_devices: bool = False
     """True in the pytest of another revision, which runs on the devices that the candidate's has leased."""
+    spares: tuple[Path, tuple[str, ...] | None] | None = None
+    """There too: the candidate's folder of locks and its `devices`, among which a pass may find idle ones."""
 
     @property
     def is_compared(self) -> bool:

@@ -27,6 +27,8 @@ class Tolerance:
 
     amount: float
     relative: bool
+    plus_noise: bool = False
+    """True for a change that a commit accepts as it was measured, so that each check adds room for noise."""
 
     def of(self, baseline: float) -> float:
         """The amount in the metric's own unit."""

@@ -13,7 +13,7 @@ from pytest_infer.errors import InputError
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.settings import Tolerance
 from pytest_infer.verdicts.renames import Named
-from pytest_infer.verdicts.tolerances import require_sensible
+from pytest_infer.verdicts.tolerances import PLUS_NOISE, require_sensible
 from pytest_infer.wording import printable
 
 TRAILER = "Infer-Accept:"
@@ -26,6 +26,9 @@ _SIGN = re.compile(r"^(\+|-(?!.*%))")
 CASE = "case"
 """Stands in the place of a metric, for a case as a whole."""
 MISSING = "missing"
+ADVICE = ("To accept ", "If that is intended, ")
+"""How each kind of advice starts, by which a report finds it in a failure's message."""
+BREACH_ADVICE = "To accept the breach"
 _VERDICTS = ("unjudged", MISSING, "regressed")
 
 
@@ -112,8 +115,12 @@ def _is_word(name: str) -> bool:
 def tolerances_in(accepted: Mapping[str, str]) -> dict[str, Tolerance]:
     """The accepted values that are tolerances, and not verdicts."""
     amounts = {metric: value for metric, value in accepted.items() if value not in _VERDICTS}
-    tolerances: dict[str, Tolerance] = settings.checked(settings.tolerances, amounts, "Its tolerance")
-    return tolerances
+    plain = {metric: value.removesuffix(PLUS_NOISE) for metric, value in amounts.items()}
+    tolerances: dict[str, Tolerance] = settings.checked(settings.tolerances, plain, "Its tolerance")
+    return {
+        metric: replace(each, plus_noise=amounts[metric] != plain[metric])
+        for metric, each in tolerances.items()
+    }
 
 
 def covers(accepted: Mapping[str, str], check: Check) -> bool:
@@ -145,12 +152,11 @@ def command(lines: Iterable[str]) -> str:
     return shlex.join(["git", "commit", "--allow-empty", *(word for line in lines for word in ("-m", line))])
 
 
-def by_commit(line: str, failed: Sequence[Check]) -> str:
+def by_commit(lines: Sequence[str], failed: Sequence[Check]) -> str:
     what = "the regression" if all(check.verdict == "regressed" for check in failed) else "that"
-    return (
-        f"To accept {what} for this case alone, and only in this change, add a commit that says so:\n"
-        f"  {command([line])}"
-    )
+    cases = "this case" if len(lines) == 1 else f"these {len(lines)} cases"
+    advice = f"To accept {what} for {cases} alone, and only in this change, add a commit that says so:"
+    return f"{advice}\n  {command(lines)}"
 
 
 def _signed(check: Check) -> str | None:
@@ -178,4 +184,4 @@ def by_limit(result: Result, markers: Sequence[str]) -> str:
     axes |= {"model": result.model} if Named.of(result).family.zoo_model else {}
     own = ", ".join(f"{name}={value!r}" for name, value in axes.items() if value).replace("'", '"')
     alone = f" For this case alone, split that marker by its selectors: {own}." if own else ""
-    return f"To accept the breach, change the limit in the infer_limits marker on {places}.{alone}"
+    return f"{BREACH_ADVICE}, change the limit in the infer_limits marker on {places}.{alone}"

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_infer.results.schema import Check
-from pytest_infer.verdicts.tolerances import Tolerances, rounded_up_percent
+from pytest_infer.verdicts.tolerances import Tolerances, with_noise
 from pytest_infer.wording import figure, percent
 
 ENERGY = "energy_mj"
 ROUNDS = 4
 """A regression must show in this many turns of each side."""
 # A stored value also has the heat and the idle draw of another day in it.
+# The room that "+noise" leaves above an accepted change.
+_NOISE = 0.15
 _PAIRED_SHARE, _STORED_SHARE = 0.1, 0.3
 
 
@@ -24,7 +26,7 @@ def check(
     value, baseline = statistics.median(ours), statistics.median(theirs)
 
     def allowed_by(side: Tolerances) -> float:
-        own = side.share_for(name, baseline)
+        own = side.share_for(name, baseline, _NOISE)
         return (max(_PAIRED_SHARE, side.paired) if is_paired else _STORED_SHARE) if own is None else own
 
     allowed, change = tolerances.least(allowed_by), value / baseline - 1
@@ -47,8 +49,7 @@ def check(
             found, verdict="inconclusive", message=f"{name} is not settled: {values}, but not in every turn"
         )
     message = f"{name} regressed: {values}, in each of {len(ours)} turns, and {percent(allowed)} is allowed."
-    passing = rounded_up_percent(max(ours) / min(theirs) * (1 + _PAIRED_SHARE) - 1)
-    return replace(found, verdict="regressed", message=message, passing=passing)
+    return replace(found, verdict="regressed", message=message, passing=with_noise(change))
 
 
 def unread(name: str) -> Check:

@@ -139,8 +139,7 @@ def _check(
         )
         message = (
             f"{name} regressed: {subject} took {figure(value)} {unit}{confirmed}, against the baseline's "
-            f"{figure(baseline)} {unit} ({change}), and {most} is allowed.\n  "
-            + tolerances.marker_advice(name, passing)
+            f"{figure(baseline)} {unit} ({change}), and {most} is allowed."
         )
     elif not is_growth and baseline - value > allowed:
         verdict = "improved"

@@ -20,9 +20,7 @@ from pytest_infer.verdicts.tolerances import (
     Tolerances,
     allowance,
     explained,
-    flag_advice,
-    passing_change,
-    rounded_up_percent,
+    with_noise,
 )
 from pytest_infer.wording import figure, percent
 
@@ -75,7 +73,7 @@ def checks(
         default = usual if side.stored is None else side.stored
         if judged == "p99_ms":
             default = max(_MIN_TAIL_TOLERANCE, 2 * allowed(metric, side))
-        own = side.share_for(measured.name(judged), before.metrics.get(judged)) or 0
+        own = side.share_for(measured.name(judged), before.metrics.get(judged), Tolerances.paired) or 0
         if measured.name(judged) in side.accepted and candidate.source == "measured":
             # What a commit accepts was found by pairs, and leaves no room for the noise of a stored value.
             return max(default, (1 + own) * (1 + _MIN_TOLERANCE) - 1)
@@ -86,9 +84,7 @@ def checks(
     knows_waits = candidate.threads == 1 and candidate.source == "measured"
 
     def sides(judged: str) -> _Sides:
-        return _Sides(
-            measured, before.metrics, tolerances.least(partial(allowed, judged)), tolerances, knows_waits
-        )
+        return _Sides(measured, before.metrics, tolerances.least(partial(allowed, judged)), knows_waits)
 
     medians = (
         each for each in TOKEN_MEDIANS if each in measured.speed_metrics and each in before.speed_metrics
@@ -219,7 +215,6 @@ class _Sides:
     measured: Timings
     saved: Mapping[str, float]
     tolerance: float
-    given: Tolerances
     knows_waits: bool = False
 
     @property
@@ -248,7 +243,7 @@ class _Sides:
         (least, least_call), (steadiest, steadiest_call) = min(calls), calls[0]
         passing = max(min(least, mean / _MEAN_SUPPORT), math.sqrt(1 + mean) - 1)
         if passing > tolerance and raw > 0:
-            return self._regressed("qps", passing)
+            return self._regressed("qps")
         if passing > tolerance:
             doubt = f"{steadiest_call} got slower: the baseline may have been saved on a busy machine"
         elif mean > tolerance:
@@ -265,7 +260,7 @@ class _Sides:
         """For the mean of a log that has no throughput, and for an estimated size."""
         change = self._change(metric)
         if change > self.tolerance:
-            return self._regressed(metric, change)
+            return self._regressed(metric)
         return self._passed(metric, change)
 
     def check_server(self) -> Check:
@@ -274,8 +269,8 @@ class _Sides:
         A server's QPS is only the rate at which queries came, and its queue magnifies any noise.
         """
         median, fastest = self._change("p50_ms"), self._change("min_ms")
-        if (passing := min(median, fastest)) > self.tolerance:
-            return self._regressed("p50_ms", passing)
+        if min(median, fastest) > self.tolerance:
+            return self._regressed("p50_ms")
         if median > self.tolerance:
             return self._unsettled("p50_ms", ", but the fastest query did not slow by as much")
         return self._passed("p50_ms", max(median, fastest))
@@ -293,9 +288,9 @@ class _Sides:
             (1 + change) * (unhindered if self.knows_waits else min(1, unhindered)) - 1
             for change in (raw, fastest)
         )
-        if (passing := max(min(fastest, median), math.sqrt(1 + median) - 1)) > self.tolerance:
+        if max(min(fastest, median), math.sqrt(1 + median) - 1) > self.tolerance:
             saved = {**self.saved, metric: self.saved[metric] / max(1, unhindered)}
-            return replace(self, saved=saved)._regressed(metric, passing)
+            return replace(self, saved=saved)._regressed(metric)
         if raw > self.tolerance:
             doubt = (
                 self._busy() if median <= self.tolerance else "the fastest request did not slow by as much"
@@ -312,13 +307,13 @@ class _Sides:
         if slow_calls is None or "mean_ms" not in self.candidate:
             needed = percentiles.calls_needed(99)
             if calls >= needed and cpu_wait < BUSY_CPU_WAIT:
-                return self._regressed("p99_ms", None)
+                return self._regressed("p99_ms")
             return self._unsettled("p99_ms", f", but it takes {needed} undisturbed calls to tell")
         count = f", with {slow_calls} of {calls} calls above the {figure(limit_ms)} ms allowed"
         # This many slow calls could come from waits for the CPU alone, so they are not counted.
         forgiven = int(cpu_wait * self.candidate["mean_ms"] * calls / (limit_ms - self.saved["p99_ms"]))
         if percentiles.judge(calls, max(0, slow_calls - forgiven), 99) == "breached":
-            return self._regressed("p99_ms", None, count)
+            return self._regressed("p99_ms", count)
         doubt = self._busy() if forgiven else "that is too few to tell; raise --infer-duration"
         return self._unsettled("p99_ms", f"{count}, but {doubt}")
 
@@ -339,21 +334,9 @@ class _Sides:
     def _passed(self, metric: str, slowdown: float) -> Check:
         return self._check(metric, "improved" if 1 + slowdown < 1 / (1 + self.tolerance) else "ok")
 
-    def _regressed(self, metric: str, least: float | None, details: str = "") -> Check:
-        """`least` is the least value of the flag that would pass. The tail has no flag of its own."""
-        name, ratio = self.measured.name(metric), self.candidate[metric] / self.saved[metric]
-        # A stored value is noisy, so the metric's own tolerance leaves room.
-        passing = passing_change(metric, (1 / ratio if metric == "qps" else ratio) * (1 + _MIN_TOLERANCE) - 1)
-        advice = (
-            self.given.marker_advice(name, passing)
-            if least is None
-            else flag_advice(f"{self.given.flag_prefix}stored-tolerance", rounded_up_percent(least))
-        )
+    def _regressed(self, metric: str, details: str = "") -> Check:
         text = f"regressed: {self._values(metric)}{details}, and {allowance(metric, self.tolerance)}."
-        has_advice = least is not None or self.given.flag_prefix == Tolerances.flag_prefix
-        return replace(
-            self._check(metric, "regressed", f"{text}\n  {advice}" if has_advice else text), passing=passing
-        )
+        return replace(self._check(metric, "regressed", text), passing=with_noise(self._change(metric)))
 
     def _unsettled(self, metric: str, details: str) -> Check:
         return self._check(metric, "inconclusive", f"is not settled: {self._values(metric)}{details}")

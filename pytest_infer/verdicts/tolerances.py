@@ -13,6 +13,9 @@ from pytest_infer.results.schema import Check
 from pytest_infer.settings import Settings, Tolerance
 from pytest_infer.wording import percent
 
+PLUS_NOISE = "+noise"
+"""Follows an accepted change of a timing, which the next run will not measure quite the same."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tolerances:
@@ -30,8 +33,6 @@ class Tolerances:
     """Those of the revision that the case is compared with. The stricter of the two applies."""
     drift: Tolerances | None = None
     """What earlier changes may have lost since a saved baseline. An accepted drop comes on top of that."""
-    flag_prefix: str = "--infer-"
-    """How the flags in a failure's advice start. The `compare` command has its own."""
 
     @classmethod
     def of(cls, settings: Settings) -> Tolerances:
@@ -71,23 +72,15 @@ class Tolerances:
         """The side that allows less. It keeps the other beside it, which its advice depends on."""
         return min(self, replace(self.other, other=self), key=allowed) if self.other else self
 
-    def names(self, metric: str) -> bool:
-        """True if either side gives this metric a tolerance of its own, which a flag would not change."""
-        return any(metric in side.by_metric for side in self.sides)
+    def share_for(self, metric: str, baseline: float | None, noise: float = 0) -> float | None:
+        """A timing's own tolerance as a share of the baseline's value, if it has one.
 
-    def marker_advice(self, metric: str, passing: str) -> str:
-        value = f'"{passing}"' if passing.endswith("%") else passing
-        marker = f'tolerances={{"{metric}": {value}}} in the infer marker'
-        if self.other:
-            return f"For later changes, {marker} would allow as much. A change does not set its own bar."
-        return f"For the whole test, {marker} would pass."
-
-    def share_for(self, metric: str, baseline: float | None) -> float | None:
-        """A timing's own tolerance as a share of the baseline's value, if the marker gives it one."""
+        `noise` is the room that this check needs above a change that was accepted with "+noise".
+        """
         if (own := self.by_metric.get(metric)) is None:
             return None
         if own.relative:
-            return own.amount
+            return (1 + own.amount) * (1 + noise) - 1 if own.plus_noise else own.amount
         return own.amount / baseline if baseline else None
 
 
@@ -103,10 +96,6 @@ def require_sensible(by_metric: Mapping[str, Tolerance]) -> None:
             raise InputError(f"{where}: it is a fraction, so it could never fail. One point is 0.01.")
 
 
-def flag_advice(flag: str, passing: str) -> str:
-    return f"For every case, {flag}={passing} would pass."
-
-
 def allowed_change(metric: str, tolerance: float) -> float:
     """A timing's tolerance is on time, so a rate may fall by a little less than it."""
     return 1 / (1 + tolerance) - 1 if direction_of(metric) == "higher" else tolerance
@@ -118,13 +107,10 @@ def allowance(metric: str, tolerance: float) -> str:
     )
 
 
-def passing_change(metric: str, slowdown: float) -> str:
-    """A value for `tolerances=` that allows this slowdown, with the sign of the metric's own change."""
-    change = allowed_change(metric, slowdown)
-    if change > 0:
-        return f"+{rounded_up_percent(change)}"
+def with_noise(change: float) -> str:
+    """The amount with which a commit accepts this relative change of a timing."""
     # A fall of 100% would allow any slowdown, so one that is near it keeps its decimals.
-    return f"-{rounded_up_percent(-change)}" if change > -0.99 else f"{change * 100:.8g}%"
+    return (percent(change) if change > -0.9 else f"{change * 100:.6g}%") + PLUS_NOISE
 
 
 def rounded_up_percent(share: float) -> str:
@@ -132,7 +118,5 @@ def rounded_up_percent(share: float) -> str:
 
 
 def explained(check: Check, lines: Sequence[str]) -> Check:
-    """Adds lines to a regression's message, before the advice that ends it."""
-    *causes, last = str(check.message).split("\n  ")
-    ordered = [*causes, *lines, last] if causes and check.passing else [*causes, last, *lines]
-    return replace(check, message="\n  ".join(ordered))
+    """Adds lines to a regression's message."""
+    return replace(check, message="\n  ".join([str(check.message), *lines]))

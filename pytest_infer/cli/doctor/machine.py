@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_infer.devices.cores import allowed_cpus, quota_cores, read_kernel_file
+from pytest_infer.devices.cores import allowed_cpus, free_memory_mb, quota_cores, read_kernel_file
 
 _SAMPLE_S = 0.3
 _BUSY_SHARE = 0.2
@@ -70,9 +70,7 @@ def _sharing(root: Path, cpus: tuple[int, ...]) -> Iterator[str]:
 
 
 def _memory_and_battery(root: Path) -> Iterator[str]:
-    lines = read_kernel_file(root / "proc/meminfo").splitlines()
-    memory = {words[0]: words[1] for words in map(str.split, lines)}
-    if "MemAvailable:" in memory and (free_mb := int(memory["MemAvailable:"]) * 1024 / 1e6) < _LOW_MEMORY_MB:
+    if (free_mb := free_memory_mb(root)) is not None and free_mb < _LOW_MEMORY_MB:
         yield f"Only {free_mb:.0f} MB of memory is free, and a paired check loads two engines. Free some."
     if "Discharging" in map(read_kernel_file, root.glob("sys/class/power_supply/BAT*/status")):
         yield "The machine is on its battery, which lowers the clock speed. Plug it in."

@@ -41,6 +41,8 @@ def accepted(result: Result) -> Result:
         supersedes=None,
         accepted={},
         to_accept=None,
+        compared_with=None,
+        baseline_commit=None,
         device=None,
         host=None,
         worker=None,

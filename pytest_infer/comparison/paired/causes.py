@@ -34,26 +34,49 @@ def slower_inputs(sides: PairedBuilds, series: str, names: Sequence[str]) -> lis
     return [f"Only some inputs got slower: {listed(parts, _NAMED_INPUTS, '; ')}."] if parts else []
 
 
-def of_calls(sides: PairedBuilds, result: Result, entry: Result) -> list[str]:
-    """Lines that name the stages and the layers behind a slowdown."""
+def of_calls(
+    sides: PairedBuilds, slowdown: float, result: Result, entry: Result
+) -> tuple[list[str], list[str]]:
+    """Lines that name the stages and the layers behind a slowdown by this share, and those names alone."""
     batch = next((each.position for each in sides.slower_inputs(WHOLE)), 0)
-    lines, stages, found = [], {}, []
+    stages: dict[str, str] = {}
+    found: layer_changes.Culprits | None = None
     # Whatever goes wrong here must not hide the slowdown.
     with suppress(InferError):
         if any(build.spec.model.pipeline for build in sides.builds):
             stages = _slower_stages(sides, batch)
-            lines = [
-                f"The stage that got slower is {_STAGES[stage]}: {text}." for stage, text in stages.items()
-            ]
         if (not stages or "model" in stages) and not sides.builds[0].is_server:
-            samples = layers.fewer_samples(sides, batch)
-            found = layer_changes.describe(layers.changes(sides, samples, batch))
-            found += [f"(profiled at batch {samples}, to save time)"] if found and samples else []
+            found = _culprits(sides, batch, 0 if stages else slowdown)
+    lines = [f"The stage that got slower is {_STAGES[stage]}: {text}." for stage, text in stages.items()]
+    named = [str(each) for each in found.layers] if found else []
+    if found and named and found.batch != result.batch:
+        named.append(f"(profiled at batch {found.batch}, to save time)")
     if moved := {name: why for name, why in result.fallbacks.items() if name not in entry.fallbacks}:
-        found.append(f"newly off the device: {listed_fallbacks(moved)}")
-    return lines + (
-        ["The layers behind it, largest first:", *(f"  {line}" for line in found)] if found else []
+        named.append(f"newly off the device: {listed_fallbacks(moved)}")
+    if named:
+        lines += ["The layers behind it, largest first:", *(f"  {line}" for line in named)]
+    elif found and found.has_profile:
+        lines.append("No layer stands out from the rest.")
+    layer_names = dict.fromkeys([*(each.name for each in found.layers), *moved] if found else moved)
+    places = [_STAGES[stage] for stage in stages if stage != "model" or not layer_names]
+    return lines, [*places, *(f"layer {name}" for name in layer_names)]
+
+
+def _culprits(sides: PairedBuilds, batch: int, slowdown: float) -> layer_changes.Culprits:
+    """Profiles both sides, unless a case that differs only in its batch size has named layers already."""
+    known, spec = sides.runner.session.culprits, sides.runner.spec
+    models = [(str(each.spec.model), each.source_sha256, each.spec.stored_options) for each in sides.builds]
+    key = repr((models, spec.backend, spec.precision, sides.runner.settings.threads))
+    if key in known:
+        return known[key]
+    samples = layers.fewer_samples(sides, batch)
+    changes = layers.changes(sides, samples, batch)
+    found = layer_changes.Culprits(
+        layer_changes.behind(changes, slowdown), samples or spec.batch, len(changes) > 1
     )
+    if found.layers and all(each.source_sha256 for each in sides.builds):
+        known[key] = found
+    return found
 
 
 def _slower_stages(sides: PairedBuilds, batch: int) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from pytest_infer.backends.fitting import bind_batch
@@ -95,12 +96,17 @@ def against(
                 runner.progress(rules.progress(next(iter(trial.findings.values())).interval))
             slower = [series for series, found in trial.findings.items() if found.verdict == "regressed"]
             lines = causes.slower_inputs(sides, slower[0], () if inputs else plan.names) if slower else []
-            lines += causes.of_calls(sides, case.result, entry) if WHOLE in slower else []
+            where: list[str] = []
+            if WHOLE in slower:
+                slowdown = trial.findings[WHOLE].interval.ratio - 1
+                more, where = causes.of_calls(sides, slowdown, case.result, entry)
+                lines += more
     except (InputError, Unsupported) as error:
         return _unpaired(case, measured, f"the baseline's model cannot run this case. {error}")
-    checks = rules.checks(measured, trial, allowed, case.tolerances)
+    checks = rules.checks(measured, trial, allowed)
     if red := next((check for check in checks if check.verdict == "regressed"), None):
-        checks[checks.index(red)] = explained(red, [str(inputs), *lines] if inputs else lines)
+        lines = [str(inputs), *lines] if inputs else lines
+        checks[checks.index(red)] = replace(explained(red, lines), where=where or None)
     notes = sides.notes
     if other.environment.python and (changed := differences(sides.other_runtime, entry.runtime)):
         notes.append(f"--infer-baseline-python is not the baseline's own runtime: {changed}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,14 @@ from pytest_infer.comparison.folder import kept_models
 from pytest_infer.comparison.none import NoBaseline
 from pytest_infer.comparison.revision import dependencies, isolation, loaded_files, samples, self_comparison
 from pytest_infer.comparison.revision.packages.overlay import PackageMissing
-from pytest_infer.comparison.revision.recording import TimedRecord, changed_variables, relative_to
+from pytest_infer.comparison.revision.recording import (
+    TimedRecord,
+    changed_variables,
+    conditions_of_answers,
+    relative_to,
+)
 from pytest_infer.comparison.revision.revision import Revision
+from pytest_infer.engine.answers import Answers
 from pytest_infer.engine.environment import Environment
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.spec import Build
@@ -24,8 +31,10 @@ from pytest_infer.errors import EngineError
 from pytest_infer.models.factory import Factory
 from pytest_infer.models.model import Model, changed
 from pytest_infer.models.server_url import is_url, url_of
+from pytest_infer.results.metrics import built_in
 from pytest_infer.results.schema import Check, Result
 from pytest_infer.settings.secrets import masked
+from pytest_infer.verdicts.acceptance import without_parameters
 from pytest_infer.verdicts.match import Match, match_of
 from pytest_infer.verdicts.renames import Rename
 from pytest_infer.verdicts.tolerances import Tolerances
@@ -39,7 +48,7 @@ class RevisionBaseline(NoBaseline):
     def __init__(
         self, revision: Revision, runner: Runner, result: Result, counterpart: Rename, listed: Result | None
     ) -> None:
-        self.title = revision.title
+        self.title, self.commit = revision.title, revision.commit
         self._revision, self._runner, self._result, self._counterpart = revision, runner, result, counterpart
         self.acceptances, self._listed = revision.acceptances, listed
         self._entry: Result | None = None
@@ -48,13 +57,32 @@ class RevisionBaseline(NoBaseline):
 
     def prepare(self) -> Sequence[str]:
         """Has the other revision's pytest run the case, or takes what it gave from the cache."""
-        return self._run(afresh=False)
+        return self._run(afresh=False, may_be_brief=self._may_be_brief())
+
+    def _may_be_brief(self) -> bool:
+        """False if the other side's own timings count, as for a tolerance in milliseconds."""
+        tolerances = self._runner.settings.tolerances
+        has_absolute = any(
+            not each.relative and (info := built_in(name)) and info.is_timed
+            for name, each in tolerances.items()
+        )
+        test = without_parameters(self._counterpart.test)
+        return not has_absolute and test not in self._revision.tests_that_read_timings
 
     def renew(self, failed: Sequence[Check]) -> bool:
-        if not self._record.get("is_cached"):
+        # Only pairs may judge beside a brief benchmark. What they cannot, a whole one must.
+        scores = self._result.scores
+        needs_whole = any(
+            each.metric not in scores and (each.kind != "paired" or each.verdict == "unjudged")
+            for each in failed
+        )
+        is_brief = bool(self._record.get("is_brief"))
+        if not (self._record.get("is_cached") or (is_brief and needs_whole)):
             return False
         before, self._entry, self.failure = self._timed, None, None
-        self._run(afresh=True)
+        self._run(afresh=True, may_be_brief=is_brief and not needs_whole)
+        if is_brief and needs_whole:
+            return True
         # Pairs are timed anew in every run, so they stand unless they had the wrong model or inputs.
         return any(check.kind != "paired" for check in failed) or any(
             (now := self._timed.get(label)) is None
@@ -71,7 +99,7 @@ class RevisionBaseline(NoBaseline):
             lent, self._runner, self._record["files"], changed, self.title, trusts_no_change=not as_of_a_save
         )
 
-    def _run(self, *, afresh: bool) -> Sequence[str]:
+    def _run(self, *, afresh: bool, may_be_brief: bool) -> Sequence[str]:
         if self._listed is None:
             self.failure = self._revision.failure
             return ()
@@ -87,7 +115,13 @@ class RevisionBaseline(NoBaseline):
                 {"test": test, **self._case(data)},
                 self._runner.spec.options if self._runner.has_model else {},
             )
-            record = self._revision.run(case, self._place(), self._samples, options, model, afresh=afresh)
+            run = partial(self._revision.run, answer=self._samples, options=options, model=model)
+            record = run(case, self._place() | {"is_brief": may_be_brief}, afresh=afresh)
+            # A test that read a brief benchmark, or failed after one, may have done so for its brevity.
+            is_spoilt = record.get("needs_whole_timings") or record["result"]["outcome"] == "failed"
+            if record.get("is_brief") and (is_spoilt or not may_be_brief):
+                self._revision.tests_that_read_timings.add(without_parameters(test))
+                record = run(case, self._place(), afresh=True)
         except PackageMissing as error:
             self.failure = str(error)
             return ()
@@ -95,6 +129,15 @@ class RevisionBaseline(NoBaseline):
             record = {"result": Result(id=test, outcome="failed", message=str(error)).to_json(), "timed": {}}
         self._revision.borrowing.require_unwritten(dict(zip(model, stamps, strict=True)), self.title)
         self._record = record
+        if (
+            not record.get("is_cached")
+            and not self._revision.packages.is_in_use
+            and not self._revision.python
+        ):
+            conditions = partial(
+                conditions_of_answers, self._revision.invocation.variables, self._runner.settings.threads
+            )
+            self._runner.answers = Answers(self._revision.answers, conditions, writes=False)
         row = Result.from_json(record["result"])
         self.skipped = row.outcome == "skipped"
         if self.skipped and not (row.gated_scores or row.benchmarks):
@@ -242,7 +285,10 @@ class RevisionBaseline(NoBaseline):
         if not runner.has_model:
             return {"devices": None}
         place = runner.allocator.place(runner.spec.backend, runner.spec.options)
-        return {"devices": place.device_names}
+        return {
+            "devices": place.device_names,
+            "spares": [str(runner.session.lease_folder), runner.settings.devices],
+        }
 
     def _samples(self) -> Message:
         runner, data = self._runner, self._runner.samples()

@@ -34,6 +34,7 @@ class OtherPytest:
 
     _step_file: Path
     _connections_file: Path
+    _progress_file: Path
     _watchdog: Watchdog
 
     def __init__(self, session: Session, title: str) -> None:
@@ -59,6 +60,7 @@ class OtherPytest:
         folder = Path(tempfile.mkdtemp(prefix="other-side-", dir=self._session.scratch_folder))
         self._step_file, self._connections_file = folder / "step", folder / "connections"
         self._step_file.touch()
+        self._progress_file = folder / "progress"
         self._process = ChildProcess(
             python or sys.executable,
             {
@@ -72,6 +74,7 @@ class OtherPytest:
             subject=f"The pytest of {self._title}",
         )
         start = request | {"cpus": self._session.inventory.cpus, "step_file": str(self._step_file)}
+        start["progress_file"] = str(self._progress_file)
         start["leases"] = str(self._session.scratch_folder / f"leases-{os.getpid()}")
         try:
             listing = self._exchange(start, "collecting its tests")
@@ -141,6 +144,7 @@ class OtherPytest:
             self._holds_fixtures = self._servers.reached_its_own()
             return {"hold": self._holds_fixtures}
 
+        self._progress_file.unlink(missing_ok=True)
         self._servers.begin(self._connections_file)
         self._watchdog = Watchdog(self._step_file, self._session.timeout_s, self._family())
         # Its engines have their own time limits, and its tests may take as long as the candidate's may.
@@ -160,6 +164,9 @@ class OtherPytest:
         if time.monotonic() < self._next_look_s:
             return
         self._next_look_s, family = time.monotonic() + _LOOK_S, self._family()
+        with suppress(OSError, ValueError):
+            if text := self._progress_file.read_text(encoding="utf-8"):
+                self._session.progress.show(f"at {self._title}: {text}")
         self._servers.look(family)
         if step := self._watchdog.blocked_step(family):
             raise EngineError(

@@ -16,6 +16,7 @@ from pytest_infer.comparison.revision.sample_files import SampleFiles
 from pytest_infer.comparison.sink import Sink
 from pytest_infer.datasets.dataset import Dataset
 from pytest_infer.datasets.timing_order import TimingOrder
+from pytest_infer.devices import machine
 from pytest_infer.engine.runner import Runner
 from pytest_infer.engine.session import Session
 from pytest_infer.models.batch_axes import Stated
@@ -71,6 +72,7 @@ class Recording(Sink):
     other_samples: str | None = None
     """Why the two sides could not be given the same samples."""
     records: dict[str, TimedRecord] = field(default_factory=dict)
+    needs_whole_timings: bool = False
     modules: set[str] = field(default_factory=set)
     originals: list[str] = field(default_factory=list)
     """The files that its model is a temporary copy of."""
@@ -115,6 +117,9 @@ class Recording(Sink):
     def scored(self, runner: Runner) -> None:
         super().scored(runner)
         self._note_engine(runner)
+
+    def read_brief_timings(self) -> None:
+        self.needs_whole_timings = True
 
     def _note_engine(self, runner: Runner) -> list[str]:
         modules = relative_to(self.checkout, runner.engine().module_files())
@@ -170,6 +175,12 @@ def with_secrets(
             side | filled | {"variables": {name: known.get(each) for name, each in digests.items()}}
         )
     return {**stored, "timed": timed}
+
+
+def conditions_of_answers(start: Mapping[str, str], threads: int) -> str:
+    """A digest of what may change a build's outputs, beside the build. `start` has the first variables."""
+    changed = [_digest(name, value) or name for name, value in changed_variables(start).items()]
+    return hashlib.sha256(repr([changed, threads, machine.fingerprint()]).encode()).hexdigest()
 
 
 def _digest(name: str, value: str | None) -> str | None:

@@ -68,6 +68,8 @@ class Revision:
         self._temporary: Path | None = None
         self._fetched_at_start: list[str] = []
         self._uses_landlock = True
+        self.tests_that_read_timings: set[str] = set()
+        """The test functions whose benchmarks cannot be brief there."""
         self.failure: str | None = None
         """Why none of its cases can be compared."""
 
@@ -97,6 +99,10 @@ class Revision:
         """The folder of that entry which holds the kept models and the results."""
         (folder := self.checkout.parents[1] / ".pytest-infer").mkdir(exist_ok=True)
         return folder
+
+    @property
+    def answers(self) -> Path:
+        return self.store / "answers"
 
     def _fill(self, entry: Path) -> None:
         """Writes the checkout, and prepares it while it has no untracked file, which a script would skip."""
@@ -247,6 +253,7 @@ class Revision:
             "folder": str(folder),
             "checkout": str(self.checkout),
             "models": str(self.store / "models"),
+            "answers": str(self.answers),
             "tree": str(self.tree),
         }
 

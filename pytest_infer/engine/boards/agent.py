@@ -131,6 +131,12 @@ class _Agent(Progress):
         finally:
             self._queues = True
 
+    def op_take_spare(self, test: Message, backend: str, options: Message) -> bool:
+        return self._allocator(test).take_spare(backend, options)
+
+    def op_is_wanted(self, test: Message, backend: str, options: Message) -> bool:
+        return self._allocator(test).is_wanted(backend)
+
     def op_release(self, key: str) -> None:
         if allocator := self._allocators.pop(key, None):
             allocator.release()

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pytest_infer.backends import registry
@@ -16,7 +17,7 @@ from pytest_infer.devices.locks import DeviceRequest
 from pytest_infer.engine.boards.board import Board
 from pytest_infer.engine.boards.link import LinkLost
 from pytest_infer.engine.boards.roster import Boards
-from pytest_infer.errors import BackendUnavailable, InputError, Unavailable
+from pytest_infer.errors import BackendUnavailable, InferError, InputError, Unavailable
 from pytest_infer.settings import Settings, options_for
 
 _POLL_S = 0.1
@@ -33,6 +34,7 @@ class BoardAllocator:
         self._places: dict[str, Place] = {}
         self.board: Board | None = None
         self.notes: list[str] = []
+        self._spares: list[BoardAllocator] = []
 
     def stand_in(self, backend: str) -> str:
         """Gives the backend itself, since nothing is emulated on a board."""
@@ -90,6 +92,26 @@ class BoardAllocator:
                 self._boards.progress.waiting(f"waiting for a free {backend} device on a board")
                 time.sleep(_POLL_S)
         return self._places[key]
+
+    def spare(self, backend: str, options: Mapping[str, Any]) -> BoardAllocator | None:
+        """A device of another board of the same kind. One link carries one call at a time."""
+        if self.board is None or self._settings.borrows_devices:
+            return None
+        busy = {self.board, *(each.board for each in self._spares)}
+        for board in self._boards.usable(self._settings.devices):
+            if board not in busy and board.machine == self.board.machine:
+                spare = BoardAllocator(self._boards, self._inventory, self._settings, self._backend)
+                with suppress(InferError):
+                    if board.link.wait(spare._post(board, "take_spare", backend, options), "leasing"):
+                        spare.board = board
+                        self._spares.append(spare)
+                        return spare
+                spare.release()
+        return None
+
+    def is_wanted(self, backend: str) -> bool:
+        assert self.board
+        return bool(self.board.link.wait(self._post(self.board, "is_wanted", backend, None), "leasing"))
 
     def _try_place(
         self, board: Board, boards: list[Board], backend: str, options: Mapping[str, Any] | None

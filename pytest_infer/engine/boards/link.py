@@ -57,6 +57,7 @@ class Link:
         self._answers: dict[int, queue.SimpleQueue[Message]] = {}
         self._end_cause: str | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - It lasts as long as the link.
+        self._sending = threading.Lock()
         command = spec.command()
         try:
             self._process = subprocess.Popen(
@@ -130,7 +131,8 @@ class Link:
         encoded = Wire.encode({"id": number, "op": op, **arguments})
         self._answers[number] = queue.SimpleQueue()
         try:
-            self._wire.send(encoded if self.is_open else b"")
+            with self._sending:
+                self._wire.send(encoded if self.is_open else b"")
         except BaseException as error:
             # After half a message, nothing more could be understood.
             self._end("the link was closed")

@@ -22,14 +22,16 @@ import pytest
 from pytest_infer.child import file_log
 from pytest_infer.child.server import module_files
 from pytest_infer.comparison.revision import isolation, loaded_files
-from pytest_infer.comparison.revision.recording import Recording, relative_to
+from pytest_infer.comparison.revision.recording import Recording, conditions_of_answers, relative_to
 from pytest_infer.comparison.revision.sample_files import SampleFiles
+from pytest_infer.engine.answers import Answers
 from pytest_infer.fixtures.names import stable_name
 from pytest_infer.fixtures.stash import (
     CONTEXT,
     FORCED_FLAGS,
     LIMITS,
     PLAN_FIXTURE,
+    PROGRESS_FILE,
     SINK,
     SOURCES,
     Plan,
@@ -112,6 +114,7 @@ class RevisionServer:
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         vars(config.option).update(_OPTIONS)
+        config.stash[PROGRESS_FILE] = Path(self.start["progress_file"])
         config.stash[FORCED_FLAGS] = (
             self.start["flags"] | _OFF | {"lease_dir": Path(self.start["leases"]), "borrows_devices": True}
         )
@@ -162,6 +165,12 @@ class RevisionServer:
             candidate_data=request["data"],
             sample_files=self._sample_files,
             ask_for_samples=partial(self._ask, "samples"),
+            is_brief=request.get("is_brief", False),
+            answers=Answers(
+                Path(self.start["answers"]),
+                partial(conditions_of_answers, self._start_variables, request.get("threads", 1)),
+                writes=True,
+            ),
         )
         # Its limits are not the candidate's concern, and settling them would take time.
         item.stash[LIMITS] = {}
@@ -173,6 +182,8 @@ class RevisionServer:
             settings = replace(
                 plan.settings, samples=request["samples"], threads=request["threads"], devices=devices
             )
+            if spares := request.get("spares"):
+                settings = replace(settings, spares=(Path(spares[0]), spares[1] and tuple(spares[1])))
             params[PLAN_FIXTURE] = replace(plan, settings=settings, batch=request["batch"])
         self._reports, self._case = [], (request, plan)
         try:
@@ -209,6 +220,9 @@ class RevisionServer:
             "timed": {label: asdict(side) for label, side in recording.records.items()},
             "files": loaded_files.of_other_side(context.runner if context else None, recording.originals)
             | {"collection": self._collection_files},
+            "is_brief": any(each.operation == "benchmark" for each in result.timings.values())
+            and recording.is_brief,
+            "needs_whole_timings": recording.needs_whole_timings,
             "own_data": recording.own_data,
             "keeps_samples": recording.keeps_samples,
             "other_samples": recording.other_samples,

@@ -169,9 +169,11 @@ class Calls:
             log_ratio = self.totals[WHOLE].estimate(by_input)[0] if self.totals else by_input[0][0].log_ratio
         else:
             log_ratio, error = self._estimate(rounds, by_input)
+        other_ms = float(np.median([taken[OTHER] for taken in rounds])) / 1e6
         if self.totals:
             self.totals[WHOLE].add(by_input)
-        self._pairs.append(Pair(log_ratio, error, rounds, steady=steady))
+            other_ms = self.totals[WHOLE].other_ms()
+        self._pairs.append(Pair(log_ratio, error, rounds, steady=steady, other_ms=other_ms))
         return {WHOLE: self._pairs[-1]}
 
     def _order(self) -> list[int]:

@@ -34,6 +34,8 @@ class Pair:
     """True if another pair would not end within the time allowed."""
     steady: bool = False
     """True for long calls of a model file on one core, whose loads differ least."""
+    other_ms: float | None = None
+    """The other side's time that the ratio is of. None where that is modelled, and not measured."""
 
 
 def middle_mean(values: ArrayLike) -> float:

@@ -101,8 +101,9 @@ class Requests:
     def _as_pairs(self, rounds: Sequence[_Round]) -> dict[str, Pair]:
         pairs = {}
         for name, totals in self.totals.items():
-            pairs[name] = Pair(*totals.estimate(by_input := _by_input(rounds, name)))
+            log_ratio, error = totals.estimate(by_input := _by_input(rounds, name))
             totals.add(by_input)
+            pairs[name] = Pair(log_ratio, error, other_ms=totals.other_ms())
         return pairs
 
 

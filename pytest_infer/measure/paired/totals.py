@@ -112,6 +112,18 @@ class Totals:
         for at, each in seen.items():
             self._pairs[at].append(each)
 
+    def other_ms(self) -> float:
+        """The baseline's mean time for one input of the dataset, in the pairs so far."""
+        seen = _medians(self._pairs)
+        return (
+            float(
+                np.average(
+                    [each.other_ns for each in seen.values()], weights=[self._counts[at] for at in seen]
+                )
+            )
+            / 1e6
+        )
+
     def slower(self) -> list[SlowerInput]:
         """The inputs that got slower, with the most time lost first. It is empty if nearly all did."""
         seen = _medians(self._pairs)

@@ -82,6 +82,10 @@ class UnderLoad(ABC):
     def _times(self, turns: Sequence[_Turn]) -> dict[str, float]:
         """One side's figure in each series, of which less is better."""
 
+    def _times_ms(self, turns: Sequence[_Turn]) -> dict[str, float]:
+        """Those figures as times of one query, where they are measured."""
+        return {}
+
     def _as_pairs(self, turns: Mapping[int, list[_Turn]]) -> dict[str, Pair]:
         def log_ratios(left_out: int) -> dict[str, float]:
             ours, theirs = (
@@ -92,8 +96,13 @@ class UnderLoad(ABC):
 
         # The jackknife gives the standard error.
         parts = [log_ratios(at) for at in range(len(turns[CANDIDATE]))]
+        others_ms = self._times_ms(turns[OTHER])
         return {
-            name: Pair(whole, float(np.std([each[name] for each in parts])) * math.sqrt(len(parts) - 1))
+            name: Pair(
+                whole,
+                float(np.std([each[name] for each in parts])) * math.sqrt(len(parts) - 1),
+                other_ms=others_ms.get(name),
+            )
             for name, whole in log_ratios(-1).items()
         }
 
@@ -106,6 +115,9 @@ class Throughput(UnderLoad):
 
     def _times(self, turns: Sequence[_Turn]) -> dict[str, float]:
         return {WHOLE: sum(turn[0]["wall_s"] for turn in turns)}
+
+    def _times_ms(self, turns: Sequence[_Turn]) -> dict[str, float]:
+        return {WHOLE: self._times(turns)[WHOLE] * 1e3 / (self._size * len(turns))}
 
 
 class Arrivals(UnderLoad):
@@ -122,6 +134,9 @@ class Arrivals(UnderLoad):
     def _times(self, turns: Sequence[_Turn]) -> dict[str, float]:
         latencies_ns = np.concatenate([turn[0]["latencies_ns"] for turn in turns])
         return {WHOLE: float(np.median(latencies_ns)), MEAN: float(latencies_ns.mean())}
+
+    def _times_ms(self, turns: Sequence[_Turn]) -> dict[str, float]:
+        return {name: time_ns / 1e6 for name, time_ns in self._times(turns).items()}
 
 
 @dataclass

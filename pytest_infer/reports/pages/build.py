@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_infer.reports import changes, layers
+from pytest_infer.reports.causes import causes_of
 from pytest_infer.reports.changes import Change, changes_of
 from pytest_infer.reports.headline import headline
 from pytest_infer.reports.pages import charts, history, overview, score_details
@@ -34,12 +35,12 @@ def build(run: Run) -> Document:
     cases = cases_of(table_rows(run))
     final = [case for case in cases if case.result.outcome not in ("rerun", "missing")]
     final_results = [result for result in results if result.outcome != "rerun"]
-    found = changes_of(final)
+    found, causes = changes_of(final), causes_of(run)
     sections = [
+        overview.failures(causes),
         history.section(run),
-        overview.failures(final),
         overview.verdicts(cases),
-        _unused_limits(run.unused_limits),
+        _unused_limits(run.idle_limits),
         _changes(found),
         score_details.groups(final),
         score_details.lost_samples(final),
@@ -56,7 +57,7 @@ def build(run: Run) -> Document:
         tone,
         overview.tally(run),
         overview.cautions(run, final_results),
-        overview.tiles(final_results, found),
+        [] if causes else overview.tiles(final_results, found),
         [section for section in sections if section.failures or section.charts or section.tables],
     )
 
@@ -100,8 +101,7 @@ def _change(change: Change) -> list[Cell]:
         Cell(change.case.label),
         Cell(check.metric),
         Cell(check.kind, "muted"),
-        _number(check.baseline),
-        _number(check.value),
+        *map(Cell, changes.sides(check)),
         Cell(change.amount, tone_of(word, "muted" if check.unchanged else "plain")),
         Cell(changes.allowed(check, change.case.result), "muted"),
         Cell(changes.interval(check, change.case.result, " to ")),

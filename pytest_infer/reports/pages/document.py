@@ -75,9 +75,10 @@ class Table:
 
 @dataclass(frozen=True)
 class Failure:
-    """A failure's message, with the names of the cases that share it."""
+    """A cause of failure, with the names of the cases that share it."""
 
     verdict: str
+    title: str
     cases: str
     lines: list[str]
 
@@ -88,7 +89,6 @@ class Caution:
 
     title: str
     text: str
-    command: str = ""
 
 
 @dataclass(frozen=True)

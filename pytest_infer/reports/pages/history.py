@@ -18,9 +18,11 @@ _BARS = "▁▂▃▄▅▆▇█"
 # A trend spans at least this share of its values, so that noise does not fill it.
 _LEAST_TIMING_SPAN, _LEAST_SCORE_SPAN = 0.3, 0.01
 _NOTE = (
-    "These are the values of separate runs, so timings vary with the machine; only a failed check is a "
-    "verdict. Values are compared only where the machine, the inputs and the data stayed the same, and a "
-    'line breaks elsewhere. A "+" marks a commit with edits.'
+    "A speed that was paired is its baseline's value times the paired change, and that of an unchanged model "
+    "file stays level, so the machine's load draws no trend. Any other speed is its own run's, and varies "
+    "with the machine. A line breaks where values cannot be compared, as on other data. Only a failed check "
+    "is a "
+    'verdict. A "+" marks a commit with edits.'
 )
 
 

@@ -35,10 +35,7 @@ def _entries(section: Section) -> int:
 
 def _page(document: Document, max_entries: int) -> str:
     blocks = [f"## {_SIGNS[document.tone]} pytest-infer: {_prose(document.headline)}", _prose(document.tally)]
-    blocks += [
-        f"> **{each.title}.** {_prose(each.text)} {_code(each.command)}".rstrip()
-        for each in document.cautions
-    ]
+    blocks += [f"> **{each.title}.** {_prose(each.text)}" for each in document.cautions]
     blocks.append("\n".join(map(_tile, document.tiles)))
     for section in document.sections:
         if _entries(section):
@@ -62,7 +59,7 @@ def _body(section: Section, room: int) -> list[str]:
             blocks += [f"#### {_prose(table.title)}" if table.title else "", _table(table, rows)]
             room -= len(rows)
     if left_out > 0:
-        noun = "failure" if section.failures else "row"
+        noun = "cause" if section.failures else "row"
         blocks.append(f"Left out to fit: {counted(left_out, noun)}. An HTML report has more room.")
     return [*blocks, _prose(section.note)]
 
@@ -74,7 +71,7 @@ def _folded(summary: str, blocks: Sequence[str]) -> list[str]:
 def _failure(failure: Failure) -> str:
     text = "\n".join(map(printable, failure.lines))
     fence = _ticks(text, 3)
-    head = f"**{_prose(failure.verdict)}** {_code(failure.cases)}"
+    head = f"**{_prose(failure.verdict)}: {_prose(failure.title)}**\n\n{_code(failure.cases)}"
     return f"{head}\n\n{fence}text\n{text}\n{fence}" if text else head
 
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pytest_infer.reports import changes
+from pytest_infer.reports.causes import Cause, compared_with
 from pytest_infer.reports.changes import Change, by_subject
 from pytest_infer.reports.columns import LEGEND, shown_metrics, value_and_marks
 from pytest_infer.reports.headline import tallied, unmeasured, weakly_checked
@@ -20,7 +21,7 @@ from pytest_infer.reports.pages.document import (
     Tone,
     tone_of,
 )
-from pytest_infer.reports.remarks import check_counts, how_to_accept
+from pytest_infer.reports.remarks import check_counts
 from pytest_infer.reports.rows import (
     CaseRow,
     case_names,
@@ -29,7 +30,7 @@ from pytest_infer.reports.rows import (
     verdict_of,
 )
 from pytest_infer.results.run import Run
-from pytest_infer.results.schema import Check, Result
+from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
@@ -68,24 +69,18 @@ def tally(run: Run) -> str:
     subject = " on ".join(first_names(names) for names in (models, backends) if names)
     outcomes = tallied(Counter(result.outcome for result in results)) or nothing
     origin = f". {run.origin}" if run.origin.time else ""
+    origin += f". Compared with {title}" if (title := compared_with(run)) else ""
     return (f"Results of {subject}: {outcomes}" if subject else f"Results: {outcomes}") + origin
 
 
 def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
     found = [Caution("The run did not finish", run.incomplete)] if run.incomplete else []
     found += [Caution("Unjudged", text) for text in run.unjudged]
-    if run.missing:
-        advice, command = how_to_accept(run)
-        entries, lost = counted(len(run.missing), "entry", "entries"), first_names(case_names(run.missing))
-        found.append(
-            Caution(
-                "Missing",
-                f"This run did not cover {lost} ({entries} of the baseline). "
-                + (advice if run.lost else "That was accepted."),
-                command if run.lost else "",
-            )
-        )
-    if run.unused_limits and not run.incomplete:
+    if accepted := [entry for entry in run.missing if entry.accepted]:
+        entries, names = counted(len(accepted), "entry", "entries"), case_names(accepted)
+        text = f"This run did not cover {first_names(names)} ({entries} of the baseline). That was accepted."
+        found.append(Caution("Missing", text))
+    if run.idle_limits:
         limits = counted(len(run.unused_limits), "limit")
         found.append(Caution("Not checked", f"{limits} covered no case that ran. See the list below."))
     names, weak = case_names(results), weakly_checked(results)
@@ -101,48 +96,51 @@ def cautions(run: Run, results: Sequence[Result]) -> list[Caution]:
 
 
 def tiles(results: Sequence[Result], found: Sequence[Change]) -> list[Tile]:
-    """A count of the checks, then the most important change in throughput, in accuracy and in latency."""
+    """The key values of a run that passed: a count of the checks, and the changes of its main metrics."""
     verdicts = check_counts(results)
     tones = {tone_of(verdict) for verdict in verdicts}
     tone: Tone = "bad" if "bad" in tones else "unsure" if "unsure" in tones else "good"
     passed = f"{sum(verdicts[word] for word in _PASSING)} of {verdicts.total()}"
     shown = [Tile("Checks that passed", passed, tallied(verdicts), tone)] if verdicts else []
-    for subject, (first, *_) in by_subject([each for each in found if not _is_noise(each.check)]).items():
+    for subject, (first, *_) in by_subject([each for each in found if _is_main(each)]).items():
         word = first.verdict.lower()
         detail, tone = f"{first.check.metric} {word}", tone_of(word, "plain")
         shown.append(Tile(f"{subject} against the baseline", first.amount, detail, tone, first.case.label))
     return shown
 
 
-def _is_noise(check: Check) -> bool:
-    return bool(check.unchanged) or (check.kind, check.verdict) == ("stored", "inconclusive")
+def _is_main(change: Change) -> bool:
+    """True for a speed or a whole score, unless its change is only noise."""
+    check, result = change.check, change.case.result
+    speeds = [each.name(metric) for each in result.benchmarks for metric in each.speed_metrics]
+    is_noise = check.unchanged or (check.kind, check.verdict) == ("stored", "inconclusive")
+    return check.metric in (*speeds, *result.gated_scores) and not (is_noise or check.groups)
 
 
-def failures(cases: Sequence[CaseRow]) -> Section:
-    """Cases that failed with the same message share an entry."""
-    groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for case in cases:
-        if case.failed:
-            groups[verdict_of(case.result), case.result.failure_text].append(case.name)
-    entries = list(groups.items())
-    more = sum(len(names) for _, names in entries[_MAX_FAILURES:])
+def failures(causes: Sequence[Cause]) -> Section:
+    more = len(causes) - _MAX_FAILURES
     return Section(
-        "Failures",
+        "Causes",
         failures=[
-            Failure(verdict, first_names(names), _clipped(message))
-            for (verdict, message), names in entries[:_MAX_FAILURES]
+            Failure(each.verdict, _shortened(each.title), each.named_cases, _clipped(each.lines))
+            for each in causes[:_MAX_FAILURES]
         ],
-        note=f"Left out: the messages of {counted(more, 'more failure')}." if more else "",
+        note=f"Left out: {counted(more, 'more cause')}." if more > 0 else "",
     )
 
 
-def _clipped(message: str) -> list[str]:
+def _clipped(given: Sequence[str]) -> list[str]:
     """Keeps the start and the end of a long message, where a runtime's log is most useful."""
-    lines = [line.rstrip("\r") for line in message.strip().split("\n") if line.strip()]
+    lines = [line.rstrip("\r") for line in given if line.strip()]
     if (extra := len(lines) - _MAX_LINES) > 1:
         lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [f"[{extra} lines left out]"]
+    # A command that is cut could not be pasted.
+    return [line if line.startswith("  git commit ") else _shortened(line) for line in lines]
+
+
+def _shortened(line: str) -> str:
     half = _MAX_LINE_LENGTH // 2
-    return [f"{line[:half]} [...] {line[-half:]}" if len(line) > _MAX_LINE_LENGTH else line for line in lines]
+    return f"{line[:half]} [...] {line[-half:]}" if len(line) > _MAX_LINE_LENGTH else line
 
 
 def verdicts(cases: Sequence[CaseRow]) -> Section:

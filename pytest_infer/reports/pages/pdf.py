@@ -101,7 +101,7 @@ def _head(document: Document) -> Iterator[Any]:
     yield _panel([*lines, _text(document.tally, size_pt=9)], document.tone, TINTS[document.tone])
     for caution in document.cautions:
         yield _panel(
-            [_text(f"{caution.title}. {caution.text} {caution.command}", tone="unsure")],
+            [_text(f"{caution.title}. {caution.text}", tone="unsure")],
             "unsure",
             TINTS["unsure"],
         )
@@ -143,8 +143,8 @@ def _section(section: Section) -> Iterator[Any]:
 
 
 def _failure(failure: Failure) -> Any:
-    lines = [_text(line, MONO, _SIZE_PT) for line in failure.lines]
-    head = _text(f"{failure.verdict}: {failure.cases}", BOLD, tone="bad")
+    lines = [_text(line, MONO, _SIZE_PT) for line in (failure.cases, *failure.lines)]
+    head = _text(f"{failure.verdict}: {failure.title}", BOLD, tone="bad")
     return platypus.KeepTogether([_panel([head, *lines], "bad", "#fbfcfd")])
 
 

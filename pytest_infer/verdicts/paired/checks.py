@@ -1,4 +1,4 @@
-"""Checks from paired timings, with their advice."""
+"""Puts what paired timings showed into checks and words."""
 
 from __future__ import annotations
 
@@ -14,19 +14,11 @@ from pytest_infer.verdicts.paired.intervals import CONFIDENCE, Interval
 from pytest_infer.verdicts.paired.tail import TailFinding
 from pytest_infer.verdicts.paired.trial import Trial
 from pytest_infer.verdicts.paired.typical import Finding
-from pytest_infer.verdicts.tolerances import (
-    Tolerances,
-    allowance,
-    allowed_change,
-    explained,
-    flag_advice,
-    passing_change,
-    rounded_up_percent,
-)
-from pytest_infer.wording import percent
+from pytest_infer.verdicts.tolerances import Tolerances, allowance, allowed_change, explained, with_noise
+from pytest_infer.wording import figure, percent
 
-# A tail differs from run to run, so the tolerance that is advised leaves room.
-_TAIL_MARGIN = 1.25
+# The room that "+noise" leaves above an accepted change. A tail differs more from run to run.
+_NOISE, _TAIL_NOISE = 0.1, 0.3
 _TAIL_SUBJECTS = {"p99_ms": "the slowest call in 100", "mean_ms": "the mean call"}
 # The series that stands for each speed metric, and what messages call it.
 _SERIES = {
@@ -47,7 +39,10 @@ def trial_tolerances(tolerances: Tolerances, measured: Timings, saved: Timings) 
 def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timings) -> dict[str, float]:
     def own(metric: str, default: float) -> float:
         value = saved.metrics.get(metric) or measured.metrics.get(metric)
-        return default if (share := tolerances.share_for(measured.name(metric), value)) is None else share
+        noise = _TAIL_NOISE if metric in _TAIL_SUBJECTS else _NOISE
+        return (
+            default if (share := tolerances.share_for(measured.name(metric), value, noise)) is None else share
+        )
 
     # A side whose tokens came in bursts has no `tpot_ms`.
     shared = [each for each in measured.speed_metrics if each != "tpot_ms" or each in saved.metrics]
@@ -61,16 +56,18 @@ def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timi
     return found
 
 
-def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float], given: Tolerances) -> list[Check]:
+def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float]) -> list[Check]:
     """The checks of a finished trial, those of typical values first. `allowed` has its tolerances."""
     judged = [*measured.speed_metrics, "mean_ms"]
     subjects = {metric: _SERIES[metric] for metric in judged if _SERIES[metric][0] in trial.findings}
     if measured.operation == "capacity":
         subjects["qps"] = (WHOLE, "its queue, as modelled from the highest throughput and a lone query,")
     elif "qps" in subjects and not trial.tails and "streams" in str(measured.timed_on):
-        subjects["qps"] = (WHOLE, "the work under this load")
+        subjects["qps"] = (WHOLE, "a query's share of the time under this load")
     found = {
-        subject: _typical_check(measured, metric, subject, trial.findings[series], allowed[series], given)
+        subject: _typical_check(
+            measured, metric, subject, trial.findings[series], allowed[series], trial.other_ms(series)
+        )
         for metric, (series, subject) in subjects.items()
     }
     red = [subject for subject, check in found.items() if check.verdict == "regressed"]
@@ -78,7 +75,7 @@ def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float], given:
         remarks = [_remark(subject, check) for subject, check in found.items() if subject != red[0]]
         found[red[0]] = explained(found[red[0]], remarks)
     tails = (
-        _tail_check(measured.name(metric), _TAIL_SUBJECTS[metric], tail.finding(), allowed[metric], given)
+        _tail_check(measured.name(metric), _TAIL_SUBJECTS[metric], tail.finding(), allowed[metric])
         for metric, tail in trial.tails.items()
     )
     every = [*found.values(), *tails]
@@ -104,7 +101,7 @@ def _typical_check(
     subject: str,
     finding: Finding,
     tolerance: float,
-    tolerances: Tolerances,
+    other_ms: float | None,
 ) -> Check:
     name, seen = measured.name(metric), finding.interval
     ratios = (
@@ -122,11 +119,12 @@ def _typical_check(
         high=high,
         tolerance=tolerance,
         pairs=seen.pairs,
+        baseline_ms=other_ms,
+        value_ms=other_ms and other_ms * seen.ratio,
     )
     evidence = f"{CONFIDENCE:.0%} interval {percent(low)} to {percent(high)}, {_pairs(seen.pairs)} of loads"
     if finding.verdict == "regressed":
-        flag = "--infer-tail-tolerance" if metric == "mean_ms" else "--infer-tolerance"
-        return _regressed(check, subject, evidence, seen.high, flag, tolerances)
+        return _regressed(check, subject)
     if finding.verdict != "inconclusive":
         return check
     visible = max((1 + tolerance) * seen.ratio / seen.low, seen.ratio) - 1
@@ -138,9 +136,7 @@ def _typical_check(
     return replace(check, message=message)
 
 
-def _tail_check(
-    name: str, subject: str, found: TailFinding, tolerance: float, tolerances: Tolerances
-) -> Check:
+def _tail_check(name: str, subject: str, found: TailFinding, tolerance: float) -> Check:
     check = Check(
         metric=name,
         kind="paired",
@@ -150,34 +146,34 @@ def _tail_check(
         tolerance=tolerance,
         pairs=found.pairs,
         calls=found.calls,
+        baseline_ms=found.other_ms,
+        value_ms=found.other_ms * found.ratio,
     )
-    flag = "--infer-tail-tolerance"
     least = "" if found.low is None else f"at least {percent(found.low - 1)}, "
     evidence = f"{least}{_pairs(found.pairs)} of loads"
     if found.verdict == "regressed":
-        return _regressed(check, subject, evidence, found.ratio * _TAIL_MARGIN, flag, tolerances)
+        return _regressed(check, subject)
     if found.verdict != "inconclusive":
         return check
     message = (
         f"{name} is not settled: {percent(found.ratio - 1)} against the baseline ({evidence}), and there "
-        f"were too few slow calls to tell stalls from noise; raise --infer-max-duration or {flag}"
+        f"were too few slow calls to tell stalls from noise; raise --infer-max-duration or "
+        f"--infer-tail-tolerance"
     )
     return replace(check, message=message)
 
 
-def _regressed(check: Check, subject: str, evidence: str, high: float, flag: str, given: Tolerances) -> Check:
-    """The tolerance that is advised leaves the usual room above the change, so that it settles quickly."""
-    name, slowdown = check.metric, high * (1 + Tolerances.paired) - 1
-    passing = passing_change(name, slowdown)
-    lines = [
-        f"{name} regressed: {percent(check.change or 0)} against the baseline, and "
-        f"{allowance(name, check.tolerance or 0)}.",
-        f"{subject.capitalize()} got slower, with both sides timed in turns ({evidence}).",
-        given.marker_advice(name, passing)
-        if given.names(name)
-        else flag_advice(flag, rounded_up_percent(slowdown)),
-    ]
-    return replace(check, passing=passing, message="\n  ".join(lines))
+def _regressed(check: Check, subject: str) -> Check:
+    name, change = check.metric, check.change or 0
+    times = ""
+    if check.baseline_ms and check.value_ms:
+        times = f" from {figure(check.baseline_ms)} to {figure(check.value_ms)} ms,"
+    message = (
+        f"{name} regressed: {percent(change)} against the baseline, and "
+        f"{allowance(name, check.tolerance or 0)}.\n  {subject.capitalize()} got slower,{times} with both "
+        f"sides timed in turns ({_pairs(check.pairs or 0)} of loads)."
+    )
+    return replace(check, passing=with_noise(change), message=message)
 
 
 def _pairs(count: int) -> str:

@@ -39,6 +39,7 @@ class TailFinding:
     pairs: int
     calls: int
     """How many of the candidate's calls were looked at for stalls."""
+    other_ms: float
 
 
 class TailTrial:
@@ -105,7 +106,14 @@ class TailTrial:
         scales = np.geomspace(self._ratio, 1, _BOUND_STEPS)[:-1] if self._ratio > 1 else ()
         low = next((float(scale) for scale in scales if self._odds(scale) >= _BOUND_ODDS), None)
         calls = len(self._sides_ns[0]) + self._own.calls
-        return TailFinding(self.verdict, self._ratio, low, len(self._pair_ratios), calls)
+        return TailFinding(
+            self.verdict,
+            self._ratio,
+            low,
+            len(self._pair_ratios),
+            calls,
+            self._value(self._sides_ns[1]) / 1e6,
+        )
 
     def _value(self, latencies_ns: Latencies) -> float:
         return float(latencies_ns.mean()) if self._is_mean else percentile(latencies_ns, 99)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Mapping, Sequence
 
 from pytest_infer.measure.paired.pair import WHOLE, Pair
@@ -46,6 +47,11 @@ class Trial:
         """The calls a side that the tail asks of the next pair."""
         return max(series.calls_wanted for series in self._series.values())
 
+    def other_ms(self, series: str) -> float | None:
+        """The other side's typical time in the pairs so far."""
+        times_ms = [pair.other_ms for pair in self._series[series].pairs if pair.other_ms]
+        return statistics.median(times_ms) if times_ms else None
+
     @property
     def findings(self) -> dict[str, Finding]:
         """What the pairs show about the typical value of each series."""
@@ -59,39 +65,39 @@ class _Series:
 
     def __init__(self, tolerance: float, tails: Sequence[TailTrial]) -> None:
         self._tolerance, self._tails = tolerance, tails
-        self._pairs: list[Pair] = []
+        self.pairs: list[Pair] = []
 
     def add(self, pair: Pair) -> None:
-        self._pairs.append(pair)
-        found = typical.judge(self._pairs, self._tolerance)
+        self.pairs.append(pair)
+        found = typical.judge(self.pairs, self._tolerance)
         # Pairs that are drawn for the tail do not reopen a verdict, unless they show a slowdown.
-        if len(self._pairs) == 1 or found.verdict != "inconclusive" or not self._typical_passed:
+        if len(self.pairs) == 1 or found.verdict != "inconclusive" or not self._typical_passed:
             self.typical = found
         for trial in self._tails:
             trial.add(pair)
 
     @property
     def has_regressed(self) -> bool:
-        return bool(self._pairs) and self.typical.verdict == "regressed"
+        return bool(self.pairs) and self.typical.verdict == "regressed"
 
     @property
     def is_open(self) -> bool:
-        if not self._pairs:
+        if not self.pairs:
             return True
-        count, tails = len(self._pairs), {trial.verdict for trial in self._tails}
+        count, tails = len(self.pairs), {trial.verdict for trial in self._tails}
         # A slower typical call slows the tail too, and is the better explanation.
         if self.typical.verdict == "regressed" or ("regressed" in tails and not self.is_slower):
             return False
         if self._typical_passed and "inconclusive" not in tails:
             return False
-        if self._pairs[-1].out_of_time:
+        if self.pairs[-1].out_of_time:
             suspected = self.is_slower or "inconclusive" in tails
             return count < (MAX_LATE_PAIRS if suspected else MIN_PAIRS)
         return True
 
     @property
     def calls_wanted(self) -> int:
-        if self._pairs and self.is_slower:
+        if self.pairs and self.is_slower:
             return 0
         return max((trial.calls_wanted for trial in self._tails), default=0)
 

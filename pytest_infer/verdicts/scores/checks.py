@@ -129,8 +129,7 @@ def check(
             changed := differences(candidate.machine | candidate.runtime, saved.machine | saved.runtime)
         ):
             lines.append(f"Answers can differ by machine and runtime, and these do: {changed}.")
-        if (passing := rule.passing(before, loss)) and not rule.has_collapsed(before, value):
-            lines.append(rule.advice(passing))
+        passing = rule.passing(before, loss)
         return replace(
             found, verdict="regressed", passing=passing, lost=lost or None, message="\n  ".join(lines)
         )

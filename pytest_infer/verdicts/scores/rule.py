@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_infer.results.metrics import built_in, split_label
 from pytest_infer.results.schema import Result
-from pytest_infer.verdicts.tolerances import Tolerances, flag_advice, rounded_up_percent
+from pytest_infer.verdicts.tolerances import Tolerances, rounded_up_percent
 from pytest_infer.wording import figure
 
 ROUNDING = 1e-9
@@ -139,12 +139,6 @@ class Rule:
         if (self._is_relative or self._is_perplexity) and before:
             return rounded_up_percent(loss / abs(before))
         return f"{least:g}"
-
-    def advice(self, passing: str) -> str:
-        has_own = self._is_relative or self._is_agreement_db or self.tolerances.names(self.metric)
-        if has_own or passing.endswith("%") or float(passing) >= 1:
-            return self.tolerances.marker_advice(self.metric, passing)
-        return flag_advice(f"{self.tolerances.flag_prefix}accuracy-tolerance", passing)
 
     def has_collapsed(self, before: float, value: float) -> bool:
         """True if a score has lost half of itself, or its error has doubled, by a large amount."""

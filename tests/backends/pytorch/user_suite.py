@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 from collections import OrderedDict, namedtuple
 from functools import partial
 from pathlib import Path
@@ -161,12 +162,13 @@ def test_an_export_needs_examples(infer):
     assert infer.benchmark(X[:1]).qps > 0
 
 
-COMPILED = []
+COMPILED, COMPILING_S = [], 0.5
 
 
 @torch._dynamo.register_backend
 def counting(graph, inputs):
     COMPILED.append(graph)
+    time.sleep(COMPILING_S)
     return graph.forward
 
 
@@ -178,8 +180,9 @@ def test_every_shape_is_compiled_before_the_timed_calls(infer):
     COMPILED.clear()
     engine = infer._context.engine()
     engine.prepare([{"x": X[:1]}, {"x": X[:1, :, :6]}])
-    assert len(COMPILED) == 2
-    engine.time(0.01)
+    while len(COMPILED) < 2:
+        assert max(engine.time(0.01)["latencies_ns"]) < COMPILING_S * 1e9
+    assert max(engine.time(0.01)["latencies_ns"]) < COMPILING_S * 1e9
     np.testing.assert_allclose(infer.run(X[:1])["output"], expected(X[:1]), rtol=1e-4, atol=1e-6)
     assert len(COMPILED) == 2
 

@@ -67,7 +67,9 @@ def test_each_side_has_its_own_preprocess_and_options_on_the_same_samples(projec
         "(i % 3, i % 3) for i in range(30)",
     )
     assert project.run("--infer-strict").ret == 0
-    project.edit("src/pkg/prepare.py", 'np.eye(4, dtype="f")[sample]', 'np.eye(5, dtype="f")[sample + 1]')
+    project.edit(
+        "src/pkg/prepare.py", 'np.eye(4, dtype="f")[sample]', 'np.eye(5, dtype="f")[(sample + 2) % 4]'
+    )
     run = project.run()
     assert (run.checks[TOP1], run.checks[PAIRED]) == ("regressed", "regressed")
     assert "30 of 30 samples went from right to wrong" in run.text

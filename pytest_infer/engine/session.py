@@ -42,7 +42,7 @@ class Session(EngineHost):
         self.dataset_paths: set[Path] = set()
         """The files and folders of each dataset that has been opened."""
         self.culprits: dict[str, Culprits] = {}
-        """The layers that have explained a slowdown, by the two models and how they were built."""
+        """The layers that have explained a slowdown, by the family of cases that had it."""
         self._calibrations: WeakKeyDictionary[Samples, dict[str, Message]] = WeakKeyDictionary()
 
     @property

@@ -37,12 +37,12 @@ class Collection:
         self._own_backends = self._deselected = False
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        """A cache inside the project holds the checkout of another revision, with copies of the tests."""
-        if collection_path.parts[-2:] != ("files", "tree"):
+        """Skips a cache inside the project, which holds copies of tests, and links that lead out."""
+        if collection_path.name != "files":
             return None
         from pytest_infer.storage.cache import RECORD
 
-        return (collection_path.parents[1] / RECORD).exists() or None
+        return (collection_path.parent / RECORD).exists() or None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

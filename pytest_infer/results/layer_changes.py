@@ -51,6 +51,8 @@ class Culprits(NamedTuple):
 
     layers: Sequence[LayerChange]
     batch: int
+    case_batch: int
+    """That of the case that they were found in."""
     has_profile: bool
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 
 from pytest_infer.comparison.paired import layers
 from pytest_infer.comparison.paired.builds import PairedBuilds
+from pytest_infer.engine.runner import Runner
 from pytest_infer.errors import InferError
 from pytest_infer.measure import timing
 from pytest_infer.measure.paired.pair import WHOLE
@@ -46,7 +48,7 @@ def of_calls(
         if any(build.spec.model.pipeline for build in sides.builds):
             stages = _slower_stages(sides, batch)
         if (not stages or "model" in stages) and not sides.builds[0].is_server:
-            found = _culprits(sides, batch, 0 if stages else slowdown)
+            found = _culprits(sides, batch, 0 if stages else slowdown, family_of(sides.runner, result))
     lines = [f"The stage that got slower is {_STAGES[stage]}: {text}." for stage, text in stages.items()]
     named = [str(each) for each in found.layers] if found else []
     if found and named and found.batch != result.batch:
@@ -62,21 +64,21 @@ def of_calls(
     return lines, [*places, *(f"layer {name}" for name in layer_names)]
 
 
-def _culprits(sides: PairedBuilds, batch: int, slowdown: float) -> layer_changes.Culprits:
-    """Profiles both sides, unless a case that differs only in its batch size has named layers already."""
+def family_of(runner: Runner, result: Result) -> str:
+    """What the cases have in common that differ only in their batch size."""
+    return re.sub(rf"(?<=[-\[])b{runner.spec.batch}(?=[-\]])", "", result.id)
+
+
+def _culprits(sides: PairedBuilds, batch: int, slowdown: float, family: str) -> layer_changes.Culprits:
+    """Profiles both sides, unless another case of the family has named layers already."""
     known, spec = sides.runner.session.culprits, sides.runner.spec
-    models = [(str(each.spec.model), each.source_sha256, each.spec.stored_options) for each in sides.builds]
-    key = repr((models, spec.backend, spec.precision, sides.runner.settings.threads))
-    if key in known:
-        return known[key]
+    if (found := known.get(family)) and found.layers and found.case_batch != spec.batch:
+        return found
     samples = layers.fewer_samples(sides, batch)
     changes = layers.changes(sides, samples, batch)
-    found = layer_changes.Culprits(
-        layer_changes.behind(changes, slowdown), samples or spec.batch, len(changes) > 1
-    )
-    if found.layers and all(each.source_sha256 for each in sides.builds):
-        known[key] = found
-    return found
+    named = layer_changes.behind(changes, slowdown)
+    known[family] = layer_changes.Culprits(named, samples or spec.batch, spec.batch, len(changes) > 1)
+    return known[family]
 
 
 def _slower_stages(sides: PairedBuilds, batch: int) -> dict[str, str]:

@@ -84,7 +84,8 @@ def against(
     runner, entry = case.runner, case.entry
     assert entry
     allowed = rules.trial_tolerances(case.tolerances, measured, entry.timings[measured.label])
-    trial = Trial(allowed, tails)
+    found = runner.session.culprits.get(causes.family_of(runner, case.result))
+    trial = Trial(allowed, tails, is_known_to_differ=bool(found and found.case_batch != runner.spec.batch))
     is_warm, own = inputs is None and runner.is_loaded, case.baseline.inputs_for(measured.label)
     try:
         if inputs and not inputs.same_samples and _accepts(runner, other, plan.batches):

@@ -79,6 +79,8 @@ class RevisionBaseline(NoBaseline):
         is_brief = bool(self._record.get("is_brief"))
         if not (self._record.get("is_cached") or (is_brief and needs_whole)):
             return False
+        if all(each.pairs for each in failed) and self._timed_the_commits_own_file():
+            return False
         before, self._entry, self.failure = self._timed, None, None
         self._run(afresh=True, may_be_brief=is_brief and not needs_whole)
         if is_brief and needs_whole:
@@ -89,6 +91,26 @@ class RevisionBaseline(NoBaseline):
             or (now.sha256, masked(now.options)) != (side.sha256, masked(side.options))
             or not _equal(now.batches, side.batches)
             for label, side in before.items()
+        )
+
+    def _timed_the_commits_own_file(self) -> bool:
+        """True if it timed the commit's version of the candidate's file, set up alike.
+
+        Git vouches for that file, so a cached record cannot have the wrong model.
+        """
+        revision, own = self._revision, self._runner.own_build
+        if own.has_code or not own.spec.source.is_relative_to(revision.tree):
+            return False
+        file = revision.checkout / own.spec.source.relative_to(revision.tree)
+        return (
+            file.is_file()
+            and file.resolve().is_relative_to(revision.checkout.resolve())
+            and all(
+                (side.source, masked(side.options), side.variables)
+                == (str(file), own.spec.stored_options, self._candidate_variables())
+                and not (side.modules or side.pipeline)
+                for side in self._timed.values()
+            )
         )
 
     def doubt(self, *, as_of_a_save: bool = False) -> str | None:

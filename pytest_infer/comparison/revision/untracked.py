@@ -66,7 +66,8 @@ def scan(tree: Path, excluded: Sequence[Path]) -> Untracked:
         code += [prefix + name for name in git.names(*listing, "--exclude-standard", "--", *patterns)]
     skipped = {path.relative_to(tree).as_posix() for path in excluded if path.is_relative_to(tree)}
     code = [name for name in code if not _is_a_tools(tree, name, skipped)]
-    with_code = {str(folder) for name in code for folder in PurePosixPath(name).parents}
+    # These folders hold something that the other side must not see, so only their other entries are linked.
+    mixed = {str(folder) for name in (*code, *skipped) for folder in PurePosixPath(name).parents}
     entries, pending = [], sorted(names - set(code))
     # Paths are plain text here, and each folder is listed once, since there may be 50,000 files in one.
     listing_of = cache(partial(_links_and_folders, tree))
@@ -75,7 +76,7 @@ def scan(tree: Path, excluded: Sequence[Path]) -> Untracked:
         parent, _, last = (name := pending.pop()).rpartition("/")
         if name in skipped or TOOLS.fullmatch(last):
             continue
-        if name in with_code:
+        if name in mixed:
             pending += {f"{name}/{each.name}" for each in (tree / name).iterdir()} - set(code)
             continue
         links_here, folders_here = listing_of(parent)

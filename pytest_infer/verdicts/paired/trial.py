@@ -21,10 +21,16 @@ class Trial:
     `tolerances` has each series that is judged, and each metric of `own_tails`, which belong to `WHOLE`.
     """
 
-    def __init__(self, tolerances: Mapping[str, float], own_tails: Mapping[str, Tail] = {}) -> None:
+    def __init__(
+        self,
+        tolerances: Mapping[str, float],
+        own_tails: Mapping[str, Tail] = {},
+        *,
+        is_known_to_differ: bool = False,
+    ) -> None:
         self.tails = {metric: TailTrial(metric, tolerances[metric], own) for metric, own in own_tails.items()}
         self._series = {
-            name: _Series(tolerance, list(self.tails.values()) if name == WHOLE else [])
+            name: _Series(tolerance, list(self.tails.values()) if name == WHOLE else [], is_known_to_differ)
             for name, tolerance in tolerances.items()
             if name not in TAIL_METRICS
         }
@@ -63,13 +69,13 @@ class _Series:
 
     typical: Finding
 
-    def __init__(self, tolerance: float, tails: Sequence[TailTrial]) -> None:
-        self._tolerance, self._tails = tolerance, tails
+    def __init__(self, tolerance: float, tails: Sequence[TailTrial], is_known_to_differ: bool) -> None:
+        self._tolerance, self._tails, self._is_known_to_differ = tolerance, tails, is_known_to_differ
         self.pairs: list[Pair] = []
 
     def add(self, pair: Pair) -> None:
         self.pairs.append(pair)
-        found = typical.judge(self.pairs, self._tolerance)
+        found = typical.judge(self.pairs, self._tolerance, is_known_to_differ=self._is_known_to_differ)
         # Pairs that are drawn for the tail do not reopen a verdict, unless they show a slowdown.
         if len(self.pairs) == 1 or found.verdict != "inconclusive" or not self._typical_passed:
             self.typical = found

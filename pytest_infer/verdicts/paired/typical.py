@@ -31,14 +31,25 @@ class Finding:
     interval: Interval
 
 
-def judge(pairs: Sequence[Pair], tolerance: float) -> Finding:
-    """The verdict is `inconclusive` for as long as it is open."""
+def judge(pairs: Sequence[Pair], tolerance: float, *, is_known_to_differ: bool = False) -> Finding:
+    """The verdict is `inconclusive` for as long as it is open.
+
+    A failure usually needs more than an interval beyond the tolerance, so that thousands of unchanged cases
+    stay green. Steady pairs need no more once the same model has failed at another batch size.
+    """
     last, count, allowed = pairs[-1], len(pairs), 1 + tolerance
     steady = all(pair.steady for pair in pairs)
     noise = statistics.median(pair.error for pair in pairs)
     sample = Sample.of([pair.log_ratio for pair in pairs])
     bias = _BIAS if not steady else _STEADY_BIAS * (2 if sample.centre > math.log(allowed) else 1)
     seen = sample.running(Prior(math.hypot(bias, noise), _PRIOR_PAIRS))
+    if (
+        is_known_to_differ
+        and steady
+        and count > 1
+        and min(seen.low, *(math.exp(pair.log_ratio) for pair in pairs)) > allowed
+    ):
+        return Finding("regressed", seen)
     if seen.low > allowed:
         costly = last.out_of_time or last.elapsed_s >= _CHEAP_RED_S
         enough = count >= (_CHEAP_PAIRS if not costly else MIN_PAIRS if steady else MAX_LATE_PAIRS)

@@ -79,6 +79,16 @@ def test_each_side_has_its_own_preprocess_and_options_on_the_same_samples(projec
     assert project.run().checks[PAIRED] == "regressed"
 
 
+def test_a_cache_inside_an_ignored_folder_is_neither_lent_nor_collected(project):
+    project.write(".gitignore", "built/\n")
+    project.branch()
+    (project.path.parent / "test_next_door.py").write_text("raise SystemExit('collected')")
+    for _ in range(2):
+        project.run("--infer-cache=built/cache").assert_outcomes(passed=1)
+    (checkout,) = project.path.glob("built/cache/*/files/parent/tree")
+    assert not (checkout / "built/cache").exists()
+
+
 FINDER = """
     import importlib.util, sys
 

@@ -58,7 +58,7 @@ def case(folder, arguments):
 
     pairs = [(untimed_ms("test_plugin"), untimed_ms("test_by_hand")) for _ in range(repeats(3, arguments))]
     title = "a case in 100, less its timed calls, ms"
-    yield row(title, *zip(*pairs, strict=True), "+50", difference=True)
+    yield row(title, *zip(*pairs, strict=True), "+30", difference=True)
 
 
 def start(folder, arguments):
@@ -69,7 +69,7 @@ def start(folder, arguments):
             sides[plugins].append(run_pytest(folder, plugins=plugins) * 1e3)
     # The first turn compiles.
     both, xdist, neither = (times_ms[1:] for times_ms in sides.values())
-    yield row("unused: a run of one test, ms", both, xdist, "+20", difference=True)
+    yield row("unused: a run of one test, ms", both, xdist, "+15", difference=True)
     yield row("the same, counting xdist too, ms", both, neither, difference=True)
 
 

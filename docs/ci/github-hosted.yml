@@ -31,6 +31,7 @@ jobs:
         --infer-target=github-hosted
         --infer-report=reports/results.json
         --infer-report=reports/report.html
+        --infer-report=reports/report.md
     steps:
       - uses: actions/checkout@v6
         with:
@@ -74,3 +75,34 @@ jobs:
         with:
           name: reports
           path: reports
+
+  # This job runs none of the change's code, so it alone may write. A fork's token cannot.
+  comment:
+    needs: measure
+    if: ${{ !cancelled() && github.event.pull_request.head.repo.full_name == github.repository }}
+    runs-on: ubuntu-latest
+    permissions:
+      pull-requests: write
+    steps:
+      - uses: actions/download-artifact@v7
+        continue-on-error: true
+        with:
+          pattern: reports
+          merge-multiple: true
+      - name: Keep one comment up to date
+        env:
+          GH_TOKEN: ${{ github.token }}
+          GH_REPO: ${{ github.repository }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: |
+          # All workflows comment as one user, so `gh pr comment --edit-last` could overwrite another's.
+          mark="<!-- pytest-infer: $GITHUB_WORKFLOW -->"
+          { echo "$mark"; cat report.md || echo "The run wrote no report."; } > comment.md
+          # shellcheck disable=SC2016
+          ours='first(.[] | select(.user.login == "github-actions[bot]" and (.body | startswith($mark))) | .id)'
+          id=$(gh api --paginate "repos/$GH_REPO/issues/$NUMBER/comments" | jq --arg mark "$mark" "$ours" | tail -n 1)
+          if [ "$id" ]; then
+            gh api --silent --method PATCH "repos/$GH_REPO/issues/comments/$id" --field body=@comment.md
+          else
+            gh pr comment "$NUMBER" --body-file comment.md
+          fi || echo "::warning::The comment was not posted. The report is in the run's summary."

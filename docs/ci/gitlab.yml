@@ -1,4 +1,4 @@
-# Copy into .gitlab-ci.yml, with either pair of jobs or both.
+# Copy into .gitlab-ci.yml, with the hosted jobs, those on the device, or both.
 .models:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
@@ -30,7 +30,8 @@
         accept) set -- -o infer_baseline= --infer-save-baseline="$BASELINE" ;;
       esac
       .venv/bin/pytest "$@" --infer-backend="$BACKEND" --infer-target="$TARGET" \
-        --infer-report=reports/results.json --infer-report=reports/report.html --junitxml=reports/junit.xml
+        --infer-report=reports/results.json --infer-report=reports/report.html \
+        --infer-report=reports/report.md --junitxml=reports/junit.xml
   artifacts:
     when: always
     paths: [reports/]
@@ -82,3 +83,42 @@ accept models:
 
 accept models on device:
   extends: [models on device, .accept]
+
+# A job's own token cannot comment. Make a project access token with the role Reporter and the scope api, and save
+# it as the masked variable INFER_COMMENT_TOKEN of the environment infer-comment. The jobs above then never see it.
+.comment:
+  rules:
+    # A fork's pipeline has no token.
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event" && $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID
+      when: always
+  allow_failure: true
+  image: alpine
+  environment:
+    name: infer-comment
+    action: access
+  variables:
+    GIT_STRATEGY: none
+    GLAB_SEND_TELEMETRY: "false"
+    GLAB_CHECK_UPDATE: "false"
+  before_script:
+    - apk add glab jq
+  script:
+    - |
+      if [ -z "${INFER_COMMENT_TOKEN:-}" ]; then echo "INFER_COMMENT_TOKEN is not set."; exit 0; fi
+      export GITLAB_TOKEN="$INFER_COMMENT_TOKEN" GITLAB_HOST="$CI_SERVER_URL"
+      mark="<!-- pytest-infer: $CI_JOB_NAME -->"
+      { echo "$mark"; cat reports/report.md || echo "The run wrote no report."; } > comment.md
+      notes="projects/$CI_MERGE_REQUEST_PROJECT_ID/merge_requests/$CI_MERGE_REQUEST_IID/notes"
+      ours='first(.[] | select(.author.id == $me and (.body | startswith($mark))) | .id)'
+      me=$(glab api user | jq .id)
+      id=$(glab api --paginate "$notes" | jq --argjson me "$me" --arg mark "$mark" "$ours" | tail -n 1)
+      if [ "$id" ]; then method=PUT; else method=POST; fi
+      glab api --method "$method" "$notes${id:+/$id}" --field body=@comment.md > /dev/null
+
+comment on models:
+  extends: .comment
+  needs: [models]
+
+comment on models on device:
+  extends: .comment
+  needs: [models on device]

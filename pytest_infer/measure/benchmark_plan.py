@@ -137,7 +137,12 @@ class BenchmarkPlan:
             return []
         # The engine warms up each later shape when its turn comes.
         shapes = timing.distinct_shapes(self.batches[:FEWEST_BATCHES])
-        if timing.warm_up(engine, shapes, max(self.settings.max_duration_s / 2, 1)):
+        is_fixed = (
+            engine.build.spec.backend == "cpu" and not engine.build.has_code and self.settings.threads == 1
+        )
+        if timing.warm_up(
+            engine, shapes, max(self.settings.max_duration_s / 2, 1), has_fixed_kernels=is_fixed
+        ):
             return []
         return ["timings had not settled when warm-up ended; raise --infer-max-duration"]
 

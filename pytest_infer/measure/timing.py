@@ -17,6 +17,8 @@ from pytest_infer.results.measurement import quantile_ranks
 
 _BLOCK_S = 0.1
 _WARM_UP_WINDOW_S = 0.01
+# Where nothing is compiled or tuned while it runs, only the caches and the allocator have to warm up.
+_FIXED_KERNELS_WINDOW_S = 0.002
 _SETTLED_SHARE = 0.9
 _COLD_FACTOR = 2
 _QUEUED_FACTOR = 10
@@ -37,16 +39,16 @@ def distinct_shapes(batches: Sequence[Arrays]) -> list[int]:
     return list({tuple(a.shape for a in inputs.values()): i for i, inputs in enumerate(batches)}.values())
 
 
-def warm_up(engine: Timed, shapes: Sequence[int], max_s: float) -> bool:
+def warm_up(engine: Timed, shapes: Sequence[int], max_s: float, *, has_fixed_kernels: bool = False) -> bool:
     """Calls each shape until two windows in a row are no faster. False if `max_s` ran out first.
 
     A single shape with long calls gets one, and `Timing.drop_cold_start` sees to those that still fall.
     """
-    settled = True
+    settled, window_s = True, _FIXED_KERNELS_WINDOW_S if has_fixed_kernels else _WARM_UP_WINDOW_S
     for index in shapes:
         best_ns, steady, spent_ns = math.inf, 0, 0
         while steady < 2 and spent_ns < max_s * 1e9 / len(shapes):
-            window_ns = engine.warm_up(_WARM_UP_WINDOW_S, index)["latencies_ns"]
+            window_ns = engine.warm_up(window_s, index)["latencies_ns"]
             typical_ns = float(np.median(window_ns))
             steady = steady + 1 if typical_ns >= _SETTLED_SHARE * best_ns else 0
             best_ns = min(best_ns, typical_ns)

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_infer.settings.table import Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sources:
     """The parsed values from the command line and the ini file, by attribute of `Settings`."""
 

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from pytest_infer.settings import values
 
 
-@dataclass(frozen=True)
+# Every pytest run imports this module, and each generated method takes time to compile.
+@dataclass(frozen=True, eq=False, repr=False)
 class Setting:
     """One setting: flag `--infer-x-y`, ini key `infer_x_y` and, if `marker`, marker argument `x_y`."""
 
@@ -49,7 +50,7 @@ def _setting(default: Any, metavar: str, parse: Callable[[Any], object], help: s
     return field(default=default, metadata=described)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings:
     """The settings of one test. None means that the backend or the dataset decides."""
 

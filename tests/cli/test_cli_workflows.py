@@ -1,10 +1,12 @@
+import json
 import os
 import shutil
 import subprocess
+import sys
 
 import onnx_models
 import pytest
-from locations import ROOT
+from locations import DOUBLES, ROOT
 from prerequisites import absent
 from repository import git
 
@@ -80,3 +82,52 @@ def test_the_hosted_jobs_save_on_main_fail_a_worse_change_and_accept_it(suite, q
         (entry,) = results_file.read(suite.path / "baseline" / "results.json").results
         assert entry.metrics["score"] == kept
     assert (suite.path / "reports" / "report.html").exists()
+
+
+def comment_step(name):
+    jobs = yaml.safe_load((DOCS / "ci" / name).read_text())
+    if name == "gitlab.yml":
+        return jobs[".comment"]["script"][0]
+    assert (jobs["permissions"], jobs["jobs"]["measure"].get("permissions")) == ({"contents": "read"}, None)
+    job = jobs["jobs"]["comment"]
+    assert job["permissions"] == {"pull-requests": "write"}
+    assert not any("checkout" in step.get("uses", "") for step in job["steps"])
+    return job["steps"][-1]["run"]
+
+
+@pytest.mark.parametrize("name", ["github-hosted.yml", "github-device.yml", "gitlab.yml"])
+def test_one_comment_is_kept_up_to_date_and_a_token_that_cannot_write_fails_nothing(tmp_path, name):
+    if not shutil.which("jq"):
+        absent("jq is not on PATH")
+    for program in ("gh", "glab"):
+        (tmp_path / program).write_text(
+            f'#!/bin/sh\nexec {sys.executable} -I {DOUBLES}/forge.py {program} "$@"\n'
+        )
+        (tmp_path / program).chmod(0o755)
+    others = [
+        {
+            "id": 0,
+            "body": "<!-- pytest-infer: models --> quoted",
+            "user": {"login": "a"},
+            "author": {"id": 1},
+        },
+        {"id": 1, "body": "Coverage rose.", "user": {"login": "github-actions[bot]"}, "author": {"id": 7}},
+    ]
+    (store := tmp_path / "comments.json").write_text(json.dumps(others))
+    (tmp_path / "reports").mkdir()
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "COMMENTS": str(store)}
+    variables |= {"GITHUB_WORKFLOW": "models", "GH_REPO": "o/r", "NUMBER": "5", "CI_JOB_NAME": "models"}
+    variables |= {"CI_MERGE_REQUEST_PROJECT_ID": "1", "CI_MERGE_REQUEST_IID": "5", "CI_SERVER_URL": "unused"}
+
+    def bodies_after(report, token):
+        for file in ("report.md", "reports/report.md"):
+            (tmp_path / file).write_text(report)
+        tokens = {"GH_TOKEN": token or "read-only", "INFER_COMMENT_TOKEN": token}
+        subprocess.run(["sh", "-ec", comment_step(name)], cwd=tmp_path, env=variables | tokens, check=True)
+        comments = json.loads(store.read_text())
+        assert comments[:2] == others
+        return [each["body"].partition("\n")[2] for each in comments[2:]]
+
+    assert bodies_after("from a fork", "") == []
+    assert bodies_after("red `$(id)`", "t") == ["red `$(id)`"]
+    assert bodies_after("green", "t") == ["green"]

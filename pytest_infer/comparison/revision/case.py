@@ -99,9 +99,9 @@ class RevisionBaseline(NoBaseline):
         Git vouches for that file, so a cached record cannot have the wrong model.
         """
         revision, own = self._revision, self._runner.own_build
-        if own.has_code or not own.spec.source.is_relative_to(revision.tree):
+        if own.has_code or not (source := Path(own.spec.source)).is_relative_to(revision.tree):
             return False
-        file = revision.checkout / own.spec.source.relative_to(revision.tree)
+        file = revision.checkout / source.relative_to(revision.tree)
         return (
             file.is_file()
             and file.resolve().is_relative_to(revision.checkout.resolve())

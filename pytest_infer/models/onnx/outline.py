@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import mmap
 import posixpath
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 from pytest_infer.errors import InputError
@@ -97,7 +100,21 @@ class OnnxOutline:
 
 
 def read_outline(path: Path) -> OnnxOutline | None:
-    """The file's outline, or None if it is not a complete ONNX model."""
+    """The file's outline, or None if it is not a complete ONNX model. Callers share it, and only read it."""
+    with suppress(OSError):
+        status = path.stat()
+        # A file that was written just now can be written again under the same time.
+        if time.time() - status.st_ctime > 1:
+            return _remembered(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+    return _read(path)
+
+
+@lru_cache(maxsize=32)
+def _remembered(path: Path, stamp: tuple[int, ...]) -> OnnxOutline | None:
+    return _read(path)
+
+
+def _read(path: Path) -> OnnxOutline | None:
     outline = OnnxOutline()
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -48,7 +48,7 @@ def colours(path):
         ("docs/models.md", 6),
         ("docs/precisions.md", 2),
         ("docs/layers.md", 1),
-        ("docs/load.md", 1),
+        ("docs/scores.md", 1),
         ("docs/sweeps.md", 8),
     ],
 )
@@ -60,6 +60,33 @@ def test_the_first_example_of_a_page(suite, page, passed):
         colours(suite.path / name)
     suite.test(examples(page)[0])
     suite.run().assert_outcomes(passed=passed)
+
+
+@pytest.mark.parametrize(("page", "module"), [("pipelines", "stages.py"), ("language", "parrot.py")])
+def test_a_first_example_of_two_files(suite, page, module):
+    classifier(suite.path / "model.onnx")
+    colours(suite.path / "val.npz")
+    suite.write("prompts.txt", "Say it again\n")
+    code, test, *_ = examples(f"docs/{page}.md")
+    suite.write(module, code)
+    suite.test(test)
+    suite.run().assert_outcomes(passed=1)
+
+
+def test_the_example_of_load(suite):
+    classifier(suite.path / "model.onnx")
+    suite.test(next(each for each in examples("docs/services.md") if "scenario=" in each))
+    suite.run().assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("page", ["devices", "reports"])
+def test_a_first_command(suite, page):
+    pytest.importorskip("matplotlib" if page == "reports" else "xdist")
+    classifier(suite.path / "model.onnx")
+    suite.test(examples("docs/layers.md")[0])
+    suite.run("--infer-save-baseline=baseline")
+    words = re.search(r"```sh\npytest (.*)", (ROOT / f"docs/{page}.md").read_text(encoding="utf-8"))[1].split()
+    suite.run(*words).assert_outcomes(passed=1)
 
 
 def test_the_examples_of_datasets(suite):

@@ -185,7 +185,7 @@ def unmeasured(limit: Limit, measured: Iterable[str]) -> Check:
     if method and method not in map(_method_behind, measured):
         advice = f"Call infer.{method}() in the test."
     elif limit.metric.endswith(("energy_mj", *SENSED)):
-        advice = "The device gave no such reading: the manual's page on power says which sensors it takes."
+        advice = "The device gave no such reading: docs/jetson.md says which sensors it takes."
     elif limit.metric.endswith(SUSTAINED):
         advice = "It takes a benchmark of 10 s or more, so give the test duration=10."
     elif WORST_SLICE in limit.metric and not any(WORST_SLICE in name for name in measured):

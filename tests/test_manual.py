@@ -85,7 +85,9 @@ def test_a_first_command(suite, page):
     classifier(suite.path / "model.onnx")
     suite.test(examples("docs/layers.md")[0])
     suite.run("--infer-save-baseline=baseline")
-    words = re.search(r"```sh\npytest (.*)", (ROOT / f"docs/{page}.md").read_text(encoding="utf-8"))[1].split()
+    words = re.search(r"```sh\npytest (.*)", (ROOT / f"docs/{page}.md").read_text(encoding="utf-8"))[
+        1
+    ].split()
     suite.run(*words).assert_outcomes(passed=1)
 
 

@@ -244,7 +244,9 @@ class Recorder:
 
     def raise_failures(self, *, takes_commits: bool) -> None:
         """Weighs the checks, and raises those that fail. With `takes_commits`, a commit can accept them."""
-        self.result.checks = evidence.weighed(self.result)
+        self.result.checks = [
+            acceptance.reminded(each, self.result.accepted) for each in evidence.weighed(self.result)
+        ]
         if not (failed := evidence.failing(self.result.checks, strict=self._strict)):
             return
         # Where nothing could be compared, each metric has the same reason.
@@ -271,7 +273,11 @@ class Recorder:
         elif not (self.result.gated_scores or self.result.benchmarks):
             yield "If that is intended, drop it from the baseline with --infer-drop-missing."
         elif advice := self._how_to_accept():
-            yield advice
+            yield (
+                advice.replace("save it again", "change the limit, and then save it again")
+                if markers
+                else advice
+            )
 
     def set_accepted(self, accepted: Mapping[str, str]) -> None:
         self.result.accepted = dict(accepted)

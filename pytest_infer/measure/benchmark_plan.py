@@ -223,8 +223,8 @@ def _without_waits(measured: Timings, timed: Timing, goal: Goal, largest_ms: flo
     found = replace(measured, metrics=net, raw=RawTimings(series_ns={"": timed.net_ns}))
     if SUSTAINED not in wall:
         return found
-    # The waits may all have come late, so the rate is taken from each call's own time without them.
-    return _with_sustained(found, timed.net_ns, timed.seconds)
+    net[SUSTAINED] = wall[SUSTAINED] * sustained.gain_without_waits(timed.latencies_ns, timed.net_ns)
+    return replace(found, metrics=net, raw=replace(found.raw, has_fallen=measured.raw.has_fallen))
 
 
 def _with_sustained(measured: Timings, latencies_ns: Latencies, seconds: float) -> Timings:

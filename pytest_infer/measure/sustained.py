@@ -16,6 +16,13 @@ def sustained_qps(latencies_ns: Latencies, qps: float) -> float:
     return float(_rates(latencies_ns, qps, 3)[-1])
 
 
+def gain_without_waits(latencies_ns: Latencies, net_ns: Latencies) -> float:
+    """How much faster the last third would have been alone. `net_ns` has only the last calls' own times."""
+    late = int((np.cumsum(latencies_ns) > 2 * latencies_ns.sum() / 3).sum())
+    count = min(late, len(net_ns))
+    return float(latencies_ns[-count:].sum() / max(1, net_ns[-count:].sum()))
+
+
 def has_fallen(latencies_ns: Latencies, qps: float) -> bool:
     """True if each part of the last third was clearly slower than the start, which a hiccup is not."""
     rates = _rates(latencies_ns, qps, 9)

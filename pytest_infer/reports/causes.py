@@ -46,8 +46,8 @@ class _Part:
     def places(self) -> list[str]:
         groups = (group for check in self.checks for group in check.groups or ())
         fallen = [group["title"] for group in groups if group["verdict"] == "regressed"]
-        # Where the whole score fell, its classes are details.
-        is_local = all(check.groups for check in self.checks)
+        # Where the whole score fell in many classes, those are details.
+        is_local = len(fallen) < _LISTED_PLACES or all(check.groups for check in self.checks)
         return [place for check in self.checks for place in check.where or ()] or (fallen if is_local else [])
 
 
@@ -84,9 +84,9 @@ def is_told_by_its_checks(result: Result) -> bool:
 
 def in_brief(result: Result) -> list[str]:
     """The first line of each failing check."""
-    return list(
-        dict.fromkeys(str(check.message).partition("\n")[0] for check in result.checks if check.fails)
-    )
+    firsts = (str(check.message).partition("\n")[0] for check in result.checks if check.fails)
+    # A last sentence that ends in a colon belongs to the lines after it.
+    return list(dict.fromkeys(re.sub(r"(?<=\.) [A-Z][^.]*:$", "", line) for line in firsts))
 
 
 def compared_with(run: Run) -> str:
@@ -142,6 +142,7 @@ def _cause(title: str, parts: Sequence[_Part]) -> Cause:
         for text in dict.fromkeys(str(each.message) for each in first.checks)
         for line in text.split("\n")
     ]
+    lines = list(dict.fromkeys(lines))
     lines = [f"In {first.case.name}:", *lines] if len(parts) > 1 else lines
     verdict = check.verdict.upper()
     return Cause(
@@ -185,6 +186,10 @@ def _advice(parts: Sequence[_Part]) -> Iterator[str]:
         yield from acceptance.by_commit(commit_lines, parts[0].checks).split("\n")
     elsewise = (part for part in parts if not part.case.result.to_accept)
     lines = [line for part in elsewise for line in _beside_the_checks(part.case.result)]
+    if len(parts) > 1:
+        lines = [
+            line.replace("this case alone", "these cases").replace("save it", "save each") for line in lines
+        ]
     starts = (*acceptance.ADVICE, *_COMMANDS)
     yield from dict.fromkeys(
         each for each in lines if each.startswith(starts) and not each.startswith(acceptance.BREACH_ADVICE)

@@ -154,6 +154,15 @@ def amount(check: Check, result: Result) -> str:
     return _in_its_unit(check.change or 0, check, result)
 
 
+def metric_of(check: Check) -> str:
+    """The metric, with the class or slice that the check's values are of."""
+    return (
+        f"{check.metric}: {check.groups[0]['title']}"
+        if check.groups and check.verdict == "ok"
+        else check.metric
+    )
+
+
 def sides(check: Check) -> tuple[str, str]:
     """The baseline's value and the candidate's. For a paired timing, they are times from the same pairs."""
     if check.baseline_ms and check.value_ms:
@@ -175,6 +184,8 @@ def allowed(check: Check, result: Result) -> str:
     most = allowed_change(check, result)
     if most is None and check.metric == "model_mb":
         return "any"
+    if check.metric == "model_mb" and most and most > 1 and check.baseline:
+        return f"{signed(most * check.baseline)} MB"
     return "" if most is None else _in_its_unit(most, check, result)
 
 

@@ -41,29 +41,25 @@ class Track:
         """Takes a run's value. A speed that was paired follows from its baseline's, whatever the load was."""
         own, conditions = value.value, value.conditions
         checks = [each for each in result.checks if each.metric == self.metric]
-        if self.values and self.metric not in result.scores:
-            anchor, change = self.values[-1], _paired_change(checks)
-            saved = next((each.baseline for each in checks if each.kind == "stored" and each.baseline), None)
-            keys = [key for key in (result.baseline_commit, saved) if key]
-            if change is not None and keys:
-                # Many runs may have had one baseline, and their changes must not add up.
-                anchor = next((self.anchors[key] for key in keys if key in self.anchors), anchor)
-                self.anchors[keys[0]] = anchor
-            elif (
-                change is None
-                and _is_the_same_work(result, self.latest)
-                and value.conditions == self.last_conditions
-            ):
-                change = 0
-            if change is not None:
-                value = replace(
-                    value, value=anchor.value * (1 + change), conditions=anchor.conditions, is_chained=True
-                )
-            elif anchor.is_chained:
-                # Nothing links this value to the chain, so the line breaks.
-                value = replace(value, conditions=(conditions, value.position))
-            elif conditions == self.last_conditions:
-                value = replace(value, conditions=anchor.conditions)
+        change = None if self.metric in result.scores else _paired_change(checks)
+        saved = next((each.baseline for each in checks if each.kind == "stored" and each.baseline), None)
+        # Many runs may have had one baseline, and their changes must not add up.
+        key = None if change is None else saved or result.baseline_commit
+        last = self.values[-1] if self.values and self.metric not in result.scores else None
+        anchor = self.anchors.get(key) if key else last
+        if change is None and conditions == self.last_conditions and _is_the_same_work(result, self.latest):
+            change = 0
+        if anchor and change is not None:
+            value = replace(
+                value, value=anchor.value * (1 + change), conditions=anchor.conditions, is_chained=True
+            )
+        elif last and (last.is_chained or key):
+            # Nothing links this value to the earlier ones, so the line breaks.
+            value = replace(value, conditions=(conditions, value.position))
+        elif last and conditions == self.last_conditions:
+            value = replace(value, conditions=last.conditions)
+        if key and change is not None:
+            self.anchors.setdefault(key, replace(value, value=value.value / (1 + change)))
         self.anchors |= dict.fromkeys(filter(None, (commit, own)), value)
         self.latest, self.last_conditions = result, conditions
         self.values.append(value)

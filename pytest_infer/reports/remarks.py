@@ -33,6 +33,9 @@ def remarks_on(run: Run) -> list[tuple[str, str, str]]:
         if result.source == "emulated" and result.outcome != "missing":
             remarks.append(("emulated", _EMULATED.format(result.backend)))
         remarks += [("note", note) for note in result.notes if result.outcome != "missing"]
+        if any(each.fails and each.verdict == "unjudged" for each in result.checks):
+            # That a side looks unchanged is the very thing in doubt.
+            remarks = [each for each in remarks if not str(each[1]).startswith("not paired: the model")]
         for kind, text in dict.fromkeys(remarks):
             cases_by_remark[kind, text or ""].append(name)
     return [(kind, text, first_names(cases)) for (kind, text), cases in cases_by_remark.items()]

@@ -132,6 +132,21 @@ def covers(accepted: Mapping[str, str], check: Check) -> bool:
     return word == _as_verdict(check) or (check.metric, word) == (CASE, MISSING)
 
 
+def reminded(check: Check, accepted: Mapping[str, str]) -> Check:
+    """Says in a check's message that its tolerance is a commit's, if it is."""
+    amount = accepted.get(check.metric)
+    if (
+        amount in (None, *_VERDICTS)
+        or check.kind == "limit"
+        or check.verdict not in ("regressed", "inconclusive")
+    ):
+        return check
+    between = "\n  " if check.fails else ". "
+    return replace(
+        check, message=f"{check.message}{between}What is allowed comes from a commit that accepts {amount}."
+    )
+
+
 def line_for(result: Result, failed: Sequence[Check]) -> str | None:
     """The line of a commit that accepts these failures. None if that would switch a score's check off."""
     values: dict[str, str] = {}

@@ -15,6 +15,7 @@ from pytest_infer.wording import percent
 
 PLUS_NOISE = "+noise"
 """Follows an accepted change of a timing, which the next run will not measure quite the same."""
+_NOISE_POWER = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +80,11 @@ class Tolerances:
         """
         if (own := self.by_metric.get(metric)) is None:
             return None
+        if own.relative and own.plus_noise:
+            # A large slowdown fails after few pairs, so it was measured less finely.
+            return (1 + own.amount) * max(1 + noise, math.pow(1 + own.amount, _NOISE_POWER)) - 1
         if own.relative:
-            return (1 + own.amount) * (1 + noise) - 1 if own.plus_noise else own.amount
+            return own.amount
         return own.amount / baseline if baseline else None
 
 

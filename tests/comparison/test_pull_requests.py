@@ -263,6 +263,7 @@ def test_a_model_exported_again_for_another_batch_size_is_compared_with_the_stor
     run = suite.run(*PULL_REQUEST)
     run.assert_outcomes(failed=1)
     assert "at batch size 2" in run.text
+    assert suite.run(*PULL_REQUEST, "-k", "not b4").missing == []
     classifier(suite.path / "net.onnx", batch=4)
     suite.run(*MAIN).assert_outcomes(passed=1)
     assert [entry["metrics"]["top1"] for entry in entries(suite) if entry["batch"] == 4] == [1]

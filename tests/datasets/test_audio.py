@@ -195,3 +195,15 @@ def test_librispeech_is_read_as_it_ships(tmp_path):
 def test_a_table_of_one_column_is_read_whole(folder, name, text):
     (folder / name).write_text(text)
     assert [each.inputs[0] for each in batches(name, folder, as_text=True)] == ["Hello, you", "Well, go"]
+
+
+def test_timits_frames_are_no_words_and_a_bare_name_is_no_silence(tmp_path):
+    for name in "ab":
+        write_wav(tmp_path / f"{name}.wav")
+        (tmp_path / f"{name}.txt").write_text(f"0 16000 say {name}\n")
+    with closing(SampleStore(tmp_path)) as store:
+        samples = store.open(Dataset.from_audio(tmp_path))
+        assert [each.labels[0] for each in samples.batches(samples.subset(None), 1)] == ["say a", "say b"]
+        (tmp_path / "list.txt").write_text("a.wav say a\nb.wav\n")
+        with pytest.raises(InputError, match="has no transcript"):
+            len(store.open(Dataset.from_audio(tmp_path / "list.txt")).subset(None))

@@ -206,3 +206,36 @@ def test_labels_that_are_nowhere_do_not_pass_for_empty_images(coco, tmp_path):
     (tmp_path / "labels").rename(tmp_path / "boxes")
     with pytest.raises(InputError, match=r"No image of .* has a file of labels"):
         read(Dataset.from_yolo(tmp_path / "data.yaml"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        (lambda x, y, w, h: [x / 80, y / 40, w / 80, h / 40], "shares from 0 to 1"),
+        (lambda x, y, w, h: [x, y, x + w, y + h], "two corners"),
+    ],
+)
+def test_boxes_of_another_convention_are_refused(coco, tmp_path, written, said):
+    for box in coco["annotations"]:
+        box["bbox"] = written(*box["bbox"])
+    with pytest.raises(InputError, match=said):
+        read(from_coco(tmp_path, coco), tmp_path)
+
+
+def test_no_yolo_labels_are_lost_in_silence(coco, tmp_path):
+    def boxes():
+        return boxes_of(Dataset.from_yolo(tmp_path / "data.yaml"), tmp_path)
+
+    expected = boxes()
+    (tmp_path / "labels/val/01.txt").rename(tmp_path / "labels/val/01.png.txt")
+    assert boxes() == expected
+    (tmp_path / "images/more").mkdir()
+    Image.new("RGB", SIZE).save(tmp_path / "images/more/a.png")
+    (tmp_path / "data.yaml").write_text("val: [images/val, images/more]\nnames: [person, no, car]\n")
+    with pytest.raises(InputError, match="there is no folder"):
+        boxes()
+    (tmp_path / "labels/more").mkdir()
+    assert boxes() == [*expected, []]
+    (tmp_path / "labels/more/a.txt").write_text("0 0.5 0.5 0.2 0.2 0.4 0.4 1 0.6 0.6 0\n")
+    with pytest.raises(InputError, match="kpt_shape"):
+        boxes()

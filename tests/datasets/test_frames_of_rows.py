@@ -106,3 +106,17 @@ def test_faults_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=said):
             read(dataset, tmp_path)
+
+
+def test_no_feature_is_dropped_or_added_in_silence(tmp_path):
+    def inputs(frame):
+        with closing(SampleStore(tmp_path)) as store:
+            samples = store.open(Dataset.from_frame(frame))
+            return next(samples.batches(samples.subset(None), 3)).inputs
+
+    frame = import_required("pandas").DataFrame({"x": ["1", "2.5", "3"], "z": [4, 5, 6], "label": [0, 1, 0]})
+    assert inputs(frame).tolist() == [[1, 4], [2.5, 5], [3, 6]]
+    with pytest.raises(InputError, match="'x' holds numbers"):
+        inputs(frame.replace("3", "?"))
+    with pytest.raises(InputError, match="reset_index"):
+        inputs(frame.reset_index())

@@ -218,6 +218,12 @@ def test_a_fall_that_lasts_is_told_from_a_hiccup(phases, last_qps, has_fallen):
     assert sustained.has_fallen(latencies_ns, qps) == has_fallen
 
 
+def test_only_the_late_calls_own_waits_excuse_a_low_sustained_rate():
+    latencies_ns = np.array([2] * 2500 + [20] * 750) * 10**6
+    assert sustained.gain_without_waits(latencies_ns, latencies_ns[-500:]) == 1
+    assert sustained.gain_without_waits(latencies_ns, latencies_ns[-500:] // 10) == 10
+
+
 def test_a_limit_on_qps_goes_by_the_sustained_rate(clocked, monkeypatch):
     clocked.models(hot={"ms": 5})
     monkeypatch.setenv("FAKE_HOT_AFTER_S", "7")

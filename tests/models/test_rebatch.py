@@ -98,3 +98,10 @@ def test_mnist_keeps_its_published_score(suite, shared):
             assert infer.accuracy().top1 == 0.989
     """)
     suite.run().assert_outcomes(passed=1)
+
+
+def test_a_run_of_equal_ids_cannot_hide_a_layer_that_mixes_samples():
+    given = [{"x": np.array([[each]])} for each in [7] * 20 + [8, 9]]
+    assert [int(each["x"][0, 0]) for each in rebatch.different_calls(given, {"x": 0}, 3)] == [7, 8, 9]
+    with pytest.raises(InputError, match="all equal"):
+        rebatch.different_calls(given[:20], {"x": 0}, 3)

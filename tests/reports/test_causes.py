@@ -105,6 +105,8 @@ def test_a_history_chains_paired_changes_and_draws_no_load():
     runs = [run(1, 100), run(2, 60, 0.0, "c1"), run(3, 140, -0.1, "c2"), run(4, 50, -0.1, "c2"), run(5, 70)]
     (track,) = history.tracks(history.with_history(runs))
     assert [[round(each.value) for each in part] for part in track.stretches] == [[100, 100, 90, 90], [70]]
+    (track,) = history.tracks(history.with_history(runs[2:4]))
+    assert [round(each.value) for each in track.values] == [140, 140]
 
 
 def test_an_interrupted_run_lists_no_limits():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ _STREAMED_BYTES = 2_000_000_000
 _Entries = list[tuple[str, str | None, Segment | None]]
 _CHAPTER_LIST = ".trans.txt"
 _ROUNDED_END_S = 0.5
+# TIMIT starts each transcript with its first and last frame.
+_FRAMES = re.compile(r"\A0 \d{4,} ")
 
 
 class AudioSource(Source):
@@ -151,11 +154,10 @@ class AudioSource(Source):
         beside = {
             stem: name for name, stem, end in parts if stem in sounds and end.lower() in _TRANSCRIPT_SUFFIXES
         }
-        if beside:
-            return [
-                (name, self._whole_text(beside[s]) if s in beside else None, None)
-                for s, name in sounds.items()
-            ]
+        if texts := {stem: self._whole_text(name) for stem, name in beside.items()}:
+            if all(map(_FRAMES.match, texts.values())):
+                texts = {stem: _FRAMES.sub("", text) for stem, text in texts.items()}
+            return [(name, texts.get(stem), None) for stem, name in sounds.items()]
         # LibriSpeech has a list in each chapter's folder.
         if chapters := [name for name in names if "/" in name and name.lower().endswith(_CHAPTER_LIST)]:
             listed = (self._listed(self._folder / name, name.rpartition("/")[0] + "/") for name in chapters)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +39,8 @@ class CocoSource(BoxSource):
                     if _key(each[key]) not in known:
                         raise ValueError(f"one has the {key} {each[key]!r:.60}, which the file does not list")
                 boxes[_key(each["image_id"])].append(_box(each))
+        with self._reading("annotations"):
+            _require_pixels([(box, images[key]) for key, own in boxes.items() for box in own])
         used = sorted({box["category_id"] for each in boxes.values() for box in each})
         numbers = self._number_classes({number: names[number] for number in used}, classes, labels)
         for box in (box for each in boxes.values() for box in each):
@@ -133,6 +135,25 @@ def _read(path: Path) -> dict[str, Any]:
 def _key(number: object) -> str:
     """The same for 7, 7.0 and "7", since tools differ in how they write a number."""
     return str(number).removesuffix(".0")
+
+
+def _require_pixels(boxes: Sequence[tuple[Box, Mapping[str, Any]]]) -> None:
+    """Refuses boxes, each with its image's record, that all follow another convention than COCO's."""
+
+    def fits_only_as_corners(box: Box, image: Mapping[str, Any]) -> bool:
+        left, top, right, bottom = box["bbox"]
+        width, height = (float(image.get(side) or math.inf) for side in ("width", "height"))
+        overhangs = left + right > 1.1 * width or top + bottom > 1.1 * height
+        has_that_area = left + top > 0 and math.isclose(
+            box["area"], (right - left) * (bottom - top), rel_tol=1e-3
+        )
+        return (overhangs or has_that_area) and right <= width + 1 and bottom <= height + 1
+
+    if boxes and all(max(box["bbox"]) <= 1 < float(image.get("width") or 0) for box, image in boxes):
+        raise ValueError("every bbox holds shares from 0 to 1, and not pixels")
+    are_ordered = all(box["bbox"][0] < box["bbox"][2] and box["bbox"][1] < box["bbox"][3] for box, _ in boxes)
+    if are_ordered and any(fits_only_as_corners(*each) for each in boxes):
+        raise ValueError("every bbox holds two corners, and not x, y, width and height")
 
 
 def _box(record: Mapping[str, Any]) -> Box:

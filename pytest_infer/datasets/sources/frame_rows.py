@@ -21,6 +21,7 @@ _BLOCK_ROWS, _KEPT_GROUPS = 32, 4
 _MOST_ROWS_TO_SCAN = 100_000
 # pandas gives these names to its index, in Parquet and in a CSV file that it has read back.
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?|")
+_NUMBER = re.compile(r" *[-+]?(\d[\d.,]{0,30}|\.\d{1,30})([eE][-+]?\d+)? *")
 
 
 class Columns(TypedDict):
@@ -86,14 +87,24 @@ class FrameRows:
 
     @cached_property
     def columns(self) -> Columns:
-        """A column is numeric if its first cell that is not empty holds a number, or a list of them."""
+        """A column is numeric if its first cell that is not empty holds a number, or a list of them.
+
+        So is a column of texts that are mostly numbers, which is how pandas reads one with a stray word.
+        """
         names = list(self[0]) if len(self) else []
         first: dict[str, Any] = {}
         for index in range(min(len(self), _MOST_ROWS_TO_SCAN)):
             first = {name: cell for name, cell in self[index].items() if cell is not None} | first
             if len(first) == len(names):
                 break
-        numeric = [name for name in names if _holds_numbers(first.get(name))]
+        texts = [name for name in names if isinstance(first.get(name), str)]
+        rows = [self[index] for index in range(min(len(self), _BLOCK_ROWS))] if texts else []
+        written = {
+            name
+            for name in texts
+            if 2 * sum(bool(_NUMBER.fullmatch(str(row[name]))) for row in rows) > len(rows)
+        }
+        numeric = [name for name in names if name in written or _holds_numbers(first.get(name))]
         return {"names": names, "numeric": numeric, "classes": self._class_names()}
 
 

@@ -138,6 +138,11 @@ class TableSource(Source):
                 f"{self._title} has no column of numbers to give the model. Turn each row into arrays with "
                 "Dataset.from_table(path, preprocess=...), or use Dataset.from_images for a list of images."
             )
+        if isinstance(self._table, _Frame) and self._features[0] in ("index", "level_0"):
+            raise InputError(
+                f"{self._title} starts with a column {self._features[0]!r}, as reset_index() leaves one, and "
+                "the model would get it as a feature. Use reset_index(drop=True), or rename it if it is one."
+            )
         values: list[float] = []
         for name in self._features:
             cell = sample.get(name)

@@ -45,10 +45,10 @@ Entry = tuple[int, str, str | None, Segment | None]
 
 
 def locate(folder: Path, name: str) -> str | None:
-    """The WAV file that a list names, which may lack its suffix, or its folder `wavs`."""
+    """The WAV file that a list names, which may lack its suffix, or its folder `wavs` or `clips`."""
     name = name.strip().replace("\\", "/").removeprefix("./")
     names = [name] if WAV_NAME.search(name) else [f"{name}.{end}" for end in ("wav", "WAV", "flac")]
-    places = [*names, *(f"wavs/{each}" for each in names)]
+    places = [*names, *(f"{inner}/{each}" for inner in ("wavs", "clips") for each in names)]
     # Path's own test raises on a name that is too long, as a transcript can be.
     return next((each for each in places if os.path.isfile(folder / each)), None)  # noqa: PTH113
 
@@ -77,7 +77,7 @@ def read_transcript_list(file: TextFile, folder: Path) -> Iterator[Entry]:
             start = first_line if WAV_NAME.search(match[1]) else 0
             later = ((n, line.strip()) for n, line in file.lines() if n >= start and line.strip())
             matches = ((n, _NAME_THEN_TEXT.fullmatch(line)) for n, line in later if not line.startswith("# "))
-            yield from ((number, each[1], each[2], None) for number, each in matches if each)
+            yield from ((number, each[1], each[2] or None, None) for number, each in matches if each)
             return
 
 

@@ -33,11 +33,18 @@ class YoloSource(BoxSource):
         images = list(dict.fromkeys(self._images(split)))
         finder = FileFinder(Path(path.anchor))
         files = [_label_file(image, finder) for image in images]
-        if images and not any(files):
+        labelled = {image.parent for image, file in zip(images, files, strict=True) if file}
+        if images and not labelled:
             raise InputError(
                 f"No image of {path} has a file of labels, such as {_usual_label_file(images[0])}. Put them "
                 "in a folder `labels` beside the folder `images`."
             )
+        for image in (image for image, file in zip(images, files, strict=True) if not file):
+            if not (expected := _usual_label_file(image).parent).is_dir() and image.parent not in labelled:
+                raise InputError(
+                    f"No image in {image.parent} has labels, and there is no folder {expected}. Put them "
+                    f"there, or make it empty if those images hold nothing."
+                )
         rows = [list(dict.fromkeys(self._rows(file, names))) if file else [] for file in files]
         used = sorted({row[0] for each in rows for row in each})
         self._numbers = self._number_classes({number: names[number] for number in used}, classes, path)
@@ -72,7 +79,10 @@ class YoloSource(BoxSource):
         keys = _VALIDATION if fold(split) in _VALIDATION else (fold(split),)
         places = next(filter(None, map(self._settings.get, keys)), None)
         if not places:
-            raise InputError(f"{self._file} has no split {split!r}. {suggest(split, self._settings)}")
+            raise InputError(
+                f"{self._file} has no split {split!r}. "
+                f"{suggest(split, filter(self._settings.get, self._settings))}"
+            )
         for written in places if isinstance(places, list) else [places]:
             if not isinstance(written, str):
                 raise InputError(f"{self._file} gives {split!r} no path. Write `{split}: images/{split}`.")
@@ -110,6 +120,15 @@ class YoloSource(BoxSource):
             except ValueError:
                 kind, values = 0, []
             values = values[:4] if "kpt_shape" in self._settings else values
+            if (
+                len(values) % 3 == 1
+                and len(values) > 7
+                and {*values[6::3]} <= {0, 1, 2}
+                and {*values} - {0, 1}
+            ):
+                raise InputError(
+                    f"{where} has keypoints, so {self._file.name} needs a line such as `kpt_shape: [17, 3]`."
+                )
             if len(values) < 4 or len(values) % 2:
                 raise InputError(
                     f"{where}: {line.strip()!r:.60} is no box. Write the class, the centre's x and y, the "
@@ -154,6 +173,8 @@ def _usual_label_file(image: Path) -> Path:
 
 def _label_file(image: Path, finder: FileFinder) -> Path | None:
     """None for an image that has no file of labels, which holds nothing."""
-    places = (_usual_label_file(image), image.with_suffix(".txt"))
+    places = [_usual_label_file(image), image.with_suffix(".txt")]
+    # Some tools keep the image's suffix in that name.
+    places += [each.with_name(f"{image.name}.txt") for each in places]
     names = (finder.find(place.relative_to(finder.folder).as_posix()) for place in places)
     return next((finder.folder / name for name in names if name), None)

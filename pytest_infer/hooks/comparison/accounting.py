@@ -98,13 +98,14 @@ class Accounting:
             refuse(self._config, str(error))
         found = renames.find(self._cases.values(), map(Named.of, self._entries), self._is_gone)
         self._config.stash[RENAMES] = found
-        # An entry that only lends its model to another batch size is still missing.
+        # An entry that only lends its model to another batch size is missing, unless that is deselected.
         batches = {Named.of(entry).test: entry.batch for entry in self._entries}
         self._saved_ids = set(batches)
+        selected = {stable_name(item) for item in items} if found else set()
         moved = {
             rename.test
             for test, rename in found.items()
-            if rename.by_name and batches[rename.test] == self._cases[test].batch
+            if rename.by_name and (batches[rename.test] == self._cases[test].batch or test not in selected)
         }
         # A baseline has one configuration under two ids once a narrowed run has been saved by itself.
         measured = {case.unswept for case in self._cases.values()}

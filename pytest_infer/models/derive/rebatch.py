@@ -98,6 +98,7 @@ def require_same_outputs(source: Path, freed: Path, axes: Axes, calls: Sequence[
 def different_calls(given: Sequence[Values], axes: Axes, count: int) -> list[Values]:
     """Inputs of one shape, in which no array repeats. Equal samples would hide a layer that mixes them."""
     alike = [each for each in given if all(each[name].shape == a.shape for name, a in given[0].items())]
+    alike = list({tuple(a.tobytes() for a in each.values()): each for each in alike}.values())
     calls = [dict(alike[at % len(alike)]) for at in range(count)]
     rng, seen = np.random.default_rng(0), set()
     for at, call in enumerate(calls):
@@ -112,6 +113,11 @@ def different_calls(given: Sequence[Values], axes: Axes, count: int) -> list[Val
                 call[name] = values.copy()
                 call[name].flat[max(1, np.count_nonzero(values) * at // (count + 1)) :] = 0
             seen.add((name, values.tobytes()))
+    if len({tuple(a.tobytes() for a in call.values()) for call in calls}) == 1 < count:
+        raise InputError(
+            "The model cannot be rebatched on these inputs: they are all equal, which would hide a layer "
+            "that mixes samples. Give it a dataset of different ones."
+        )
     return calls
 
 

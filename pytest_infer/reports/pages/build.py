@@ -85,6 +85,10 @@ def _changes(found: Sequence[Change]) -> Section:
         (header, "number") for header in ("baseline", "now", "change", "allowed", "interval", "resolved")
     ]
     legend = changes.legend((change.check, change.case.result) for change in found[:_MAX_ROWS])
+    if any(change.check.baseline_ms for change in found[:_MAX_ROWS]):
+        legend.append(
+            "a value in ms is a call's time in those turns, so it differs from the candidate's alone"
+        )
     notes = [f"Key: {'; '.join(legend)}." if legend else "", _left_out(len(found) - _MAX_ROWS, "change")]
     return Section(
         "Changes from the baseline",
@@ -99,7 +103,7 @@ def _change(change: Change) -> list[Cell]:
     return [
         Cell(change.verdict, tone_of(word, "good")),
         Cell(change.case.label),
-        Cell(check.metric),
+        Cell(changes.metric_of(check)),
         Cell(check.kind, "muted"),
         *map(Cell, changes.sides(check)),
         Cell(change.amount, tone_of(word, "muted" if check.unchanged else "plain")),

@@ -7,7 +7,7 @@ from importlib import resources
 
 import jinja2
 
-from pytest_infer.reports.pages import build, overview, plots
+from pytest_infer.reports.pages import build, plots
 from pytest_infer.reports.pages.document import COLOURS, TINTS, Chart
 from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
@@ -22,12 +22,8 @@ def render(run: Run) -> str:
         lstrip_blocks=True,
     )
     source = resources.files("pytest_infer.reports.pages").joinpath("page.html.jinja").read_text("utf-8")
-    document = build.build(run)
-    # In HTML a long table scrolls in its own box, so the verdicts can come first without hiding failures.
-    if not run.earlier:
-        document.sections.sort(key=lambda section: section.title != overview.VERDICTS)
     return environment.from_string(source).render(
-        document=document, picture=_picture, colours=COLOURS, tints=TINTS
+        document=build.build(run), picture=_picture, colours=COLOURS, tints=TINTS
     )
 
 

@@ -34,7 +34,6 @@ from pytest_infer.results.schema import Result
 from pytest_infer.verdicts import strength
 from pytest_infer.wording import counted
 
-VERDICTS = "Verdicts"
 _MAX_FAILURES = 100
 _MAX_LINES = 24
 _MAX_LINE_LENGTH = 600
@@ -162,7 +161,7 @@ def verdicts(cases: Sequence[CaseRow]) -> Section:
     legend = [f"{mark} {meaning}" for mark, meaning in LEGEND.items() if mark in marks]
     if any(cell.change for cell in cells):
         legend.append("a signed value is the change from the baseline")
-    return Section(VERDICTS, tables=tables, note=f"Key: {'; '.join(legend)}." if legend else "")
+    return Section("Verdicts", tables=tables, note=f"Key: {'; '.join(legend)}." if legend else "")
 
 
 def _tables(cases: Sequence[CaseRow], metrics: Sequence[str], with_model: bool) -> list[Table]:

@@ -50,7 +50,7 @@ def render(run: Run, width: int) -> list[str]:
 
 def _cells(check: Check, result: Result) -> list[str]:
     return [
-        printable(check.metric),
+        printable(changes.metric_of(check)),
         check.kind,
         changes.amount(check, result),
         changes.allowed(check, result),

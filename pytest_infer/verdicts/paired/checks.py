@@ -52,7 +52,10 @@ def _one_sides_tolerances(tolerances: Tolerances, measured: Timings, saved: Timi
     elif WHOLE in found:
         # Whatever slows the typical call slows the tail too, so the tail is never held tighter by default.
         # The mean is there for stalls too rare for p99, and is as noisy.
-        found |= {metric: own(metric, max(found[WHOLE], tolerances.tail)) for metric in _TAIL_SUBJECTS}
+        usual = max(found[WHOLE], tolerances.tail)
+        if measured.name("qps") in tolerances.accepted:
+            usual = (1 + found[WHOLE]) * (1 + tolerances.tail) - 1
+        found |= {metric: own(metric, usual) for metric in _TAIL_SUBJECTS}
     return found
 
 
@@ -77,11 +80,18 @@ def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float]) -> lis
     tails = (
         _tail_check(measured.name(metric), _TAIL_SUBJECTS[metric], tail.finding(), allowed[metric])
         for metric, tail in trial.tails.items()
+        if not _follows_the_typical_call(tail.finding(), trial.findings[WHOLE], allowed[metric])
     )
     every = [*found.values(), *tails]
     # Pairing stops at a regression, so the other metrics are then open only for lack of pairs.
     stopped = any(check.verdict == "regressed" for check in every)
     return [check for check in every if not (stopped and check.verdict == "inconclusive")]
+
+
+def _follows_the_typical_call(tail: TailFinding, typical: Finding, tolerance: float) -> bool:
+    """True if a tail has regressed only as much as the typical call has, which is the better explanation."""
+    both = tail.verdict == typical.verdict == "regressed"
+    return both and tail.ratio <= typical.interval.ratio * (1 + min(tolerance, Tolerances.tail))
 
 
 def _remark(subject: str, check: Check) -> str:

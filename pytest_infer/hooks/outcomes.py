@@ -142,7 +142,9 @@ def _attach(
     recorder = item.stash[CONTEXT].recorder
     expected_to_fail = hasattr(report, "wasxfail")
     outcome = ("xpassed" if report.passed else "xfailed") if expected_to_fail else report.outcome
-    recorder.set_outcome(outcome, (str(error.value) or error.typename) if error else None)
+    message = (str(error.value) or error.typename) if error else None
+    # A KeyError's own text is only the key.
+    recorder.set_outcome(outcome, f"KeyError: {message}" if error and error.type is KeyError else message)
     result = recorder.result
     ran = result.outcome != "skipped"
     limits = {text: ran and text in recorder.covering for text in item.stash.get(LIMITS, {})}

@@ -39,7 +39,8 @@ def shorten_failures(reporter: Any) -> None:
 def write_table(reporter: Any, run: Run) -> None:
     width = reporter.config.get_terminal_writer().fullwidth
     reporter.write_sep("=", "infer")
-    for first, *rest in footnotes.causes(run, width):
+    # pytest has shown each error in full.
+    for first, *rest in footnotes.causes(run, width, with_errors=False):
         reporter.write_line(first, red=True, bold=True)
         for line in rest:
             reporter.write_line(line)

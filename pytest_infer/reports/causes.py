@@ -29,6 +29,8 @@ class Cause:
     cases: Sequence[str]
     lines: Sequence[str]
     """The details of the first case, and then how to accept the cause for all of them."""
+    is_error: bool = False
+    """True if no check failed, so that the lines are the rest of an error's message."""
 
     @property
     def named_cases(self) -> str:
@@ -72,7 +74,7 @@ def causes_of(run: Run) -> list[Cause]:
     ]
     for (verdict, text), names in errors.items():
         title, *lines = text.strip().split("\n")
-        found.append(Cause(verdict, title.rstrip(), names, lines))
+        found.append(Cause(verdict, title.rstrip(), names, lines, is_error=True))
     return [*found, *_missing(run)]
 
 

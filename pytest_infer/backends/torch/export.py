@@ -129,11 +129,34 @@ def _to_onnx(network: Network, examples: Tensors, axes: _Axes) -> onnx.ModelProt
             return _script_to_onnx(flat, examples, axes, outputs)
         dynamic = tuple(dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC) for name in inputs)
         program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
-    exported = torch.onnx.export(
-        program, input_names=inputs, output_names=outputs, opset_version=_OPSET, dynamo=True, verbose=False
-    )
-    model: onnx.ModelProto = exported.model_proto
+
+    def exported(names: list[str]) -> onnx.ModelProto:
+        options = {"opset_version": _OPSET, "dynamo": True, "verbose": False}
+        model: onnx.ModelProto = torch.onnx.export(
+            program, input_names=inputs, output_names=names, **options
+        ).model_proto
+        return model
+
+    model = exported(outputs)
+    made = Counter(name for node in model.graph.node for name in node.output)
+    if any(made[name] > 1 for name in outputs):
+        # The exporter names its values after their operators, such as `embedding`, even if an output is too.
+        model = exported([f"output.{name}" for name in outputs])
+        _rename(
+            model.graph,
+            {name: f"inner.{name}" for name in outputs} | {f"output.{name}": name for name in outputs},
+        )
     return model
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.output, *graph.value_info):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for side in (node.input, node.output):
+            side[:] = [names.get(name, name) for name in side]
+        for branch in (each.g for each in node.attribute if each.HasField("g")):
+            _rename(branch, names)
 
 
 def _script_to_onnx(flat: _Flat, examples: Tensors, axes: _Axes, outputs: list[str]) -> onnx.ModelProto:

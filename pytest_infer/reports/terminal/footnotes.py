@@ -11,13 +11,13 @@ from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
 
-def causes(run: Run, width: int) -> list[list[str]]:
+def causes(run: Run, width: int, *, with_errors: bool = True) -> list[list[str]]:
     """The lines of each cause. Only titles are wrapped, since a wrapped command could not be pasted."""
     return [
         [
             *wrapped(f"{cause.verdict}: {cause.title}", width),
             *(f"  {line}" for line in wrapped(cause.named_cases, width - 2)),
-            *(f"  {printable(line)}" for line in cause.lines),
+            *(f"  {printable(line)}" for line in cause.lines if with_errors or not cause.is_error),
             "",
         ]
         for cause in causes_of(run)

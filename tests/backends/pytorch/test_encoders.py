@@ -56,6 +56,7 @@ SAVED = """
             infer.accuracy()
 
     @pytest.mark.infer(model="embedder", dataset=Dataset.from_samples([(x, x) for x in TEXTS[:4] * 2]))
+    @pytest.mark.infer(backends=["torch", "cpu"])
     def test_embedder(infer):
         alone = [TEXT.bert(**tokens(text))[0].amax(1).detach() for text in TEXTS]
         expected = torch.nn.functional.normalize(torch.cat(alone)).numpy()
@@ -80,7 +81,7 @@ SAVED = """
 def test_saved_folders(suite):
     require_module("transformers")
     suite.test(SAVED)
-    suite.run().assert_outcomes(passed=6)
+    suite.run().assert_outcomes(passed=7)
 
 
 def test_the_hubs_distilbert_has_its_published_score(suite, shared):

@@ -88,9 +88,11 @@ class Repository:
         git(self.path, "commit", "--quiet", "--message=Change")
 
     def accept(self, run):
-        """Pastes the last command that a run printed."""
-        *_, command = (line for line in run.outlines if line.strip().startswith("git commit --allow-empty"))
-        git(self.path, *shlex.split(command)[1:])
+        """Pastes the command of each cause that a run printed."""
+        commands = [line for line in run.outlines if line.strip().startswith("git commit --allow-empty")]
+        assert commands
+        for command in commands:
+            git(self.path, *shlex.split(command)[1:])
 
     def branch(self):
         """Commits to main, and starts the pull request's branch."""

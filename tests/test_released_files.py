@@ -62,7 +62,7 @@ def layout(result):
         each.name(metric): (type(each), each.operation, each.label)
         for each in result.measurements
         for metric in each.metrics
-        if not metric.endswith(("worst_class", "import_ms"))
+        if not metric.endswith(("worst_class", "import_ms", "dla_segments"))
     }
     return homes, {label: (each.shapes, each.scenario) for label, each in result.timings.items()}
 

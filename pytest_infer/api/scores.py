@@ -194,8 +194,12 @@ def agreement(
 def _is_repeatable(context: Context, *builds: Build) -> bool:
     """True for builds that keep no state, on one thread of a CPU. Elsewhere, sums may come in any order."""
     runner = context.runner
-    kinds = {runner.session.inventory.backend(build.spec.backend).device_kind for build in builds}
-    return kinds == {"cpu"} and runner.settings.threads == 1 and all(map(is_stateless, builds))
+    backends = (runner.session.inventory.backend(build.spec.backend) for build in builds)
+    return (
+        all(each.device_kind == "cpu" for each in backends)
+        and runner.settings.threads == 1
+        and all(map(is_stateless, builds))
+    )
 
 
 def _worst_sample_note(cosine: float, sample: str) -> str:

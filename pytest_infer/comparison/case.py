@@ -36,7 +36,10 @@ class ComparedCase:
         """What `judge` finds. A failure never rests on a cached result: that side is run again first."""
         found = judge(self)
         failed = [check for check in found.checks if check.fails]
-        return judge(self) if failed and self.baseline.renew(failed) else found
+        found = judge(self) if failed and self.baseline.renew(failed) else found
+        if not failed:
+            return found
+        return replace(found, checks=[self.tolerances.with_reason(check) for check in found.checks])
 
     def saved_timings(self, label: str) -> Timings | None:
         return entry.timings.get(label) if (entry := self.entry) else None

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_infer.backends import registry
 from pytest_infer.backends.protocol import Arrays, EngineInfo, Tensor
 from pytest_infer.backends.text_generator import Answer
 from pytest_infer.child.generation import TokenSeries, WarmUp
@@ -190,6 +191,11 @@ class LoadedEngine:
             )
         self._request("release_batches", "preparing")
         self._request("prepare", "preparing", batches=list(batches), largest=largest)
+
+    @property
+    def has_fixed_kernels(self) -> bool:
+        """True for a model file on the default runtime, which compiles and tunes nothing while it runs."""
+        return self.build.spec.backend == registry.DEFAULT and not self.build.has_code
 
     def watch_power(self) -> tuple[str, float] | None:
         """Has sensors read during the timings. Says what a power meter covers, and its shortest run in s."""

@@ -22,10 +22,10 @@ def worker_count(config: pytest.Config) -> int | None:
     if not (settings.backends or settings.remotes) or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
         return None
     from pytest_infer.backends import registry
+    from pytest_infer.engine.progress import Progress
     from pytest_infer.engine.session import Session
-    from pytest_infer.fixtures.progress import TerminalProgress
 
-    session = Session(settings, uuid.uuid4().hex, TerminalProgress(config))
+    session = Session(settings, uuid.uuid4().hex, Progress())
     by_kind = {}
     try:
         for backend in settings.backends or [registry.DEFAULT]:

@@ -66,9 +66,6 @@ class BenchmarkPlan:
         if self.is_brief:
             return self._briefly(engine, shapes)
         unchecked = self._check_outputs(engine)
-        engine.prepare(
-            *((self.batches[:1], None) if engine.self_timed else (self.cycle, self.inputs.largest))
-        )
         meter = engine.watch_power()
         least_s = self.settings.duration_s
         if meter and meter[1] <= self.settings.max_duration_s:
@@ -117,7 +114,7 @@ class BenchmarkPlan:
         )
 
     def _check_outputs(self, engine: LoadedEngine) -> set[int]:
-        """Runs the first batches and the largest, unless calls are long. Returns those left to check."""
+        """Runs the first batches and the largest, and hands all over. Returns those left to check."""
         self.progress("warming up")
         batches = self.batches[: 1 if engine.self_timed else FEWEST_BATCHES]
         one_shape, unchecked = len(timing.distinct_shapes(batches)) == 1, set[int]()
@@ -129,6 +126,9 @@ class BenchmarkPlan:
                 break
         if self.inputs.largest is not None and not engine.self_timed:
             engine.run(self.inputs.largest)
+        engine.prepare(
+            *((self.batches[:1], None) if engine.self_timed else (self.cycle, self.inputs.largest))
+        )
         return unchecked
 
     def _warm_up(self, engine: LoadedEngine) -> list[str]:
@@ -137,9 +137,7 @@ class BenchmarkPlan:
             return []
         # The engine warms up each later shape when its turn comes.
         shapes = timing.distinct_shapes(self.batches[:FEWEST_BATCHES])
-        is_fixed = (
-            engine.build.spec.backend == "cpu" and not engine.build.has_code and self.settings.threads == 1
-        )
+        is_fixed = engine.has_fixed_kernels and self.settings.threads == 1
         if timing.warm_up(
             engine, shapes, max(self.settings.max_duration_s / 2, 1), has_fixed_kernels=is_fixed
         ):

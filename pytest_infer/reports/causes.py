@@ -28,7 +28,7 @@ class Cause:
     """What got worse, by how much, and where."""
     cases: Sequence[str]
     lines: Sequence[str]
-    """The details of the first case, and then how to accept the cause for all of them."""
+    """The details of each metric, from its worst case, and then how to accept the cause for all of them."""
     is_error: bool = False
     """True if no check failed, so that the lines are the rest of an error's message."""
 
@@ -139,19 +139,20 @@ def _cause(title: str, parts: Sequence[_Part]) -> Cause:
     ]
     if amounts:
         title += f": {check.metric} {' to '.join(dict.fromkeys([amounts[0], amounts[-1]]))}"
-    lines = [
-        line
-        for text in dict.fromkeys(str(each.message) for each in first.checks)
-        for line in text.split("\n")
-    ]
-    lines = list(dict.fromkeys(lines))
-    lines = [f"In {first.case.name}:", *lines] if len(parts) > 1 else lines
+    lines: list[str] = []
+    told: set[str] = set()
+    for part in parts:
+        if untold := [each for each in part.checks if each.metric not in told]:
+            told |= {each.metric for each in untold}
+            details = (line for each in untold for line in (each.message or "").split("\n") if line)
+            lines += [f"In {part.case.name}:"] if len(parts) > 1 else []
+            lines += dict.fromkeys([*details, *_notes(part)])
     verdict = check.verdict.upper()
     return Cause(
         verdict if result.source == "measured" else f"{result.source}, {verdict}",
         title,
         [part.case.name for part in parts],
-        [*lines, *_notes(first), *_advice(parts)],
+        [*lines, *_advice(parts)],
     )
 
 

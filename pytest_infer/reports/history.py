@@ -11,6 +11,7 @@ from pytest_infer.verdicts import renames
 from pytest_infer.verdicts.renames import Named
 
 _SCORES_A_CASE = 2
+_ADRIFT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Value:
     failed: bool
     conditions: object
     """Values can be compared only where this is equal: a timing's machine and inputs, or a score's data."""
-    is_chained: bool = False
-    """True if it is an earlier value times a paired change, and not this run's own."""
+    is_adrift: bool = False
+    """True if it follows from paired changes, and lies far from what this run itself measured."""
 
 
 @dataclass
@@ -50,10 +51,10 @@ class Track:
         if change is None and conditions == self.last_conditions and _is_the_same_work(result, self.latest):
             change = 0
         if anchor and change is not None:
-            value = replace(
-                value, value=anchor.value * (1 + change), conditions=anchor.conditions, is_chained=True
-            )
-        elif last and (last.is_chained or key):
+            chained = anchor.value * (1 + change)
+            is_adrift = abs(chained - own) > _ADRIFT_SHARE * own
+            value = replace(value, value=chained, conditions=anchor.conditions, is_adrift=is_adrift)
+        elif last and (last.is_adrift or key):
             # Nothing links this value to the earlier ones, so the line breaks.
             value = replace(value, conditions=(conditions, value.position))
         elif last and conditions == self.last_conditions:

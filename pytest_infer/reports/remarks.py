@@ -46,7 +46,7 @@ def needs_action(note: str) -> bool:
 
     One that asks names a setting, or says what to do in a further sentence.
     """
-    return bool(re.search(r"--infer-|\binfer_\w|\w=|\. [A-Z]| is computed in ", note))
+    return bool(re.search(r"--infer-|\binfer_\w|\w=|\. [A-Z]| is computed in | has no effect", note))
 
 
 def check_counts(results: Iterable[Result]) -> Counter[str]:

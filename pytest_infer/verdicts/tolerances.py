@@ -73,6 +73,17 @@ class Tolerances:
         """The side that allows less. It keeps the other beside it, which its advice depends on."""
         return min(self, replace(self.other, other=self), key=allowed) if self.other else self
 
+    def with_reason(self, check: Check) -> Check:
+        """Adds to a regression why a tolerance that the change itself has widened did not count."""
+        if check.verdict != "regressed" or self.other is None:
+            return check
+        ours, theirs = (
+            (side.by_metric.get(check.metric), (side.paired, side.tail) if check.pairs else side.accuracy)
+            for side in self.sides
+        )
+        reason = "A change does not set its own bar, so the stricter of the two sides' tolerances applies."
+        return check if ours == theirs else explained(check, [reason])
+
     def share_for(self, metric: str, baseline: float | None, noise: float = 0) -> float | None:
         """A timing's own tolerance as a share of the baseline's value, if it has one.
 

@@ -14,7 +14,7 @@ class FakeEngine:
     """Its calls take the given times, in ms."""
 
     batch = 1
-    self_timed = summarises = False
+    self_timed = summarises = has_fixed_kernels = False
 
     def __init__(self, times_ms):
         self._times_ms = repeat(times_ms) if np.isscalar(times_ms) else times_ms
@@ -24,6 +24,9 @@ class FakeEngine:
 
     def prepare(self, batches, largest):
         pass
+
+    def watch_power(self):
+        return None
 
     def usage(self):
         return {}

@@ -63,7 +63,7 @@ def test_a_limit_on_coverage_is_unjudged_where_placement_is_not_emulated(laptop)
     assert [check["verdict"] for check in run.results[0]["checks"]] == ["unjudged"]
 
 
-def test_on_xavier_only_googlenets_softmax_falls_back(laptop):
+def test_on_xavier_only_googlenets_last_pooling_and_softmax_fall_back(laptop):
     laptop.test(f"""
         @pytest.mark.infer(model={str(GOOGLENET)!r}, options={{"gpu_fallback": True}})
         def test_it(infer):
@@ -72,9 +72,10 @@ def test_on_xavier_only_googlenets_softmax_falls_back(laptop):
                 infer.benchmark()
     """)
     (row,) = laptop.run(*EMULATE, "--infer-option=chip=xavier").results
-    assert (row["outcome"], list(row["fallbacks"].values())) == ("passed", ["Xavier's DLA has no Softmax"])
-    # trtexec lists 140 layers on the DLA for the Caffe form of this network.
-    assert row["metrics"]["coverage"] == pytest.approx(140 / 141)
+    reasons = ["Xavier's DLA averages only with count_include_pad=1", "Xavier's DLA has no Softmax"]
+    assert (row["outcome"], list(row["fallbacks"].values())) == ("passed", reasons)
+    # trtexec lists 140 layers on the DLA for the Caffe form, whose pooling counts its padding.
+    assert row["metrics"]["coverage"] == pytest.approx(139 / 141)
     assert laptop.run(*EMULATE).results[0]["metrics"]["coverage"] == 1
 
 
@@ -147,7 +148,7 @@ def test_nobody_can_take_an_emulated_row_for_a_measured_one(laptop, workers):
     (entry,) = json.loads(file.read_text())["results"]
     assert (entry["source"], set(entry["metrics"])) == (
         "emulated",
-        {"top1", "worst_class", "samples", "coverage"},
+        {"top1", "worst_class", "samples", "coverage", "dla_segments"},
     )
     file.write_text(file.read_text().replace('"emulated"', '"measured"'))
     run = laptop.run(*EMULATE, "-k", "test_limits", "--infer-baseline=base", "--infer-save-baseline=base")

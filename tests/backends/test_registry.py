@@ -18,6 +18,8 @@ NOT_ABOVE_BACKENDS = {"backends", "importers", "datasets", "models", "results", 
 # Words that are spelt like a backend and mean something else, by the file or folder that may use them.
 OTHER_MEANINGS = {
     "child/forking.py": {"torch", "onnxruntime"},  # Modules that a user's model may import.
+    "child/sensors.py": {"cpu", "dla", "qnn"},  # Kinds of device.
+    "reports/columns.py": {"dla"},  # The same.
     "cli/doctor/backends.py": {"tensorflow"},  # A logger.
     "comparison/revision/": {"python"},  # A folder of sources, and the other side's interpreter.
     "devices/": {"cpu", "dcu"},  # Kinds of device, a cgroup controller, and a fact about the machine.

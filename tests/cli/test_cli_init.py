@@ -210,8 +210,9 @@ def test_a_server_gets_a_test_that_generates(suite):
     assert row["metrics"]["ttft_ms"] > 0
 
 
-def test_init_writes_no_test_of_generation_for_a_classifier(tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["DistilBertForSequenceClassification"]}')
+def test_init_writes_no_test_of_generation_for_a_kind_that_it_does_not_know(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["DistilBertForTokenClassification"]}')
     (tmp_path / "model.safetensors").touch()
-    assert "generates no text" in command("init", tmp_path, "-o", tmp_path / "test_a.py").text
+    said = command("init", tmp_path, "-o", tmp_path / "test_a.py")
+    assert (said.status, "DistilBertForTokenClassification" in said.text) == (2, True)
     assert not (tmp_path / "test_a.py").exists()

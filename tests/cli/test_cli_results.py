@@ -61,7 +61,7 @@ def test_show_prints_the_table_and_each_failure_as_plain_text():
     said = command("show", saved("r.json", case(), failed))
     assert said.status == 0
     assert "test_a 0.9000 100.0" in said.text
-    assert r"FAILED test_b\x1b[2J too slow\x07" in said.text
+    assert r"FAILED: too slow\x07 1 case: test_b\x1b[2J" in said.text
     assert "\x1b" not in said.out
     assert "holds no results" in command("show", saved("empty.json")).text
 
@@ -159,7 +159,7 @@ def test_report_writes_html_by_default():
 def test_import():
     said = command("import", log("a.log", 5), log("b.log", 20), log("c.log", None, "bad"), "-o", "r.json")
     assert said.status == 1
-    assert "FAILED bad" in said.text
+    assert "FAILED: MACE failed: 1 case: bad" in said.text
     rows = [
         (each.id, each.source, each.metrics.get("qps")) for each in results_file.read(Path("r.json")).results
     ]
@@ -200,16 +200,16 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
         ([case(ms=2), case("b"), case("c")], [], 0, "improved"),
         ([case(ms=30), case("b")], [], 1, "qps regressed"),
         ([case(ms=12), case("b")], [], 0, "0 failed"),
-        ([case(ms=12), case("b")], ["--stored-tolerance=10%"], 1, " --stored-tolerance=20% would pass"),
+        ([case(ms=12), case("b")], ["--stored-tolerance=10%"], 1, "and -9.1% is allowed"),
         ([case(top1=0.8), case("b")], [], 1, "top1 regressed"),
         ([case(top1=0.8), case("b")], ["--accuracy-tolerance=0.2"], 0, "0 failed"),
         ([case(ms=30, outcome="rerun"), case(attempt=2), case("b")], [], 0, "2 cases compared"),
-        ([case(**CRASHED)], [], 1, "FAILED test_a SIGSEGV"),
+        ([case(**CRASHED)], [], 1, "FAILED: SIGSEGV 1 case: test_a"),
         (
             [case()],
             [],
             1,
-            "new.json (test_b) checks: 1 loose, 2 ok To accept that they are gone, give --drop-missing",
+            "new.json 1 case: test_b To accept that they are gone, give --drop-missing",
         ),
         ([case()], ["--drop-missing"], 0, "1 missing"),
         ([case(), case("b", **SKIPPED)], [], 1, "1 missing"),
@@ -218,7 +218,7 @@ SKIPPED = CRASHED | {"outcome": "skipped", "message": "no device"}
             [case(metrics={"top1": 0.9}, timed_on={}), case("b")],
             [],
             1,
-            "unjudged: the baseline has qps, and this run did not",
+            "1 case: test_a the baseline has qps, and this run did not",
         ),
         ([case(metrics={"top1": 0.9}, timed_on={}), case("b")], ["--drop-missing"], 0, "0 failed"),
         (

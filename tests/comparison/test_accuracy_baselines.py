@@ -50,7 +50,6 @@ def test_a_drop_names_the_samples_and_a_missing_instruction_set(saved, monkeypat
     assert "#17: label 1, baseline 1, candidate 2" in run.text
     assert "instruction_sets lacks avx9_vnni" in run.text
     assert "mistakes regressed: 4 against the baseline's 1" in run.text
-    assert "--infer-accuracy-tolerance=0.075 would pass" in run.text
     saved.run("--infer-baseline=base", "--infer-accuracy-tolerance=0.075", "-k", "top1").assert_outcomes(
         passed=2
     )

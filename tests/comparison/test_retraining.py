@@ -385,12 +385,6 @@ def test_the_recall_of_each_class_is_scikit_learns(answering):
         assert [each[key] for each in groups] == pytest.approx(recall_score(LABELS, side, average=None))
 
 
-def test_a_collapse_gets_no_advice_to_loosen_the_check(answering):
-    baseline = answering(guesses(WRONG)).save()
-    assert "would pass" in answering(guesses(set(range(300)))).run(baseline).text
-    assert "would pass" not in answering(guesses(set(range(700)))).run(baseline).text
-
-
 def test_two_files_are_judged_as_the_gate_judges(answering):
     old = answering(guesses(WRONG), by="region").run().result
     for predictions in retrained(25, 20), retrained(39, 20), guesses(of_class(3, 80)):

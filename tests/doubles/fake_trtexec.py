@@ -108,7 +108,8 @@ def describe(plan, given):
             binding = f"binding for {name} with dimensions {'x'.join(map(str, shape))}"
             say(f"{role.title()} {binding} is created." if RELEASE >= (8, 6) else f"Created {role} {binding}")
             if "dumpRawBindingsToFile" in given and role == "input":
-                Path(f"{name}.input.{'.'.join(map(str, shape))}.{dtype.replace('float', 'fp')}.raw").touch()
+                file = f"{name}.input.{'.'.join(map(str, shape))}.{dtype.replace('float', 'fp')}.raw"
+                Path(re.sub(r"[^\w.-]", "_", file)).touch()
     if "exportLayerInfo" in given:
         Path(given["exportLayerInfo"]).write_text(plan.inspection(detailed=True))
 

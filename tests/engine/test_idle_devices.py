@@ -63,16 +63,16 @@ def test_a_fault_of_the_tests_own_engine_ends_the_pass_and_frees_the_copy(monkey
 
 
 @pytest.mark.parametrize(
-    ("stored_factor", "changed_from", "computed"),
-    [(2, 9, [0]), (2, 3, [0, 3, 4]), (3, 9, [0, 0, 1, 2, 3, 4])],
+    ("error", "changed_from", "computed"),
+    [(0, 9, [0]), (0, 3, [0, 3, 4]), (1, 9, [0, 0, 1, 2, 3, 4])],
     ids=["the same", "other batches", "other outputs"],
 )
-def test_stored_answers_serve_only_while_they_are_the_engines_own(stored_factor, changed_from, computed):
+def test_stored_answers_serve_only_while_they_are_the_engines_own(error, changed_from, computed):
     engine = Doubler()
     stored = (
         (
             answers.digest_of({"x": np.array([at + (at >= changed_from)])}).hex(),
-            {"y": np.array([at * stored_factor])},
+            {"y": np.array([2 * at + error])},
         )
         for at in range(5)
     )

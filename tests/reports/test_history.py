@@ -37,7 +37,8 @@ def test_the_report_of_twenty_commits_names_the_step(tmp_path):
     for number in range(20):
         result = timed(ms=2.5 if number >= 12 else 2)
         files.write(
-            tmp_path / f"runs/{number}.json", run_at(number, regressed(result) if number == 12 else result)
+            tmp_path / f"runs/{number}.json",
+            run_at(number, regressed(result, -0.2) if number == 12 else result),
         )
     pages = {suffix: tmp_path / f"history.{suffix}" for suffix in ("md", "html", "csv", "pdf")}
     assert command("report", tmp_path / "runs", *(f"-o{page}" for page in pages.values())).status == 0

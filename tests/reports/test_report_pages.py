@@ -16,7 +16,7 @@ from pytest_infer.reports.pages import build, plots
 from pytest_infer.results.run import Run
 from pytest_infer.wording import printable
 
-SECTIONS = ["Failures", "Verdicts", "Changes from the baseline", "Speed and accuracy", "Layers"]
+SECTIONS = ["Causes", "Verdicts", "Changes from the baseline", "Speed and accuracy", "Layers"]
 SECTIONS += ["Output differences", "Machine"]
 
 
@@ -70,10 +70,10 @@ def pdf_of(results, tmp_path):
     return "\n".join(page.extract_text() for page in pages), sum(len(page.images) for page in pages)
 
 
-def test_a_browser_shows_verdicts_first_then_the_plots(opened):
+def test_a_browser_shows_causes_first_then_the_plots(opened):
     page = opened(zoo(6, failing_every=5))
     assert page.inner_text("h1") == "1 of 6 cases failed"
-    assert page.locator("h2").all_inner_texts() == ["Verdicts", "Failures", *SECTIONS[2:]]
+    assert page.locator("h2").all_inner_texts() == SECTIONS
     first = page.locator("#verdicts tbody tr").first.inner_text().split()
     assert first[:3] == ["REGRESSED", "test_model[net0-cpu-int8-b4]", "0.7540"]
     assert page.locator("figcaption b").all_inner_texts() == [
@@ -96,7 +96,7 @@ def test_a_browser_shows_text_as_text(opened):
     assert page.locator("script, [onerror], td b, pre *").count() == 0
     cells, logs = set(page.locator("td").all_text_contents()), page.locator("pre").all_text_contents()
     assert set(map(printable, AWKWARD)) <= cells
-    assert logs == [f"{printable(text)}\n" * 2 for text in AWKWARD]
+    assert [log.splitlines()[1:] for log in logs] == [[printable(text)] for text in AWKWARD]
     picture = page.locator("img").first.get_attribute("src").partition(",")[2]
     assert any(AWKWARD[0] in word for word in words_of(base64.b64decode(picture)))
 
@@ -211,5 +211,5 @@ def test_the_pdf_takes_sparse_rows_and_endless_text(tmp_path):
     wide = result_of(id="wide", metrics={f"{i}" * 900: 1.0 for i in range(9)})
     wide = changed(wide, better=dict.fromkeys(wide.metrics, "higher"))
     text, _ = pdf_of([*sparse(), endless, wide], tmp_path)
-    assert all(part in text for part in ["4.250", "estimated", "[476 lines left out]"])
+    assert all(part in text for part in ["4.250", "estimated", "[475 lines left out]"])
     assert "No results" in pdf_of([], tmp_path)[0]

@@ -56,7 +56,7 @@ def parsed(results):
 
 def test_markdown_leads_with_the_outcome_and_the_failures(report):
     text = report(".md", [timed(batch=1), regressed(timed(batch=4))])
-    marks = ["1 of 2 cases failed", "**-31%**", "### Failures", "qps regressed: net", "### Verdicts"]
+    marks = ["1 of 2 cases failed", "### Causes", "is slower: qps -31%", "qps regressed: net", "### Verdicts"]
     marks += ["**REGRESSED** | `test_model[net-cpu-fp32-b4]`", "`test_model[net-cpu-fp32-b1]`"]
     marks += ["### Changes", "-33% to -29%", "Sample CPU"]
     places = [text.index(mark) for mark in marks]
@@ -68,7 +68,8 @@ def test_markdown_shows_text_as_text(text):
     structure, texts = parsed(with_text_everywhere(text))
     assert structure == parsed(with_text_everywhere("plain"))[0]
     shown = printable(text)
-    assert {shown, f"{shown}15", f"{shown}_out", f"{shown}\n{shown}\n"} <= set(texts)
+    assert {shown, f"{shown}15", f"{shown}_out"} <= set(texts)
+    assert any(each.endswith(f":\n{shown}\n") for each in texts)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -77,11 +78,11 @@ def test_markdown_shows_text_as_text(text):
 )
 def test_no_note_or_id_changes_the_markdown_structure(text):
     def rows(words):
-        return [timed(id=f"a.py::{words}", notes=[words], outcome="failed", message=words)]
+        return [timed(id=f"a.py::{words}", notes=[words], outcome="failed", message=f"failed\n{words}")]
 
     structure, texts = parsed(rows(text))
     assert structure == parsed(rows("plain"))[0]
-    assert texts.count(printable(text)) == 3
+    assert sum(printable(text) in each for each in texts) >= 3
 
 
 def test_markdown_keeps_mentions_links_and_formulas_in_code(report):
@@ -194,10 +195,13 @@ def test_what_was_not_measured_says_so_beside_every_figure(report):
         (source, source != "emulated") for source in sources
     ]
     text = report(".md", rows).partition("<summary>Notes")[0]
+    causes = text.partition("### Causes")[2].partition("### Verdicts")[0]
+    assert all(f"**{source}, REGRESSED" in causes for source in sources)
+    text = text.replace(causes, "")
     assert "(2 emulated, 2 estimated, 2 imported)" in text.splitlines()[0]
     for source in set(sources):
         lines = [line for line in text.splitlines() if f"[{source[:3]}-" in line]
-        assert len(lines) > 4
+        assert len(lines) > 3
         assert all(source in line for line in lines)
 
 

@@ -56,11 +56,18 @@ def test_every_format_states_each_fact(results):
     saved("r.json", replace(ALL, results=results))
     assert command("report", "r.json", "-or.pdf", *(f"-o{name}" for name in names)).status == 0
     for text in [command("show", "r.json").text, *(Path(name).read_text("utf-8") for name in names)]:
-        assert all(fact in text for fact in ("test_model[gone-cpu-fp32-b4]", GONE.message, LIMIT, STOPPED))
+        assert all(fact in text for fact in ("test_model[gone-cpu-fp32-b4]", GONE.message, STOPPED))
+        assert LIMIT not in text
         assert text.count("--infer-drop-missing") == 1
     assert b"Incomplete run" in Path("r.pdf").read_bytes()
     rows = list(csv.DictReader(io.StringIO(Path("r.csv").read_text())))
-    assert [row["outcome"] for row in rows[len(results) :]] == ["missing", "unused_limit", "incomplete"]
+    assert [row["outcome"] for row in rows[len(results) :]] == ["missing", "incomplete"]
+    saved("r.json", replace(ALL, results=results, incomplete=None))
+    command("report", "r.json", *(f"-o{name}" for name in names))
+    assert all(
+        LIMIT in text
+        for text in [command("show", "r.json").text, *(Path(name).read_text("utf-8") for name in names)]
+    )
 
 
 @pytest.mark.parametrize(

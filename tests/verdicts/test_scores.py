@@ -76,10 +76,7 @@ def test_a_metrics_own_tolerance_is_absolute_or_relative_and_loosens_no_other():
         "regressed",
     ]
     assert check("cer", 0.1, 0.105, "lower", own=own).verdict == "regressed"
-    assert (
-        'tolerances={"wer": 0.012} in the infer marker would pass'
-        in check("wer", 0.1, 0.112, "lower", own=own).message
-    )
+    assert check("wer", 0.1, 0.112, "lower", own=own).passing == "0.012"
 
 
 @pytest.mark.parametrize("loose", [{"accuracy": 1}, {"accuracy": 0.96}, {"own": {"top1": "100%"}}])

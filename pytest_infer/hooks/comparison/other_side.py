@@ -220,7 +220,7 @@ class RevisionServer:
             "timed": {label: asdict(side) for label, side in recording.records.items()},
             "files": loaded_files.of_other_side(context.runner if context else None, recording.originals)
             | {"collection": self._collection_files},
-            "is_brief": any(each.operation == "benchmark" for each in result.timings.values())
+            "is_brief": any(each.metrics.get("calls") == 1 for each in result.timings.values())
             and recording.is_brief,
             "needs_whole_timings": recording.needs_whole_timings,
             "own_data": recording.own_data,

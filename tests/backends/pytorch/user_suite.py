@@ -179,6 +179,7 @@ COMPILE = {"compile": True, "compile.backend": "counting"}
 def test_every_shape_is_compiled_before_the_timed_calls(infer):
     COMPILED.clear()
     engine = infer._context.engine()
+    infer.run(X[:1])
     engine.prepare([{"x": X[:1]}, {"x": X[:1, :, :6]}])
     while len(COMPILED) < 2:
         assert max(engine.time(0.01)["latencies_ns"]) < COMPILING_S * 1e9

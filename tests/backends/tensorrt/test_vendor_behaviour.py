@@ -39,7 +39,7 @@ def test_every_trtexec_gets_our_inputs_and_gives_a_profile(run, monkeypatch, ver
     monkeypatch.setenv("FAKE_TRT", version)
     ran = run("assert infer.agreement().cosine > 0.999 and infer.profile().ms", "--infer-backend=trtexec")
     ran.assert_outcomes(passed=1)
-    assert ("profiles the calls that it times" in ran.text) == (version == "7.1.3")
+    assert ("profiles the calls that it times" in str(ran.results[0].get("notes"))) == (version == "7.1.3")
 
 
 def test_dla_opens_no_onnx_runtime_and_reports_its_memory(run, doubles):

@@ -84,7 +84,7 @@ def test_a_layer_on_the_cpu_is_named_and_is_never_a_gain(resnet):
     # The whole model's estimate is the slower of the two, so it cannot be judged until it is saved.
     resnet(fallen, "--infer-save-baseline=partial").assert_outcomes(passed=1)
     main = ("--infer-baseline=partial", "--infer-save-baseline=partial", "--infer-stored-tolerance=1%")
-    assert "unjudged: not compared: the baseline's estimate left out more layers" in resnet(*main).text
+    assert "not compared: the baseline's estimate left out more layers" in resnet(*main).text
     resnet("--infer-save-baseline=partial").assert_outcomes(passed=1)
     resnet(*main, "--infer-strict").assert_outcomes(passed=1)
     resnet(*main, fallen).assert_outcomes(failed=1)

@@ -49,7 +49,7 @@ def test_what_a_commit_gave_is_cached_and_only_an_unchanged_project_needs_no_pai
     project.write("conftest.py", f"open({str(starts)!r}, 'a').write('x')")
     project.branch()
     for expected in ("xx", "xxx"):
-        run = project.run("--infer-strict")
+        run = project.run("--infer-strict", "-v")
         assert (run.ret, run.checks[PAIRED], starts.read_text()) == (0, "ok", expected)
         assert "not paired: the model, its code, options and inputs are those of main" in run.text
     project.write("README.md", "Words, which native code may read.")

@@ -55,7 +55,7 @@ def test_a_model_that_changes_together_with_its_preparation_is_green(project):
     prepared(project)
     project.edit("src/pkg/prepare.py", "x / 2", "-x")
     project.edit("src/pkg/network.py", "1.0, 1", "1.0, -1")
-    run = project.run()
+    run = project.run("-v")
     assert (run.ret, run.checks[TOP1], OWN in run.text) == (0, "ok", True)
 
 

@@ -189,7 +189,7 @@ def test_two_releases_of_onnxruntime_are_paired_from_a_changed_pin(project, monk
     run.assert_outcomes(passed=1)
     assert set(loads.read_text().split()) == {OLD_RUNTIME, onnxruntime.__version__}
     assert any(check.get("pairs", 0) >= 3 for check in run.results[0]["checks"])
-    assert f"onnxruntime {OLD_RUNTIME}" in run.text
+    assert f"onnxruntime {OLD_RUNTIME}" in " ".join(run.results[0]["notes"])
 
 
 def test_a_lock_that_uv_wrote_gives_the_version(project, packages):

@@ -56,6 +56,14 @@ def test_migrating_gives_the_measurements_that_the_same_tests_make_now(suite):
         assert all(check.metric.endswith("worst_class") for check in result.checks if check.verdict == "new")
 
 
+def test_a_baseline_of_schema_2_still_judges(suite):
+    for name in ("cnn.onnx", "data.npz"):
+        shutil.copy(RELEASED / "schema_1_operations" / name, suite.path)
+    copy_released("schema_2", suite)
+    run = suite.run("--infer-baseline=baseline", "-k", "scores and fp32")
+    assert {check["verdict"] for check in run.results[0]["checks"] if check["metric"] == "top1"} == {"ok"}
+
+
 def layout(result):
     """Which measurement holds each metric, and the conditions of timings."""
     homes = {

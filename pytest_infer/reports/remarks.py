@@ -46,7 +46,9 @@ def needs_action(note: str) -> bool:
 
     One that asks names a setting, or says what to do in a further sentence.
     """
-    return bool(re.search(r"--infer-|\binfer_\w|\w=|\. [A-Z]| is computed in | has no effect", note))
+    return bool(
+        re.search(r"--infer-|\binfer_\w|\w=|\. [A-Z]| is computed in | under load| has no effect", note)
+    )
 
 
 def check_counts(results: Iterable[Result]) -> Counter[str]:

@@ -110,6 +110,9 @@ def behind(found: Sequence[LayerChange], slowdown: float) -> list[LayerChange]:
     usual = statistics.median(logs) if len(logs) >= _LAYERS_FOR_NOISE else 0.0
     noise = _DISTANCES * statistics.median(abs(each - usual) for each in logs) if usual else 0.0
     scale = math.exp(usual)
+    if len(logs) < _LAYERS_FOR_NOISE and slowdown and total_ms:
+        # Among few layers, only the pairs can show that.
+        scale = max(1, sum(each.ms for each in found) / total_ms / (1 + slowdown))
     growths_ms = {each.name: each.ms / scale - each.old_ms for each in found}
     # A layer that only has another name, or is fused otherwise, is both removed and added.
     removed_ms = sum(each.old_ms for each in found if each.kind == "removed")

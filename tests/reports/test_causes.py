@@ -95,6 +95,12 @@ def test_a_layer_is_named_only_if_it_stands_out_and_explains_the_slowdown(seed):
     assert named({4: 2}, 0.5, load=1) == []
 
 
+def test_a_busy_profile_of_few_layers_blames_only_the_new_one():
+    old = [Layer(name=name, type="Conv", ms=1) for name in "ab"]
+    new = [Layer(name=name, type="Conv", ms=2) for name in "abc"]
+    assert [each.name for each in layer_changes.behind(layer_changes.changes(new, old), 0.5)] == ["c"]
+
+
 def test_a_history_chains_paired_changes_and_draws_no_load():
     def run(number, qps, change=None, base=None):
         checks = [Check(metric="qps", kind="paired", verdict="ok", change=change, pairs=3)] if base else []

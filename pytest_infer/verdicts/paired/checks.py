@@ -66,7 +66,7 @@ def checks(measured: Timings, trial: Trial, allowed: Mapping[str, float]) -> lis
     if measured.operation == "capacity":
         subjects["qps"] = (WHOLE, "its queue, as modelled from the highest throughput and a lone query,")
     elif "qps" in subjects and not trial.tails and "streams" in str(measured.timed_on):
-        subjects["qps"] = (WHOLE, "a query's share of the time under this load")
+        subjects["qps"] = (WHOLE, "the time per query under this load")
     found = {
         subject: _typical_check(
             measured, metric, subject, trial.findings[series], allowed[series], trial.other_ms(series)

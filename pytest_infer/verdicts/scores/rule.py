@@ -140,12 +140,6 @@ class Rule:
             return rounded_up_percent(loss / abs(before))
         return f"{least:g}"
 
-    def has_collapsed(self, before: float, value: float) -> bool:
-        """True if a score has lost half of itself, or its error has doubled, by a large amount."""
-        if self._is_relative or self.loss(before, value) <= self.large_change(before, value):
-            return False
-        return value <= before / 2 if self._higher else value >= 2 * before
-
     @staticmethod
     def rounded_up(loss: float) -> float:
         step: float = 10.0 ** (math.floor(math.log10(loss)) - 2)

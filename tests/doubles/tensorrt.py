@@ -204,7 +204,8 @@ class Runtime(_Strict):
         if engine._plan.dla:
             assert 0 <= self.DLA_core < self.num_DLA_cores, "the core must be set before deserialising"
             _loadables.add(engine)
-        return engine if engine._plan.version == __version__ and len(_loadables) <= _MAX_LOADABLES else None
+        held = len(_loadables) + int(_os.environ.get("FAKE_OTHER_SEGMENTS", 0))
+        return engine if engine._plan.version == __version__ and held <= _MAX_LOADABLES else None
 
 
 class ICudaEngine(_Strict):

@@ -260,3 +260,9 @@ def test_init_writes_no_key_into_a_test(tmp_path):
         text = command("init", server.url, "--option=api_key=sk-secret", "-o", target).text
     assert "A server's key cannot be an option" in text
     assert not target.exists()
+
+
+def test_a_name_that_ollama_lists_with_its_tag_is_taken_without():
+    with serving(models=["tiny:latest", "other"]) as server:
+        timed(server.url, model="tiny")
+    assert server.requests[0]["model"] == "tiny"

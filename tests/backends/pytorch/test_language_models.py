@@ -140,3 +140,26 @@ def test_whispers_error_rates_are_those_of_jiwer(language):
             assert (found.wer, found.cer) == (found.words, found.characters)
     """)
     language.run().assert_outcomes(passed=2)
+
+
+def test_a_language_model_that_also_sees_images_is_scored_as_transformers_does(language):
+    language.write("texts.txt", "a b c d\n")
+    language.test(
+        TINY.partition('    save("tiny")')[0]
+        + """
+    save("qwen")
+    text = dict(vocab_size=6, hidden_size=16, intermediate_size=16, num_hidden_layers=1, head_dim=8)
+    text |= dict(num_attention_heads=2, num_key_value_heads=1, layer_types=["full_attention"])
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=16)
+    config = transformers.Qwen3_5Config(text_config=text | dict(initializer_range=0.5), vision_config=vision)
+    MODEL = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    MODEL.save_pretrained("qwen")
+
+    @pytest.mark.infer(model="qwen", dataset="texts.txt")
+    def test_it(infer):
+        ids = torch.tensor(infer.run("a b c d")["input_ids"])
+        expected = MODEL(input_ids=ids, labels=ids).loss.exp().item()
+        assert infer.accuracy("perplexity").perplexity == pytest.approx(expected, rel=1e-4)
+    """
+    )
+    language.run().assert_outcomes(passed=1)

@@ -152,3 +152,10 @@ def test_dcu_takes_amds_plugin_on_the_leased_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(plugins, "_devices", {})
     provider, _ = providers.DcuBackend()._provider(replace(build_job.case(), device="1"))
     assert [each.id for each in plugins.devices_of(provider)] == [1]
+
+
+def test_a_dla_core_that_is_full_says_so(run, monkeypatch):
+    monkeypatch.setenv("FAKE_OTHER_SEGMENTS", "15")
+    ran = run("infer.benchmark(concurrency=2)", "--infer-backend=dla")
+    ran.assert_outcomes(failed=1)
+    assert "holds only 16 segments" in ran.text

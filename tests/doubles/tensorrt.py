@@ -3,6 +3,7 @@
 import ctypes as _ctypes
 import enum as _enum
 import json as _json
+import os as _os
 import time as _time
 import traceback as _traceback
 import weakref as _weakref

@@ -54,6 +54,8 @@ def _installed_in(roots: Sequence[Path]) -> Callable[[Path], bool]:
         if package.read_text("RECORD")
         for file in package.files or ()
     }
+    # The board has this package already, even if it is installed here for development.
+    tops.add(Path(__file__).parents[2])
     return lambda file: not tops.isdisjoint((file, *file.parents))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_infer.backends.protocol import Arrays, BuildJob, EngineInfo
@@ -42,6 +42,19 @@ class Client(ABC):
 
     def explain_failure(self) -> None:  # noqa: B027 - Only a service's process can be looked at.
         """Called after a request has failed. It raises the cause, if it knows one."""
+
+
+class RunningServers:
+    """The base of a backend whose servers someone else starts.
+
+    They all count as one device, so that two workers never time the same one at once.
+    """
+
+    precisions = PRECISIONS
+    device_kind = "server"
+
+    def devices(self) -> Sequence[str]:
+        return ["0"]
 
 
 def built(job: BuildJob) -> Path:

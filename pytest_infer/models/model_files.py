@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import time
 from pathlib import Path
 
 from pytest_infer.errors import InputError
 from pytest_infer.models import hub
 from pytest_infer.models.onnx.outline import read_outline
+from pytest_infer.storage.file_version import version_of
 from pytest_infer.storage.text import LFS_POINTER, lfs_pointer
 
 _CHUNK_BYTES = 1 << 20
-_COARSEST_TIMESTAMP_NS = 2_000_000_000
 _NOT_CONTENT = {"__pycache__", ".git"}
 
 
@@ -94,11 +93,7 @@ def _near_names(path: Path) -> str:
 
 def file_sha256(path: Path) -> str:
     try:
-        stat = path.stat()
-        # A file this new could change again without a new timestamp, so its digest is not memoised.
-        if time.time_ns() - stat.st_ctime_ns < _COARSEST_TIMESTAMP_NS:
-            return _read_sha256(path)
-        return _memoised_sha256(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+        return _memoised_sha256(path, version) if (version := version_of(path)) else _read_sha256(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 

@@ -16,7 +16,6 @@ from pytest_infer.wording import counted, listed
 
 _LISTED_CASES, _LISTED_PLACES = 8, 3
 _COMMANDS = ("  pytest ", "  env ", "  git ")
-_SLOWER, _SCORES_WORSE = "is slower", "scores worse"
 
 
 @dataclass(frozen=True)
@@ -108,11 +107,11 @@ def _subject(check: Check, result: Result) -> tuple[int, str, str]:
     if check.kind == "limit":
         return 1, f"breaches a limit on {check.metric}", ""
     if check.metric in result.scores:
-        return 0, _SCORES_WORSE, ""
+        return 0, "scores worse", ""
     if check.metric == acceptance.CASE:
         return 0, "got worse", str(check.message)
     is_speed = result.kind_of(check.metric) == "timing" and not check.metric.endswith("energy_mj")
-    return 0, _SLOWER if is_speed else f"is worse in {check.metric}", ""
+    return 0, "is slower" if is_speed else f"is worse in {check.metric}", ""
 
 
 def _by_place(parts: Sequence[_Part]) -> list[list[_Part]]:

@@ -154,7 +154,7 @@ def test_digest_sees_a_rewrite_that_keeps_size_and_mtime(tmp_path, monkeypatch):
         path.write_bytes(content)
         os.utime(path, (1, 1))
         assert sha256_of(path) == hashlib.sha256(content).hexdigest()
-    monkeypatch.setattr(model_files, "_COARSEST_TIMESTAMP_NS", -(10**12))
+    monkeypatch.setattr("pytest_infer.storage.file_version._COARSEST_TIMESTAMP_NS", -(10**12))
     sha256_of(path)
     monkeypatch.setattr(model_files, "_read_sha256", None)
     assert sha256_of(path) == hashlib.sha256(b"two").hexdigest()

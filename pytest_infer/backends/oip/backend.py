@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,14 +25,8 @@ _PARSERS: Parsers = {"model": str, "version": str, "transport": settings.choice(
 _PATH = re.compile(r"(.*?)(?:/v2(?:/models(?:/([^/]+)(?:/versions/([^/]+))?(?:/infer)?)?)?)?")
 
 
-class OipBackend:
-    """All servers count as one device, so that two workers never time the same one at once."""
-
-    precisions = served.PRECISIONS
-    device_kind = "server"
-
-    def devices(self) -> Sequence[str]:
-        return ["0"]
+class OipBackend(served.RunningServers):
+    """Calls a server of the Open Inference Protocol."""
 
     def build(self, job: BuildJob) -> Path:
         if not server_url.is_url(job.model):

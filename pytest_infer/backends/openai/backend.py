@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_infer import settings
@@ -21,14 +20,8 @@ _NO_LOGITS = (
 )
 
 
-class OpenAiBackend:
-    """All servers count as one device, so that two workers never time the same one at once."""
-
-    precisions = served.PRECISIONS
-    device_kind = "server"
-
-    def devices(self) -> Sequence[str]:
-        return ["0"]
+class OpenAiBackend(served.RunningServers):
+    """Calls an OpenAI-compatible server."""
 
     def build(self, job: BuildJob) -> Path:
         if not server_url.is_url(job.model):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import posixpath
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,6 +16,7 @@ from pathlib import Path, PureWindowsPath
 from pytest_infer.errors import InputError
 from pytest_infer.models.onnx.protobuf import fields
 from pytest_infer.models.onnx.weighted_layers import WeightedLayers, count_weighted_layers
+from pytest_infer.storage.file_version import version_of
 
 NOTE_KEY = "pytest_infer.note"
 """The key of the metadata that marks a model as derived by this plugin."""
@@ -102,15 +102,13 @@ class OnnxOutline:
 def read_outline(path: Path) -> OnnxOutline | None:
     """The file's outline, or None if it is not a complete ONNX model. Callers share it, and only read it."""
     with suppress(OSError):
-        status = path.stat()
-        # A file that was written just now can be written again under the same time.
-        if time.time() - status.st_ctime > 1:
-            return _remembered(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+        if version := version_of(path):
+            return _remembered(path, version)
     return _read(path)
 
 
 @lru_cache(maxsize=32)
-def _remembered(path: Path, stamp: tuple[int, ...]) -> OnnxOutline | None:
+def _remembered(path: Path, version: tuple[int, ...]) -> OnnxOutline | None:
     return _read(path)
 
 
